@@ -2,15 +2,19 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from thinner.errors import DataError, brief
-from thinner.state import device_of, hushed, is_finite, unwrap
+from thinner.state import device_of, evaluating, hushed, is_finite, sandbox, seeded, unwrap
+from thinner.streams import one_pass, tensors_in
 
 MASK = "attention_mask"
 """The keyword under which models take 1 for real positions and 0 for padding."""
@@ -18,6 +22,8 @@ IGNORED = -100
 """The label of a position that does not count."""
 _OPENING = 8
 """Positions that are left for the tokens with which a decoder starts."""
+_KNOWN_LABELS: WeakKeyDictionary[nn.Module, set[tuple[Any, ...]]] = WeakKeyDictionary()
+"""For each model, the kinds of second item that have proved to be labels, so that each is tried once."""
 
 
 @dataclass(frozen=True)
@@ -196,21 +202,24 @@ def as_examples(model: nn.Module, examples: Iterable[Any]) -> list[Batch]:
     return [as_example(model, example) for example in examples]
 
 
-def read_batches(model: nn.Module, data: Iterable[Any]) -> Iterator[Batch]:
-    """One pass over `data`. Batches stay on the device that they came on."""
+def read_batches(model: nn.Module, data: Iterable[Any], *, endless: bool = False) -> Iterator[Batch]:
+    """One pass over `data`. Batches stay on the device that they came on.
+
+    Data that does not end raises an EndlessDataError, unless it is allowed to be `endless`.
+    """
     if isinstance(data, Tensor | Mapping | str | Batch) or not isinstance(data, Iterable):
         raise DataError(
             f"data must be an iterable of batches, such as a list or a DataLoader, not a "
             f"{type(data).__name__}. For one batch, pass [batch]; for one big tensor, tensor.split(64)."
         )
     signature, count = _Signature(model), 0
-    for item in data:
+    for item in data if endless else one_pass(data):
         batch = signature.read(item)
-        if not batch.tensors:
+        if not (tensors := batch.tensors):
             raise DataError(f"Batch {count} ({type(item).__name__}) holds no tensor. Convert it to tensors.")
         if batch.size:
             count += 1
-            yield batch.map(Tensor.detach) if any(t.requires_grad for t in batch.tensors) else batch
+            yield batch.map(Tensor.detach) if any(t.requires_grad for t in tensors) else batch
     if not count:
         raise DataError("The data is empty. Pass at least one batch; a generator can be read only once.")
 
@@ -224,6 +233,8 @@ class _Signature:
         positional = [p for p in self.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self.accepted = len(positional)
         self.required = sum(p.default is p.empty for p in positional)
+        further = [p for p in self.parameters.values() if p.kind <= p.VAR_POSITIONAL][1:]
+        self.second = next(iter(further), None)
         self.takes_list = self.required == 1 and (
             positional[0].name == "images" or "list[" in str(positional[0].annotation).lower()
         )
@@ -245,6 +256,7 @@ class _Signature:
                 batch = self.keywords(inputs)
                 return Batch(batch.args, batch.kwargs, labels)
             if self.required == 1 and not isinstance(inputs, tuple):
+                self._check_are_labels(inputs, labels)
                 return Batch((inputs,), {}, labels)
             if self.takes_list and _are_images(inputs):  # from collate_fn=lambda rows: tuple(zip(*rows))
                 return Batch((list(inputs),), {}, labels)
@@ -258,6 +270,23 @@ class _Signature:
             f"last item may or may not be labels. Name the inputs, as in ({{{first!r}: x}}, labels) or "
             f"{{{first!r}: x}}, or pass thinner.Batch(args, kwargs, labels)."
         )
+
+    def _check_are_labels(self, inputs: Any, item: Any) -> None:
+        """Refuse a pair whose second item could as well be the optional second argument of `forward`."""
+        if self.second is None or item is None:
+            return
+        if isinstance(self.second.default, bool) and isinstance(item, Tensor):
+            return  # a flag takes no tensor
+        known = _KNOWN_LABELS.setdefault(self.model, set())
+        kind = (type(item), *((tensor.dtype, tensor.ndim) for tensor in tensors_in(item)[:1]))
+        if kind not in known and tensors_in(inputs) and _changes_output(self.model, inputs, item):
+            first, second = next(iter(self.parameters)), self.second.name
+            raise DataError(
+                f"A batch of 2 items is ambiguous: the second may be labels, but forward also takes it as "
+                f"{second!r}. If it is an input, pass {{{first!r}: x, {second!r}: {second}}}. If it is "
+                f"labels, pass ({{{first!r}: x}}, labels). thinner.Batch(args, kwargs, labels) states either."
+            )
+        known.add(kind)
 
     def keywords(self, mapping: Mapping[str, Any]) -> Batch:
         kwargs = dict(mapping)
@@ -276,3 +305,30 @@ class _Signature:
             return False
         feeds_decoder = "decoder_input_ids" in self.parameters and "decoder_input_ids" not in kwargs
         return feeds_decoder or self.parameters[key].default is inspect.Parameter.empty
+
+
+def _changes_output(model: nn.Module, inputs: Any, item: Any) -> bool:
+    """Whether the model takes `item` as its second argument, and makes more of it than a loss."""
+
+    def outputs(*args: Any) -> list[Tensor] | None:
+        with suppress(Exception), sandbox(model), evaluating(model), seeded(0):
+            output = Batch(args).to(device_of(model)).run(model)
+            return [t.nan_to_num() for t in tensors_in([output, getattr(output, "__dict__", ())]) if t.ndim]
+        return None
+
+    if not (paired := outputs(inputs, item)):
+        return False
+    if not (alone := outputs(inputs)):
+        return True
+    # This very item may happen to change nothing, as a mask of ones does.
+    others = (
+        outputs(inputs, tree_map_only(Tensor, fill, item)) for fill in (torch.zeros_like, torch.ones_like)
+    )
+    return not all(_are_equal(found, alone) for found in chain([paired], others) if found)
+
+
+def _are_equal(ours: list[Tensor], theirs: list[Tensor]) -> bool:
+    return len(ours) == len(theirs) and all(
+        a.shape == b.shape and torch.allclose(a, b.to(a.dtype), rtol=1e-4, atol=1e-6)
+        for a, b in zip(ours, theirs, strict=True)
+    )

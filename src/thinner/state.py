@@ -10,7 +10,6 @@ from hashlib import sha256
 from itertools import chain
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor, nn
 from torch.backends import cudnn
@@ -229,16 +228,18 @@ def dtype_of(model: nn.Module) -> torch.dtype:
     )
 
 
-def free_memory(device: torch.device) -> int:
-    """The bytes that new tensors on a device can take."""
-    if device.type != "cuda":
-        return psutil.virtual_memory().available
-    spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + spare
+def check_device(device: torch.device | str) -> None:
+    """Refuse Apple's GPU, which has no float64."""
+    if str(device).partition(":")[0] == "mps":
+        raise ThinnerError(
+            "thinner does not run on mps, which lacks the float64 that calibration and its checks need. Use "
+            "the CPU: pass model.cpu(), or --device cpu. The result can be moved to mps afterwards."
+        )
 
 
 def check_weights(model: nn.Module) -> None:
-    """Refuse weights that hold no values, NaN or infinity."""
+    """Refuse weights that hold no values, NaN or infinity, or that are on an unsuitable device."""
+    check_device(device_of(model))
     for name, tensor in named_tensors(model).items():
         if tensor.is_meta or nn.parameter.is_lazy(tensor):
             raise ThinnerError(f"{name!r} holds no values yet. Load or initialise the weights first.")

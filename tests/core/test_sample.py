@@ -1,5 +1,3 @@
-import itertools
-
 import pytest
 import torch
 from torch import nn
@@ -33,8 +31,13 @@ def test_a_loaders_own_subset_is_respected():
     assert values(draw(nn.Linear(1, 2), loader, 64).fitting).max() < 100
 
 
-def test_endless_data_ends():
-    assert draw(nn.Linear(1, 2), itertools.cycle([NUMBERS[:8]]), 16).sizes == (14, 2)
+@pytest.mark.parametrize("loader", [False, True])
+def test_held_out_samples_can_be_found_in_the_data(loader):
+    rows = [torch.full((2 + number % 3, 1), float(number)) for number in range(200)]
+    data = DataLoader(rows, 1, shuffle=True) if loader else [row[None] for row in rows]
+    sample = draw(nn.Linear(1, 2), data, 80)
+    assert sample.positions == [int(row[0]) for batch in sample.held_out for row in batch.args[0]]
+    assert len(sample.positions) == 10
 
 
 def test_labels_stay_with_their_rows():

@@ -2,12 +2,14 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
-from typing import Any
+from itertools import chain, islice, pairwise
+from numbers import Integral
+from operator import length_hint
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,16 +20,15 @@ from torch.utils.data import BatchSampler, DataLoader
 from thinner.batches import Batch, read_batches
 from thinner.calibration.selection import Held
 from thinner.calibration.targets import answered, completed, generates, lacks_targets, started
-from thinner.errors import ThinnerError
+from thinner.errors import DataError, ThinnerError
 from thinner.outputs import are_close, walk
 from thinner.progress import track
 from thinner.ranks import agree
-from thinner.state import device_of, evaluating, seeded
+from thinner.state import check_device, device_of, evaluating, seeded
+from thinner.streams import MOST_SAMPLES, EndlessDataError
 
 _HELD_OUT = 1 / 8
 _LENGTH_STEP = 8
-_SCAN = 32
-"""Data of unknown length may be endless, so it is read for at most this many times the sample's size."""
 _VALUES, _TOKENS, _ROWS = 2_500_000, 1024, 64
 """The most floating-point values, tokens and samples in one batch of the sample."""
 
@@ -44,19 +45,25 @@ class Sample:
     """The largest single input."""
     held: bool = False
     """Whether its batches hold each model to the original's decisions."""
+    stopped_at: int | None = None
+    """If the data did not end, the number of samples that were read."""
+    positions: list[int] = field(default_factory=list)
+    """Each held-out sample's index in the data, or in a DataLoader's dataset, if rows are samples."""
 
     def held_to(self, original: nn.Module) -> "Sample":
         """The sample for a model whose outputs are picked by their values."""
         hold = partial(Held.to_match, original)
         fitting: list[Batch] = list(map(hold, self.fitting))
         held_out: list[Batch] = list(map(hold, self.unseen))
-        return Sample(fitting, held_out or fitting, self.capped, hold(self.example), held=True)
+        return replace(
+            self, fitting=fitting, held_out=held_out or fitting, example=hold(self.example), held=True
+        )
 
     def beside(self, original: nn.Module) -> "Sample":
         """The sample for a copy of the original that is on another device."""
         device = device_of(original)
         fitting, held_out = ([batch.to(device) for batch in part] for part in (self.fitting, self.unseen))
-        moved = Sample(fitting, held_out or fitting, self.capped, self.example.to(device))
+        moved = replace(self, fitting=fitting, held_out=held_out or fitting, example=self.example.to(device))
         return moved.held_to(original) if self.held else moved
 
     def alike(self, original: nn.Module, data: Iterable[Any]) -> Iterable[Any]:
@@ -89,7 +96,7 @@ class _Prepared:
         return getattr(self.data, "sampler", None)
 
     def __iter__(self) -> Iterator[Batch]:
-        return map(partial(self.prepare, self.model), read_batches(self.model, self.data))
+        return map(partial(self.prepare, self.model), read_batches(self.model, self.data, endless=True))
 
 
 def draw(model: nn.Module, data: Iterable[Any], samples: int = 1024, seed: int = 0) -> Sample:
@@ -97,22 +104,25 @@ def draw(model: nn.Module, data: Iterable[Any], samples: int = 1024, seed: int =
     if samples < 2:
         raise ThinnerError(f"samples must be at least 2, one to fit and one to hold out; got {samples}.")
     random, device = np.random.default_rng(seed), device_of(model)
+    check_device(device)
     with seeded(seed), evaluating(model):
-        data, narrowed = _narrow(data, samples, random)
+        data, indices, narrowed = _narrow(data, samples, random)
         read = read_batches(model, data)
         lacking = lacks_targets(model, first := next(read))
         first, batches = started(model, first), map(partial(started, model), read)
         first.check_finite("The data")
         by_row = rows_are_independent(model, first.to(device))
-        limit = np.inf if isinstance(data, Sized) else _SCAN * samples
-        pieces, capped = _reservoir(chain([first], batches), samples, limit, by_row, random)
-        pieces = [piece.to(device) for piece in agree([piece.to(torch.device("cpu")) for piece in pieces])]
+        drawn, capped, stopped_at = _reservoir(chain([first], batches), samples, by_row, random)
+        pieces = [piece.to(device) for piece in agree([d.piece.to(torch.device("cpu")) for d in drawn])]
+        positions = agree(_positions(drawn, indices) if by_row else [])
 
         example = max(pieces, key=_values)
         stacked = by_row and not first.images
         pieces = _without_padding(model, pieces) if stacked else pieces
         count = round(len(pieces) * _HELD_OUT) or int(len(pieces) > 1)
         fitting, held_out = (_merge(part) if stacked else part for part in (pieces[count:], pieces[:count]))
+        order = chain(*_alike(pieces[:count])) if stacked else range(count)
+        positions = [positions[index] for index in order] if positions and count else positions
         shapes = {str([(t.shape, t.dtype) for t in piece.tensors]): piece for piece in pieces}
         for piece in shapes.values():
             piece.attempt(model)
@@ -122,7 +132,9 @@ def draw(model: nn.Module, data: Iterable[Any], samples: int = 1024, seed: int =
                 _answered(model, fitting),
                 _answered(model, held_out),
             )
-    return Sample(fitting, held_out or fitting, capped or narrowed, example)
+    return Sample(
+        fitting, held_out or fitting, capped or narrowed, example, stopped_at=stopped_at, positions=positions
+    )
 
 
 def _answered(model: nn.Module, batches: list[Batch]) -> list[Batch]:
@@ -135,19 +147,22 @@ def some_of(batches: Sequence[Batch], count: int) -> list[Batch]:
     return list(batches[:: max(1, total // count)])
 
 
-def _narrow(data: Any, samples: int, random: np.random.Generator) -> tuple[Any, bool]:
-    """Of a plain DataLoader, load only the samples that will be used."""
+def _narrow(data: Any, samples: int, random: np.random.Generator) -> tuple[Any, list[Any], bool]:
+    """Of a plain DataLoader, load only the samples that will be used.
+
+    Also returns their indices in the dataset, and whether there are more.
+    """
     if type(data) is not DataLoader or type(data.batch_sampler) is not BatchSampler:
-        return data, False
+        return data, [], False
     if isinstance(data.dataset, torch.utils.data.IterableDataset):
-        return data, False
-    indices: list[Any] = sorted(data.sampler)
+        return data, [], False
+    indices: list[Any] = sorted(islice(data.sampler, length_hint(data.sampler, MOST_SAMPLES)))
     chosen = [indices[i] for i in random.permutation(len(indices))[: max(samples, data.batch_size or 1)]]
     options = {
         key: getattr(data, key)
         for key in ("batch_size", "collate_fn", "num_workers", "worker_init_fn", "drop_last")
     }
-    return DataLoader(data.dataset, sampler=chosen, **options), len(indices) > samples
+    return DataLoader(data.dataset, sampler=chosen, **options), chosen, len(indices) > samples
 
 
 def rows_are_independent(model: nn.Module, batch: Batch) -> bool:
@@ -197,29 +212,68 @@ def _values(batch: Batch) -> int:
     return sum(tensor.numel() for tensor in batch.tensors)
 
 
+class _Drawn(NamedTuple):
+    key: float
+    position: int
+    piece: Batch
+
+
 def _reservoir(
-    batches: Iterator[Batch], samples: int, limit: float, by_row: bool, random: np.random.Generator
-) -> tuple[list[Batch], bool]:
-    """Give each row, or each batch, a random key and keep those with the highest, in the keys' order."""
-    heap: list[tuple[float, Batch]] = []
-    seen = held = 0
-    for batch in batches:
-        batch.check_finite("The data")
-        if by_row and not has_row_labels(batch):
-            batch = Batch(batch.args, batch.kwargs)  # such labels serve no metric of ours
-        seen += batch.size
-        for row, key in enumerate(random.random(batch.size if by_row else 1).tolist()):
-            if held < samples or key > heap[0][0]:
-                piece = (batch.rows(slice(row, row + 1)) if by_row else batch).map(
-                    lambda t: t.detach().clone()
-                )
-                heapq.heappush(heap, (key, piece))
-                held += piece.size
-            while held > samples and len(heap) > 2:
-                held -= heapq.heappop(heap)[1].size
-        if seen >= limit:
-            break
-    return [piece for _, piece in sorted(heap, key=lambda item: item[0])], seen > held
+    batches: Iterator[Batch], samples: int, by_row: bool, random: np.random.Generator
+) -> tuple[list[_Drawn], bool, int | None]:
+    """Give each row, or each batch, a random key and keep those with the highest, in the keys' order.
+
+    Also returns whether there were more and, if the data did not end, how many samples were read.
+    """
+    heap: list[_Drawn] = []
+    seen, held, stopped_at = 0, 0, None
+    try:
+        for batch in batches:
+            batch.check_finite("The data")
+            size = batch.size
+            keys = random.random(size if by_row else 1)
+            for row in np.flatnonzero(keys >= (heap[0].key if held >= samples else 0)).tolist():
+                key = float(keys[row])
+                if held < samples or key > heap[0].key:
+                    piece = _piece(batch, row if by_row else None)
+                    heapq.heappush(heap, _Drawn(key, seen + row, piece))
+                    held += piece.size
+                while held > samples and len(heap) > 2:
+                    held -= heapq.heappop(heap).piece.size
+            seen += size
+    except EndlessDataError as error:
+        stopped_at = seen
+        if _is_sorted_by_class([drawn.piece for drawn in sorted(heap, key=lambda drawn: drawn.position)]):
+            raise DataError(
+                f"The data is sorted by class and has not ended after {seen:,} samples, so a sample would "
+                "miss the later classes. Shuffle it, or give it a __len__ to have all of it read."
+            ) from error
+    return sorted(heap), seen > held, stopped_at
+
+
+def _positions(drawn: list[_Drawn], indices: list[Any]) -> list[int]:
+    """Where the rows are in the data or, if they were loaded by `indices`, in the dataset."""
+    positions = [row.position for row in drawn]
+    if not indices:
+        return positions
+    is_one_to_one = max(positions) < len(indices) and isinstance(indices[0], Integral)
+    return [int(indices[position]) for position in positions] if is_one_to_one else []
+
+
+def _piece(batch: Batch, row: int | None) -> Batch:
+    """A copy of one row, or of the whole batch."""
+    if row is not None:
+        # Labels that are not one to a row serve no metric of ours.
+        batch = batch if has_row_labels(batch) else Batch(batch.args, batch.kwargs)
+        batch = batch.rows(slice(row, row + 1))
+    return batch.map(lambda tensor: tensor.detach().clone())
+
+
+def _is_sorted_by_class(rows: list[Batch]) -> bool:
+    """Whether the rows have several classes, each in one run. Among few rows that could be chance."""
+    labels = [row.labels.item() for row in rows if isinstance(row.labels, Tensor) and row.labels.numel() == 1]
+    runs = 1 + sum(before != after for before, after in pairwise(labels))
+    return 1 < runs == len(set(labels)) <= len(labels) / 16
 
 
 def has_row_labels(batch: Batch) -> bool:
@@ -229,23 +283,29 @@ def has_row_labels(batch: Batch) -> bool:
     return all(_has_rows(t) and len(t) == batch.size for t in tree_leaves(batch.labels))
 
 
-def _merge(rows: list[Batch]) -> list[Batch]:
-    """Join rows of one shape into batches that are quick to run and light on memory."""
+def _alike(rows: list[Batch]) -> list[list[int]]:
+    """The rows' indices, grouped by shape."""
     alike = defaultdict(list)
-    for row in rows:
+    for index, row in enumerate(rows):
         leaves, structure = tree_flatten((row.args, row.kwargs, row.labels))
         key = [(t.shape, t.dtype) if _has_rows(t) else t for t in leaves]
-        alike[repr((structure, key))].append((row, leaves, structure))
+        alike[repr((structure, key))].append(index)
+    return list(alike.values())
+
+
+def _merge(rows: list[Batch]) -> list[Batch]:
+    """Join rows of one shape into batches that are quick to run and light on memory."""
     batches = []
-    for members in alike.values():
-        row, _, structure = members[0]
+    for indices in _alike(rows):
+        members = [tree_flatten((rows[i].args, rows[i].kwargs, rows[i].labels)) for i in indices]
+        row, structure = rows[indices[0]], members[0][1]
         room = min(
             (_VALUES if t.is_floating_point() or t.ndim > 2 else _TOKENS) // max(t.numel(), 1)
             for t in row.tensors
         )
         room = min(max(room, 1), _ROWS)
         for start in range(0, len(members), room):
-            columns = zip(*(leaves for _, leaves, _ in members[start : start + room]), strict=True)
+            columns = zip(*(leaves for leaves, _ in members[start : start + room]), strict=True)
             joined = [torch.cat(column) if _has_rows(column[0]) else column[0] for column in columns]
             batches.append(Batch(*tree_unflatten(joined, structure)))
     return batches

@@ -29,10 +29,11 @@ from thinner.errors import DataError, ThinnerError
 from thinner.graph import Group, Member
 from thinner.graph.layers import Layer
 from thinner.graph.tables import Table
+from thinner.memory import free_memory
 from thinner.outputs import Outputs
 from thinner.progress import track
 from thinner.ranks import add_up, share
-from thinner.state import device_of, differentiating, evaluating, free_memory, is_finite, sandbox, seeded
+from thinner.state import device_of, differentiating, evaluating, is_finite, sandbox, seeded
 
 _FEWEST_ROWS, _ROWS_PER_INPUT = 16_384, 5
 _PLAIN, _PLAIN_IF_DENSE = 0.3, 0.8

@@ -17,7 +17,7 @@ from thinner.graph.runs import generations, record_runs
 from thinner.graph.trace import Value
 from thinner.nn.routers import check_static
 from thinner.nn.switch import refuse_elastic
-from thinner.state import named_tensors
+from thinner.state import check_device, device_of, named_tensors
 
 
 class Graph:
@@ -33,8 +33,9 @@ class Graph:
     ) -> None:
         refuse_elastic(model)
         check_static(model)
+        check_device(device_of(model))
         self.model = model
-        self.protected = _protected(model, [ignore] if isinstance(ignore, str) else list(ignore))
+        self.protected = protected_by(model, ignore)
         """The parameters and buffers that must not change."""
         self.traces = record_runs(model, example, extra)
         """The first is the example, in eval mode."""
@@ -133,11 +134,11 @@ class Cut:
         return {group for axis in axes for group in self.graph.groups_on(axis) if group in self.removed}
 
 
-def _protected(model: nn.Module, patterns: list[str]) -> set[str]:
+def protected_by(model: nn.Module, patterns: str | Iterable[str]) -> set[str]:
     """The tensors of the modules that match a pattern. A wrapper's prefix on the pattern is dropped."""
     modules = dict(model.named_modules(remove_duplicate=False))
     chosen: set[int] = set()
-    for pattern in patterns:
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not isinstance(pattern, str):
             raise ThinnerError(
                 f"ignore takes module names or patterns such as 'head.*', not {type(pattern).__name__}."
