@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch._ops import OpOverload
+from torch.utils.weak import WeakIdKeyDictionary
 
 from thinner.errors import brief
 from thinner.graph import Call, Cut, Op, Trace
 from thinner.graph.intercept import Interceptor, defaults, execute
-from thinner.graph.trace import TRANSPARENT, Site, flatten
+from thinner.graph.trace import TRANSPARENT, Site, flatten, is_templated, storage_of
 
 
 class Divergence(Exception):
@@ -27,12 +28,15 @@ class Replay(Interceptor):
     """Pairs each op of a run with the recorded one, and holds decisions drawn from data to the record.
 
     A cut changes values, and with them which boxes pass a threshold or which expert takes a token.
-    Holding those fixed keeps runs comparable.
+    Holding those fixed keeps runs comparable. Ops that make constants may come and go, since code caches such
+    things as a grid for the last shape that it saw.
     """
 
     def __init__(self, trace: Trace, cut: Cut) -> None:
         super().__init__()
         self.trace, self.cut, self.position = trace, cut, 0
+        self._varying = WeakIdKeyDictionary()
+        """The storages of this run that depend on the values of an input or a parameter."""
 
     def step(self, op: Op, args: dict[str, Any]) -> Any:
         """Run the recorded `op` on the live `args`."""
@@ -42,16 +46,21 @@ class Replay(Interceptor):
         """Run an op that the record need not have."""
         return function(**args)
 
+    def make_constant(self, function: OpOverload, args: dict[str, Any]) -> Any:
+        """Run a step towards a constant that the recorded run took from a cache."""
+        return execute(function, args)
+
     def play(self, model: nn.Module) -> Any:
         """Run the model on the recorded batch. Any failure is a `Divergence`."""
-        steps = self.trace.steps
+        steps, batch = self.trace.steps, self.trace.batch.map(Tensor.clone)
+        self._mark_varying([*batch.tensors, *model.parameters()])
         try:
-            output = self.run(model, self.trace.batch.map(Tensor.clone), training=self.trace.training)
+            output = self.run(model, batch, training=self.trace.training)
         except Divergence:
             raise
         except Exception as error:
             raise self._blame(model, error) from error
-        if self.position < len(steps):
+        if not self.trace.constants.issuperset(steps[self.position :]):
             raise Divergence(steps[self.position], "the code takes another path")
         return output
 
@@ -70,13 +79,28 @@ class Replay(Interceptor):
         return Divergence(around[-1], brief(error))
 
     def handle(self, function: OpOverload, name: str, args: dict[str, Any]) -> Any:
-        if name in TRANSPARENT:
-            return self.hand_on(function, name, args)
+        tensors = flatten(list(args.values()))
+        varies = not is_templated(name) and any(storage_of(tensor) in self._varying for tensor in tensors)
+        result = (
+            self.hand_on(function, name, args) if name in TRANSPARENT else self._pair(function, args, varies)
+        )
+        if varies:
+            self._mark_varying(flatten(result))
+        return result
+
+    def _mark_varying(self, tensors: list[Tensor]) -> None:
+        self._varying.update((storage_of(tensor), True) for tensor in tensors)
+
+    def _pair(self, function: OpOverload, args: dict[str, Any], varies: bool) -> Any:
+        """Run an op as the next one of the record, or else as a step towards a constant."""
         steps = self.trace.steps
-        while self.position < len(steps) and self._was_cached(steps[self.position], function, args):
+        while self.position < len(steps) and self._was_cached(steps[self.position], function, args, varies):
             self.position += 1
         op = steps[min(self.position, len(steps) - 1)]
-        if self.position == len(steps) or op.function is not function:
+        is_next = self.position < len(steps) and op.function is function
+        if not varies and not (is_next and (op in self.trace.constants or self._has_shapes_of(op, args))):
+            return self.make_constant(function, args)
+        if not is_next:
             raise Divergence(op, "the code takes another path")
         result = self.step(op, args)
         self.position += 1
@@ -84,12 +108,22 @@ class Replay(Interceptor):
             return result
         return _hold(result, op.decision)
 
-    def _was_cached(self, op: Op, function: OpOverload, args: dict[str, Any]) -> bool:
+    def _was_cached(self, op: Op, function: OpOverload, args: dict[str, Any], varies: bool) -> bool:
         """Whether the code has gone past `op`, a step towards a constant that it now takes from a cache."""
-        if not op.is_constant:
+        if op not in self.trace.constants:
             return False
+        ranks = [tensor.ndim for tensor in flatten(list(args.values()))]
+        if op.function is not function or ranks != [value.ndim for value in op.inputs]:
+            return True
+        return varies and not self._has_shapes_of(op, args)
+
+    def _has_shapes_of(self, op: Op, args: dict[str, Any]) -> bool:
+        """Whether the live arguments have the shapes that the graph predicts for those of `op`."""
         shapes = [tensor.shape for tensor in flatten(list(args.values()))]
-        return op.function is not function or [len(s) for s in shapes] != [value.ndim for value in op.inputs]
+        return shapes in (
+            [value.shape for value in op.inputs],
+            [self.cut.shape(value) for value in op.inputs],
+        )
 
     def sizes(self, op: Op) -> dict[str, Any]:
         """What the op's size arguments must be after the cut."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from thinner.edits.float64 import promote, run_in_float64
@@ -88,6 +89,10 @@ class _Run(Replay):
             result = result.view_as(result) if result is first else result
             self.dtypes[result] = dtype
         return result
+
+    def make_constant(self, function: OpOverload, args: dict[str, Any]) -> Any:
+        """In the model's own precision, as the cached one was made."""
+        return function(**tree_map_only(Tensor, lambda tensor: tensor.to(self.dtype(tensor)), args))
 
     def step(self, op: Op, args: dict[str, Any]) -> Any:
         args = self.prepared(args)

@@ -1,24 +1,20 @@
 """Recording a run."""
 
-import re
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from thinner.batches import Batch
 from thinner.graph.intercept import Interceptor, defaults, execute
-from thinner.graph.trace import Call, Op, Source, Trace, Value, flatten
+from thinner.graph.trace import Call, Op, Source, Trace, Value, flatten, is_templated, storage_of
 from thinner.outputs import walk
 from thinner.state import named_tensors
 
-_TEMPLATED = re.compile(r"new_\w+|\w+_like")
-"""Ops that read only the shape or dtype of a tensor."""
 _PACKING = ("_pack_padded_sequence", "_pad_packed_sequence")
 """Ops whose integer results count positions, whatever the data."""
 
@@ -64,7 +60,7 @@ class _Recorder(Interceptor):
     def value(self, tensor: Tensor) -> Value:
         if id(tensor) in self.seen:
             value = self.seen[id(tensor)][0]
-            if value.producer and self.written and (part := self.written.get(_storage(tensor))):
+            if value.producer and self.written and (part := self.written.get(storage_of(tensor))):
                 value.from_input |= part.from_input  # data was written into a view of it
                 value.from_data = True
             return value
@@ -110,7 +106,7 @@ class _Recorder(Interceptor):
         op = Op(function, name, described, inputs, call, self.site, len(self.trace.ops))
         result = execute(function, args)
         from_input = any(value.from_input for value in inputs)
-        from_data = any(value.from_data for value in inputs) and not _TEMPLATED.fullmatch(name)
+        from_data = any(value.from_data for value in inputs) and not is_templated(name)
         for tensor in flatten(result):
             counts = name in _PACKING and not tensor.is_floating_point()
             value = self.track(
@@ -118,7 +114,7 @@ class _Recorder(Interceptor):
             )
             op.outputs.append(value)
             if from_data and function._schema.is_mutable:
-                self.written[_storage(tensor)] = value
+                self.written[storage_of(tensor)] = value
         for value in inputs:
             value.readers.append(op)
         if from_data and name not in _PACKING and _decides(function, result):
@@ -140,10 +136,6 @@ def _held_tensors(model: nn.Module) -> dict[tuple[int, str], Tensor]:
         for name, item in (*vars(module).items(), *module._buffers.items())
         if isinstance(item, Tensor)
     }
-
-
-def _storage(tensor: Tensor) -> object:
-    return tensor.untyped_storage() if tensor.layout == torch.strided else id(tensor)
 
 
 def _decides(function: OpOverload, result: Any) -> bool:

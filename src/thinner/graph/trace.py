@@ -92,11 +92,6 @@ class Op:
         """The innermost module that was running."""
         return self.call.module
 
-    @property
-    def is_constant(self) -> bool:
-        """Whether it reads nothing that comes from the input or from a parameter."""
-        return not any(value.from_input or value.from_data for value in self.inputs)
-
 
 @dataclass(eq=False)
 class Trace:
@@ -119,6 +114,20 @@ class Trace:
         """The ops that a replay must meet, in order."""
         return [op for op in self.ops if op.name not in TRANSPARENT]
 
+    @cached_property
+    def constants(self) -> set[Op]:
+        """The ops whose results depend on no value of an input or a parameter. Code may cache them."""
+        found: set[Op] = set()
+        for op in self.ops:
+            if is_templated(op.name) or all(
+                value.producer in found and not value.from_data
+                if value.producer
+                else value.source in ("buffer", "constant")
+                for value in op.inputs
+            ):
+                found.add(op)
+        return found
+
     def visible(self, call: Call) -> Iterator[Value]:
         """Every tensor that the code of this call's own `forward` could lay hands on."""
         yield from call.inputs
@@ -128,6 +137,16 @@ class Trace:
         for child in self.calls:
             if child.parent is call:
                 yield from child.outputs
+
+
+def is_templated(name: str) -> bool:
+    """Whether an op reads only the shape or the dtype of a tensor, as `new_zeros` and `ones_like` do."""
+    return name.startswith("new_") or name.endswith("_like")
+
+
+def storage_of(tensor: Tensor) -> object:
+    """What a tensor shares with its views."""
+    return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
 def flatten(nest: Any, kind: type = Tensor) -> list[Any]:
