@@ -11,6 +11,7 @@ from thinner.cost.budgets import Counted
 from thinner.cost.counts import Resource, counts, total
 from thinner.edits import freeze_unsafe
 from thinner.graph import Graph, Group
+from thinner.graph.untraced import untraced_paths
 from thinner.report import Analysis, GroupInfo
 from thinner.shrinking import Menu, Space
 from thinner.shrinking.space import FINEST
@@ -76,5 +77,10 @@ def graph_notes(graph: Graph) -> list[str]:
     if not any(trace.training for trace in graph.traces):
         notes.append(
             "Train mode rejects the example, so it is unverified. Pass a training call in extra_examples."
+        )
+    if paths := untraced_paths(graph.model, graph.batches):
+        notes.append(
+            f"These ways to call the model were not traced: {', '.join(paths)}. After a cut they may take or "
+            "give narrower tensors. To keep a call of forward as it is, pass it in extra_examples."
         )
     return notes
