@@ -9,6 +9,7 @@ from thinner.cost.energy import ACCESS, Energy
 from thinner.edits import SetShim, plan_of
 from thinner.edits.growing import Branch
 from thinner.edits.primitives import SetSize
+from thinner.graph.zeros import share_of_zeros, sparse_weights
 from thinner.report import Part
 from thinner.shrinking import Shrinker, Shrunk
 from thinner.shrinking.space import whole_of
@@ -56,10 +57,16 @@ def _area(conv: nn.Module) -> int:
 def notes_on(shrunk: Shrunk, shrinker: Shrinker, share: float) -> list[str]:
     """Shims, the source of a figure of energy, and the price of portability."""
     shims = {edit.module: edit.rewrites for edit in plan_of(shrunk.model).edits if isinstance(edit, SetShim)}
-    notes = [_ANALYTIC] * isinstance(shrinker.cost, Energy)
+    notes = [_ANALYTIC] if isinstance(shrinker.cost, Energy) else []
     if names := ", ".join(module or "the model itself" for module, rewrites in shims.items() if rewrites):
         notes.append(
             f"Shims correct sizes in the code of {names}. TorchScript and DataParallel need shims=False."
+        )
+    if sparse_weights(original := shrinker.graph.model):
+        notes.append(
+            f"The model is sparse, so its zeros were kept and its sparse layers were not factorized. Zeros "
+            f"were {share_of_zeros(original):.1%} of its weights, and are {share_of_zeros(shrunk.model):.1%} "
+            "of those that are left."
         )
     if shrinker.wider and (damage := shrunk.design.total_damage):
         times = damage / max(shrinker.design(share, shrinker.wider).total_damage, 1e-3 * damage)

@@ -18,6 +18,7 @@ from thinner.calibration.statistics import rows_wanted
 from thinner.calibration.taps import Taps, choose_rows, input_rows, output_rows, positions
 from thinner.graph import Trace
 from thinner.graph.layers import Layer
+from thinner.graph.zeros import sparse_weights
 from thinner.progress import track
 from thinner.refit.aftermath import Aftermath
 from thinner.refit.solve import correction
@@ -61,7 +62,7 @@ def refit(
 ) -> None:
     """Correct each layer of `small`, in place, for its own change and for the errors that reach it.
 
-    `backward` and `trace` are the original's.
+    `backward` and `trace` are the original's. A layer that is sparse there keeps its zeros.
     """
     batches, modules = _affordable(batches, trace), dict(small.named_modules(remove_duplicate=False))
     after = {
@@ -69,7 +70,7 @@ def refit(
     }
     with seeded(seed):
         targets = _targets(backward, after, batches, torch.Generator().manual_seed(seed))
-        _fit(small, after, batches, targets)
+        _fit(small, after, batches, targets, sparse_weights(backward.model))
 
 
 def _affordable(batches: Sequence[Batch], trace: Trace) -> list[Batch]:
@@ -118,7 +119,11 @@ def _weigh(layer: Layer, target: _Target, gradient: Tensor) -> None:
 
 
 def _fit(
-    model: nn.Module, after: dict[Pair, Aftermath], batches: list[Batch], targets: list[dict[Pair, _Target]]
+    model: nn.Module,
+    after: dict[Pair, Aftermath],
+    batches: list[Batch],
+    targets: list[dict[Pair, _Target]],
+    sparse: set[str],
 ) -> None:
     """Each batch runs in a greenlet, which pauses at a layer until the layer has been fitted."""
     pair_of, scheduler = {pair.small: pair for pair in after}, getcurrent()
@@ -144,7 +149,8 @@ def _fit(
             for pair in track(after, "Refitting layers"):
                 if waiting := [run for run, state in paused.items() if state and state[0] is pair]:
                     columns = zip(*(paused.pop(run)[1:] for run in waiting), strict=True)
-                    _correct(model, pair.small, after[pair], *map(torch.cat, columns))
+                    live = pair.small.matrix(model) != 0 if pair.small.weight in sparse else None
+                    _correct(model, pair.small, after[pair], live, *map(torch.cat, columns))
                     paused |= {run: run.switch() for run in waiting if pair is not last}
         finally:
             for unfinished in filter(None, runs):
@@ -152,9 +158,15 @@ def _fit(
 
 
 def _correct(
-    model: nn.Module, layer: Layer, after: Aftermath, x: Tensor, miss: Tensor, weights: Tensor
+    model: nn.Module,
+    layer: Layer,
+    after: Aftermath,
+    live: Tensor | None,
+    x: Tensor,
+    miss: Tensor,
+    weights: Tensor,
 ) -> None:
-    change, shift = correction(x, miss, weights, shiftable=layer.shiftable)
+    change, shift = correction(x, miss, weights, shiftable=layer.shiftable, live=live)
     scale, _ = after.affine(model, miss)
     # Undo the norm, except in channels that it all but silences.
     undo = scale / (scale.square() + 1e-4 * scale.square().mean() + 1e-30)

@@ -7,10 +7,12 @@ from typing import NamedTuple, Self
 from thinner.edits.blocks import droppable
 from thinner.edits.replaceable import replaceable
 from thinner.edits.tables import shortenable
+from thinner.errors import ThinnerError
 from thinner.graph import Graph, Group
 from thinner.graph.blocks import Block, find_blocks
 from thinner.graph.layers import Layer, find_layers
 from thinner.graph.tables import Table, find_tables
+from thinner.graph.zeros import sparse_weights
 from thinner.lowrank import USUAL_FORMS, Factorization, TableRank
 from thinner.shrinking.design import Rank
 
@@ -57,7 +59,14 @@ class Menu:
         if "rank" in ways and TableRank in forms:
             outside = [t for t in find_tables(graph) if not any(b.holds(op) for b in blocks for op in t.ops)]
             factorable += shortenable(graph, outside)
-        return cls(graph, layers, groups if "channels" in ways else [], factorable, blocks, forms, round_to)
+        sparse = sparse_weights(graph.model)  # factors are dense, so they would fill the zeros in
+        dense = [layer for layer in factorable if layer.weight not in sparse]
+        if factorable and not dense and set(ways) == {"rank"}:
+            raise ThinnerError(
+                "The model is sparse, and factorizing its layers would fill in their zeros. Allow "
+                "using='channels', or factorize first and sparsify afterwards."
+            )
+        return cls(graph, layers, groups if "channels" in ways else [], dense, blocks, forms, round_to)
 
     def forms_of(self, layer: Layer) -> list[type[Factorization]]:
         """The forms that a layer can take."""

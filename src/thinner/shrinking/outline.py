@@ -1,7 +1,7 @@
 """A design's cut and removed blocks, carried out and verified. Nothing here needs data."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +45,7 @@ class Outline:
         while True:
             model, cut = cut_safely(graph, choose, shims=shims)
             if drop(model, design.dropped, graph.runs):
-                return cls(design, model, cut)
+                return cls(within_ranks(design, cut), model, cut)
             culprits = [block for block in design.dropped if not droppable(graph, [block])]
             for block in culprits or design.dropped:
                 assert not block.frozen, "a plan leaves frozen blocks alone"
@@ -53,7 +53,7 @@ class Outline:
 
     def stage(self, layer: Layer) -> Stage:
         """A layer as the cut leaves it."""
-        return Stage(layer.window, self.cut.length(layer.inputs), self.cut.length(layer.outputs))
+        return _stage(layer, self.cut)
 
     def mock(self) -> nn.Module:
         """A model that takes as long as the finished one will, with noise for its factors."""
@@ -66,3 +66,19 @@ class Outline:
             noise = torch.randn(parameter.shape, generator=generator)
             parameter.detach().copy_(noise * (parameter[0].numel() ** -0.5 if noise.ndim > 1 else 0.1))
         return model
+
+
+def within_ranks(design: Design, cut: Cut) -> Design:
+    """The design without the factorizations whose rank the cut has brought their layers down to."""
+    idle = {
+        layer for layer, (form, rank) in design.ranks.items() if rank >= form.full_rank(_stage(layer, cut))
+    }
+    return replace(
+        design,
+        ranks={layer: rank for layer, rank in design.ranks.items() if layer not in idle},
+        damage={part: damage for part, damage in design.damage.items() if part not in idle},
+    )
+
+
+def _stage(layer: Layer, cut: Cut) -> Stage:
+    return Stage(layer.window, cut.length(layer.inputs), cut.length(layer.outputs))

@@ -21,6 +21,7 @@ from thinner.graph import Axis, Cut, Group
 from thinner.graph.blocks import Block
 from thinner.graph.layers import Layer
 from thinner.graph.tables import Table
+from thinner.graph.zeros import sparse_weights
 from thinner.lowrank import Forms, analyse, factorize
 from thinner.nn import Bypass
 from thinner.outputs import Outputs
@@ -29,11 +30,12 @@ from thinner.pruning.channels import Ladder, ladders
 from thinner.pruning.surgeon import compensate
 from thinner.ranks import agree
 from thinner.refit import Pair
+from thinner.refit.sparse import closest_on
 from thinner.shrinking.analysis import Analysis, tails
 from thinner.shrinking.choose import choose
 from thinner.shrinking.design import Design
 from thinner.shrinking.menu import Menu
-from thinner.shrinking.outline import Outline
+from thinner.shrinking.outline import Outline, within_ranks
 from thinner.shrinking.space import FINEST, ROUND, Space
 from thinner.state import clone, differentiating, evaluating, sandbox
 
@@ -113,7 +115,7 @@ class Shrinker:
             if not design.drops(layer.name)
         }
         if budget is not None:
-            design = self._choose(budget, forms, self.menu, settled=design)
+            design = within_ranks(self._choose(budget, forms, self.menu, settled=design), cut)
         last = {
             layer: factorize(model, layer, forms[layer].forms()[form], rank)
             for layer, (form, rank) in track(design.ranks.items(), "Factorizing")
@@ -167,6 +169,10 @@ class Shrinker:
         trials = {block: Trial(block.name, Bypass(block.passes, None)) for block in blocks}
         return try_out(self.backward, trials, self.sample.fitting, self.seed)
 
+    @cached_property
+    def _sparse(self) -> set[str]:
+        return sparse_weights(self.graph.model)
+
     def _choose(
         self, budget: float, forms: Mapping[Layer, Analysis], menu: Menu, settled: Design | None = None
     ) -> Design:
@@ -217,6 +223,9 @@ class Shrinker:
         whole, (rows, columns) = self.statistics.moments[layer], _left(cut, layer)
         before = layer.matrix(self.graph.model)[rows].to(whole.mean)
         after = compensate(before, whole.inputs, columns.to(before.device))
+        if layer.weight in self._sparse:
+            left = before[:, columns]
+            after = closest_on(left != 0, after, whole.inputs[columns][:, columns], start=left)
         layer.set_matrix(model, after)
         layer.shift(model, before @ whole.mean - after @ whole.mean[columns])
 

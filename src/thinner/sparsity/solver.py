@@ -14,6 +14,7 @@ from thinner.allocate import Array
 from thinner.calibration.backward import Backward
 from thinner.calibration.statistics import Statistics, gather
 from thinner.graph.layers import Layer
+from thinner.graph.zeros import sparse_weights
 from thinner.progress import track
 from thinner.pruning import Evidence
 from thinner.refit import Pair, refit
@@ -86,6 +87,11 @@ class Solver:
         return gather(model, self.layers, batches, self.evidence.outputs, seed=seed, backward=self._backward)
 
     @cached_property
+    def _sparse(self) -> set[str]:
+        """The weights that have zeros already, which stay."""
+        return sparse_weights(self.evidence.model)
+
+    @cached_property
     def _seen(self) -> list[Layer]:
         return [layer for layer in self.layers if layer in self._statistics.moments]
 
@@ -104,9 +110,14 @@ class Solver:
     def _keep(self, layer: Layer, scores: Tensor, count: int) -> Tensor:
         return self.pattern.keep(scores.unflatten(1, (-1, layer.area)), count).flatten(1)
 
+    def _keep_among(self, live: Tensor, layer: Layer, scores: Tensor, count: int) -> Tensor:
+        return self._keep(layer, scores * live, count) & live
+
     def _project(self, waiting: Counts, layer: Layer, model: nn.Module, matrix: Tensor) -> None:
         """Give the layer the sparse weight that is closest to `matrix`, and a shift for the lost mean."""
         count, matrix, keep = waiting.get(layer, size_of(layer)), precise(matrix), partial(self._keep, layer)
+        if layer.weight in self._sparse:
+            keep = partial(self._keep_among, layer.matrix(self.evidence.model) != 0, layer)
         if count >= size_of(layer):
             sparse = matrix
         elif layer in self._statistics.moments:

@@ -59,6 +59,11 @@ class Sparsifier(FixedMasks):
             self.method.begin(self.masks, self._goal)
         self.optimizer = self.masks.optimizer
 
+    @property
+    def rewired(self) -> list[str]:
+        """The weights whose zeros the method decides, whichever they had before."""
+        return [layer.weight for layer in self._goal.layers]
+
     def loss(self, batch: Batch, output: Any, terms: Terms) -> Terms:
         return terms | self.method.penalty(self.masks)
 
