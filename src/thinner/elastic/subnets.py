@@ -17,8 +17,8 @@ from thinner.edits.primitives import SetSize, Slice
 from thinner.elastic.parts import cropping
 from thinner.errors import ThinnerError, check_count, suggest
 from thinner.nn import Layout, Subnet, Switch
-from thinner.nn.switch import nearest
-from thinner.state import clone, drop_caches, named_tensors, seeded, unwrap
+from thinner.nn.switch import find_switch, nearest
+from thinner.state import clone, named_tensors, seeded, unwrap
 from thinner.training.batchnorm import recalibrate_batchnorm
 
 Width: TypeAlias = float | Mapping[str, float]
@@ -33,7 +33,7 @@ def switch(
     resolution: float = 1.0,
     data: Iterable[Any] | None = None,
 ) -> None:
-    """Make an elastic model run as one of its subnets from now on.
+    """Make an elastic model run as one of its subnets from now on, in every thread.
 
     Args:
         width: The share of every elastic group's channels, or of those that a mapping names.
@@ -46,14 +46,14 @@ def switch(
     subnet = _read(control, width, skip, kernel, resolution)
     if control.layout.norms and subnet not in (control.whole, *control.listed):
         if data is not None:
-            control.calibrated = {subnet: _statistics(control, subnet, _sample(control, data))}
+            control.calibrated[subnet] = _statistics(control, subnet, _sample(control, data))
         elif subnet not in control.calibrated:
             raise ThinnerError(
                 f"BatchNorm has statistics only for the plain widths {_widths(control.layout)}. "
                 "Pass data=, from which this subnet's are taken."
             )
     control.active = subnet
-    drop_caches(control.model)
+    control.drop_caches()
 
 
 def extract(model: nn.Module, width: Width | None = None, **options: Any) -> nn.Module:
@@ -77,7 +77,7 @@ def layout_of(model: nn.Module) -> Layout:
 
 def switch_of(model: nn.Module) -> Switch:
     """The switch of an elastic model."""
-    if not isinstance(found := vars(unwrap(model)).get("forward"), Switch):
+    if not (found := find_switch(unwrap(model))):
         raise ThinnerError("The model is not elastic. Pass the model of a result of thinner.make_elastic.")
     return found
 
@@ -104,8 +104,10 @@ def _statistics(control: Switch, subnet: Subnet, batches: Sequence[Batch]) -> di
 
 
 def _sample(control: Switch, data: Iterable[Any]) -> list[Batch]:
-    with control.at(control.whole):
-        return draw(control.model, data).fitting
+    """Draw with a copy at full width, since other threads may be calling the model."""
+    twin = switch_of(clone(control.model, share_weights=True))
+    twin.active = twin.whole
+    return draw(twin.model, data).fitting
 
 
 @torch.no_grad()

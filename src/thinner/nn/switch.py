@@ -1,6 +1,6 @@
 """What makes a model elastic: each call runs on the leading part of its weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -71,7 +71,7 @@ class Switch(Overlay):
         self.active = self.whole = Subnet(tuple(self._full), (0,) * len(stages), kernels)
         self.listed = [self.uniform(share) for share in layout.listed]
         self.calibrated: dict[Subnet, dict[str, Tensor]] = {}
-        """The statistics of subnets that are not listed. They are not saved."""
+        """The statistics of subnets that are not listed. The active one's are saved."""
         self._structure = self.whole, list[Change]()
         """The last subnet that ran, and its changes to all but tensors."""
         self._added: list[tuple[nn.Module, str]] = []
@@ -142,11 +142,8 @@ class Switch(Overlay):
         pairs = zip(self.stages, subnet.skips, strict=True)
         return dict(chain.from_iterable([*stage.items()][len(stage) - skip :] for stage, skip in pairs))
 
-    def changes(self) -> Iterator[Change]:
-        yield from self.replacing(self.tensors(self.active))
-        if self._structure[0] != self.active:
-            self._structure = self.active, list(self._restructured(self.active))
-        yield from self._structure[1]
+    def changes(self) -> Iterable[Change]:
+        return self._changes(self.active)
 
     def detach(self) -> None:
         super().detach()
@@ -154,22 +151,28 @@ class Switch(Overlay):
             delattr(module, key)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.active.resolution < 1 and not self._running:
-            args, kwargs = Rescale(self.active.resolution)(self.model, args, kwargs)
-        return super().__call__(*args, **kwargs)
+        subnet = self.active  # read once, since another thread may switch
+        if subnet.resolution < 1:
+            args, kwargs = Rescale(subnet.resolution)(self.model, args, kwargs)
+        return self.run(self._entries[0], self._changes(subnet), args, kwargs)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy of a module has another `vars`, to which the remembered changes would not point."""
-        return vars(self) | {"_structure": (self.whole, [])}
+    def _changes(self, subnet: Subnet) -> Iterator[Change]:
+        yield from self.replacing(self.tensors(subnet))
+        known, structure = self._structure
+        if known != subnet:
+            structure = [] if subnet == self.whole else list(self._restructured(subnet))
+            self._structure = subnet, structure
+        yield from structure
 
     def _restructured(self, subnet: Subnet) -> Iterator[Change]:
         for module, attribute, value in self.sizes(subnet):
-            yield vars(self.model.get_submodule(module)), attribute, value
+            yield self.model.get_submodule(module), attribute, value
         for name, size in zip(self.layout.kernels, subnet.kernels, strict=True):
-            yield vars(conv := self.model.get_submodule(name)), "padding", padding_for(conv, size)
+            yield (conv := self.model.get_submodule(name)), "padding", padding_for(conv, size)
         for name, stand_in in self.skipped(subnet).items():
             parent, _, key = name.rpartition(".")
-            yield self.model.get_submodule(parent)._modules, key, stand_in
+            yield self.model.get_submodule(parent), key, stand_in
+            yield self.model.get_submodule(name), "forward", stand_in  # for a call of the block on its own
 
     def _sliced(self, name: str, kept: list[np.ndarray]) -> Tensor:
         tensor = self.tensor(name)
@@ -201,9 +204,14 @@ class Switch(Overlay):
         self._added.append((module, key))
 
 
+def find_switch(model: nn.Module) -> Switch | None:
+    """Return the switch of an elastic model, or None for any other."""
+    return found if isinstance(found := vars(model).get("forward"), Switch) else None
+
+
 def refuse_elastic(model: nn.Module) -> None:
     """An elastic model's structure is fixed by its layout."""
-    if isinstance(vars(model).get("forward"), Switch):
+    if find_switch(model):
         raise ThinnerError(
             "The model is elastic. Take a plain one from it first, with thinner.elastic.extract."
         )
