@@ -13,6 +13,7 @@ from thinner.edits.compiled import Compile
 from thinner.edits.elastic import Downscale, Switchable
 from thinner.edits.growing import Append, Growing
 from thinner.edits.heads import MOST_WEIGHTS, NewHead
+from thinner.edits.parametrized import Unparametrize
 from thinner.edits.primitives import (
     AddBias,
     Configure,
@@ -54,6 +55,7 @@ Edit: TypeAlias = Annotated[
     | NewHead
     | AddBias
     | Fold
+    | Unparametrize
     | Delete
     | Configure
     | Compile
