@@ -6,7 +6,7 @@ validation images are kept out of training; defaults are chosen on them.
 """
 
 import sys
-from functools import partial
+import time
 from typing import cast
 
 import torch
@@ -15,7 +15,6 @@ from torch import nn
 import thinner
 from benchmarks.arguments import add_names, benchmark_parser
 from benchmarks.cifar_resnet import Block
-from benchmarks.cost import timed
 from benchmarks.results import Results, markdown_table
 from benchmarks.tasks import Cifar, load_task
 from thinner.training import TrainingOptions, fit
@@ -59,7 +58,7 @@ def table(results: Results, steps: int) -> str:
         for row in rows
     ]
     return markdown_table(
-        ["Method", f"Top-1 after {steps} steps", "Over the student alone", "Validation", "Seconds"], lines
+        ["Method", f"Top-1 after {steps} steps", "Over the student alone", "Validation", "CPU seconds"], lines
     )
 
 
@@ -73,7 +72,9 @@ def main() -> None:
     results = Results(options.results, keys=("method", "steps"))
     for method in options.methods:
         print(method, file=sys.stderr)
-        model, seconds = timed(partial(train, task, method, options.steps))
+        start = time.process_time()
+        model = train(task, method, options.steps)
+        seconds = time.process_time() - start
         scores = {"score": task.score(model), "validation": task.score(model, task.validation)}
         results.add(method=method, steps=options.steps, seconds=seconds, **scores)
     print(table(results, options.steps))

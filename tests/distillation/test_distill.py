@@ -116,3 +116,52 @@ def test_the_default_for_an_untrained_classifier(data, method):
     assert trained().held_out_after == trained(method=method).held_out_after
     other = "kd" if method != "kd" else "logit-standardization"
     assert trained().held_out_after != trained(method=other).held_out_after
+
+
+class Sure(nn.Module):
+    """A classifier whose logits are many times larger once it is trained, as under a high temperature."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+        self.register_buffer("factor", torch.tensor(1.0))
+
+    def forward(self, x):
+        if torch.is_grad_enabled():
+            self.factor.fill_(100)
+            return self.model(x)
+        return self.factor * self.model(x)
+
+
+@pytest.mark.parametrize(
+    ("method", "data", "options"),
+    [
+        ("kd", INPUTS, {"outputs": {"output": "logits"}}),
+        ("fitnet", DATA, {"outputs": {"output": "logits"}}),
+        ("logit-standardization", INPUTS, {}),
+        ("data-distill", DATA, {"loss": nn.functional.cross_entropy}),
+    ],
+)
+def test_a_student_that_grows_too_sure_is_kept_for_its_answers(method, data, options):
+    student = cnn(6, seed=1)
+    fit(student, DATA, TrainingOptions(steps=2))
+    result = thinner.distill(teacher(), Sure(student), data, steps=30, method=method, **options)
+    summary = result.report.training
+    assert summary.kept and summary.held_out_after < summary.held_out_before
+    assert accuracy(result.model, images(seed=1)) > 0.8
+
+
+def test_the_score_of_a_classifier_does_not_depend_on_the_size_of_its_logits():
+    def score(factor):
+        student = Sure(cnn(6, seed=1))
+        fit(student.model, DATA, TrainingOptions(steps=6))
+        student.factor.fill_(factor)
+        return thinner.distill(teacher(), student, DATA, steps=1).report.training.held_out_before
+
+    assert score(30) == pytest.approx(score(1), rel=1e-3)
+
+
+def test_an_untrained_student_never_comes_back():
+    student = nn.Sequential(nn.Flatten(), cnn(24, seed=1, classes=32).head, cnn(16).head)
+    result = thinner.distill(teacher(), student, INPUTS, steps=1, learning_rate=1e-30)
+    assert result.report.training.kept_step == 1

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.training.tiny import bert, cnn, has_hooks, images, same, sentences, weights
+from tests.distillation.test_distill import Sure, teacher
+from tests.training.tiny import accuracy, bert, cnn, has_hooks, images, same, sentences, weights
 from thinner import prune
 from thinner.calibration.sample import draw
 from thinner.outputs import Outputs
@@ -21,9 +22,9 @@ def damaged(model, by=0.3):
     return copy
 
 
-def run(original, small, data, steps=20, **options):
+def run(original, small, data, steps=20, kinds=None, **options):
     sample = draw(original, data)
-    outputs = Outputs.infer(sample.example.feed(original), sample.example)
+    outputs = Outputs.infer(sample.example.feed(original), sample.example, kinds)
     return recover(original, small, data, sample, outputs, steps=steps, seed=0, **options)
 
 
@@ -72,3 +73,10 @@ def test_a_model_that_views_its_maps_is_fed_as_it_needs():
 
     original = Viewing(cnn().stem, cnn(32).head)
     assert run(original, damaged(original), INPUTS, steps=8).kept
+
+
+def test_a_recovered_classifier_is_not_undone_for_being_too_sure():
+    small = Sure(damaged(teacher(), by=1.0))
+    before = accuracy(small, images(seed=1))
+    assert run(teacher(), small, INPUTS, steps=30, kinds={"output": "logits"}).kept
+    assert accuracy(small, images(seed=1)) > before + 0.1

@@ -33,6 +33,8 @@ class SoftTargets(Method):
 class _OnClasses(Method):
     """A method that only makes sense on class scores."""
 
+    on_classes: ClassVar[bool] = True
+
     def check(self, lesson: Lesson) -> None:
         scores = lesson.logits[0]
         if scores.ndim < 2 or classes_last(scores).shape[-1] < 2:

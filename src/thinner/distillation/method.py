@@ -27,6 +27,8 @@ class Method(Options):
     before_relu: ClassVar[bool] = False
     needs_labels: ClassVar[bool] = False
     needs_taps: ClassVar[bool] = True
+    on_classes: ClassVar[bool] = False
+    """Whether it takes the first output for logits where none is known to hold any."""
 
     def check(self, lesson: Lesson) -> None:
         """Refuse a pair of models that the method cannot work on."""

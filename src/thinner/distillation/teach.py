@@ -8,6 +8,7 @@ from torch import nn
 from thinner.batches import Batch
 from thinner.calibration.sample import Sample
 from thinner.distillation.distiller import Distiller
+from thinner.distillation.scoring import HeldOutScore
 from thinner.training import Hook, TrainingOptions, TrainingSummary, fit
 from thinner.training.labels import Loss, Task
 from thinner.training.layout import takes_channels_last
@@ -28,22 +29,12 @@ def teach(
     loss: Loss | None,
     train_mode: bool,
     hooks: Sequence[Hook] = (),
+    may_undo: bool = True,
 ) -> TrainingSummary:
-    """Train `student` in place. Its score is its damage, plus the loss on the labels where that is used."""
-    task = Task(student, loss)
+    """Train `student` in place, and leave it with the weights that scored best on held-out data.
 
-    def score_batch(batch: Batch) -> float:
-        output, on_labels = task(batch)
-        want = distiller.teacher_outputs(batch)
-        damage = distiller.outputs.damage(distiller.student_outputs(output, batch, want), want)
-        return float(damage if on_labels is None else damage + on_labels)
-
-    def score(_: nn.Module) -> float:
-        sizes = [batch.size for batch in sample.held_out]
-        return sum(
-            size * score_batch(batch) for size, batch in zip(sizes, sample.held_out, strict=True)
-        ) / sum(sizes)
-
+    Without `may_undo`, those that it started with do not compete.
+    """
     if options.channels_last is None:
         faster = all(takes_channels_last(model, sample.example) for model in (student, distiller.teacher))
         options = options.model_copy(update={"channels_last": faster})
@@ -53,7 +44,8 @@ def teach(
         options,
         hooks=[distiller, *hooks],
         loss=loss,
-        score=score,
+        score=HeldOutScore(distiller, Task(student, loss), sample.held_out),
+        may_undo=may_undo,
         held_out=sample.unseen,
         train_mode=train_mode,
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from thinner.batches import Batch
 from thinner.calibration.sample import Sample, draw
 from thinner.distillation import Distiller, Method
 from thinner.distillation.distiller import make_method
@@ -23,6 +24,8 @@ from thinner.training.optimizer import is_fresh
 
 _FEWEST_CLASSES = 5
 """The z-scores of fewer logits say little more than their order."""
+_FOLLOWS = 0.85
+"""An untrained student's damage is over this share of its damage against the outputs for other samples."""
 
 
 def distill(
@@ -72,7 +75,10 @@ def distill(
         distiller = Distiller(teacher, largest_batch(sample), recipe, taps=taps, outputs=outputs)
         _check_labels(recipe, Task(student, loss), sample)
         data = sample.alike(teacher, data)
-        summary = teach(distiller, student, data, sample, settings, loss=loss, train_mode=True)
+        untrained = is_fresh(student) and not _follows(distiller, student, largest_batch(sample))
+        summary = teach(
+            distiller, student, data, sample, settings, loss=loss, train_mode=True, may_undo=not untrained
+        )
         venue = Venue(read_runtime("eager")[0], teacher, sample.example)
         return compare(venue, student, sample, distiller.outputs, training=summary)
 
@@ -88,6 +94,15 @@ def _is_fresh_classifier(teacher: nn.Module, student: nn.Module, sample: Sample,
     return only_logits and all(
         t.ndim == 2 and t.shape[1] >= _FEWEST_CLASSES for t in outputs.select(output).values()
     )
+
+
+def _follows(distiller: Distiller, student: nn.Module, batch: Batch) -> bool:
+    """Whether the student's outputs are nearer to the teacher's than to those for other samples."""
+    want = distiller.teacher_outputs(batch)
+    with evaluating(student):
+        got = distiller.student_outputs(batch.attempt(student), batch, want)
+    others = {name: tensor.roll(1, 0) if tensor.ndim else tensor for name, tensor in want.items()}
+    return bool(distiller.outputs.damage(got, want) <= _FOLLOWS * distiller.outputs.damage(got, others))
 
 
 def _check_labels(method: Method, task: Task, sample: Sample) -> None:

@@ -14,8 +14,8 @@ from thinner.training.replicas import copy_from_main
 class Best:
     """Scores a model now and then, lower being better. Without a score, the latest weights stand."""
 
-    def __init__(self, model: nn.Module, score: Callable[[nn.Module], float] | None) -> None:
-        self.model, self.score = model, score
+    def __init__(self, model: nn.Module, score: Callable[[nn.Module], float] | None, may_undo: bool) -> None:
+        self.model, self.score, self.may_undo = model, score, may_undo
         self.first: float | None = None
         self.lowest: float | None = None
         self.step = 0
@@ -30,9 +30,9 @@ class Best:
         drop_caches(self.model)
         with evaluating(self.model):
             score = ranks.agree(float(self.score(self.model)))
-        if self.lowest is None or score < self.lowest:
+        self.first = score if self.first is None else self.first
+        if (step or self.may_undo) and (self.lowest is None or score < self.lowest):
             tensors = {name: t.detach().to("cpu", copy=True) for name, t in named_tensors(self.model).items()}
-            self.first = score if self.first is None else self.first
             self.tensors, self.lowest, self.step = tensors, score, step
 
     @torch.no_grad()

@@ -47,14 +47,15 @@ def fit(
     hooks: Sequence[Hook] = (),
     loss: Loss | None = label_loss,
     score: Callable[[nn.Module], float] | None = None,
+    may_undo: bool = True,
     held_out: Sequence[Batch] = (),
     train_mode: bool = True,
 ) -> TrainingSummary:
     """Train `model` in place, on `loss` where batches have labels and on whatever the hooks add.
 
-    With `score` (lower is better), the model ends with the weights that scored best, which may be those it
-    started with. Rows equal to a row of `held_out` are not trained on. Without `train_mode`, dropout is
-    off and BatchNorm uses its running statistics.
+    With `score` (lower is better), the model ends with the weights that scored best, which with `may_undo`
+    include those it started with. Rows equal to a row of `held_out` are not trained on. Without `train_mode`,
+    dropout is off and BatchNorm uses its running statistics.
     """
     check_repeatable(data, options.steps)
     model = unwrap(model)
@@ -65,7 +66,7 @@ def fit(
         stack.enter_context(seeded(options.seed))
         build = options.optimizer or partial(Soap, lr=options.learning_rate or default_rate(model))
         run = stack.enter_context(Run(model, build(parameters), hooks, steps=options.steps))
-        loop = _Loop(run, accelerator, Task(model, loss), Best(model, score), options)
+        loop = _Loop(run, accelerator, Task(model, loss), Best(model, score, may_undo), options)
         return loop.complete(endless(model, data, options.seed, held_out))
 
 

@@ -72,7 +72,8 @@ class TrainingSummary(BaseModel):
     steps: int
     seconds: float
     held_out_before: float | None
-    """The score on held-out data before training, lower being better. In recovery, the damage."""
+    """The score on held-out data before training, lower being better. In recovery, the damage, which for a
+    classifier is taken at its best temperature."""
     held_out_after: float | None
     """The same for the model that was returned."""
     kept_step: int
