@@ -37,6 +37,8 @@ class Replay(Interceptor):
         self.trace, self.cut, self.position = trace, cut, 0
         self._varying = WeakIdKeyDictionary()
         """The storages of this run that depend on the values of an input or a parameter."""
+        self._unrecorded = WeakIdKeyDictionary()
+        """The views of those that the record does not have. Code may only take their shapes."""
 
     def step(self, op: Op, args: dict[str, Any]) -> Any:
         """Run the recorded `op` on the live `args`."""
@@ -46,7 +48,7 @@ class Replay(Interceptor):
         """Run an op that the record need not have."""
         return function(**args)
 
-    def make_constant(self, function: OpOverload, args: dict[str, Any]) -> Any:
+    def run_unrecorded(self, function: OpOverload, args: dict[str, Any]) -> Any:
         """Run a step towards a constant that the recorded run took from a cache."""
         return execute(function, args)
 
@@ -79,29 +81,37 @@ class Replay(Interceptor):
         return Divergence(around[-1], brief(error))
 
     def handle(self, function: OpOverload, name: str, args: dict[str, Any]) -> Any:
-        tensors = flatten(list(args.values()))
-        varies = not is_templated(name) and any(storage_of(tensor) in self._varying for tensor in tensors)
-        result = (
-            self.hand_on(function, name, args) if name in TRANSPARENT else self._pair(function, args, varies)
-        )
+        read = [] if is_templated(name) else flatten(list(args.values()))
+        varies = any(storage_of(tensor) in self._varying for tensor in read)
+        unrecorded = any(tensor in self._unrecorded for tensor in read)
+        if name in TRANSPARENT:
+            result = self.hand_on(function, name, args)
+        elif not unrecorded and (op := self._next(function, args, varies)):
+            result = self._paired(op, args)
+        elif not varies or function.is_view:
+            result, unrecorded = self.run_unrecorded(function, args), varies
+        else:
+            steps = self.trace.steps
+            raise Divergence(steps[min(self.position, len(steps) - 1)], "the code takes another path")
         if varies:
             self._mark_varying(flatten(result))
+        if unrecorded:
+            self._unrecorded.update((tensor, True) for tensor in flatten(result))
         return result
 
     def _mark_varying(self, tensors: list[Tensor]) -> None:
         self._varying.update((storage_of(tensor), True) for tensor in tensors)
 
-    def _pair(self, function: OpOverload, args: dict[str, Any], varies: bool) -> Any:
-        """Run an op as the next one of the record, or else as a step towards a constant."""
+    def _next(self, function: OpOverload, args: dict[str, Any], varies: bool) -> Op | None:
+        """The op of the record that this one is, if any."""
         steps = self.trace.steps
         while self.position < len(steps) and self._was_cached(steps[self.position], function, args, varies):
             self.position += 1
-        op = steps[min(self.position, len(steps) - 1)]
-        is_next = self.position < len(steps) and op.function is function
-        if not varies and not (is_next and (op in self.trace.constants or self._has_shapes_of(op, args))):
-            return self.make_constant(function, args)
-        if not is_next:
-            raise Divergence(op, "the code takes another path")
+        if self.position == len(steps) or (op := steps[self.position]).function is not function:
+            return None
+        return op if varies or op in self.trace.constants or self._has_shapes_of(op, args) else None
+
+    def _paired(self, op: Op, args: dict[str, Any]) -> Any:
         result = self.step(op, args)
         self.position += 1
         if op.decision is None or any(self.cut.shape(value) != value.shape for value in op.outputs):

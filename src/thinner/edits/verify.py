@@ -90,7 +90,7 @@ class _Run(Replay):
             self.dtypes[result] = dtype
         return result
 
-    def make_constant(self, function: OpOverload, args: dict[str, Any]) -> Any:
+    def run_unrecorded(self, function: OpOverload, args: dict[str, Any]) -> Any:
         """In the model's own precision, as the cached one was made."""
         return function(**tree_map_only(Tensor, lambda tensor: tensor.to(self.dtype(tensor)), args))
 

@@ -126,6 +126,11 @@ class Trace:
                 for value in op.inputs
             ):
                 found.add(op)
+        for op in reversed(self.ops):  # and views that are taken only for their shape
+            if op.function.is_view and all(
+                not v.returned and found.issuperset(v.readers) for v in op.outputs
+            ):
+                found.add(op)
         return found
 
     def visible(self, call: Call) -> Iterator[Value]:

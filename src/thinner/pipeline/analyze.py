@@ -10,6 +10,7 @@ from thinner.batches import as_example
 from thinner.cost.budgets import Counted
 from thinner.cost.counts import Resource, counts, total
 from thinner.edits import freeze_unsafe
+from thinner.edits.plain_weights import fold_parametrizations
 from thinner.graph import Graph, Group
 from thinner.graph.untraced import untraced_paths
 from thinner.report import Analysis, GroupInfo
@@ -31,7 +32,10 @@ def analyze(
     """Find what can be cut, what cannot, and why. Each group has passed a trial cut."""
     model = clone(model)
     extra = [as_example(model, item) for item in extra_examples]
-    graph = Graph(model, as_example(model, example), ignore=ignore, extra=extra)
+    example, ignore = as_example(model, example), [ignore] if isinstance(ignore, str) else list(ignore)
+    graph = Graph(
+        fold_parametrizations(model, [example, *extra], ignore), example, ignore=ignore, extra=extra
+    )
     freeze_unsafe(graph, shims=shims)
     described, menu = describe_groups(graph), Menu.of(graph)
     return Analysis(

@@ -9,6 +9,7 @@ from torch import nn
 
 from thinner.batches import as_example, as_examples
 from thinner.calibration.sample import draw
+from thinner.edits.plain_weights import fold_parametrizations
 from thinner.errors import DataError, ThinnerError, check_count, suggest
 from thinner.graph import Graph
 from thinner.kinds import OutputSpec
@@ -68,8 +69,11 @@ def morph(
     with seeded(seed):
         parent = clone(model)
         check_weights(parent)
-        extra = as_examples(parent, extra_examples)
-        graph = Graph(parent, as_example(parent, example), ignore=ignore, extra=extra)
+        example, extra = as_example(parent, example), as_examples(parent, extra_examples)
+        ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+        if not morphism.exact:
+            parent = fold_parametrizations(parent, [example, *extra], ignore)
+        graph = Graph(parent, example, ignore=ignore, extra=extra)
         sites = morphism.sites(graph)
         chosen = _chosen(sites, patterns)
         if not (patterns or morphism.exact):

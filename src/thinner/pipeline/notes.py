@@ -8,6 +8,7 @@ from torch import nn
 from thinner.cost.energy import ACCESS, Energy
 from thinner.edits import SetShim, plan_of
 from thinner.edits.growing import Branch
+from thinner.edits.parametrized import Unparametrize
 from thinner.edits.primitives import SetSize
 from thinner.graph.zeros import share_of_zeros, sparse_weights
 from thinner.report import Part
@@ -62,6 +63,8 @@ def notes_on(shrunk: Shrunk, shrinker: Shrinker, share: float) -> list[str]:
         notes.append(
             f"Shims correct sizes in the code of {names}. TorchScript and DataParallel need shims=False."
         )
+    if folded := sum(isinstance(edit, Unparametrize) for edit in plan_of(shrunk.model).edits):
+        notes.append(f"weight_norm or another parametrization was folded into {folded:,} of the layers.")
     if sparse_weights(original := shrinker.graph.model):
         notes.append(
             f"The model is sparse, so its zeros were kept and its sparse layers were not factorized. Zeros "

@@ -12,6 +12,7 @@ from torch import nn
 from thinner.batches import as_example
 from thinner.edits import freeze_unsafe
 from thinner.edits.folding import fold_norms
+from thinner.edits.plain_weights import fold_parametrizations
 from thinner.errors import ThinnerError
 from thinner.files import check_free, write_file
 from thinner.graph import Graph
@@ -48,7 +49,8 @@ def profile(
     with seeded(0), torch.inference_mode(False), torch.no_grad():
         model = clone(model).eval()
         check_weights(model)
-        graph = Graph(model, example := as_example(model, example))
+        model = fold_parametrizations(model, [example := as_example(model, example)])
+        graph = Graph(model, example)
         freeze_unsafe(graph)
         venue = Venue(found, model, example, fold=partial(fold_norms, batches=graph.batches))
         space, (original, uncut) = Space(Menu.of(graph), venue.cost(graph)), venue.uncut
