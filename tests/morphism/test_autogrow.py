@@ -30,6 +30,17 @@ def test_blocks_that_start_at_zero_change_nothing_and_the_optimizer_keeps_its_st
     assert [optimizer.state[p]["step"] for p in (model.head.weight, model.one[2].conv1.weight)] == [3, 2]
 
 
+def test_the_gradients_of_new_blocks_are_averaged_over_processes(monkeypatch):
+    model, averaged = resnet(), []
+    old = set(model.parameters())
+    monkeypatch.setattr("thinner.morphism.autogrow.average_gradients", averaged.extend)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with thinner.Run(model, optimizer, [AutoGrow(images(), lambda _: 0, every=2)], steps=100):
+        for _ in range(3):
+            step(model, optimizer)
+    assert averaged and set(averaged) == set(model.parameters()) - old
+
+
 def test_adam_moves_only_the_last_norm_of_the_new_block():
     model = resnet()
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.1)

@@ -16,6 +16,7 @@ from thinner.registry import register
 from thinner.state import clone, drop_caches, evaluating, seeded
 from thinner.training import Hook, Run
 from thinner.training.options import Options
+from thinner.training.replicas import average_gradients
 from thinner.training.stream import derive_seed
 
 GROWING_SHARE = 0.75
@@ -73,9 +74,11 @@ class AutoGrow(Hook):
         """The stage of each block so far."""
         self.scores: list[float] = []
         """One for every `every` steps."""
+        self._added: list[nn.Parameter] = []
         self._adam: torch.optim.Adam | None = None
 
     def after_backward(self) -> None:
+        average_gradients(self._added)  # DistributedDataParallel knows only the parameters that it began with
         if self._adam:
             self._adam.step()
             self._run.model.zero_grad()  # the model's optimizer passes over parameters without a gradient
@@ -123,6 +126,7 @@ class AutoGrow(Hook):
             block, gate = stage.grow(model)
             _INITS[self.policy.init](gate.weight)
         self.grown.append(stage.name)
+        self._added += block.parameters()
         for parameter in block.parameters():
             self._group_for(parameter, old).append(parameter)
         self._adam = torch.optim.Adam(gate.parameters(), 0.01) if self.policy.init == "adam" else None
