@@ -41,14 +41,20 @@ def net(wrap=lambda layer: layer):
     return nn.Sequential(*(wrap(m) if isinstance(m, nn.Linear) else m for m in layers)).eval()
 
 
-@torch.no_grad()
-@pytest.mark.parametrize("wrap", STYLES.values(), ids=STYLES)
-def test_the_result_is_that_of_the_folded_model_and_loads_onto_the_original(wrap, tmp_path):
-    model, folded, x = net(wrap), net(), DATA[0]
-    before = model(x)
+def folded_copy(model):
+    folded = net()
+    model(DATA[0])  # hooks compute their weights as the model runs
     for index in (0, 2, 4):
         folded[index].weight.copy_(model[index].weight)
         folded[index].bias.copy_(model[index].bias)
+    return folded
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("wrap", STYLES.values(), ids=STYLES)
+def test_the_result_is_that_of_the_folded_model_and_loads_onto_the_original(wrap, tmp_path):
+    model, x = net(wrap), DATA[0]
+    before, folded = model(x), folded_copy(model)
     result, wanted = (thinner.compress(m, DATA, macs=0.5) for m in (model, folded))
     assert torch.allclose(result.model(x), wanted.model(x), atol=1e-5)
     assert torch.equal(model(x), before) and torch.equal(copy.deepcopy(result.model)(x), result.model(x))
@@ -82,3 +88,15 @@ def test_sparsify_reaches_weight_normed_layers():
     sparse = thinner.sparsify(net(parametrizations.weight_norm), DATA, 0.5, method="magnitude").model
     weights = torch.cat([sparse[index].weight.flatten() for index in (0, 2, 4)])
     assert float((weights == 0).float().mean()) == pytest.approx(0.5, abs=0.01)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("rounds", [1, 2])
+@pytest.mark.parametrize("style", [style for style in STYLES if "norm" in style])
+def test_prune_keeps_the_norm_and_the_weights_that_it_computes(style, rounds):
+    model = net(STYLES[style])
+    for parameter in model.parameters():
+        parameter.mul_(torch.randn_like(parameter))
+    small, wanted = (thinner.prune(m, DATA[0], 0.4, rounds=rounds) for m in (model, folded_copy(model)))
+    assert small.state_dict().keys() == model.state_dict().keys()
+    assert torch.allclose(small(DATA[1]), wanted(DATA[1]), rtol=1e-3, atol=1e-4)

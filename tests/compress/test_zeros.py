@@ -50,7 +50,7 @@ def assert_zeros_stay(original, small):
 def test_zeros_stay_through_compress(sparse, options):
     result = thinner.compress(sparse, DATA, macs=0.5, **options)
     assert_zeros_stay(sparse, result.model)
-    assert any("zeros were kept" in note for note in result.report.notes)
+    assert any("sparse layers were not factorized" in note for note in result.report.notes)
 
 
 def test_the_weights_that_are_left_still_make_up_for_the_cut(sparse):

@@ -16,8 +16,8 @@ Shapes = dict[str, tuple[int, ...]]
 
 _WEIGHTS = (
     "weight",
+    "weight_orig",  # beside it, the weight_v of spectral_norm is a vector
     "weight_v",
-    "weight_orig",
     "parametrizations.weight.original1",
     "parametrizations.weight.original",
 )

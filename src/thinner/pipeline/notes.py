@@ -67,7 +67,7 @@ def notes_on(shrunk: Shrunk, shrinker: Shrinker, share: float) -> list[str]:
         notes.append(f"weight_norm or another parametrization was folded into {folded:,} of the layers.")
     if sparse_weights(original := shrinker.graph.model):
         notes.append(
-            f"The model is sparse, so its zeros were kept and its sparse layers were not factorized. Zeros "
+            f"The model is sparse, so its sparse layers were not factorized. Zeros "
             f"were {share_of_zeros(original):.1%} of its weights, and are {share_of_zeros(shrunk.model):.1%} "
             "of those that are left."
         )

@@ -18,6 +18,7 @@ from thinner.kinds import OutputSpec
 from thinner.outputs import Outputs
 from thinner.pruning import Criterion, Evidence, check_criterion, score_groups
 from thinner.pruning.evidence import are_labelled
+from thinner.pruning.normed import absorb_gains, keep_scales
 from thinner.pruning.ranking import Quota, Ranking
 from thinner.pruning.scoring import may_read_data
 from thinner.state import check_weights, clone, evaluating, sandbox, seeded
@@ -79,6 +80,7 @@ def prune(
         Graph, example=example, ignore=[ignore] if isinstance(ignore, str) else list(ignore), extra=extra
     )
     first = graph = analyze(model)
+    absorb_gains(model, first.protected)
     quota = Quota(first, ranking, round_to)
     for done in range(rounds):
         graph = graph if graph.model is model else analyze(model)
@@ -86,6 +88,7 @@ def prune(
         evidence = Evidence(graph, batches, counted, loss, seed, ratio=1 - (1 - after) / (1 - before))
         scores = score_groups(criterion, evidence, graph.free)
         small, cut = cut_safely(graph, partial(quota.choose, graph, scores, after), shims=shims)
+        keep_scales(model, small, graph.protected)
         quota.spend(cut)
         model = small if cut.removed else model
     if model is first.model:

@@ -21,7 +21,7 @@ def bilinear(flow: Flow) -> None:
     _add(flow, flow["bias"])
 
 
-@op_rule("matmul mm bmm mv dot addmm baddbmm addmv")
+@op_rule("matmul mm bmm mv dot vdot addmm baddbmm addmv")
 def matmul(flow: Flow) -> None:
     *bias, a, b = [value for value in flow.op.inputs if value is not flow["out"] or value is flow.x]
     rows, columns = "m" * (a.ndim > 1), "n" * (b.ndim > 1)

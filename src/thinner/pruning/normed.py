@@ -1,0 +1,60 @@
+"""Cutting layers under `weight_norm` or `spectral_norm` without changing the weights that they compute.
+
+Both divide by a norm of the whole filter or matrix, which a cut would otherwise shrink.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import _SpectralNorm, _WeightNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+
+@torch.no_grad()
+def absorb_gains(model: nn.Module, protected: Collection[str]) -> None:
+    """Make each direction of `weight_norm` the weight itself, in place, so that criteria see true sizes."""
+    for gain, direction, dim in _weight_norms(model, protected):
+        weight = torch._weight_norm(direction, gain, dim)
+        direction.copy_(weight.where(gain != 0, direction))
+        gain.abs_()
+
+
+@torch.no_grad()
+def keep_scales(model: nn.Module, small: nn.Module, protected: Collection[str]) -> None:
+    """Undo, in place, what a cut of `model` did to the norms in `small`. Call `absorb_gains` first."""
+    for gain, direction, dim in _weight_norms(small, protected):
+        gain.copy_(torch.norm_except_dim(direction, 2, dim).where(gain != 0, 0))
+    for (_, before), (left, after) in zip(_spectral_norms(model), _spectral_norms(small), strict=True):
+        left.mul_(before / after)
+
+
+def _weight_norms(model: nn.Module, protected: Collection[str]) -> Iterator[tuple[Tensor, Tensor, int]]:
+    """The gain, the direction and the axis of each."""
+    for name, module in model.named_modules():
+        if any(key in protected for key, _ in module.named_parameters(name, recurse=False)):
+            continue
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, WeightNorm):
+                yield getattr(module, f"{hook.name}_g"), getattr(module, f"{hook.name}_v"), hook.dim
+        if isinstance(norm := _sole_parametrization(module), _WeightNorm):
+            yield module.get_parameter("original0"), module.get_parameter("original1"), norm.dim
+
+
+def _spectral_norms(model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
+    """The left singular vector of each, and the estimate of the norm that it gives."""
+    for module in model.modules():
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, SpectralNorm):
+                weight, u, v = (getattr(module, f"{hook.name}_{part}") for part in ("orig", "u", "v"))
+                yield u, u @ hook.reshape_weight_to_matrix(weight) @ v
+        norm = _sole_parametrization(module)
+        if isinstance(norm, _SpectralNorm) and (weight := module.get_parameter("original")).ndim > 1:
+            yield norm._u, norm._u @ norm._reshape_weight_to_matrix(weight) @ norm._v
+
+
+def _sole_parametrization(module: nn.Module) -> Any:
+    is_list = isinstance(module, nn.utils.parametrize.ParametrizationList)
+    return next(module.children()) if is_list and len(module._modules) == 1 else None
