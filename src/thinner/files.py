@@ -1,12 +1,8 @@
-"""Writing a file or a folder so that it appears whole or not at all."""
+"""Writing a file so that it appears whole or not at all."""
 
-import ctypes
 import os
-import shutil
-import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,8 +11,6 @@ from platformdirs import user_cache_path
 from thinner.errors import OutputExistsError, ThinnerError, brief
 
 T = TypeVar("T")
-
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def cache_folder() -> Path:
@@ -67,39 +61,3 @@ def flush(file: Path) -> None:
     """Wait until a file is on the disk. Some file systems report only now that they are full."""
     with file.open("ab") as stream:
         os.fsync(stream.fileno())
-
-
-def replace_folder(new: Path, path: Path) -> None:
-    """Move a folder to `path`. If one was there, it is left at `new`.
-
-    Where the system cannot exchange two folders in one move, the old one steps aside for a moment,
-    and `restore_folder` undoes a kill in that moment.
-    """
-    if not path.exists():
-        new.rename(path)
-    elif not _exchange(new, path):
-        shutil.rmtree(_aside(path), ignore_errors=True)
-        path.rename(_aside(path))
-        try:
-            new.rename(path)
-        finally:
-            restore_folder(path)
-        _aside(path).rename(new)  # so that a half-deleted folder is never restored
-
-
-def restore_folder(path: Path) -> None:
-    """Put back a folder that had stepped aside for one that never came."""
-    with suppress(OSError):
-        if not path.exists():
-            _aside(path.resolve()).rename(path.resolve())
-
-
-def _aside(path: Path) -> Path:
-    return path.with_name(f"{path.name}.thinner-previous")
-
-
-def _exchange(one: Path, other: Path) -> bool:
-    """Swap two names at once, which Linux can do on most local file systems."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    arguments = _AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE
-    return rename is not None and rename(*arguments) == 0

@@ -2,27 +2,35 @@
 
 import hashlib
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
+from pydantic_core import from_json
 
 from thinner.edits.base import Strict
-from thinner.edits.plan import Plan
+from thinner.edits.plan import Plan, check_edit_count
 from thinner.errors import ThinnerError
-from thinner.files import restore_folder
+from thinner.nn import Subnet
 from thinner.packing import Packing
+from thinner.saving.folder import lies_inside, restore
+from thinner.saving.layers import Settings
+from thinner.saving.probe import Probe
 
-MANIFEST = "plan.json"
-FORMAT: Literal[3] = 3
+MANIFEST, WEIGHTS, QUANTIZED = "plan.json", "weights.safetensors", "model.int8.onnx"
+REPORT, PAGE, RECIPE, TOKENIZER = "report.json", "report.html", "recipe.toml", "tokenizer.json"
+FORMAT: Literal[4] = 4
 MOST_BYTES = 128 * 2**20
+MOST_VALUES, MOST_CONTAINERS = 2**23, 2**20
+"""Limits on the items in plan.json, and on its lists and objects."""
 MOST_NESTING = 32
 
 
 class Manifest(Strict):
     """The content of plan.json."""
 
-    format: Literal[1, 2, 3]
+    format: Literal[1, 2, 3, 4]
     """Each format only adds to the one before, which is read as it stands."""
     plan: Plan
     ties: dict[str, str]
@@ -32,9 +40,16 @@ class Manifest(Strict):
     source: dict[str, Any] | None = None
     """Where the original came from, for the CLI."""
     digests: dict[str, str] = Field(default_factory=dict)
-    """The SHA-256 of each file that holds weights."""
+    """The SHA-256 of each other file of the result. Before format 4, the reports and the recipe have none."""
     packed: dict[str, Packing] = Field(default_factory=dict)
     """The tensors that are stored in a compact coding."""
+    extra_states: dict[str, Any] = Field(default_factory=dict)
+    """What `get_extra_state` returned, for each module that has it."""
+    subnets: dict[str, Subnet] = Field(default_factory=dict)
+    """The subnet as which each elastic module runs, unless it is whole."""
+    layers: dict[str, Settings] = Field(default_factory=dict)
+    """The kinds and settings of torch's layers without weights."""
+    probe: Probe | None = None
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
@@ -46,7 +61,7 @@ class Manifest(Strict):
 
 def is_saved(folder: str | os.PathLike[str]) -> bool:
     """Whether this is the folder of a saved result."""
-    restore_folder(Path(folder))
+    restore(Path(folder))
     return os.path.isfile(Path(folder, MANIFEST))
 
 
@@ -57,21 +72,62 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
             f"{folder} is not a saved result: it has no {MANIFEST}. Name a folder that thinner wrote."
         )
     path = file_inside(folder, MANIFEST)
-    if path.stat().st_size > MOST_BYTES:
-        raise damaged(path, f"it is larger than the limit of {MOST_BYTES >> 20} MiB")
     try:
-        return Manifest.model_validate_json(path.read_bytes())
+        data = _parse(path)
+        if not (isinstance(data, dict) and isinstance(found := data.get("format"), int) and found > FORMAT):
+            return Manifest.model_validate(data)
     except ValidationError as error:
-        for problem in error.errors():
-            if (
-                problem["loc"] == ("format",)
-                and isinstance(found := problem["input"], int)
-                and found > FORMAT
-            ):
-                raise ThinnerError(
-                    f"{path} has format {found}; this release reads up to {FORMAT}. Upgrade thinner."
-                ) from error
         raise damaged(path, first_problem(error)) from error
+    except ValueError as error:
+        raise damaged(path, str(error)) from error
+    raise ThinnerError(f"{path} has format {found}; this release reads up to {FORMAT}. Upgrade thinner.")
+
+
+def check_size(content: bytes) -> None:
+    """Raise a ValueError for the text of a manifest that is too large to parse."""
+    if len(content) > MOST_BYTES:
+        raise ValueError(f"it is larger than the limit of {MOST_BYTES >> 20} MiB")
+    check_edit_count(content.count(b'"edit":'))
+    if content.count(b",") > MOST_VALUES or content.count(b"[") + content.count(b"{") > MOST_CONTAINERS:
+        raise ValueError(f"it is past the limit of {MOST_VALUES:,} values in {MOST_CONTAINERS:,} containers")
+
+
+def own_files(folder: Path) -> dict[str, str | None] | None:
+    """Return the files that were saved in a folder, each with its digest if that is known.
+
+    It is None unless the folder's plan.json is a manifest of ours, of any format.
+    """
+    try:
+        data = _parse(file_inside(folder, MANIFEST))
+        if not (
+            data.keys() >= {"format", "ties", "training"} and data["plan"].keys() >= {"original", "edits"}
+        ):
+            return None
+        files = dict(data.get("digests", {})) | dict.fromkeys([MANIFEST, WEIGHTS])
+        if data["format"] < 4:
+            files = dict.fromkeys(_unlisted_files(folder, data)) | files
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None
+    return {name: digest for name, digest in files.items() if lies_inside(folder, name)}
+
+
+def _unlisted_files(folder: Path, data: dict[str, Any]) -> list[str]:
+    """Return the files that a manifest before format 4 does not name, as far as their content shows them."""
+    source, names = data.get("source") or {}, []
+    with suppress(OSError, ValueError, AttributeError):
+        if _parse(folder / REPORT).keys() >= {"before", "after"}:
+            names += [REPORT, PAGE]
+    with suppress(OSError):
+        if "model" in source and b"[[step]]" in (folder / RECIPE).read_bytes():
+            names.append(RECIPE)
+    return [*names, TOKENIZER] if source.get("tokenizer") else names
+
+
+def _parse(file: Path) -> Any:
+    with file.open("rb") as stream:
+        content = stream.read(min(file.stat().st_size, MOST_BYTES) + 1)
+    check_size(content)
+    return from_json(content)
 
 
 def file_inside(folder: str | os.PathLike[str], name: str, digest: str | None = None) -> Path:
@@ -102,7 +158,7 @@ def damaged(file: Path, why: str) -> ThinnerError:
 
 def first_problem(error: ValidationError) -> str:
     """Where some data is wrong, and how."""
-    problem = error.errors()[0]
+    problem = error.errors(include_url=False, include_input=False)[0]
     return ": ".join(filter(None, (".".join(map(str, problem["loc"]))[:200], problem["msg"][:200])))
 
 

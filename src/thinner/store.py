@@ -1,39 +1,52 @@
 """Saving and loading. A saved model is a folder of data: a JSON plan and safetensors weights."""
 
 import os
-import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+import torch
 from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from thinner.edits.plan import Edit, Plan, apply_edits, plan_of, shapes_of, within_limits
+from thinner.batches import as_example
+from thinner.edits.limits import within_limits
+from thinner.edits.plan import Edit, Plan, apply_edits, plan_of, shape_difference, shapes_of, unplanned_change
 from thinner.errors import OutputExistsError, ThinnerError, brief
-from thinner.files import check_writable, flush, replace_folder
+from thinner.files import check_writable
+from thinner.graph.inputs import describe_inputs, inputs_of, set_inputs
 from thinner.manifest import (
     FORMAT,
     MANIFEST,
-    MOST_BYTES,
     Manifest,
+    check_size,
     damaged,
     digest_of,
     file_inside,
     first_problem,
-    is_saved,
+    own_files,
     read_manifest,
 )
+from thinner.manifest import PAGE as PAGE
+from thinner.manifest import QUANTIZED as QUANTIZED
+from thinner.manifest import RECIPE as RECIPE
+from thinner.manifest import REPORT as REPORT
+from thinner.manifest import WEIGHTS as WEIGHTS
+from thinner.nn.routers.base import NAME as ROUTER
 from thinner.packing import Packing, pack
 from thinner.ranks import agree, is_main
+from thinner.saving import attributes
+from thinner.saving.folder import SCRATCH, commit, drafting, files_in, lies_inside, restore
+from thinner.saving.layers import check_layers, weightless_layers
+from thinner.saving.paths import without_home
+from thinner.saving.probe import check_probe, make_probe, traces_of_data
 from thinner.state import clone, drop_caches, first_names, modes_of, named_tensors, set_modes, unwrap
 
-WEIGHTS, QUANTIZED = "weights.safetensors", "model.int8.onnx"
-REPORT, PAGE, RECIPE = "report.json", "report.html", "recipe.toml"
+_NOT_CONTENT = (SCRATCH, "lost+found")
+"""A folder that holds only these is empty. A new volume has the second."""
 
 
 @runtime_checkable
@@ -51,24 +64,39 @@ def save(
     folder: str | os.PathLike[str],
     *,
     overwrite: bool = False,
+    example: Any = None,
     source: dict[str, Any] | None = None,
     files: dict[str, str] | None = None,
     beside: Sequence[Any] = (),
 ) -> None:
-    """Write a model, or a result with its report, to a new folder. It appears whole or not at all.
+    """Write a model, or a result with its report, to a folder. It appears whole or not at all.
 
-    `source` goes into the manifest, and `files` holds the text of further files by name. Each object
-    in `beside` adds the files of its own `save_pretrained`.
+    Args:
+        model: A module, or what a verb returned.
+        folder: A new or empty folder or, with `overwrite`, that of an earlier result.
+        overwrite: Whether to replace an earlier result's files. No other file is ever touched.
+        example: An input, of which only the shapes and dtypes are used, for the probe that `load` checks.
+            A model that a verb made needs none.
+        source: Goes into the manifest.
+        files: The text of further files, by name.
+        beside: Objects that each add the files of their own `save_pretrained`.
     """
     contents = {name: text.encode() for name, text in (files or {}).items()}
     if not isinstance(model, nn.Module) and isinstance(model, Reported):
+        example = getattr(model, "example", None) if example is None else example
         contents, model = contents | model.files(), model.model
     module = unwrap(model)
+    inputs = inputs_of(module) if example is None else describe_inputs(as_example(module, example))
     failure = None
     if is_main():
         try:
-            check_destination(folder, overwrite)
-            _write(module, contents, Path(folder).resolve(), source, beside)
+            check_destination(folder, overwrite, contents)
+            _check_loadable(module)
+            with drafting(path := Path(folder).resolve()) as draft:
+                _write_files(draft, contents, beside)
+                _write_model(draft, module, inputs, source)
+                check_destination(folder, overwrite, names := files_in(draft))
+                commit(draft, path, _stale_files(path, names))
         except ThinnerError as error:
             failure = error
         except (OSError, SafetensorError) as error:
@@ -79,73 +107,93 @@ def save(
         raise failure
 
 
-def check_destination(folder: str | os.PathLike[str], overwrite: bool = False) -> None:
-    """Refuse a place where saving would fail, or would destroy anything but an earlier result."""
+def check_destination(
+    folder: str | os.PathLike[str], overwrite: bool = False, names: Collection[str] = (REPORT, PAGE, RECIPE)
+) -> None:
+    """Refuse a place where saving these files would fail, or would destroy anything but an earlier result."""
     path = Path(folder)
-    check_writable(path)
-    is_result = is_saved(path)
-    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+    check_writable(path / MANIFEST if path.is_dir() else path)
+    restore(path)
+    if not path.exists() or (path.is_dir() and all(item.name in _NOT_CONTENT for item in path.iterdir())):
         return
     if not overwrite:
         raise OutputExistsError(f"{path} already exists. Choose another folder, or ask to overwrite it.")
-    if not is_result:
+    if (ours := own_files(path)) is None:
+        why = f": its {MANIFEST} is damaged, or not thinner's" if os.path.lexists(path / MANIFEST) else ""
         raise OutputExistsError(
-            f"{path} is not a saved result, so it will not be overwritten. Choose another folder."
+            f"{path} is not a saved result{why}, so it will not be overwritten. Choose another folder."
+        )
+    for name in (WEIGHTS, *names):
+        is_foreign = os.path.lexists(path / name) and (name not in ours or (path / name).is_dir())
+        if is_foreign or not lies_inside(path, name):
+            raise OutputExistsError(
+                f"{path / name} is no part of the result that was saved there, so it will not be "
+                "overwritten. Move it away, or choose another folder."
+            )
+
+
+def _stale_files(folder: Path, names: Collection[str]) -> list[str]:
+    """Return the earlier result's files that the new one lacks, except any that the user has changed."""
+    return [
+        name
+        for name, digest in (own_files(folder) or {}).items()
+        if name not in names and (folder / name).is_file() and digest in (None, digest_of(folder / name))
+    ]
+
+
+def _check_loadable(model: nn.Module) -> None:
+    for name, tensor in named_tensors(model).items():
+        if tensor.is_meta or nn.parameter.is_lazy(tensor):
+            raise ThinnerError(f"{name!r} holds no values yet. Load or initialise the weights first.")
+        if tensor.layout != torch.strided:
+            raise ThinnerError(f"{name!r} is a sparse tensor, which cannot be saved. Make it dense.")
+    if change := unplanned_change(model):
+        raise ThinnerError(
+            f"The model would not load, since it was changed after thinner had edited it: {change}. "
+            "Undo that, or make the change to the original first. Or keep the model by thinner.export."
         )
 
 
-def _write(
-    model: nn.Module,
-    files: dict[str, bytes],
-    path: Path,
-    source: dict[str, Any] | None,
-    beside: Sequence[Any],
-) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
-        new = Path(scratch, "new")
-        new.mkdir()
-        for thing in beside:
-            thing.save_pretrained(new)
-        theirs = [file.name for file in new.iterdir() if file.is_file()]
-        if path.exists():  # whatever else the user keeps there stays
-            ours = [
-                MANIFEST,
-                WEIGHTS,
-                REPORT,
-                PAGE,
-                QUANTIZED,
-                RECIPE,
-                *files,
-                *theirs,
-                *_written_before(path),
-            ]
-            shutil.copytree(
-                path,
-                new,
-                symlinks=True,
-                ignore=lambda at, _: ours if at == str(path) else [],
-                dirs_exist_ok=True,
+def _write_files(draft: Path, contents: dict[str, bytes], beside: Sequence[Any]) -> None:
+    for thing in beside:
+        thing.save_pretrained(draft)
+    for file in draft.glob("*config.json"):
+        file.write_bytes(without_home(file.read_bytes()))
+    for name, content in contents.items():
+        (draft / name).write_bytes(without_home(content) if name in (REPORT, PAGE) else content)
+
+
+def _write_model(draft: Path, model: nn.Module, inputs: Any, source: dict[str, Any] | None) -> None:
+    """Write the weights, and last the manifest, which lists every file of the draft."""
+    tensors, packed = _packed(model)
+    more, fields = _other_state(model, inputs)
+    save_file(_unshared(tensors | more), draft / WEIGHTS)
+    digests = {name: digest_of(draft / name) for name in files_in(draft)}
+    (draft / MANIFEST).write_bytes(
+        _manifest_of(model, source=source, digests=digests, packed=packed, **fields)
+    )
+    (draft / WEIGHTS).chmod((draft / MANIFEST).stat().st_mode)
+
+
+def _other_state(model: nn.Module, inputs: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return the tensors and the manifest's fields for all that is neither a parameter nor a buffer."""
+    with suppress(ThinnerError):  # a copy keeps its subnet, should another thread switch the model
+        model = clone(model, share_weights=True)
+    probe = make_probe(model, inputs)
+    subnets, statistics = attributes.active_subnets(model)
+    states, tensors, problems = attributes.extra_states(model)
+    for name, problem in problems.items():
+        if not probe:
+            raise ThinnerError(
+                f"The extra state of {name or 'the model'!r} cannot be saved, since {problem}. Have "
+                "get_extra_state return tensors and plain values, or pass example= for a probe."
             )
-        for name, content in files.items():
-            (new / name).write_bytes(content)
-        tensors, packed = _packed(model)
-        save_file(tensors, new / WEIGHTS)
-        digests = {
-            name: digest_of(new / name) for name in (WEIGHTS, QUANTIZED, *theirs) if (new / name).exists()
-        }
-        (new / MANIFEST).write_bytes(_manifest_of(model, source=source, digests=digests, packed=packed))
-        shutil.copymode(new / MANIFEST, new / WEIGHTS)
-        for name in (MANIFEST, WEIGHTS, *files, *theirs):
-            flush(new / name)
-        replace_folder(new, path)
-
-
-def _written_before(path: Path) -> list[str]:
-    """The files that an earlier result wrote for another library, which must not outlive it."""
-    with suppress(ThinnerError):
-        return list(read_manifest(path).digests)
-    return []
+    left_out = traces_of_data(probe, model, inputs) if probe else ()
+    for name, held in attributes.plain_tensors(model).items():
+        if name not in left_out:
+            tensors |= {key: tensor for key, tensor in held.items() if not tensor.is_meta}
+    fields = {"extra_states": states, "subnets": subnets, "layers": weightless_layers(model), "probe": probe}
+    return tensors | statistics, fields
 
 
 def _manifest_of(model: nn.Module, **fields: Any) -> bytes:
@@ -154,15 +202,13 @@ def _manifest_of(model: nn.Module, **fields: Any) -> bytes:
     training = [name for name, flag in modes_of(model).items() if flag]
     try:
         manifest = Manifest(format=FORMAT, plan=plan_of(model), ties=ties, training=training, **fields)
-    except ValidationError as error:
-        raise _too_large(first_problem(error)) from error
-    if len(content := manifest.model_dump_json().encode()) > MOST_BYTES:
-        raise _too_large(f"its plan takes {len(content) >> 20} MiB")
+        check_size(content := manifest.model_dump_json().encode())
+    except ValueError as error:
+        why = first_problem(error) if isinstance(error, ValidationError) else error
+        raise ThinnerError(
+            f"The model is past the limits of a saved result ({why}). Export it instead."
+        ) from error
     return content
-
-
-def _too_large(why: str) -> ThinnerError:
-    return ThinnerError(f"The model is past the limits of a saved result ({why}). Export it instead.")
 
 
 def saved_bytes(model: nn.Module) -> int:
@@ -192,21 +238,25 @@ def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return unshared
 
 
-def load(folder: str | os.PathLike[str], model: nn.Module) -> nn.Module:
+@torch.inference_mode(False)
+def load(folder: str | os.PathLike[str], model: nn.Module, *, verify: bool = True) -> nn.Module:
     """Rebuild a saved model from a copy of `model`, an instance of the original architecture.
 
     The weights of `model` do not matter. The result is on its device, in the saved dtype and mode.
     `model` may also be an earlier result, from which the saved one was made.
+    It must compute what the saved model did, unless `verify` is off.
     """
     manifest = read_manifest(folder)
     try:
-        tensors = load_file(file_inside(folder, WEIGHTS, manifest.digests.get(WEIGHTS)))
+        stored = load_file(file_inside(folder, WEIGHTS, manifest.digests.get(WEIGHTS)))
     except (OSError, SafetensorError) as error:
         raise damaged(Path(folder, WEIGHTS), brief(error)) from error
+    tensors = {name: tensor for name, tensor in stored.items() if not name.startswith(".")}
     with _blaming_architecture(folder):
         edits = _edits_left(manifest.plan, unwrap(model))
         model = clone(model)
-        apply_edits(model, within_limits(model, edits, manifest.plan.room))
+        routed = sum(tensor.numel() for name, tensor in tensors.items() if name.startswith(ROUTER))
+        apply_edits(model, within_limits(model, edits, manifest.plan, routed))
         # So a small file cannot unpack to more than the model holds.
         live = {name: list(t.shape) for name, t in named_tensors(model, aliases=True).items()}
         _check_shapes(
@@ -216,10 +266,29 @@ def load(folder: str | os.PathLike[str], model: nn.Module) -> nn.Module:
     _unpack(tensors, manifest.packed, Path(folder, WEIGHTS))
     with _blaming_architecture(folder):
         _restore(model, tensors, manifest.ties)
+        attributes.restore_extra_states(model, manifest.extra_states, stored)
+        attributes.restore_subnets(model, manifest.subnets, stored)
+        attributes.restore_plain_tensors(model, stored, anywhere=not manifest.probe)
     training = set(manifest.training)
     set_modes(model, {name: name in training for name in modes_of(model)})
     drop_caches(model)
+    if manifest.probe:
+        set_inputs(model, manifest.probe.inputs)
+    if verify:
+        _verify(folder, manifest, model)
     return model
+
+
+def _verify(folder: str | os.PathLike[str], manifest: Manifest, model: nn.Module) -> None:
+    try:
+        check_layers(manifest.layers, model)
+        if manifest.probe:
+            check_probe(manifest.probe, model)
+    except ThinnerError as error:
+        raise ThinnerError(
+            f"{folder} was saved from another architecture, or one with other settings: {error}. Pass an "
+            "instance that is built as the original was or, if the difference is meant, verify=False."
+        ) from error
 
 
 def _edits_left(plan: Plan, model: nn.Module) -> list[Edit]:
@@ -254,10 +323,9 @@ def _unpack(tensors: dict[str, Tensor], packed: dict[str, Packing], file: Path) 
 
 
 def _check_shapes(saved: dict[str, list[int]], given: dict[str, list[int]]) -> None:
-    for name in saved | given:
-        if saved.get(name) != given.get(name):
-            was, now = (shapes.get(name, "absent") for shapes in (saved, given))
-            raise ThinnerError(f"{name!r} was {was} there and is {now} here")
+    if difference := shape_difference(saved, given):
+        name, was, now = difference
+        raise ThinnerError(f"{name!r} was {was} there and is {now} here")
 
 
 def _restore(model: nn.Module, tensors: dict[str, Tensor], ties: dict[str, str]) -> None:

@@ -1,6 +1,5 @@
 import json
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -95,38 +94,6 @@ def test_ties_and_dtypes_come_back(tmp_path):
     thinner.save(small, tmp_path / "out")
     loaded = thinner.load(tmp_path / "out", tied())
     assert loaded[0].weight is loaded[1].weight and torch.equal(loaded(ids), small(ids))
-
-
-KILLED_SAVE = """
-import os, pathlib, signal, sys
-from thinner import files
-
-if sys.argv[1] == "renames":
-    files._exchange = lambda *paths: False
-rename = pathlib.Path.rename
-pathlib.Path.rename = lambda *paths: (rename(*paths), os.kill(os.getpid(), signal.SIGKILL))
-files.replace_folder(*map(pathlib.Path, sys.argv[2:]))
-"""
-
-
-def test_a_kill_between_two_renames_is_undone_on_the_next_look(result, folder, tmp_path):
-    thinner.save(trained(), tmp_path / "new")
-    done = subprocess.run([sys.executable, "-c", KILLED_SAVE, "renames", tmp_path / "new", folder])
-    assert done.returncode == -signal.SIGKILL and not folder.exists()
-    assert str(thinner.load(folder, Net())) == str(result.model)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux exchanges two folders in one move")
-def test_on_linux_a_result_never_leaves_its_place(folder, tmp_path):
-    thinner.save(trained(), tmp_path / "new")
-    subprocess.run([sys.executable, "-c", KILLED_SAVE, "exchange", tmp_path / "new", folder], check=True)
-    assert str(thinner.load(folder, Net())) == str(Net())
-
-
-def test_overwriting_by_renames_leaves_nothing_beside(folder, monkeypatch):
-    monkeypatch.setattr("thinner.files._exchange", lambda *paths: False)
-    thinner.save(trained(), folder, overwrite=True)
-    assert list(folder.parent.iterdir()) == [folder] and str(thinner.load(folder, Net())) == str(Net())
 
 
 def test_weights_of_the_same_shapes_from_another_result(tmp_path):

@@ -168,5 +168,5 @@ def test_a_changed_plan_is_refused(change, tmp_path):
     manifest = json.loads((file := tmp_path / "out" / "plan.json").read_text())
     manifest["plan"]["edits"][-1] |= change
     file.write_text(json.dumps(manifest))
-    with pytest.raises(thinner.ThinnerError, match=r"no router|far more|depth"):
+    with pytest.raises(thinner.ThinnerError, match=r"no router|times the original|depth"):
         thinner.load(tmp_path / "out", resnet())

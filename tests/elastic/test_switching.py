@@ -13,6 +13,7 @@ import thinner
 from benchmarks.cifar_resnet import Block
 from tests.compress.models import digits, mlp, noise, same_state, sentences, trained, transformer
 from tests.elastic.models import elastic, images, varied
+from tests.generation.models import prompts, t5
 from thinner import ThinnerError
 from thinner.batches import Batch
 from thinner.elastic import OnceForAll, Sharing, USNet, extract, layout_of, recalibrate, switch
@@ -46,6 +47,8 @@ def test_an_extracted_subnet_equals_the_active_one_and_both_reload(method, tmp_p
     assert torch.equal(copy.deepcopy(net)(X), net(X))
     thinner.save(net, tmp_path / "net")
     loaded = thinner.load(tmp_path / "net", varied())
+    assert torch.equal(loaded(X), net(X)) and same_state(extract(loaded), small)
+    switch(loaded, 1)
     assert torch.equal(loaded(X), whole) and same_state(extract(loaded, **SUBNETS[method]), small)
 
 
@@ -181,6 +184,51 @@ def test_a_width_that_the_code_spells_out_stays_whole():
     result = thinner.make_elastic(Spelled(), noise(8, 4), steps=0)
     assert list(layout_of(result.model).groups) == ["rest.0"]
     assert "first" in [group.name for group in result.report.frozen]
+
+
+class Tangled(nn.Module):
+    """It reaches its parts through a plain list, a bound method and a hook, and keeps a result on itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.head = nn.Conv1d(4, 8, 1), nn.Conv1d(8, 8, 1, groups=8), nn.Linear(8, 3)
+        self.order, self.finish = [self.first, self.second], self._finish
+        self.second.register_forward_hook(self._note)
+
+    def _note(self, module, args, output):
+        self.features = output.detach()
+
+    def _finish(self, x):
+        return F.linear(x.mean(2) + self.features.amax(2), self.head.weight, self.head.bias)
+
+    def forward_features(self, x):
+        for layer in self.order:
+            x = layer(x).relu()
+        return x
+
+    def forward(self, x):
+        return self.finish(self.forward_features(x))
+
+
+def test_code_that_reaches_its_parts_in_other_ways_runs_as_the_subnet():
+    x = (data := noise(8, 4, 5))[0]
+    switch(net := thinner.make_elastic(Tangled(), data, steps=0, widths=[0.5]).model, 0.5)
+    small = extract(net)
+    assert_close(net(x), small(x))
+    assert net.features.shape == (8, 4, 5) and net.second.groups == 8
+    assert_close(net.forward_features(x), small.forward_features(x))
+    assert_close(net.first(x), small.first(x))
+
+
+def test_generate_runs_the_encoder_as_the_subnet_too():
+    model, data = t5()
+    switch(net := thinner.make_elastic(model, data, steps=0, widths=[0.5], samples=16).model, 0.5)
+    options = prompts(model, data) | {
+        "max_new_tokens": 2,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    assert_close(net.generate(**options).logits, extract(net).generate(**options).logits)
 
 
 def test_an_interrupted_call_leaves_the_weights_whole():

@@ -1,5 +1,6 @@
 """The architectures that the released folders were made from."""
 
+import torch
 from torch import nn
 
 
@@ -44,6 +45,23 @@ class Stack(nn.Module):
 
     def forward(self, x):
         return self.head(self.blocks(self.stem(x).relu()).mean((2, 3)))
+
+
+class Scaled(Residual):
+    """It has a plain tensor attribute and extra state."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean, self.gain = torch.zeros(4, 1, 1), 1.0
+
+    def get_extra_state(self):
+        return {"gain": self.gain}
+
+    def set_extra_state(self, state):
+        self.gain = state["gain"]
+
+    def forward(self, x):
+        return self.gain * super().forward(x - self.mean)
 
 
 class Words(nn.Module):

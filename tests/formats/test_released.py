@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import thinner
-from tests.formats.nets import Net, Residual, Stack, Words
+from tests.formats.nets import Net, Residual, Scaled, Stack, Words
 
 HERE = Path(__file__).parent
 
@@ -29,6 +29,7 @@ HERE = Path(__file__).parent
         ("3/elastic", Stack, {"elastic"}, [-0.485679, 0.502088, -0.805472]),
         ("3/routed", Stack, {"route"}, [-0.087685, -0.212076, -1.391237]),
         ("3/task", Stack, {"head"}, [0.161003, -0.564612, 1.001964]),
+        ("4", Scaled, {"elastic"}, [-0.506365, -0.117766, -0.107473]),
     ],
 )
 def test_a_released_format_opens(folder, original, edits, output):

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 import thinner
@@ -7,12 +9,18 @@ from thinner.sources.saved import read_quantized
 
 def test_an_int8_file_may_not_take_its_weights_from_another(tmp_path):
     onnx = pytest.importorskip("onnx")
-    thinner.save(cnn(), tmp_path / "out")
     model = onnx.ModelProto()
     weight = model.graph.node.add().attribute.add().t
-    write(tmp_path / "out" / "model.int8.onnx", model.SerializeToString())
+    result = SimpleNamespace(model=cnn(), files=lambda: {"model.int8.onnx": model.SerializeToString()})
+    thinner.save(result, tmp_path / "out")
     assert read_quantized(str(tmp_path / "out")) == model.SerializeToString()
     weight.external_data.add(key="location", value="../other")
-    write(tmp_path / "out" / "model.int8.onnx", model.SerializeToString())
+    thinner.save(result, tmp_path / "out", overwrite=True)
     with pytest.raises(thinner.ThinnerError, match="refers to another file"):
         read_quantized(str(tmp_path / "out"))
+
+
+def test_an_int8_file_that_was_not_saved_with_the_result_does_not_stand_for_it(tmp_path):
+    thinner.save(cnn(), tmp_path)
+    write(tmp_path / "model.int8.onnx", b"mine")
+    assert read_quantized(str(tmp_path)) is None

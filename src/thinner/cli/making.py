@@ -21,7 +21,7 @@ def make(
 ) -> Answer:
     """Check the options, call the verb, and save each result with the recipe that repeats it."""
     from thinner import store
-    from thinner.manifest import read_manifest
+    from thinner.manifest import is_saved, read_manifest
     from thinner.recipes.document import one_step
     from thinner.recipes.step import Step
     from thinner.recipes.work import reports_of
@@ -42,7 +42,8 @@ def make(
     step.rehearse()
     answers, shown = [], []
     for report, folder in zip(reports_of(step, command_line.get(), overwrite), step.targets, strict=True):
-        spec = (read_manifest(folder).source or {}).get("model", "")
+        saved = (read_manifest(folder).source or {}).get("model", "")
+        spec = opener.architecture or (saved if is_saved(opener.model) else opener.model)
         labelled = report.metric and not report.metric.after.is_agreement
         scoring = eval_command(folder, spec, eval_data or "DATA", None if labelled else opener)
         answers.append(report.to_dict() | {"folder": str(folder)})

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, model_validator
 from torch import Tensor, nn
 
 Length: TypeAlias = Annotated[int, Field(gt=0, lt=2**31)]
@@ -15,6 +15,17 @@ class Strict(BaseModel):
     """Data that is immutable and has no unknown keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        """Stop at a list's first wrong item, since an error for each of millions would fill the memory."""
+        parts = [schema := handler(source)]
+        for part in parts:
+            if isinstance(part, dict) and part.get("type") in ("list", "tuple"):
+                part["fail_fast"] = True
+            if isinstance(part, dict | list):
+                parts += part.values() if isinstance(part, dict) else part
+        return schema
 
 
 class Factor(Strict):

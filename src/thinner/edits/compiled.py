@@ -25,6 +25,7 @@ class Compile(Strict):
         new = Compiled(self.program).train(old.training)
         vars(new).update({key: value for key, value in settings_of(old).items() if not hasattr(new, key)})
         if old is model:
-            model.__class__, model.__dict__ = Compiled, vars(new)
+            ours = {key: value for key, value in vars(model).items() if key.startswith("_thinner_")}
+            model.__class__, model.__dict__ = Compiled, vars(new) | ours
         else:
             replace_modules(model, {old: new})

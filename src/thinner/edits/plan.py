@@ -1,9 +1,10 @@
 """The plan: every structural change to a model, as data that replays without running it."""
 
+import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from itertools import dropwhile
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from pydantic import Field, NonNegativeInt
 from torch import nn
@@ -27,16 +28,14 @@ from thinner.edits.primitives import (
     Slice,
 )
 from thinner.edits.routing import Route
-from thinner.errors import ThinnerError
 from thinner.nn.switch import refuse_elastic
 
-_ATTRIBUTE = "_thinner_plan"
+_ATTRIBUTE, _SHAPES, _CHANGE = "_thinner_plan", "_thinner_shapes", "_thinner_change"
+"""A model carries its plan, the shapes that the last edit left, and any change made outside the plan."""
 
 MOST_EDITS, MOST_DEPTH, MOST_GROWTH = 100_000, 64, 32
 """Limits on a saved plan: its edits, the depth of the modules that it replaces, new weights per old one."""
-MOST_MODULES = 2**16
-"""And on the modules that it adds by copying blocks."""
-_TOO_MANY = f"the new layers hold over {MOST_GROWTH} times the original's weights"
+TOO_MANY = f"the new layers hold over {MOST_GROWTH} times the original's weights"
 
 
 class MakeElastic(Switchable):
@@ -76,11 +75,13 @@ class Plan(Strict):
 
     def check_limits(self) -> None:
         """Refuse what no real use needs, and what could exhaust a machine that replays it."""
-        if len(self.edits) > MOST_EDITS:
-            raise ValueError(f"there are {len(self.edits):,} edits, and the limit is {MOST_EDITS:,}")
-        factorizations = [edit for edit in self.edits if isinstance(edit, Factorize)]
-        growing = [edit for edit in self.edits if isinstance(edit, Growing)]
-        if any(getattr(edit, "module", "").count(".") >= MOST_DEPTH for edit in (*factorizations, *growing)):
+        check_edit_count(len(self.edits))
+        nesting = [edit for edit in self.edits if isinstance(edit, Factorize | FactorizeTable | Growing)]
+        names = (
+            edit.weight if isinstance(edit, FactorizeTable) else getattr(edit, "module", "")
+            for edit in nesting
+        )
+        if any(name.count(".") >= MOST_DEPTH for name in names):
             raise ValueError(f"modules are nested more than {MOST_DEPTH} deep")
         heads = sum(edit.layer.size for edit in self.edits if isinstance(edit, NewHead))
         if heads > MOST_WEIGHTS:
@@ -88,15 +89,27 @@ class Plan(Strict):
         routed = list(dropwhile(lambda edit: not isinstance(edit, Route), self.edits))
         if any(isinstance(edit, Route | Append) for edit in routed[1:]):  # either would copy the router
             raise ValueError("a router is followed by another, or by a new block")
-        made = sum(factor.size for edit in factorizations for factor in edit.factors)
-        made += sum(edit.size for edit in self.edits if isinstance(edit, Growing | Compile))
-        if made + heads * bool(routed) > self.room:  # a router's own limit follows the model's size
-            raise ValueError(_TOO_MANY)
+        if self.made + heads * bool(routed) > self.room:  # a cascade would copy the heads
+            raise ValueError(TOO_MANY)
+
+    @property
+    def made(self) -> int:
+        """How many weights its edits state that they add."""
+        factors = sum(
+            factor.size for edit in self.edits if isinstance(edit, Factorize) for factor in edit.factors
+        )
+        return factors + sum(edit.size for edit in self.edits if isinstance(edit, Growing | Compile))
 
     @property
     def room(self) -> int:
         """How many weights its new layers may hold."""
         return MOST_GROWTH * sum(map(math.prod, self.original.values()))
+
+
+def check_edit_count(count: int) -> None:
+    """Raise a ValueError if a plan cannot have so many edits."""
+    if count > MOST_EDITS:
+        raise ValueError(f"there are {count:,} edits, and the limit is {MOST_EDITS:,}")
 
 
 def plan_of(model: nn.Module) -> Plan:
@@ -109,11 +122,28 @@ def plan_of(model: nn.Module) -> Plan:
 def set_plan(model: nn.Module, plan: Plan) -> None:
     """Put a plan on a model, as text, so that copies and pickles carry it without needing us."""
     vars(model)[_ATTRIBUTE] = plan.model_dump_json()
+    vars(model)[_SHAPES] = json.dumps(shapes_of(model))
+
+
+def plan_to_extend(model: nn.Module) -> Plan:
+    """Return the plan of a model that is about to be edited, after which no earlier change would show."""
+    if change := unplanned_change(model):
+        vars(model)[_CHANGE] = change
+    return plan_of(model)
+
+
+def unplanned_change(model: nn.Module) -> str | None:
+    """Say how an edited model's parameters differ from those that its plan builds, if they do."""
+    planned = vars(model).get(_SHAPES)
+    if planned and (difference := shape_difference(json.loads(planned), shapes_of(model))):
+        name, was, now = difference
+        return f"{name!r} was {was} and is {now}"
+    return vars(model).get(_CHANGE)
 
 
 def apply_edits(model: nn.Module, edits: Iterable[Edit]) -> None:
     """Change a model in place and extend its plan."""
-    plan, applied = plan_of(model), []
+    plan, applied = plan_to_extend(model), []
     for edit in edits:
         refuse_elastic(model)
         edit.apply(model)
@@ -134,19 +164,12 @@ def _under(prefix: str, edit: Edit) -> Edit:
     return edit.model_copy(update={key: f"{prefix}.{path}".rstrip(".") for key, path in paths.items()})
 
 
-def within_limits(model: nn.Module, edits: list[Edit], room: int) -> Iterator[Edit]:
-    """A saved plan's edits, to be applied one by one, held to the limits that only the model can show."""
-    most = len(list(model.modules())) + MOST_MODULES
-    for edit in edits:
-        if isinstance(edit, FactorizeTable):
-            room -= 2 * edit.rank * model.get_parameter(edit.weight).shape[-1]
-        if room < 0:
-            raise ThinnerError(_TOO_MANY)
-        yield edit
-        if isinstance(edit, FactorizeTable | Append) and len(list(model.modules())) > most:
-            raise ThinnerError(f"the plan adds over {MOST_MODULES:,} modules")
-
-
 def shapes_of(model: nn.Module) -> dict[str, list[int]]:
     """The shape of each parameter, under each of its names."""
     return {name: list(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}
+
+
+def shape_difference(first: Mapping[str, Any], second: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
+    """Return the first name under which two sets of shapes differ, with the shape in each or "absent"."""
+    name = next((name for name in (*first, *second) if first.get(name) != second.get(name)), None)
+    return None if name is None else (name, first.get(name, "absent"), second.get(name, "absent"))

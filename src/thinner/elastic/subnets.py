@@ -96,7 +96,9 @@ def calibrate(control: Switch, batches: Sequence[Batch], subnets: Iterable[Subne
 
 
 def _statistics(control: Switch, subnet: Subnet, batches: Sequence[Batch]) -> dict[str, torch.Tensor]:
-    plain = _make_plain(switch_of(clone(control.model)), subnet)
+    twin = switch_of(clone(control.model))
+    twin.calibrated = {}
+    plain = _make_plain(twin, subnet)
     buffers = dict(plain.named_buffers())
     with seeded(0):
         recalibrate_batchnorm(plain, batches, buffers.keys() - control.no_statistics.keys())

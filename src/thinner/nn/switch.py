@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
+from operator import contains
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,6 +87,17 @@ class Switch(Overlay):
         """The whole, but for the width nearest to a share of each group."""
         widths = (nearest(sizes, share * sizes[0]) for sizes in self.layout.groups.values())
         return self.whole._replace(widths=tuple(widths))
+
+    def offers(self, subnet: Subnet) -> bool:
+        """Whether a subnet is one of the layout's."""
+        layout = self.layout
+        choices = (
+            (subnet.widths, list(layout.groups.values())),
+            (subnet.skips, [range(len(stage) + 1) for stage in self.stages]),
+            (subnet.kernels, list(layout.kernels.values())),
+            ([subnet.resolution], [[1, *layout.resolutions]]),
+        )
+        return all(len(sizes) == len(among) and all(map(contains, among, sizes)) for sizes, among in choices)
 
     @contextmanager
     def at(self, subnet: Subnet) -> Iterator[None]:

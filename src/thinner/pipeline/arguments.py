@@ -1,13 +1,16 @@
 """What the verbs make of their arguments."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from thinner.errors import ThinnerError, brief
 from thinner.metrics import Judge, MetricSpec
+from thinner.saving.paths import short_path
+from thinner.state import check_device
+from thinner.streams import repeatable
 
 
 def command_of(verb: Callable[..., Any], arguments: dict[str, Any]) -> str:
@@ -21,10 +24,14 @@ def command_of(verb: Callable[..., Any], arguments: dict[str, Any]) -> str:
             words.append(name)
         elif value is not default and not (_is_literal(value) and value == default):
             stated[name] = value
-    words += [
-        f"{name}={value!r}" if _is_literal(value) else f"{name}={name}" for name, value in stated.items()
-    ]
+    words += [_argument(name, value) for name, value in stated.items()]
     return f"thinner.{verb.__name__}({', '.join(words)})"
+
+
+def _argument(name: str, value: Any) -> str:
+    if isinstance(value, str):
+        return f"{name}={short_path(value)!r}"
+    return f"{name}={value!r}" if _is_literal(value) else f"{name}={name}"
 
 
 def _is_literal(value: Any) -> bool:
@@ -40,6 +47,7 @@ def _is_literal(value: Any) -> bool:
 
 def training_device(name: str | None) -> torch.device | None:
     """The device that `train_on` names."""
+    check_device(str(name))
     try:
         return None if name is None else torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, TypeError) as error:
@@ -70,4 +78,4 @@ def _judge(asker: str, eval_data: Any, metric: MetricSpec, higher_is_better: boo
         raise ThinnerError(
             f"{asker} needs data to score on. Pass eval_data, which the model was not trained on."
         )
-    return Judge(list(eval_data) if isinstance(eval_data, Iterator) else eval_data, metric, higher_is_better)
+    return Judge(repeatable(eval_data), metric, higher_is_better)

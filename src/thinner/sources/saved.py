@@ -7,6 +7,7 @@ name without a download. A Python file is run only if the caller names it.
 import logging
 import shlex
 from dataclasses import replace
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -17,19 +18,20 @@ from torch import nn
 
 from thinner import store
 from thinner.errors import MissingExtraError, ThinnerError, brief, require
+from thinner.handover.companions import Companions
 from thinner.handover.config import has_config
-from thinner.manifest import damaged, file_inside, first_problem, is_saved, read_manifest
+from thinner.manifest import TOKENIZER, damaged, file_inside, first_problem, is_saved, read_manifest
 from thinner.runtimes.onnx import OnnxRuntime
+from thinner.saving.paths import short_command, short_path
 from thinner.sources.example import example_from
 from thinner.sources.huggingface import describe_tokenizer, rebuild_tokenizer
 from thinner.sources.loaded import Loaded
 from thinner.sources.models import HUBS, build
 from thinner.sources.options import Options
+from thinner.sources.rebuilding import rebuild
 from thinner.state import clone, device_of
 
 log = logging.getLogger(__name__)
-
-TOKENIZER = "tokenizer.json"
 
 
 class Source(BaseModel):
@@ -53,17 +55,18 @@ def save_result(
     result: Any, loaded: Loaded, folder: Path, *, overwrite: bool = False, recipe: str = ""
 ) -> None:
     """Save what was made of `loaded`, with all that `open_saved` needs and the recipe that repeats it."""
-    source = Source(model=loaded.spec, config=loaded.config, options=loaded.options)
+    source = Source(model=short_path(loaded.spec), config=loaded.config, options=loaded.options)
     text, settings = describe_tokenizer(loaded.tokenizer) or ("", {})
     if text:
         source.tokenizer = settings | {"sha256": sha256(text.encode()).hexdigest()}
     files = {name: content for name, content in {TOKENIZER: text, store.RECIPE: recipe}.items() if content}
-    hands_over = getattr(getattr(result, "report", None), "portable", False) and has_config(result.model)
-    beside = (
-        [_as_stored(result.model, loaded), *filter(None, (loaded.tokenizer, loaded.processor))]
-        if hands_over
-        else []
-    )
+    report, beside = getattr(result, "report", None), list[Any]()
+    if report:
+        report.command = short_command(report.command)
+    if report and report.portable and has_config(result.model):
+        origin = getattr(loaded.model, "name_or_path", "")
+        parts = _as_stored(result.model, loaded), loaded.tokenizer, loaded.processor, Companions(origin)
+        beside = [part for part in parts if part is not None]
     store.save(
         result, folder, overwrite=overwrite, source=source.model_dump(mode="json"), files=files, beside=beside
     )
@@ -81,7 +84,9 @@ def open_saved(folder: Path, options: Options, architecture: str | None = None) 
     if kept:
         log.info(f"Remembered in {folder}: {Options(**kept)}")
     options = Options(**kept, **options.stated)
-    if architecture and (architecture != source.model or needs_architecture(architecture)):
+    if architecture and (
+        source.model not in (architecture, short_path(architecture)) or needs_architecture(architecture)
+    ):
         loaded = build(architecture, options, {}, pretrained=False)
     elif needs_architecture(source.model) or not source.config:
         origin = f"from {source.model!r}" if source.model else "in Python"
@@ -90,7 +95,13 @@ def open_saved(folder: Path, options: Options, architecture: str | None = None) 
             f"Name the original architecture: add --model {shlex.quote(source.model or 'file.py:factory')}"
         )
     else:
-        loaded = build(source.model, options, source.config, pretrained=False)
+        builder = partial(build, source.model, options, source.config, pretrained=False)
+        loaded = rebuild(folder, source.config, builder)
+        if has_config(loaded.model):  # where a later hand-over finds the companion files
+            is_portable = (folder / "config.json").is_file()
+            vars(loaded.model)["name_or_path"] = (
+                str(folder) if is_portable else source.model.removeprefix("hf:")
+            )
     if source.tokenizer:
         loaded.tokenizer = _read_tokenizer(folder, source.tokenizer)
     return replace(loaded, model=store.load(folder, loaded.model).eval())
@@ -101,7 +112,7 @@ def read_quantized(spec: str) -> bytes | None:
     if not is_saved(spec):
         return None
     digest = read_manifest(spec).digests.get(store.QUANTIZED)
-    if not digest and not Path(spec, store.QUANTIZED).exists():
+    if not digest:
         return None
     file = file_inside(spec, store.QUANTIZED, digest)
     content = file.read_bytes()

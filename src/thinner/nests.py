@@ -1,0 +1,70 @@
+"""Nests of containers, plain values and tensors as JSON, with no pickle."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MOST_DEPTH = 16
+
+_CONTAINERS: dict[str, Any] = {"tuple": tuple, "set": set, "size": torch.Size}
+
+
+def encode(value: Any, describe: Callable[[Tensor], Any], depth: int = 0) -> Any:
+    """Return JSON in which `describe(tensor)` stands for each tensor.
+
+    Raises:
+        TypeError: The nest holds another kind of object, or is nested too deep.
+    """
+    if depth > MOST_DEPTH:
+        raise TypeError(f"it is nested more than {MOST_DEPTH} deep")
+
+    def inner(item: Any) -> Any:
+        return encode(item, describe, depth + 1)
+
+    if isinstance(value, Tensor):
+        return {"tensor": describe(value)}
+    if isinstance(value, np.ndarray | np.generic):
+        return {
+            "array" if isinstance(value, np.ndarray) else "scalar": describe(torch.tensor(np.array(value)))
+        }
+    if type(value) is float and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) is bytes:
+        return {"bytes": value.hex()}
+    if type(value) is list:
+        return [inner(item) for item in value]
+    if isinstance(value, dict):
+        return {"dict": [[inner(key), inner(item)] for key, item in value.items()]}
+    for tag, kind in _CONTAINERS.items():
+        if type(value) is kind:
+            return {tag: [inner(item) for item in value]}
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def decode(data: Any, build: Callable[[Any], Any]) -> Any:
+    """Invert `encode`, with `build(description)` for each tensor."""
+    if isinstance(data, list):
+        return [decode(item, build) for item in data]
+    if not isinstance(data, dict):
+        return data
+    ((tag, content),) = data.items()
+    match tag:
+        case "tensor":
+            return build(content)
+        case "array":
+            return build(content).cpu().numpy()
+        case "scalar":
+            return build(content).cpu().numpy()[()]
+        case "float":
+            return float(content)
+        case "bytes":
+            return bytes.fromhex(content)
+        case "dict":
+            return dict(decode(content, build))
+    return _CONTAINERS[tag](decode(content, build))
