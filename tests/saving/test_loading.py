@@ -210,7 +210,7 @@ def test_random_outputs_are_left_out_of_the_probe(tmp_path):
     model, state = Sampling(), torch.get_rng_state()
     thinner.save(model, tmp_path)
     assert torch.equal(state, torch.get_rng_state())
-    assert set(manifest(tmp_path)["probe"]["answers"]["sample"]["values"]) == {None}
+    assert list(manifest(tmp_path)["probe"]["answers"]) == ["mean"]
     assert torch.equal(thinner.load(tmp_path, Sampling())(X)["mean"], model(X)["mean"])
 
 
@@ -242,6 +242,26 @@ def test_a_transformer_loads_with_other_kernels_and_not_with_other_maths(tmp_pat
     thinner.load(tmp_path, bert(attn_implementation="eager", hidden_dropout_prob=0.3))
     with pytest.raises(ThinnerError, match="other settings"):
         thinner.load(tmp_path, bert(hidden_act="relu"))
+
+
+def test_an_order_that_rounding_decides_is_left_out_of_the_probe(tmp_path):
+    class Tied(Small):
+        def forward(self, x):
+            scores = super().forward(x[:1].expand(32, -1))[:, 0]
+            return {"scores": scores, "places": scores.argsort() / 3}
+
+    thinner.save(Tied(), tmp_path)
+    assert list(manifest(tmp_path)["probe"]["answers"]) == ["scores"]
+
+
+def test_an_op_without_float64_is_probed(tmp_path):
+    def experts(**settings):
+        return transformer("MixtralForCausalLM", intermediate_size=32, num_key_value_heads=2, **settings)
+
+    thinner.save(experts(), tmp_path)
+    thinner.load(tmp_path, experts())
+    with pytest.raises(ThinnerError, match="on a probe of noise"):
+        thinner.load(tmp_path, experts(num_experts_per_tok=1))
 
 
 def test_a_recurrent_model_is_probed(tmp_path):

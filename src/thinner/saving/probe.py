@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Self, get_args
 
+import numpy as np
 import torch
 from pydantic import Field, FiniteFloat, model_validator
 from torch import Tensor, nn
@@ -26,12 +27,10 @@ _OUTPUTS, _VALUES = 16, 64
 """A probe holds so many values of each of so many outputs."""
 _OF_SIZE, _OF_SPREAD = 1e-5, 1e-4
 """A value may be off by these shares of itself and of its output's standard deviation."""
-_NUDGE = 1e-10
-"""A value that changes when the inputs are scaled by so much more than 1 could change with the machine."""
 
 
 class Answer(Strict):
-    """Evenly spaced values of one output. None stands for one that is random or not finite."""
+    """Evenly spaced values of one output. None stands for one that is not finite."""
 
     shape: list[int]
     values: list[FiniteFloat | None] = Field(max_length=_VALUES)
@@ -45,20 +44,16 @@ class Answer(Strict):
         values = [float(value) if value.isfinite() else None for value in taken]
         return cls(shape=list(tensor.shape), values=values)
 
-    def agreed(self, other: "Answer | None") -> list[float | None]:
-        """Return the values, with None for those that another answer does not repeat."""
-        if other is None or other.shape != self.shape or len(other.values) != len(self.values):
-            return [None] * len(self.values)
-        known = torch.tensor([value for value in self.values if value is not None], dtype=torch.float64)
-        slack = _OF_SPREAD * float(known.std()) if len(known) > 1 else 0.0
-        return [
-            None if a is None or b is None or abs(a - b) > _OF_SIZE * abs(a) + slack + 1e-12 else a
-            for a, b in zip(self.values, other.values, strict=True)
-        ]
-
     def is_repeated_by(self, other: "Answer") -> bool:
         """Whether another answer is the same, up to rounding."""
-        return other.shape == self.shape and self.agreed(other) == self.values
+        if other.shape != self.shape or len(other.values) != len(self.values):
+            return False
+        known = [value for value in self.values if value is not None]
+        slack = _OF_SPREAD * float(np.std(known or [0])) + 1e-12
+        return all(
+            want is None or (got is not None and abs(got - want) <= _OF_SIZE * abs(want) + slack)
+            for want, got in zip(self.values, other.values, strict=True)
+        )
 
 
 class Probe(Strict):
@@ -80,16 +75,16 @@ class Probe(Strict):
         """The call."""
         return noise_batch(self.inputs, self.noise)
 
-    def ask(self, twin: nn.Module, *, nudged: bool = False) -> dict[str, Answer]:
-        """Run a private copy of the model. If `nudged`, it gets another seed and inputs a hair larger."""
+    def ask(self, twin: nn.Module, *, jitter: bool = False) -> dict[str, Answer]:
+        """Run a private copy of the model. With `jitter`, it has another seed and rounds differently."""
         batch, outputs = self.batch, list[Any]()
-        if nudged:
-            batch = batch.map(lambda t: t * (1 + _NUDGE) if t.is_floating_point() else t)
 
         def note(output: Any) -> None:
-            outputs.append({name: tensor.clone() for name, tensor in walk(output)})
+            outputs.append(
+                {name: t.clone() for name, t in walk(output) if t.is_floating_point() or t.is_complex()}
+            )
 
-        with ExitStack() as stack, seeded(int(nudged)), torch.no_grad(), in_float64():
+        with ExitStack() as stack, seeded(int(jitter)), torch.no_grad(), in_float64(jitter=jitter):
             if self.module:
                 layer = twin.get_submodule(self.module)
                 stack.enter_context(layer.register_forward_hook(lambda *call: note(call[-1])))
@@ -104,7 +99,7 @@ class Probe(Strict):
         for name, want, got in pairs:
             if not want.is_repeated_by(got):
                 return f"its output {name!r} on a probe of noise is not the saved one"
-        return None if pairs else "it returns no tensor"
+        return None if pairs else "it returns no floating-point tensor"
 
 
 def make_probe(model: nn.Module, inputs: Any) -> Probe | None:
@@ -173,13 +168,9 @@ def _calls(model: nn.Module, inputs: Any) -> Iterator[Any]:
 
 
 def _answered(probe: Probe, model: nn.Module) -> Probe:
-    """Return the probe with those of the model's answers that a second, nudged run repeats."""
-    first, second = probe.ask(_twin(model)), probe.ask(_twin(model), nudged=True)
-    answers = {
-        name: Answer(shape=answer.shape, values=answer.agreed(second[name]))
-        for name, answer in first.items()
-        if name in second and second[name].shape == answer.shape
-    }
+    """Return the probe with those of the model's answers that neither chance nor rounding decides."""
+    first, second = probe.ask(_twin(model)), probe.ask(_twin(model), jitter=True)
+    answers = {name: it for name, it in first.items() if name in second and it.is_repeated_by(second[name])}
     return probe.model_copy(update={"answers": dict(list(answers.items())[:_OUTPUTS])})
 
 
