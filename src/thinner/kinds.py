@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
+import torch
 from torch import Tensor
 
 from thinner import foreground
@@ -17,8 +18,16 @@ ROOT = "output"
 """The name of an output that is a bare tensor."""
 CANDIDATES = "candidates"
 """The name of all the scores from which a detector picks its output."""
+LOWEST_LOGIT = -1e4
+"""A logit from this down stands for a class that is masked out."""
 _FEWEST_CLASSES = 5
 """Fewer unlabelled outputs may well be a regression, and as values they lose little even if they are not."""
+_WIDEST_LOGITS = 50
+"""The standard deviation across the classes that no classifier's logits reach."""
+_UNEVEN = 10
+"""Values whose spreads differ by this factor are in different units."""
+_FEWEST_ROWS, _MOST_ROWS, _CLEAR_LEAD = 64, 512, 1.2
+"""Classifiers' winners lead by 1.4 to 1.7 times what chance gives, and features' by 0.7 to 1.1."""
 
 
 def chosen_names(found: dict[str, Tensor], spec: OutputSpec) -> list[str]:
@@ -71,7 +80,7 @@ def is_map(tensor: Tensor, batch: Batch) -> bool:
 
 def _is_segmentation(name: str, tensor: Tensor, batch: Batch) -> bool:
     """By its name, or by labels that give each pixel a class."""
-    if not is_map(tensor, batch) or _are_probabilities(tensor.movedim(1, -1)):
+    if not is_map(tensor, batch) or are_probabilities(tensor.movedim(1, -1)):
         return False
     labels = batch.labels
     if isinstance(labels, Tensor) and labels.ndim > 2:
@@ -88,15 +97,18 @@ def _find_logits(tensors: dict[str, Tensor], labels: Any) -> tuple[list[str], bo
     able = {name: t.detach().float() for name, t in tensors.items() if t.ndim in (2, 3) and t.shape[-1] > 1}
     if named := [name for name in able if name.endswith("logits")]:
         return named, False
-    able = {name: tensor for name, tensor in able.items() if not _are_probabilities(tensor)}
+    able = {name: tensor for name, tensor in able.items() if not are_probabilities(tensor)}
     telling = isinstance(labels, Tensor) and (labels.is_floating_point() or labels.numel() >= 8)
-    if telling and not (labels.is_floating_point() and _are_probabilities(labels)):
-        return [name for name, tensor in able.items() if _predicts(tensor, labels)], False
-    guesses = [name for name, t in able.items() if (name == ROOT or name.isdigit()) and _is_confident(t)]
+    if telling and not (labels.is_floating_point() and are_probabilities(labels)):
+        predicting = [name for name, tensor in able.items() if _predicts(tensor, labels)]
+        if predicting or labels.is_floating_point():
+            return predicting, False
+    guesses = [name for name, t in able.items() if (name == ROOT or name.isdigit()) and _could_be_logits(t)]
     return guesses[:1], bool(guesses)
 
 
-def _are_probabilities(tensor: Tensor) -> bool:
+def are_probabilities(tensor: Tensor) -> bool:
+    """Whether the values along the last axis are shares that sum to 1."""
     return tensor.ndim > 1 and bool((tensor >= 0).all() and ((tensor.sum(-1) - 1).abs() < 0.02).all())
 
 
@@ -113,3 +125,31 @@ def _is_confident(tensor: Tensor) -> bool:
     top, which = tensor.softmax(-1).max(-1)
     varies = len(which.unique()) > 1 or which.numel() < 8
     return tensor.shape[-1] >= _FEWEST_CLASSES and varies and float(top.mean()) > 0.3 + 1 / tensor.shape[-1]
+
+
+def _could_be_logits(tensor: Tensor) -> bool:
+    """Whether softmax is confident, on values of a modest size that are all in one unit."""
+    if not _is_confident(tensor):
+        return False
+    if tensor.min() <= LOWEST_LOGIT and tensor.max() < -LOWEST_LOGIT / 10:  # some classes are masked out
+        return True
+    rows = tensor.flatten(0, -2)
+    spreads = [rows.std(0), tensor.std(-1).mean(0).flatten()] if len(rows) >= 8 else []
+    even = all(spread.max() <= _UNEVEN * spread.quantile(0.1) for spread in spreads)
+    return even and bool(tensor.std(-1).median() <= _WIDEST_LOGITS)
+
+
+def are_exclusive(tensors: list[Tensor]) -> bool:
+    """Whether each row has one winner, as a classifier's logits do. Too few rows pass.
+
+    Large features are confident under softmax too, but their largest leads the second by no more than it
+    does once each column is shuffled on its own.
+    """
+    rows = torch.cat([t.flatten(0, -2)[:_MOST_ROWS] for t in tensors if t.shape[-1] == tensors[0].shape[-1]])
+    rows = rows[:_MOST_ROWS].cpu()
+    if len(rows) < _FEWEST_ROWS or rows.min() <= LOWEST_LOGIT:
+        return True
+    rows = rows - rows.mean(1, keepdim=True)
+    order = torch.rand(rows.shape, generator=torch.Generator().manual_seed(0)).argsort(0)
+    real, shuffled = (-float(t.topk(2).values.diff().mean()) for t in (rows, rows.gather(0, order)))
+    return real > _CLEAR_LEAD * shuffled

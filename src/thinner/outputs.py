@@ -1,7 +1,7 @@
 """What a model returns, and how far two models' outputs are apart."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,11 +11,23 @@ from torch import Tensor, nn
 from thinner import foreground
 from thinner.batches import Batch
 from thinner.errors import DataError, ThinnerError
-from thinner.kinds import ROOT, Kind, OutputSpec, chosen_names, infer_kinds, is_map, stated_kinds
+from thinner.kinds import (
+    LOWEST_LOGIT,
+    ROOT,
+    Kind,
+    OutputSpec,
+    are_exclusive,
+    chosen_names,
+    infer_kinds,
+    is_map,
+    stated_kinds,
+)
+from thinner.spread import Spread
 from thinner.state import evaluating, is_finite, sandbox, seeded
 
 _BEFORE_SELECTION = "Wrap the model so that it returns its scores before any threshold, top-k or NMS."
-_LOWEST_LOGIT = -1e4
+_ENOUGH_SAMPLES, _ENOUGH_VALUES = 128, 2**22
+"""Either many show what kind an output is, and how it spreads."""
 
 
 def walk(output: Any, name: str = "", seen: frozenset[int] = frozenset()) -> Iterator[tuple[str, Tensor]]:
@@ -60,10 +72,31 @@ class Outputs:
     """The logits that have a class for each pixel, on axis 1."""
     squashed: frozenset[str] = frozenset()
     """The scores that come before their sigmoid."""
+    spreads: dict[str, Spread] = field(default_factory=dict, compare=False)
+    """What the errors in each output are measured against, if it holds values or may do."""
+
+    @classmethod
+    def of(cls, model: nn.Module, batches: Iterable[Batch], spec: OutputSpec = None) -> "Outputs":
+        """Decide from the largest few batches, which are run on the model."""
+        largest, *others = sorted(batches, key=lambda batch: -batch.size)
+        runs = [(largest.attempt(model), largest)]
+        if not (outputs := cls._from_runs(runs, spec)).spreads:
+            return outputs
+        for batch in others:
+            values = sum(tensor.numel() for output, _ in runs for _, tensor in walk(output))
+            if sum(done.size for _, done in runs) >= _ENOUGH_SAMPLES or values >= _ENOUGH_VALUES:
+                break
+            runs.append((batch.attempt(model), batch))
+        return cls._from_runs(runs, spec)
 
     @classmethod
     def infer(cls, output: Any, batch: Batch, spec: OutputSpec = None) -> "Outputs":
         """Decide from one output, unless `spec` does."""
+        return cls._from_runs([(output, batch)], spec)
+
+    @classmethod
+    def _from_runs(cls, runs: list[tuple[Any, Batch]], spec: OutputSpec) -> "Outputs":
+        output, batch = runs[0]
         per_image = batch.images and isinstance(output, list) and len(output) == batch.size
         transform = spec if callable(spec) else joined if per_image else None
         found = dict(walk(transform(output) if transform else output))
@@ -75,12 +108,17 @@ class Outputs:
         maps = (n for n, t in chosen.items() if kinds[n] == "logits" and is_map(t, batch))
         squashed = (n for n, t in chosen.items() if kinds[n] == "scores" and (t != t.clamp(0, 1)).any())
         outputs = cls(kinds, guessed, transform, frozenset(maps), frozenset(squashed))
-        for name, tensor in outputs.select(output).items():
-            if not is_finite(tensor):
+        selected = [outputs.select(*run) for run in runs]
+        seen = {name: [tensors[name].detach() for tensors in selected] for name in kinds}
+        for name, tensors in seen.items():
+            if not all(map(is_finite, tensors)):
                 raise DataError(
                     f"The model's output {name!r} holds NaN or infinity. Check the input's scale."
                 )
-        return outputs
+        if guessed and not are_exclusive(seen[guess := str(outputs.logits)]):
+            kinds[guess], guessed = "values", False
+        spreads = {name: Spread.of(seen[name]) for name in kinds if guessed or kinds[name] == "values"}
+        return replace(outputs, kinds=kinds, guessed=guessed, spreads=spreads)
 
     @property
     def logits(self) -> str | None:
@@ -110,8 +148,8 @@ class Outputs:
         for name, tensor in self.counted(output).items():
             if mask is not None and tensor.ndim > 2 and tensor.shape[:2] == mask.shape and not mask.all():
                 tensor = tensor[mask]
-            if self.kinds[name] == "logits" and tensor.numel() and tensor.detach().amin() < _LOWEST_LOGIT:
-                tensor = tensor.clamp(min=_LOWEST_LOGIT)
+            if self.kinds[name] == "logits" and tensor.numel() and tensor.detach().amin() < LOWEST_LOGIT:
+                tensor = tensor.clamp(min=LOWEST_LOGIT)
             tensor = tensor.movedim(1, -1) if name in self.maps else tensor
             chosen[name] = tensor.sigmoid() if name in self.squashed else tensor
         return chosen
@@ -131,25 +169,38 @@ class Outputs:
             | {n: foreground.box_weights(t, foreground.confidence_of(t, *evidence)) for n, t in boxes.items()}
         )
 
-    def damage(self, got: dict[str, Tensor], want: dict[str, Tensor]) -> Tensor:
-        """The mean over selected outputs of the KL divergence (logits) or the relative squared error."""
+    def errors(self, got: dict[str, Tensor], want: dict[str, Tensor]) -> dict[str, Tensor]:
+        """For each selected output, the errors whose mean is its damage.
+
+        Logits have a KL divergence for each row. Anything else has a weighted squared error for each value.
+        """
         if name := next((name for name in self.kinds if got[name].shape != want[name].shape), None):
             raise ThinnerError(f"The two models' output {name!r} differs in shape. {_BEFORE_SELECTION}")
-        weights, terms = self.weights(want), []
+        weights, errors = self.weights(want), {}
         for name, kind in self.kinds.items():
+            ours, theirs = got[name], want[name]
             if kind == "logits":
-                terms.append(divergence(got[name], want[name], weights.get(name)))
-            elif kind == "values":
-                terms.append(relative_error(got[name], want[name]))
+                errors[name] = _divergences(ours, theirs) * weights.get(name, 1.0)
             else:
-                terms.append((weights[name] * (got[name] - want[name]).square()).sum())
-        return torch.stack(terms).mean()
+                weight = (
+                    self.spreads[name].weights(theirs) if kind == "values" else weights[name] * ours.numel()
+                )
+                errors[name] = weight * (ours - theirs).square()
+        return errors
+
+    def damage(self, got: dict[str, Tensor], want: dict[str, Tensor]) -> Tensor:
+        """The mean over selected outputs of the KL divergence (logits) or 1 - R² (values)."""
+        errors = self.errors(got, want).values()
+        return torch.stack([error.sum() / max(error.numel(), 1) for error in errors]).mean()
 
 
-def divergence(got: Tensor, want: Tensor, weights: Tensor | None = None) -> Tensor:
+def divergence(got: Tensor, want: Tensor) -> Tensor:
     """KL(softmax(want) || softmax(got)) over the last axis, averaged over the others."""
-    each = F.kl_div(got.log_softmax(-1), want.log_softmax(-1), log_target=True, reduction="none").sum(-1)
-    return (each if weights is None else each * weights).mean()
+    return _divergences(got, want).mean()
+
+
+def _divergences(got: Tensor, want: Tensor) -> Tensor:
+    return F.kl_div(got.log_softmax(-1), want.log_softmax(-1), log_target=True, reduction="none").sum(-1)
 
 
 def relative_error(got: Tensor, want: Tensor) -> Tensor:

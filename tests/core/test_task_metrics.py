@@ -160,3 +160,31 @@ def test_a_metric_that_does_not_suit_says_so(metric):
         thinner.evaluate(trained(), unlabelled(1), metric)
     with pytest.raises(thinner.ThinnerError, match=r"needs|unclear"):
         thinner.evaluate(trained(), digits()[1], metric)
+
+
+def test_map_follows_the_processor_which_scales_boxes_to_the_padded_canvas():
+    processor = pytest.importorskip("transformers").DetrImageProcessor(do_resize=False)
+    images, corner = [torch.rand(3, 40, 80), torch.rand(3, 100, 40)], {"category_id": 1, "area": 1}
+    notes = [
+        {"image_id": 0, "annotations": [corner | {"bbox": [0, 0, x.shape[2] / 2, x.shape[1] / 2]}]}
+        for x in images
+    ]
+    batch = processor(images, annotations=notes, return_tensors="pt")
+    found = {"logits": torch.tensor([[-9.0, 9, -9]]), "pred_boxes": torch.tensor([[0.25, 0.25, 0.5, 0.5]])}
+    model = Returns(lambda x: {name: t.expand(len(x), -1, -1) for name, t in found.items()})
+    inputs = {"x": batch["pixel_values"], "pixel_mask": batch["pixel_mask"]}
+    assert thinner.evaluate(model, [(inputs, batch["labels"])], "map").value == pytest.approx(100)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3,)])
+def test_r2_and_spearman_are_the_librarys_over_all_batches(shape):
+    from scipy.stats import spearmanr
+    from sklearn.metrics import r2_score
+
+    xs, errors = (noise(10, *shape, seed=seed) for seed in (1, 2))
+    data = [(x, (x + error / 2).round().squeeze(-1)) for x, error in zip(xs, errors, strict=True)]
+    got, want = (torch.cat(side).reshape(40, -1) for side in zip(*data, strict=True))
+    model, score = Returns(lambda x: x), thinner.evaluate(Returns(lambda x: x), data)
+    assert score.name == "r2" and score.value == pytest.approx(r2_score(want, got), abs=1e-6)
+    ranked = [spearmanr(a, b)[0] for a, b in zip(got.T, want.T, strict=True)]
+    assert thinner.evaluate(model, data, "spearman").value == pytest.approx(sum(ranked) / len(ranked))

@@ -103,7 +103,7 @@ def transformer():
 
 def student():
     training = TrainingSummary(steps=400, seconds=9, held_out_before=2.3, held_out_after=0.21, kept_step=400)
-    values = Agreement(damage=0.02, cosine=0.9893, samples=512)
+    values = Agreement(damage=0.02, r2=0.98, cosine=0.9893, samples=512)
     return bare(agreement=values, training=training, speedup=speedup(0.97))
 
 

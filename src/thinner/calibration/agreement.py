@@ -1,10 +1,11 @@
-"""How closely models follow an original."""
+"""How closely models follow an original, pooled over all the samples."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
-from math import inf
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import BaseModel, Field
@@ -15,28 +16,61 @@ from thinner.calibration.probe import temperature
 from thinner.outputs import Outputs
 from thinner.progress import track
 from thinner.state import evaluating, sandbox, seeded
+from thinner.uncertainty import Interval, around, rank_correlation, ratio_error, wilson
+
+_WORST = 3
+_FEW_ERRORS = 2
+"""Added to the errors that chance would make, so that one or two on a rare class do not decide `kept`."""
+
+
+class Worst(BaseModel):
+    """One of the samples on which a model is furthest from the original."""
+
+    sample: int
+    """Its position in the data, from 0."""
+    damage: float
 
 
 class Agreement(BaseModel):
     """A model's outputs against the original's."""
 
     damage: float
-    """The KL divergence of logits or the relative squared error of values, averaged over the outputs."""
+    """The KL divergence of logits or 1 - R² of values, averaged over the outputs."""
     top1: float | None = None
     """For logits, the percentage of predictions that are the original's. Background counts little."""
+    r2: float | None = None
+    """For anything else, the share of the spread of the original's values that the model reproduces."""
+    interval: Interval | None = None
+    """The 95% interval of `top1` or of `r2`."""
+    output: str | None = None
+    """Of several outputs, the one that these figures are for: the first, unless another is far worse."""
     cosine: float | None = None
-    """For values, the mean cosine to the original's."""
+    """For vectors, the mean cosine to the original's."""
+    rank_correlation: float | None = None
+    """For a single score, Spearman's correlation with the original's."""
+    kept: float = 1.0
+    """The same on one scale for every kind of output: 1 is the original, and 0 is no better than guessing."""
+    worst: list[Worst] = Field(default_factory=list)
     samples: int
     softened: float = Field(default=0.0, exclude=True)
     """The damage with softened logits. It rests on all samples, not on a few flips, so it suits choices."""
+    damages: list[float] = Field(default_factory=list, exclude=True, repr=False)
+    """Of each sample, in the order in which they were compared."""
+
+    def with_worst(self, positions: Sequence[int]) -> "Agreement":
+        """With its worst samples, given where in the caller's data each of the compared ones came from."""
+        if len(positions) != len(self.damages):
+            return self
+        order = np.argsort(-np.nan_to_num(self.damages, nan=np.inf), kind="stable")[:_WORST]
+        worst = [Worst(sample=positions[i], damage=self.damages[i]) for i in order if self.damages[i] > 0]
+        return self.model_copy(update={"worst": worst})
 
 
 def agreements(
     original: nn.Module, models: Sequence[nn.Module], batches: Sequence[Batch], outputs: Outputs
 ) -> list[Agreement]:
     """Each model's agreement, from one pass of each."""
-    name = outputs.logits or next(iter(outputs.kinds))
-    totals = [defaultdict[str, float](float) for _ in models]
+    tallies = [{name: _Tally() for name in outputs.kinds} for _ in models]
     heat: dict[str, float] = {}
     with ExitStack() as stack:
         for model in (original, *models):
@@ -47,27 +81,99 @@ def agreements(
             heat = heat or {
                 n: temperature(want[n]) if k == "logits" else 1.0 for n, k in outputs.kinds.items()
             }
-            for model, total in zip(models, totals, strict=True):
+            weights = outputs.weights(want)
+            for model, by_output in zip(models, tallies, strict=True):
                 got = _run(model, batch, outputs)
-                total["damage"] += batch.size * float(outputs.damage(got, want))
-                soft = ({n: tensor / heat[n] for n, tensor in selected.items()} for selected in (got, want))
-                total["softened"] += batch.size * float(outputs.damage(*soft))
-                a, b = (_rows(selected[name], outputs) for selected in (got, want))
-                alike = a.argmax(-1) == b.argmax(-1) if outputs.logits else F.cosine_similarity(a, b)
-                weights = outputs.weights(want).get(outputs.logits or "")
-                total["rows"] += len(a)
-                total["alike"] += float((alike if weights is None else alike * weights.flatten()).sum())
-    samples = sum(batch.size for batch in batches)
-    return [
-        Agreement(
-            damage=max(total["damage"] / samples, 0.0) if total["damage"] < inf else inf,
-            top1=100 * total["alike"] / total["rows"] if outputs.logits else None,
-            cosine=None if outputs.logits else total["alike"] / total["rows"],
-            samples=samples,
-            softened=total["softened"] / samples,
+                errors = outputs.errors(got, want)
+                soft = outputs.errors(*({n: t / heat[n] for n, t in side.items()} for side in (got, want)))
+                for name, tally in by_output.items():
+                    tally.add_errors(errors[name], soft[name], batch)
+                    if outputs.kinds[name] == "logits":
+                        tally.add_classes(got[name], want[name], weights.get(name), batch)
+                    else:
+                        tally.add_values(got[name], want[name])
+    return [_pooled(by_output) for by_output in tallies]
+
+
+class _Tally:
+    """What one output of one model has come to so far. The lists have an entry for each sample."""
+
+    def __init__(self) -> None:
+        self.errors: list[float] = []
+        self.sizes: list[float] = []
+        self.softened = 0.0
+        self.hits: list[float] = []
+        self.ours, self.theirs = Counter[int](), Counter[int]()
+        self.values = defaultdict[str, list[Tensor]](list)
+
+    def add_errors(self, errors: Tensor, softened: Tensor, batch: Batch) -> None:
+        self.errors += _by_sample(errors, batch)
+        self.sizes += _by_sample(errors.new_ones(()).expand_as(errors), batch)
+        self.softened += float(softened.sum())
+
+    def add_classes(self, got: Tensor, want: Tensor, weights: Tensor | None, batch: Batch) -> None:
+        ours, theirs = got.argmax(-1), want.argmax(-1)
+        weights = torch.ones_like(ours, dtype=got.dtype) if weights is None else weights
+        self.hits += _by_sample((ours == theirs) * weights, batch)
+        for counter, classes in ((self.ours, ours), (self.theirs, theirs)):
+            counts = classes.flatten().cpu().bincount(weights.flatten().cpu())
+            counter.update({index: float(counts[index]) for index in counts.nonzero().flatten().tolist()})
+
+    def add_values(self, got: Tensor, want: Tensor) -> None:
+        if want.ndim < 2 or want.shape[1:].numel() == 1:
+            self.values["ours"].append(got.flatten().cpu())
+            self.values["theirs"].append(want.flatten().cpu())
+        else:  # a vector for each sample of a map, and for each position of anything else
+            a, b = (t.flatten(1) if t.ndim > 3 else t.flatten(0, -2) for t in (got, want))
+            self.values["cosines"].append(F.cosine_similarity(a, b).cpu())
+
+    @property
+    def total(self) -> float:
+        return sum(self.sizes) or 1.0
+
+    def agreement(self) -> Agreement:
+        """For this output alone."""
+        damage = sum(self.errors) / self.total
+        found = Agreement(
+            damage=max(damage, 0.0) if damage < math.inf else math.inf,
+            samples=len(self.sizes),
+            softened=self.softened / self.total,
         )
-        for total in totals
-    ]
+        sizes = np.array(self.sizes)
+        if self.hits:
+            share = min(sum(self.hits) / self.total, 1.0)
+            low, high = wilson(share, ratio_error(np.array(self.hits), sizes), len(sizes))
+            found.top1, found.interval = 100 * share, (100 * low, 100 * high)
+            by_chance = self.total - sum(n * self.theirs[c] for c, n in self.ours.items()) / self.total
+            found.kept = 1 - (1 - share) * self.total / (by_chance + _FEW_ERRORS)  # Cohen's kappa
+        else:
+            found.r2 = found.kept = 1 - found.damage
+            if reach := around(found.r2, ratio_error(np.array(self.errors), sizes), len(sizes)):
+                found.interval = reach[0], min(reach[1], 1.0)
+            values = {name: torch.cat(parts).numpy() for name, parts in self.values.items()}
+            if len(values.get("cosines", ())):
+                found.cosine = float(values["cosines"].mean())
+            elif "ours" in values:
+                found.rank_correlation = rank_correlation(values["ours"], values["theirs"])
+        found.kept = max(found.kept, 0.0) if found.damage < math.inf else 0.0
+        return found
+
+
+def _pooled(tallies: dict[str, _Tally]) -> Agreement:
+    """The damage of all the outputs, with the figures of the first or, if one is far worse, of that one."""
+    each = {name: tally.agreement() for name, tally in tallies.items()}
+    first, least = next(iter(each)), min(each, key=lambda name: each[name].kept)
+    name = least if each[least].kept < 0.75 * each[first].kept else first
+    with np.errstate(invalid="ignore"):
+        damages = np.mean([np.divide(t.errors, np.maximum(t.sizes, 1e-9)) for t in tallies.values()], 0)
+    return each[name].model_copy(
+        update={
+            "damage": float(np.mean([found.damage for found in each.values()])),
+            "softened": float(np.mean([found.softened for found in each.values()])),
+            "damages": damages.tolist(),
+            "output": name if len(each) > 1 else None,
+        }
+    )
 
 
 def _run(model: nn.Module, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
@@ -75,8 +181,12 @@ def _run(model: nn.Module, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
         return outputs.select(batch.run(model), batch)
 
 
-def _rows(tensor: Tensor, outputs: Outputs) -> Tensor:
-    """A row for each sample of a map of values, and for each position of anything else."""
-    if tensor.ndim > 3 and not outputs.logits:
-        return tensor.flatten(1)
-    return torch.atleast_2d(tensor).flatten(0, -2)
+def _by_sample(values: Tensor, batch: Batch) -> list[float]:
+    """The sum for each sample. If the rows cannot be told apart, each sample has an equal share."""
+    size, mask = batch.size, batch.output_mask
+    rows = values.flatten(1).sum(1) if values.ndim > 1 else values.flatten()
+    if len(rows) == size:
+        return rows.tolist()
+    if mask is not None and len(mask) == size and len(rows) == mask.sum():
+        return rows.new_zeros(size).index_add_(0, mask.nonzero()[:, 0], rows).tolist()
+    return [float(rows.sum()) / size] * size

@@ -22,9 +22,6 @@ class Probe:
             for name, kind in outputs.kinds.items()
             if kind == "logits"
         }
-        self.scales = {
-            name: float(t.detach().square().mean().sqrt().nan_to_num()) or 1.0 for name, t in selected.items()
-        }
 
     def project(self, selected: dict[str, Tensor], generator: torch.Generator) -> Tensor:
         """The sum of v . y over the selected outputs y, to call backward on."""
@@ -40,22 +37,28 @@ class Probe:
                 if self.outputs.kinds[name] in ("scores", "boxes"):
                     v = _signs(rows, generator).view(y.shape).mul_((total * weights[name]).sqrt())
                 else:
-                    v = self._direction(name, rows, generator).mul_((total / max(len(rows), 1)) ** 0.5)
+                    v = self._direction(name, y, rows, generator).mul_((total / max(len(rows), 1)) ** 0.5)
                     v = v.mul_(weights[name].reshape(-1, 1).sqrt()) if name in weights else v
             terms.append(torch.dot(v.flatten(), rows.flatten()))
         return torch.stack(terms).sum()
 
-    def _direction(self, name: str, y: Tensor, generator: torch.Generator) -> Tensor:
-        plain = 1 / (self.scales[name] * y.shape[1] ** 0.5)
+    def _direction(self, name: str, y: Tensor, rows: Tensor, generator: torch.Generator) -> Tensor:
         if name not in self.temperatures:
-            return _signs(y, generator).mul_(plain)
+            return self._along_values(name, y, rows, generator)
         # The covariance of v is diag(p) - p p^T, the Fisher matrix of the softened prediction p.
-        p = (y / self.temperatures[name]).softmax(-1)
-        v = _signs(y, generator).mul_(p.sqrt())
+        p = (rows / self.temperatures[name]).softmax(-1)
+        v = _signs(rows, generator).mul_(p.sqrt())
         # Softening shrinks a divergence about in proportion, which must not let boxes outweigh their classes.
         heat = self.temperatures[name] ** (0.5 if self.outputs.finds_objects else 1)
         v.addcmul_(p, v.sum(-1, keepdim=True), value=-1).div_(heat)
-        return v.add_(_signs(y, generator), alpha=plain * _GUESSED_SHARE**0.5) if self.outputs.guessed else v
+        if self.outputs.guessed:
+            v.add_(self._along_values(name, y, rows, generator), alpha=_GUESSED_SHARE**0.5)
+        return v
+
+    def _along_values(self, name: str, y: Tensor, rows: Tensor, generator: torch.Generator) -> Tensor:
+        """Random signs, each over the spread of its column."""
+        weights = self.outputs.spreads[name].weights(y) / rows.shape[1]
+        return _signs(rows, generator).view(y.shape).mul_(weights.sqrt()).view_as(rows)
 
 
 def _signs(like: Tensor, generator: torch.Generator) -> Tensor:

@@ -1,12 +1,20 @@
 """Timing things in turn, which gives each the same noise."""
 
+import os
+import sys
 import time
+import zlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+if sys.platform == "linux":
+    import resource
 
 Stopwatch: TypeAlias = Callable[[], float]
 """Does some work once, and returns the seconds that it took."""
@@ -17,6 +25,8 @@ _STEADY, _PATIENCE = 0.015, 6.0
 """Precise timing goes on until the ratio's interval is within this share of it, or for so many seconds."""
 _CALLS, _TURN = 16, 0.1
 """A turn is so many calls, or fewer if they take more seconds than this."""
+_PROBE, _FREE = 0.04, 0.8
+"""Cores are free if, over so many seconds, busy threads get this share of one each."""
 
 
 def time_in_turn(stopwatches: Sequence[Stopwatch], *, precise: bool = False) -> Times:
@@ -59,9 +69,7 @@ def ratio_of(before: Times, after: Times) -> tuple[float, float, float]:
 def seconds_of(work: Callable[[], Any], device: torch.device) -> float:
     """How long the device takes over some work."""
     if device.type == "cpu":
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
+        return _seconds_on_cpu(work)
     first, last = (torch.Event(device, enable_timing=True) for _ in range(2))
     torch.accelerator.synchronize(device)
     first.record()
@@ -69,6 +77,43 @@ def seconds_of(work: Callable[[], Any], device: torch.device) -> float:
     last.record()
     last.synchronize()
     return first.elapsed_time(last) / 1000
+
+
+def cores_are_free(threads: int) -> bool:
+    """Whether so many threads can run at once without waiting for other work. One never has to."""
+    threads = min(threads, len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
+    if threads < 2:
+        return True
+
+    def share_of_a_core(start: float) -> float:
+        block, used = bytes(2**20), time.thread_time()
+        while time.perf_counter() - start < _PROBE:
+            zlib.crc32(block)  # it lets go of the interpreter's lock
+        return (time.thread_time() - used) / _PROBE
+
+    with ThreadPoolExecutor(threads) as pool:
+        tries = (fmean(pool.map(share_of_a_core, [time.perf_counter()] * threads)) for _ in range(3))
+        return any(share > _FREE for share in tries)
+
+
+def _seconds_on_cpu(work: Callable[[], Any]) -> float:
+    """The wall time, less what other processes took of it.
+
+    A long call is pre-empted more surely than a short one, which would flatter the smaller model. Unless the
+    work itself has slept, it needs no longer on a quiet machine than the processor time that it used.
+    """
+    (slept, preempted), used, start = _switches(), time.process_time(), time.perf_counter()
+    work()
+    seconds, used, after = time.perf_counter() - start, time.process_time() - used, _switches()
+    return min(seconds, used) if after[0] == slept and after[1] > preempted else seconds
+
+
+def _switches() -> tuple[int, int]:
+    """How often this thread has given up its core, and how often that was taken from it. Only Linux tells."""
+    if sys.platform != "linux":
+        return 0, 0
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    return usage.ru_nvcsw, usage.ru_nivcsw
 
 
 def _turn(stopwatch: Stopwatch) -> float:

@@ -12,16 +12,18 @@ from torch import Tensor, nn
 from thinner.batches import IGNORED, Batch
 from thinner.errors import DataError
 from thinner.kinds import OutputSpec
-from thinner.metrics.score import Score
+from thinner.metrics.confusion import Confusion
+from thinner.metrics.score import PERPLEXITY, TOP1, Score
 from thinner.outputs import Outputs
 from thinner.state import is_finite
-
-TOP1, PERPLEXITY = "top-1", "perplexity"
+from thinner.uncertainty import ratio_error
 
 
 def is_meaningful(score: Score, outputs: Outputs) -> bool:
-    """False for the top-1 of something that never looked like class scores, such as an embedding."""
-    return score.name != TOP1 or bool(outputs.logits) or score.value > 30
+    """False where the labels are not what the model predicts, as with an embedding and its classes."""
+    if score.name == TOP1:
+        return bool(outputs.logits) or score.value > 30
+    return score.name != "r2" or not score.is_at_chance
 
 
 def score_classes(
@@ -32,7 +34,7 @@ def score_classes(
     original: nn.Module | None = None,
 ) -> Score:
     """By the metric of that name or the one that the labels call for. An `original` gives the labels."""
-    sums, counts = [], []
+    sums, counts, confusion, classes = [], [], Confusion(), 0
     for batch in batches:
         output = batch.attempt(model)
         outputs = outputs if isinstance(outputs, Outputs) else Outputs.infer(output, batch, outputs)
@@ -42,22 +44,34 @@ def score_classes(
             logits, labels, suggested = *_unpadded(logits, _winners(theirs), batch), TOP1
         else:
             logits, labels, suggested = _aligned(logits, batch, name)
-        name = name or suggested
+        name, classes = name or suggested, logits.shape[-1]
         flat, counted = logits.flatten(0, -2).float(), labels != IGNORED
         if name == TOP1:
-            each = (flat.argmax(-1) == labels.flatten()).double() * 100
+            answers = flat.argmax(-1).view_as(labels)
+            confusion.add(labels[counted], answers[counted])
+            each = (answers == labels).double() * 100
         else:
             each = F.cross_entropy(flat, labels.flatten(), reduction="none", ignore_index=IGNORED).double()
         sums += (each.view_as(labels) * counted).reshape(len(labels), -1).sum(1).tolist()
         counts += counted.reshape(len(labels), -1).sum(1).tolist()
     if not sum(counts):
         raise DataError(f"Every label is {IGNORED} or padding, so there is nothing to score.")
-    mean, error = sum(sums) / sum(counts), ratio_error(np.array(sums), np.array(counts))
+    parts, sizes = np.array(sums), np.array(counts)
+    mean, error = parts.sum() / sizes.sum(), ratio_error(parts, sizes)
+    rests = (parts.sum() - parts) / (sizes.sum() - sizes) if np.count_nonzero(sizes) > 1 else np.empty(0)
     if name == PERPLEXITY:
-        mean = math.exp(min(mean, 700))
+        mean, rests = math.exp(min(mean, 700)), np.exp(rests.clip(max=700))
         error = error and error * mean
     return Score(
-        name=name or TOP1, value=mean, standard_error=error, higher_is_better=name == TOP1, samples=len(sums)
+        name=name or TOP1,
+        value=mean,
+        standard_error=error,
+        higher_is_better=name == TOP1,
+        samples=len(sums),
+        chance=100 * confusion.chance if name == TOP1 else classes,
+        perfect=100 if name == TOP1 else 1,
+        replicates=rests.tolist(),
+        confusion=confusion.counts,
     )
 
 
@@ -67,7 +81,7 @@ def _class_scores(output: Any, outputs: Outputs) -> Tensor:
     if len(names) != 1:
         raise DataError(
             f"It is unclear which output holds class scores, if any: {', '.join(found)}. "
-            "Name it in outputs, choose another metric (map, miou, psnr, wer, cosine), or pass your own."
+            "Name it in outputs, choose another metric (r2, map, miou, psnr, wer, cosine), or pass your own."
         )
     return found[names[0]]
 
@@ -112,8 +126,8 @@ def _paired(logits: Tensor, labels: Any) -> tuple[Tensor, Tensor]:
     ):
         raise DataError(
             "Top-1 and perplexity need class scores and integer labels. Pass batches of (inputs, labels), "
-            "metric='perplexity' for a language model without labels, another metric (map, miou, psnr, wer), "
-            "or your own metric(model, data)."
+            "metric='perplexity' for a language model without labels, another metric (r2, spearman, map, "
+            "miou, psnr, wer), or your own metric(model, data)."
         )
     if not is_finite(logits.clamp(min=0)):
         raise DataError("The model's output holds NaN or infinity on some samples. Remove or rescale them.")
@@ -129,11 +143,3 @@ def _paired(logits: Tensor, labels: Any) -> tuple[Tensor, Tensor]:
     if (wrong := labels[(labels != IGNORED) & ((labels < 0) | (labels >= classes))]).numel():
         raise DataError(f"Label {int(wrong[0])} is not one of the model's classes, 0 to {classes - 1}.")
     return logits, labels
-
-
-def ratio_error(sums: np.ndarray, counts: np.ndarray) -> float | None:
-    """The standard error of sum(sums) / sum(counts), for independent samples of several parts."""
-    if len(sums) < 2:
-        return None
-    residuals = sums - counts * sums.sum() / counts.sum()
-    return float(np.sqrt(np.square(residuals).sum() * len(sums) / (len(sums) - 1)) / counts.sum())

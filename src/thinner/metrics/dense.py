@@ -30,6 +30,7 @@ class MeanIoU(Metric):
     """
 
     name = "miou"
+    chance, perfect = 0.0, 100.0
     bulky = True
 
     def predict(self, model: nn.Module, batch: Batch, outputs: Outputs | OutputSpec) -> list[Tensor]:

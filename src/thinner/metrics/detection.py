@@ -33,6 +33,7 @@ class MeanAveragePrecision(Metric):
     """Without labels, the original's detections count as objects from this score up."""
 
     name = "map"
+    chance, perfect = 0.0, 100.0
 
     def predict(self, model: nn.Module, batch: Batch, outputs: Outputs | OutputSpec) -> list[Objects]:
         output = batch.attempt(model)
@@ -60,7 +61,7 @@ class MeanAveragePrecision(Metric):
         return [
             _objects(one["boxes"], one["labels"], **{key: one[key] for key in {"iscrowd"} & one.keys()})
             if "labels" in one
-            else _objects(_in_pixels(one["boxes"], size), one["class_labels"])
+            else _objects(_in_pixels(one["boxes"], _canvas(one, size)), one["class_labels"])
             for one, size in zip(labels, _sizes(batch), strict=False)
         ]
 
@@ -110,6 +111,11 @@ def _in_pixels(boxes: Tensor, size: Sequence[int]) -> Tensor:
     """From centres and extents, as shares of an image of this height and width."""
     centre, extent = boxes.float().reshape(-1, 4).chunk(2, -1)
     return torch.cat([centre - extent / 2, centre + extent / 2], -1) * centre.new_tensor([*size[::-1]] * 2)
+
+
+def _canvas(label: Mapping[str, Any], size: Sequence[int]) -> Sequence[int]:
+    """What a label's boxes are shares of. A processor that pads the image states the padded `size`."""
+    return torch.as_tensor(label["size"]).tolist() if "size" in label else size
 
 
 def _sizes(batch: Batch) -> list[tuple[int, ...]]:

@@ -15,16 +15,18 @@ from torch import Tensor, nn
 from thinner.batches import Batch, read_batches
 from thinner.errors import DataError, ThinnerError, suggest
 from thinner.kinds import OutputSpec
-from thinner.metrics.classes import PERPLEXITY, TOP1, ratio_error, score_classes
+from thinner.metrics.classes import score_classes
 from thinner.metrics.dense import MeanIoU, PeakSignalNoiseRatio
 from thinner.metrics.detection import MeanAveragePrecision, holds_boxes
 from thinner.metrics.metric import Metric
-from thinner.metrics.score import AGREEMENT, Score
+from thinner.metrics.regression import RankCorrelation, RSquared, are_quantities
+from thinner.metrics.score import AGREEMENT, PERPLEXITY, TOP1, Score
 from thinner.metrics.vectors import Cosine
 from thinner.metrics.words import WordErrorRate, are_texts
 from thinner.outputs import Outputs
 from thinner.progress import track
 from thinner.state import device_of, digest_tensors, evaluating, sandbox, seeded, unwrap
+from thinner.uncertainty import ratio_error
 
 MetricSpec: TypeAlias = str | Metric | Callable[[nn.Module, Any], float] | None
 
@@ -33,6 +35,8 @@ METRICS: dict[str, Metric] = {
     "map": MeanAveragePrecision(),
     "miou": MeanIoU(),
     "psnr": PeakSignalNoiseRatio(),
+    "r2": RSquared(),
+    "spearman": RankCorrelation(),
     "wer": WordErrorRate(),
 }
 _FOLDS = 8
@@ -51,8 +55,8 @@ def evaluate(
     Args:
         model: Any module. It is left as it was.
         data: Batches of (inputs, labels) or, with an `original`, of inputs alone.
-        metric: "top-1", "perplexity", "map", "miou", "psnr", "wer", "cosine", one of these with its
-            options, or `metric(model, data)`. By default the labels decide.
+        metric: "top-1", "perplexity", "map", "miou", "psnr", "wer", "cosine", "r2", "spearman", one of
+            these with its options, or `metric(model, data)`. By default the labels decide.
         outputs: Which of the model's outputs is scored.
         original: The model whose predictions stand in where there are no labels. The score is then
             called agreement.
@@ -73,6 +77,7 @@ class Judge:
     original: nn.Module | None = None
     """Whose predictions stand in for missing labels."""
     _answers: dict[str, list[Any]] = field(default_factory=dict, init=False)
+    _baseline: Score | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         names = (TOP1, PERPLEXITY, *METRICS)
@@ -81,8 +86,13 @@ class Judge:
         self.original = None if self.original is None else unwrap(self.original)
 
     def score(self, model: nn.Module) -> Score:
-        """One pass over the data. The models are left as they were."""
-        model = unwrap(model)
+        """One pass over the data, or none if the original was scored before. The models stay as they were."""
+        if (model := unwrap(model)) is not self.original:
+            return self._taken(model)
+        self._baseline = self._baseline or self._taken(model)
+        return self._baseline
+
+    def _taken(self, model: nn.Module) -> Score:
         with seeded(0), ExitStack() as stack:
             for each in {model, model if self.original is None else self.original}:
                 stack.enter_context(sandbox(each))
@@ -168,5 +178,7 @@ def _suited(labels: Any) -> str | None:
     if are_texts(labels):
         return "wer"
     if isinstance(labels, Tensor):
-        return "psnr" if labels.is_floating_point() and labels.ndim == 4 else None
+        if labels.is_floating_point() and labels.ndim == 4:
+            return "psnr"
+        return "r2" if are_quantities(labels) else None
     return "map" if holds_boxes(labels) else None

@@ -5,7 +5,6 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any, ClassVar
 
-import numpy as np
 from torch import Tensor, nn
 
 from thinner.batches import Batch
@@ -13,6 +12,7 @@ from thinner.errors import DataError, require
 from thinner.kinds import OutputSpec
 from thinner.metrics.score import Score
 from thinner.outputs import Outputs
+from thinner.uncertainty import jackknife_error
 
 _GROUPS = 10
 
@@ -21,6 +21,9 @@ class Metric(ABC):
     """Predictions and targets give a record for each sample, and the records give the value."""
 
     higher_is_better: ClassVar[bool] = True
+    chance: ClassVar[float | None] = None
+    """What a model scores that knows nothing."""
+    perfect: ClassVar[float | None] = None
     bulky: ClassVar[bool] = False
     """Whether predictions are too large to keep for all the data."""
 
@@ -51,17 +54,20 @@ class Metric(ABC):
 
     def score(self, records: list[Any]) -> Score:
         """The value, and its standard error by a jackknife that leaves out a group of samples at a time."""
-        value, error, groups = self.value(records), None, min(_GROUPS, len(records))
+        value, replicates, groups = self.value(records), [], min(_GROUPS, len(records))
         if groups > 1:
             with suppress(DataError):
                 rests = ([r for i, r in enumerate(records) if i % groups != out] for out in range(groups))
-                error = float(np.std([self.value(rest) for rest in rests]) * np.sqrt(groups - 1))
+                replicates = [self.value(rest) for rest in rests]
         return Score(
             name=self.name,
             value=value,
-            standard_error=error,
+            standard_error=jackknife_error(replicates) if replicates else None,
             higher_is_better=self.higher_is_better,
             samples=len(records),
+            chance=self.chance,
+            perfect=self.perfect,
+            replicates=replicates,
         )
 
 

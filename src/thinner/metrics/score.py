@@ -1,7 +1,13 @@
 """What a metric came to."""
 
-from pydantic import BaseModel
+import math
 
+import numpy as np
+from pydantic import BaseModel, Field
+
+from thinner.uncertainty import Interval, Z, around, jackknife_error
+
+TOP1, PERPLEXITY = "top-1", "perplexity"
 AGREEMENT = "agreement"
 """Ends the name of a score that was taken against the original's predictions."""
 
@@ -14,10 +20,53 @@ class Score(BaseModel):
     standard_error: float | None = None
     higher_is_better: bool | None = None
     samples: int | None = None
+    chance: float | None = None
+    """What guessing scores on these labels, if the metric has such a value."""
+    perfect: float | None = Field(default=None, exclude=True, repr=False)
+    replicates: list[float] = Field(default_factory=list, exclude=True, repr=False)
+    """The value with each group of samples left out in turn, which pairs it with another model's."""
+    confusion: dict[tuple[int, int], int] = Field(default_factory=dict, exclude=True, repr=False)
+    """For top-1, how often each label met each answer."""
 
     def drop_from(self, before: "Score") -> float:
         """How much worse this is than `before`."""
         return before.value - self.value if self.higher_is_better else self.value - before.value
+
+    def change_from(self, before: "Score") -> Interval | None:
+        """The 95% interval of this value less that of `before`, on the same data."""
+        change, groups = self.value - before.value, len(self.replicates)
+        if groups > 1 and groups == len(before.replicates):
+            error = jackknife_error(np.subtract(self.replicates, before.replicates))
+            # No change on n samples still leaves room for one in about 3 / n of them.
+            unseen = 100 / groups if self.name.startswith(TOP1) else 0.0
+            return around(change, math.hypot(error, unseen), groups)
+        if self.standard_error is None or before.standard_error is None:
+            return None
+        reach = Z * math.hypot(self.standard_error, before.standard_error)
+        return change - reach, change + reach
+
+    def kept_of(self, before: "Score") -> float | None:
+        """The share that is left of what `before` had over chance, where the metric has such a scale."""
+        if self.name == PERPLEXITY:
+            return before.value / self.value
+        if before.chance is None or before.is_at_chance:
+            return None
+        return (self.value - before.chance) / (before.value - before.chance)
+
+    @property
+    def skill(self) -> float | None:
+        """How much of the way from chance to a perfect score the value has come."""
+        if self.chance is None or self.perfect is None or self.chance == self.perfect:
+            return None
+        return (self.value - self.chance) / (self.perfect - self.chance)
+
+    @property
+    def is_at_chance(self) -> bool:
+        """Whether the value is within two standard errors of what guessing gives, or worse."""
+        if self.chance is None:
+            return False
+        lead = self.value - self.chance if self.higher_is_better else self.chance - self.value
+        return lead <= 2 * (self.standard_error or 0) + 1e-9
 
     @property
     def is_agreement(self) -> bool:
@@ -25,9 +74,14 @@ class Score(BaseModel):
         return self.name.endswith(f" {AGREEMENT}")
 
     @property
+    def digits(self) -> int:
+        """The decimals that are worth showing."""
+        return 2 if abs(self.value) >= 10 else 4
+
+    @property
     def figure(self) -> str:
         """The value with its standard error."""
-        digits = 2 if abs(self.value) >= 10 else 4
+        digits = self.digits
         error = "" if self.standard_error is None else f" ± {self.standard_error:.{digits}f}"
         return f"{self.value:.{digits}f}{error}"
 

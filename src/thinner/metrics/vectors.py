@@ -21,6 +21,7 @@ class Cosine(Metric):
     """
 
     name = "cosine"
+    chance, perfect = 0.0, 1.0
 
     def predict(self, model: nn.Module, batch: Batch, outputs: Outputs | OutputSpec) -> list[Tensor]:
         vectors, mask = next(iter(counted_outputs(model, batch, outputs).values())), batch.output_mask

@@ -29,6 +29,7 @@ class WordErrorRate(Metric):
     """The most to generate for a sample."""
 
     higher_is_better = False
+    chance, perfect = 100.0, 0.0
 
     @property
     def name(self) -> str:

@@ -27,6 +27,7 @@ from thinner.pipeline.budget import Budget
 from thinner.pipeline.compress import compress
 from thinner.pipeline.deployment import Deployment
 from thinner.pipeline.result import Result
+from thinner.pipeline.start_check import check_data
 from thinner.pipeline.understudies import Understudies
 from thinner.runtimes import RuntimeSpec, read_runtime
 from thinner.runtimes.pytorch import Compiled, Eager
@@ -194,7 +195,8 @@ def _deployment(
             "Work is skipped sample by sample, so the model must take samples along the first axis of every "
             "input and treat each alone. This one does not. Wrap it so that it does, or use compress."
         )
-    counted = Outputs.infer(first.attempt(original), first, outputs)
+    counted = Outputs.of(original, sample.fitting, outputs)
+    check_data(original, sample, counted, learns=False)
     example = sample.example if example is None else as_example(original, example)
     example.attempt(original)
     return Deployment(original, copy_on(original, device), runtime, example, sample, counted, budget, judge)

@@ -18,9 +18,8 @@ from thinner.nn.sparse import Choice
 from thinner.outputs import outputs_on, relative_error, walk
 from thinner.pipeline.venue import Venue
 from thinner.registry import lookup
-from thinner.report import Speedup
+from thinner.report import NOTICEABLE, Speedup
 from thinner.report.compiled import Compilation, LayerKernel
-from thinner.report.wording import NOTICEABLE
 from thinner.runtimes import read_runtime
 from thinner.runtimes.table import machine_of
 from thinner.state import check_weights, clone, seeded

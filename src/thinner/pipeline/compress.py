@@ -155,7 +155,10 @@ def compress(
             extra_examples=extra_examples,
             ignore=ignore,
             outputs=outputs,
+            learns=bool(steps and (method or loss)),
+            portable=portable,
         )
+        judge = judge and opening.inform(judge, steers=kind == "max_drop")
         original, example, graph = opening.original, opening.example, opening.graph
         sample, counted = opening.sample, opening.outputs
         if criterion := approach.criterion:
@@ -163,12 +166,10 @@ def compress(
                 criterion, has_data=True, has_labels=are_labelled(sample.fitting), has_loss=bool(loss)
             )
         fold = None if portable else partial(fold_norms, batches=graph.batches, protected=graph.protected)
-        venue = Venue(
-            engine, original, example, Data(some_of(sample.fitting, _INT8_SAMPLES), counted), table, fold
-        )
+        int8_data = Data(some_of(sample.fitting, _INT8_SAMPLES), counted, sample.held_out)
+        venue = Venue(engine, original, example, int8_data, table, fold)
         venue.check()
         evidence = Evidence(graph, sample.fitting, counted, loss, seed)
-        judge = judge and opening.inform(judge)
         if isinstance(engine, Sparse):
             results = SparseJob(venue, evidence, sample, data, steps, checkpoint, refit).meet(
                 budgets, judge, command

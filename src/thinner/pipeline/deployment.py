@@ -16,19 +16,20 @@ from thinner.cost.latency import Times
 from thinner.dynamic.dial import survey
 from thinner.errors import DataError
 from thinner.metrics import Judge, Score
-from thinner.metrics.classes import TOP1, ratio_error
+from thinner.metrics.score import TOP1
 from thinner.nn.routers import router_of
 from thinner.outputs import Outputs
 from thinner.pipeline.budget import Budget
 from thinner.pipeline.meet import STEERED
 from thinner.pipeline.result import Result, compare
+from thinner.pipeline.start_check import check_labels
 from thinner.pipeline.tradeoff import Tradeoff
 from thinner.pipeline.venue import Venue
-from thinner.report import Measurement, Point, Scores, Speedup
+from thinner.report import NOTICEABLE, Measurement, Point, Scores, Speedup
 from thinner.report.adaptive import AdaptiveReport, MeanLatency, MeanMeasurement
-from thinner.report.wording import NOTICEABLE
 from thinner.runtimes.pytorch import Eager
 from thinner.state import clone, device_of
+from thinner.uncertainty import Z, ratio_error
 
 _SURVEYED, _TYPICAL, _COMPARED = 2048, 128, 256
 """So many inputs are sorted by how hard they are; are counted and timed; and give the agreement."""
@@ -55,6 +56,8 @@ class Deployment:
             needed = self.outputs.logits or (self.budget and self.budget.name == "max_drop")
             judge = replace(judge, metric=TOP1) if needed else None
         self.judge = judge
+        if judge:
+            check_labels(judge, self.outputs, steers=bool(self.budget and self.budget.name == "max_drop"))
         self.before: Score | None = judge.score(self.stand_in) if judge else None
 
     def inputs(self, otherwise: list[Batch]) -> list[Batch]:
@@ -155,7 +158,7 @@ def _drawn(model: nn.Module, data: Iterable[Any], most: int) -> list[Batch]:
 
 def _speedup(before: Times, after: Times) -> Speedup:
     """The ratio of the mean times."""
-    ratio, reach = before.sum() / after.sum(), 1.96 * (ratio_error(before, after) or 0)
+    ratio, reach = before.sum() / after.sum(), Z * (ratio_error(before, after) or 0)
     return Speedup(median=ratio, low=max(ratio - reach, 0), high=ratio + reach)
 
 

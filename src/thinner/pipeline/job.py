@@ -45,8 +45,7 @@ class Candidate:
     training: TrainingSummary | None = None
     score: Score | None = None
     served: Served | None = None
-    """Its quantized form, which leaves `floats` out."""
-    floats: list[str] = field(default_factory=list)
+    """Its quantized form."""
     times: Times | None = None
     """The original's and this one's."""
     design: Design = field(default_factory=Design)
@@ -88,6 +87,9 @@ class Job:
     def at_speed(self, pace: Pace, request: float, steps: int = 0, trial: int = 0) -> Candidate:
         """The best model that is so much faster."""
         self._spare(pace.share_for(request))
+        if self.venue.runtime.int8:
+            pace.leave_in_float(self.venue.floats, self._outline(1), self.shrinker.space())
+            pace.floor = self.shrinker.space(self.shrinker.grains[-1]).floor()
         search = self.strategy(steps) if self.strategy else None
         checkpoint = self._checkpoint(trial) if steps else None
         saved = SavedDesign(checkpoint, request) if checkpoint else None
@@ -152,7 +154,7 @@ class Job:
         space, aim, tries = self.shrinker.space(), request, list[tuple[float, Candidate, Candidate]]()
         for _ in range(_REBUILDS):
             try:
-                outline = pace.search(aim, self._outline, space)
+                outline = pace.search(aim, partial(self._outline, whole=pace.whole), space)
                 share = space.share(outline.design)
                 shrunk = search.make(share) if search else self.shrinker.build(outline)
             except BudgetError:
@@ -195,8 +197,8 @@ class Job:
             "original's energy. Ask for more, or average several runs in the meter if it is noisy."
         )
 
-    def _outline(self, share: float) -> Outline:
-        return self.shrinker.outline(partial(self.shrinker.design, share) if share < 1 else Design)
+    def _outline(self, share: float, whole: float = 1) -> Outline:
+        return self.shrinker.outline(partial(self.shrinker.design, share) if share < whole else Design)
 
     def _spare(self, share: float) -> None:
         """Decide which layers an int8 model of about this cost leaves in float."""
@@ -219,6 +221,7 @@ class Job:
 
     def _finished(self, found: Candidate) -> Candidate:
         """Portable or, if the aim is time, folded; and quantized if that was asked for."""
+        lost = found.agreement.damage if found.agreement else 0.0
         model, names = found.model, {name: name for name, _ in found.model.named_modules()}
         if self.portable:
             model, names = self.portable.restated(model, found.design)
@@ -230,4 +233,4 @@ class Job:
         if not self.venue.runtime.int8:
             return found
         floats = [names[name] for name in self.venue.floats if name in names]
-        return replace(found, served=self.venue.serve(model, floats), agreement=None, floats=floats)
+        return replace(found, served=self.venue.serve(model, floats, lost=lost), agreement=None)

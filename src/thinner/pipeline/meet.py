@@ -5,8 +5,8 @@ from functools import partial
 
 from torch import nn
 
-from thinner.errors import BudgetError, ThinnerError
-from thinner.metrics import Judge, Score, is_meaningful
+from thinner.errors import BudgetError
+from thinner.metrics import Judge, Score
 from thinner.pipeline.analyze import describe_groups, graph_notes
 from thinner.pipeline.budget import Budget
 from thinner.pipeline.job import Candidate, Job
@@ -30,7 +30,7 @@ def meet(
         pace = _take_aim(budgets, job)
     except BudgetError as error:
         raise BudgetError(f"{error}{_without_portable(job, budgets[0])}") from None
-    before = _baseline(judge, job, budgets[0]) if judge else None
+    before = judge.score(graph.model) if judge else None
     results = []
     for index, budget in enumerate(budgets):
         scores = None
@@ -58,7 +58,6 @@ def meet(
             requested=budget.value if budget.name == "speedup" else None,
             predicted=pace.predicted(found.share) if pace and job.venue.foreign else None,
             portable=bool(job.portable),
-            unquantized=found.floats,
             notes=graph_notes(graph) + found.notes,
         )
         set_modes(
@@ -106,16 +105,6 @@ def _without_portable(job: Job, budget: Budget) -> str:
         else f"{least:.3f}"
     )
     return f" That is with portable=True; without it, {reach} is within reach."
-
-
-def _baseline(judge: Judge, job: Job, budget: Budget) -> Score:
-    score = judge.score(job.venue.model)
-    if budget.name == "max_drop" and not is_meaningful(score, job.shrinker.outputs):
-        raise ThinnerError(
-            f"The original scores only {score}, so its output seems not to be class scores. Pass your own "
-            "metric(model, eval_data), or declare the output as 'logits' in outputs."
-        )
-    return score
 
 
 def _with_errors(judge: Judge, original: nn.Module, before: Score, found: Candidate) -> Scores:

@@ -11,11 +11,12 @@ from thinner.batches import Batch, as_example, as_examples
 from thinner.calibration.sample import Sample, draw
 from thinner.calibration.selection import picks
 from thinner.calibration.targets import completed
-from thinner.distillation.teach import largest_batch
+from thinner.edits.plain_weights import fold_parametrizations
 from thinner.graph import Graph
 from thinner.kinds import OutputSpec
 from thinner.metrics import Judge
 from thinner.outputs import Outputs
+from thinner.pipeline.start_check import check_data, check_labels
 from thinner.state import check_weights, clone
 
 
@@ -32,6 +33,8 @@ class Opening:
     outputs: Outputs
     stated: OutputSpec
     """The outputs as the caller named them."""
+    learns: bool
+    """Whether the verb trains on the labels, so that the original may start at chance."""
 
     @classmethod
     @torch.no_grad()
@@ -46,20 +49,31 @@ class Opening:
         extra_examples: Iterable[Any] = (),
         ignore: str | Iterable[str] = (),
         outputs: OutputSpec = None,
+        learns: bool = True,
+        portable: bool = False,
     ) -> Self:
-        """From the verb's arguments of these names."""
+        """From the verb's arguments of these names. Data that is plainly not the model's is refused."""
         check_weights(original := clone(model).eval())
         extra = [completed(original, other) for other in as_examples(original, extra_examples)]
         sample = draw(original, data, samples, seed)
         example = sample.example if example is None else completed(original, as_example(original, example))
+        ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+        if not portable:
+            original = fold_parametrizations(original, [example, *extra], ignore)
         graph = Graph(original, example, ignore=ignore, extra=extra)
         sample, counted = comparable(graph, sample, outputs)
-        return cls(original, sample, example, extra, graph, counted, outputs)
+        check_data(original, sample, counted, learns=learns)
+        return cls(original, sample, example, extra, graph, counted, outputs, learns)
 
-    def inform(self, judge: Judge) -> Judge:
-        """Tell a judge the original and the outputs. It makes plain calls, without a held call's outputs."""
+    def inform(self, judge: Judge, *, steers: bool = False) -> Judge:
+        """Tell a judge the original and the outputs, and check its labels, above all if it `steers` a choice.
+
+        It makes plain calls, without a held call's outputs.
+        """
         outputs = self.stated if self.sample.held else self.outputs
-        return replace(judge, outputs=outputs, original=self.original)
+        judge = replace(judge, outputs=outputs, original=self.original)
+        check_labels(judge, self.outputs, learns=self.learns, steers=steers)
+        return judge
 
 
 @torch.no_grad()
@@ -67,5 +81,4 @@ def comparable(graph: Graph, sample: Sample, outputs: OutputSpec) -> tuple[Sampl
     """The sample and the outputs on which others can be compared with the graph's model, in eval mode."""
     if picks(graph.traces[0]) and not callable(outputs):
         sample = sample.held_to(graph.model)
-    batch = largest_batch(sample)
-    return sample, Outputs.infer(batch.attempt(graph.model), batch, outputs)
+    return sample, Outputs.of(graph.model, sample.fitting, outputs)

@@ -1,6 +1,6 @@
 """Finding the least change that gives a speed-up. The table proposes, and the clock decides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from math import floor
 from typing import Any, Protocol, TypeVar
@@ -10,7 +10,7 @@ from torch import nn
 
 from thinner.errors import BudgetError
 from thinner.pipeline.venue import Venue
-from thinner.report.wording import NOTICEABLE
+from thinner.report import NOTICEABLE
 from thinner.shrinking import Outline, Space
 
 _AIM, _ENOUGH = 0.01, 0.04
@@ -47,16 +47,26 @@ class Pace:
     venue: Venue
     floor: float
     seen: dict[float, float] = field(default_factory=dict)
+    floats: tuple[str, ...] = field(default=(), init=False)
+    """The modules that those int8 models left in float."""
+    whole: float = field(default=1.0, init=False)
+    """The share of the uncut model, which those modules raise."""
 
     def __post_init__(self) -> None:
         original, uncut = self.venue.uncut
         anchors = self.venue.foreign.anchors if self.venue.foreign else [(1.0, uncut)]
         self.seen |= {share: original / seconds for share, seconds in anchors}
 
+    def leave_in_float(self, floats: Collection[str], uncut: Timeable, space: Priced) -> None:
+        """Start again if other layers are now in float, since that changes what every design costs."""
+        if tuple(floats) != self.floats and not self.venue.foreign:
+            self.floats, self.seen, self.whole = tuple(floats), {}, space.share(uncut.design)
+            self.time(uncut, space)
+
     def share_for(self, speedup: float) -> float:
         """The share that should give a speed-up. Beyond what was timed, time goes on along a line."""
         shares, times = self._curve()
-        return float(np.clip(np.interp(1 / speedup, times, shares), self.floor, 1))
+        return float(np.clip(np.interp(1 / speedup, times, shares), self.floor, self.whole))
 
     def predicted(self, share: float) -> float:
         """The speed-up that a share should give."""
@@ -71,7 +81,7 @@ class Pace:
     def refuse_beyond(self, request: float) -> None:
         """Refuse a speed-up that nothing has given so far."""
         if max(self.seen.values()) < request:
-            raise self._out_of_reach(request)
+            raise self._out_of_reach(request, max(self.seen.values()))
 
     def search(self, request: float, outline_for: Callable[[float], T], space: Priced) -> T:
         """The outline with the largest share that was timed to be fast enough."""
@@ -85,7 +95,7 @@ class Pace:
                 tried[kept] = outline, self.time(outline, space)
             speedup = tried[kept][1]
             passed = [kept for kept, (_, found) in tried.items() if found >= request]
-            if passed and (request <= speedup <= enough or attempt >= _TRIES or share == 1):
+            if passed and (request <= speedup <= enough or attempt >= _TRIES or share == self.whole):
                 break
             if not passed and share <= self.floor:
                 break
@@ -94,9 +104,9 @@ class Pace:
             if speedup < request:
                 share = max(self.floor, min(guess, kept * (1 - 0.005 * attempt**2)))
             else:
-                share = min(1, max(guess, share * 1.005))
+                share = min(self.whole, max(guess, share * 1.005))
         if not passed:
-            raise self._out_of_reach(request)
+            raise self._out_of_reach(request, max(found for _, found in tried.values()))
         return tried[max(passed)][0]
 
     def time(self, outline: Timeable, space: Priced) -> float:
@@ -117,8 +127,8 @@ class Pace:
         start = max(times[0] - slope * shares[0], 0.0)
         return np.array([0, *shares]), np.array([start, *times]) + 1e-9 * np.arange(len(shares) + 1)
 
-    def _out_of_reach(self, request: float) -> BudgetError:
-        best, runtime = floor(max(self.seen.values()) * 100) / 100, self.venue.runtime
+    def _out_of_reach(self, request: float, fastest: float) -> BudgetError:
+        best, runtime = floor(fastest * 100) / 100, self.venue.runtime
         shapes = self.venue.example.shapes
         most = f"gives {best:g}x. Ask for well under that" if best > NOTICEABLE else "is no faster"
         others = (
@@ -126,7 +136,8 @@ class Pace:
             if runtime.int8
             else "A larger example, another runtime or int8"
         )
+        spared = f", with {', '.join(self.floats)} in float," if self.floats else ""
         return BudgetError(
             f"speedup={request:g} cannot be met in {runtime.name} on an input of {shapes}: the fastest model "
-            f"within reach {most}. {others} may allow more."
+            f"within reach{spared} {most}. {others} may allow more."
         )

@@ -22,6 +22,7 @@ from thinner.outputs import Outputs
 from thinner.pipeline.export import export
 from thinner.pipeline.measure import latency_of, size_of
 from thinner.pipeline.quantized import Quantized
+from thinner.pipeline.start_check import are_placeholders
 from thinner.pipeline.venue import Venue
 from thinner.report import Exported, Report, Scores, Speedup
 from thinner.runtimes import Served
@@ -104,14 +105,17 @@ def compare(
     quantized = Quantized(served.file, digest(small)) if served and served.file else None
     after.bytes = len(quantized.content) if quantized else after.bytes
     scored, (low, median, high) = served.model if served else small, ratio_of(*times)
+    low, high = low / (doubt := venue.doubt), high * doubt
+    agreement = agreement or agreements(original, [scored], sample.held_out, outputs)[0]
     library, release = runtime.version.split()[:2]
     report = Report(
         before=before,
         after=after,
         speedup=Speedup(median=median, low=low, high=high),
-        agreement=agreement or agreements(original, [scored], sample.held_out, outputs)[0],
+        agreement=agreement.with_worst(sample.positions),
         metric=metric or _held_out_scores(original, scored, sample, outputs),
         precision="int8" if quantized else None,
+        unquantized=list(served.floats) if served else [],
         versions={"thinner": _own_version(), "python": platform.python_version()}
         | {"torch": torch.__version__, library: release},
         notes=[
@@ -119,6 +123,7 @@ def compare(
             f"{'eager PyTorch' if runtime.name == 'eager' else runtime.name} on {runtime.device(small)} "
             f"with {runtime.threads} thread{'s' * (runtime.threads > 1)}.",
             *[f"Latency is that of the workload {_name(runtime.workload)}."] * bool(runtime.workload),
+            *_crowded_notes(venue),
             _sample_note(sample),
             *["The output was taken for logits; outputs={'output': 'values'} says otherwise."]
             * outputs.guessed,
@@ -138,7 +143,7 @@ def _add_generation(latency: Any, first_ms: float, workload: Any) -> None:
 def _held_out_scores(
     original: nn.Module, small: nn.Module, sample: Sample, outputs: Outputs
 ) -> Scores | None:
-    if sample.example.labels is None or not sample.sizes[1]:
+    if sample.example.labels is None or not sample.sizes[1] or are_placeholders(sample):
         return None
     judge = Judge([batch.plain for batch in sample.held_out], outputs=outputs)
     try:
@@ -159,9 +164,23 @@ def _name(workload: Any) -> str:
     return getattr(workload, "__name__", None) or repr(workload)
 
 
+def _crowded_notes(venue: Venue) -> list[str]:
+    if venue.doubt == 1:
+        return []
+    how = (
+        "so one thread was timed" if venue.runtime.crowded else "which disturbs the timing of several threads"
+    )
+    return [f"Other work held the cores, {how}, and the speed's interval is wider for that."]
+
+
 def _sample_note(sample: Sample) -> str:
     fitting, held_out = sample.sizes
     if not held_out:
         return "The data could not be split, so the agreement is on the very samples that were fitted."
+    if sample.stopped_at:
+        return (
+            f"The data had not ended after {sample.stopped_at:,} samples, and the rest was not read. "
+            f"Of those, {fitting:,} were drawn for fitting and {held_out:,} were held out."
+        )
     cap = " The data holds more: the sample was capped, and samples= raises the cap." * sample.capped
     return f"Of the data, {fitting:,} samples were drawn for fitting and {held_out:,} were held out.{cap}"

@@ -47,5 +47,9 @@ def layers_to_spare(shrinker: Shrinker, share: float) -> list[str]:
 
 
 def _on_rounded(layer: nn.Module, x: Tensor) -> Tensor:
-    step = (x.max().clamp(min=0) - x.min().clamp(max=0)).clamp(min=1e-30) / 255
+    """A linear layer finds its range as it runs, so a sample that is served alone has its own."""
+    alone = isinstance(layer, nn.Linear) and x.ndim > 1
+    axes = tuple(range(int(alone), x.ndim))
+    span = x.amax(axes, keepdim=True).clamp(min=0) - x.amin(axes, keepdim=True).clamp(max=0)
+    step = span.clamp(min=1e-30) / 255
     return layer.forward((x / step).round() * step)

@@ -105,7 +105,9 @@ def sparsify(
     check_repeatable(data, steps)
 
     with seeded(seed), torch.inference_mode(False), torch.no_grad():
-        opening = Opening.of(model, data, samples, seed, example=example, ignore=ignore, outputs=outputs)
+        opening = Opening.of(
+            model, data, samples, seed, example=example, ignore=ignore, outputs=outputs, learns=bool(steps)
+        )
         original, example, graph = opening.original, opening.example, opening.graph
         sample, counted = opening.sample, opening.outputs
         goal = Goal.of(request, Evidence(graph, sample.fitting, counted, loss, seed))

@@ -9,13 +9,17 @@ import torch
 from torch import nn
 
 from thinner.batches import Batch
-from thinner.cost.latency import Times, ratio_of, time_in_turn
+from thinner.cost.latency import Times, cores_are_free, ratio_of, time_in_turn
 from thinner.errors import ThinnerError
 from thinner.graph import Graph
 from thinner.ranks import agree, is_main
 from thinner.runtimes import Data, LatencyTable, Runtime, Served, Timed
+from thinner.runtimes.pytorch import Own
 from thinner.runtimes.table import Lookup
 from thinner.runtimes.workload import Generate, Tally, tally
+
+_FEWER_THREADS = 1.25
+"""The factor by which a speed-up on one thread may differ from that on several."""
 
 
 @dataclass
@@ -31,6 +35,8 @@ class Venue:
     """Folds a model's norms, if that is allowed."""
     floats: list[str] = field(default_factory=list, init=False)
     """The modules that an int8 model leaves in float."""
+    disturbed: bool = field(default=False, init=False)
+    """Whether the threads of the last timing had to share their cores."""
 
     @cached_property
     def original(self) -> Served:
@@ -90,17 +96,35 @@ class Venue:
         """The model in the form that suits the runtime."""
         return self.fold(model) if self.fold and self.runtime.folds else model
 
-    def serve(self, model: nn.Module, floats: Collection[str] | None = None, *, mock: bool = False) -> Served:
-        """Load a model in the precision asked for. A `mock` will only be timed, so it needs no care."""
+    def serve(
+        self, model: nn.Module, floats: Collection[str] | None = None, *, mock: bool = False, lost: float = 0
+    ) -> Served:
+        """Load a model, which has `lost` so much, in the precision asked for.
+
+        A `mock` will only be timed, so it needs no care.
+        """
         if not self.runtime.int8:
             return self.runtime.serve(model, self.example, check=not mock)
-        floats = self.floats if floats is None else floats
-        return self.runtime.quantize(model, self.example, floats, None if mock else self.data)
+        data = self.data._replace(lost=lost) if self.data and not mock else None
+        return self.runtime.quantize(model, self.example, self.floats if floats is None else floats, data)
 
     def race(self, served: Served, *, precise: bool = True) -> Times:
         """The original's times and the other's, taken in turn by the main process."""
         stopwatches = self.original.stopwatch, served.stopwatch
-        return agree(time_in_turn(stopwatches, precise=precise) if is_main() else np.empty(0))
+        times = time_in_turn(stopwatches, precise=precise) if is_main() else np.empty(0)
+        self.disturbed = agree(is_main() and self._on_cpu and not cores_are_free(self.runtime.threads))
+        return agree(times)
+
+    @property
+    def doubt(self) -> float:
+        """The factor by which other work may have put the last ratio off, beyond its own scatter."""
+        if self.disturbed:
+            return self.runtime.threads
+        return _FEWER_THREADS if self.runtime.crowded and self._on_cpu else 1
+
+    @property
+    def _on_cpu(self) -> bool:
+        return self.runtime.device(self.model) == "cpu" and not isinstance(self.runtime, Own)
 
     def speedup_of(self, mock: nn.Module) -> float:
         """How many times as fast as the original a model is."""

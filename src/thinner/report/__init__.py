@@ -4,9 +4,10 @@ from thinner.report.analysis import Analysis, GroupInfo
 from thinner.report.exported import Exported
 from thinner.report.measurement import Latency, Measurement, Speedup
 from thinner.report.summary import Figure, Part, Point, Report, Scores
-from thinner.report.wording import SHORTFALL
+from thinner.report.verdict import NOTICEABLE, SHORTFALL
 
 __all__ = [
+    "NOTICEABLE",
     "SHORTFALL",
     "Analysis",
     "Exported",

@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from thinner.report import wording
 from thinner.report.analysis import frozen_table
 from thinner.report.chart import Chart
+from thinner.report.verdict import verdict
 
 if TYPE_CHECKING:
     from thinner.report.summary import Report
@@ -28,6 +29,7 @@ def render(template: str, report: Report) -> str:
     return TEMPLATES.get_template(template).render(
         report=report,
         wording=wording,
+        verdict=verdict(report),
         chart=Chart(report) if report.curve else None,
         frozen=list(frozen_table(report.frozen)),
     )

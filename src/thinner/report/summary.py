@@ -1,9 +1,9 @@
 """The report on a smaller model."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field, computed_field
+from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, computed_field, model_serializer
 from rich.console import RenderableType
 from rich.text import Text
 
@@ -15,7 +15,9 @@ from thinner.report.compiled import Compilation
 from thinner.report.measurement import Measurement, Speedup
 from thinner.report.page import render
 from thinner.report.printable import Printable
+from thinner.report.verdict import Quality, quality, verdict
 from thinner.training import TrainingSummary
+from thinner.uncertainty import Interval
 
 
 class Part(BaseModel):
@@ -50,6 +52,11 @@ class Scores(BaseModel):
     before: Score
     after: Score
     on: Literal["eval_data", "held-out samples"]
+    interval: Interval | None = None
+    """The 95% interval of the change. Both models saw the same samples, so it is narrower than their own."""
+
+    def model_post_init(self, context: Any) -> None:
+        self.interval = self.interval or self.after.change_from(self.before)
 
 
 class Point(BaseModel):
@@ -104,11 +111,22 @@ class Report(Printable):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def verdict(self) -> str:
-        """The outcome in a sentence or two, bad news first."""
-        return wording.verdict(self).text
+        """Quality beside speed in a sentence, bad news first, and then the size."""
+        return verdict(self).text
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def quality(self) -> Quality:
+        """The verdict on the quality as one of three values, for programs to read."""
+        return quality(self)
+
+    @model_serializer(mode="wrap")
+    def _verdict_first(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = serialize(self)
+        return {name: fields[name] for name in ("verdict", "quality") if name in fields} | fields
 
     def sections(self) -> Iterator[RenderableType]:
-        yield Text(self.verdict, style="bold")
+        yield Text(self.verdict, style="bold" if self.quality == "kept" else "bold red")
         yield wording.comparison(self)
         yield from map(Text, wording.remarks(self))
         if self.curve:

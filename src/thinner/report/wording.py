@@ -13,19 +13,8 @@ from thinner.report.printable import Table
 if TYPE_CHECKING:
     from thinner.report.summary import Part, Report, Scores
 
-NOTICEABLE = 1.05
-"""A smaller speed-up counts as none."""
-SHORTFALL = 0.97
-"""A requested speed-up counts as met from this share of it, as timings do not repeat more closely."""
-
-LEFT_IN_FLOAT = "Left in float, as they are ignored or int8 hurt them most"
-
-
-class Verdict(NamedTuple):
-    """The outcome in a sentence or two."""
-
-    text: str
-    bad: bool
+LEFT_IN_FLOAT = "Left in float"
+_FLATTERS = "If the original was trained on them, that flatters: pass other data as eval_data to confirm it."
 
 
 class Likeness(NamedTuple):
@@ -35,30 +24,6 @@ class Likeness(NamedTuple):
     value: float
     figure: str
     perfect: float
-
-
-def verdict(report: Report) -> Verdict:
-    """Bad news comes first."""
-    speedup, requested = report.speedup, report.requested
-    size = (
-        f"keeps {kept(report, 'macs'):.1%} of the MACs and {kept(report, 'parameters'):.1%} of the parameters"
-    )
-    speed = f"speed is {speedup} the original's{_where(report)}. The model {size}."
-    if report.outcome:
-        return Verdict(
-            f"{report.outcome}: the measured speed is {speedup} the original's{_where(report)}.", bad=False
-        )
-    if predicted := report.predicted:
-        text = f"The table predicts {predicted:.2f}x on its machine. Here the measured {speed}"
-        return Verdict(text, bad=predicted < SHORTFALL * (requested or 0))
-    if requested and speedup.median < SHORTFALL * requested:
-        return Verdict(f"The request of {requested:g}x was missed: the measured {speed}", bad=True)
-    if speedup.median < min(NOTICEABLE, SHORTFALL * (requested or 2)):
-        lead = "Fewer MACs bought no time" if report.after.macs < report.before.macs else "No time was saved"
-        return Verdict(f"{lead}: the measured {speed}", bad=True)
-    if speedup.low <= 1:
-        return Verdict(f"The timing was too noisy to show a gain: the {speed}", bad=True)
-    return Verdict(f"The measured {speed}", bad=False)
 
 
 def kept(report: Report, figure: str) -> float:
@@ -78,11 +43,11 @@ def change(metric: Scores) -> str:
 
 
 def likeness(agreement: Agreement) -> Likeness:
-    """The share of equal predictions for logits, and the cosine for values."""
+    """The share of equal predictions for logits, and R² for values."""
     if agreement.top1 is not None:
         return Likeness("same predictions", agreement.top1, f"{agreement.top1:.1f}%", perfect=100)
-    cosine = agreement.cosine or 0.0
-    return Likeness("cosine", cosine, f"{cosine:.4f}", perfect=1)
+    r2 = agreement.r2 or 0.0
+    return Likeness("R²", r2, f"{r2:.4f}", perfect=1)
 
 
 def comparison(report: Report) -> Table:
@@ -103,11 +68,19 @@ def comparison(report: Report) -> Table:
 def remarks(report: Report) -> Iterator[str]:
     """The agreement, and what training did."""
     found, figure = report.agreement, likeness(report.agreement).figure
-    if found.top1 is not None:
-        alike = f"{figure} of predictions are the same, divergence {found.damage:.3g}"
+    where = f" in {found.output!r}" if found.output else ""
+    if found.top1 is None:
+        alike = f"R²{where} is {figure}"
     else:
-        alike = f"cosine {figure}, relative squared error {found.damage:.3g}"
-    yield f"Agreement with the original on {found.samples:,} samples: {alike}."
+        alike = f"{figure} of predictions{where} are the same, divergence {found.damage:.3g}"
+    confirmed = report.metric and report.metric.on == "eval_data"
+    yield (
+        f"Agreement with the original on {found.samples:,} samples of the data: {alike}."
+        f"{'' if confirmed else ' ' + _FLATTERS}"
+    )
+    if found.worst:
+        each = ", ".join(f"{one.damage:.3g} on sample {one.sample}" for one in found.worst)
+        yield f"The most damage, with the data's samples counted from 0: {each}."
     if (run := report.training) and run.held_out_before is not None and run.held_out_after is not None:
         outcome = f"took the held-out loss from {run.held_out_before:.3g} to {run.held_out_after:.3g}"
         yield f"Training for {run.steps:,} steps {outcome if run.kept else 'did not help and was undone'}."
@@ -135,10 +108,3 @@ def parts(report: Report) -> Table:
 def damage(part: Part) -> str:
     """A part's share of the damage."""
     return "" if part.damage is None else f"{part.damage:.1%}"
-
-
-def _where(report: Report) -> str:
-    runtime = report.after.latency.runtime if report.after.latency else "eager"
-    if runtime == "sparse":
-        return ", with the sparse kernels"
-    return "" if runtime == "eager" else f" in {runtime}{', with int8' * bool(report.precision)}"

@@ -25,13 +25,18 @@ class Served:
     """Runs the example."""
     file: bytes | None = None
     """A quantized model, which only this file holds."""
+    floats: Sequence[str] = ()
+    """The layers that the file leaves in float."""
 
 
 class Data(NamedTuple):
-    """What an int8 model is fitted to."""
+    """What an int8 model is fitted to, and what its file is checked on."""
 
     batches: Sequence[Batch]
     outputs: Outputs
+    held_out: Sequence[Batch]
+    lost: float = 0.0
+    """The damage that the float model has already. Its rounding may add as much again."""
 
 
 @dataclass
@@ -43,6 +48,8 @@ class Runtime(ABC):
     int8: bool = False
     workload: Workload | None = field(default=None, kw_only=True)
     """What to time in place of one forward pass."""
+    crowded: bool = field(default=False, kw_only=True)
+    """Whether it has one thread in place of torch's several, because other work holds the cores."""
     folds: ClassVar[bool] = False
     """Whether a model gains here from having its norms folded beforehand."""
 

@@ -1,5 +1,6 @@
 """Rescaling the channels between factors, so that one range suits them all. The function stays."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import pairwise
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 
 from thinner.batches import Batch
 from thinner.nn import Factorized
@@ -19,7 +21,13 @@ _SHARE = 0.6
 def equalize(model: nn.Module, batches: Sequence[Batch]) -> None:
     """Activations share one scale, and a factor's weights one for each output. Balance the two, in place."""
     rows: list[Any] = [module for module in model.modules() if isinstance(module, Factorized)]
-    links = [link for row in rows for link in pairwise(row)]
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    links = [
+        link
+        for row in rows
+        for link in pairwise(row)
+        if all(isinstance(factor, nn.Linear | _ConvNd) and uses[id(factor.weight)] == 1 for factor in link)
+    ]
     peaks: dict[nn.Module, Tensor] = {}
 
     def watch(factor: nn.Module, args: Any, output: Tensor) -> None:

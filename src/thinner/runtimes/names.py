@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from thinner.batches import Batch
+from thinner.cost.latency import cores_are_free
 from thinner.errors import ThinnerError, check_count, require, suggest
 from thinner.runtimes.base import Runtime
 from thinner.runtimes.onnx import OnnxRuntime
@@ -32,26 +33,32 @@ _PROVIDER = "ExecutionProvider"
 def read_runtime(
     spec: RuntimeSpec, precision: str | None = None, threads: int | None = None, workload: WorkloadSpec = None
 ) -> tuple[Runtime, LatencyTable | None]:
-    """The runtime, and the table if `spec` is the file of one. Its settings then hold."""
+    """The runtime, and the table if `spec` is the file of one. Its settings then hold.
+
+    Several threads cannot be timed while other work holds their cores, so the default is then one.
+    """
     if precision not in (None, "int8"):
         raise ThinnerError(f"precision is 'int8', or None to keep the model's own; got {precision!r}.")
     if threads is not None:
         check_count("threads", threads, 1)
+    crowded = threads is None and not callable(spec) and not cores_are_free(torch.get_num_threads())
+    count = 1 if crowded else threads or torch.get_num_threads()
     if workload is not None:
         if precision or spec not in (None, "eager"):
             raise ThinnerError("A workload is timed in eager PyTorch. Leave out runtime and precision.")
-        return Eager("eager", threads or torch.get_num_threads(), workload=read_workload(workload)), None
+        return Eager("eager", count, workload=read_workload(workload), crowded=crowded), None
     if isinstance(spec, os.PathLike) or (isinstance(spec, str) and spec.lower().endswith(".json")):
         table = LatencyTable.read(Path(spec))
         if (precision and not table.int8) or threads not in (None, table.threads):
             raise ThinnerError(f"{spec} states its own precision and threads. Leave those options out.")
         here = "onnxruntime" if table.runtime.endswith(_PROVIDER) else table.runtime
         return _named(here, table.threads, table.int8), table
-    threads, int8 = threads or torch.get_num_threads(), precision == "int8"
+    int8 = precision == "int8"
     if callable(spec):
-        runtime: Runtime = Own(getattr(spec, "__name__", "timer").strip("<>"), threads, int8, timer=spec)
+        runtime: Runtime = Own(getattr(spec, "__name__", "timer").strip("<>"), count, int8, timer=spec)
     else:
-        runtime = _named(spec if spec is not None else "onnxruntime" if int8 else "eager", threads, int8)
+        runtime = _named(spec if spec is not None else "onnxruntime" if int8 else "eager", count, int8)
+        runtime.crowded = crowded
     if int8 and not isinstance(runtime, OnnxRuntime):
         raise ThinnerError(f"precision='int8' needs runtime='onnxruntime', not {runtime.name!r}.")
     return runtime, None

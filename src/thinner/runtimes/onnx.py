@@ -13,22 +13,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from thinner.batches import Batch
-from thinner.calibration.sample import some_of
 from thinner.cost.kernels import Kernel
 from thinner.cost.latency import Stopwatch, seconds_of
-from thinner.edits.folding import fold_norms
 from thinner.errors import DataError, ThinnerError, brief, require
 from thinner.exporting import write
 from thinner.exporting.capture import input_names
 from thinner.exporting.formats import CPU, input_shapes, open_session
 from thinner.outputs import walk
 from thinner.runtimes.base import Data, Runtime, Served
-from thinner.runtimes.equalize import equalize
-from thinner.runtimes.rounding import round_weights
-from thinner.state import clone, device_of, evaluating, sandbox
-
-_RANGE_SAMPLES = 64
-"""So many samples set the ranges of activations."""
+from thinner.state import device_of, evaluating, sandbox
 
 
 @dataclass
@@ -52,19 +45,9 @@ class OnnxRuntime(Runtime):
     def quantize(
         self, model: nn.Module, example: Batch, floats: Collection[str], data: Data | None
     ) -> Served:
-        from thinner.runtimes.int8 import quantize
+        from thinner.runtimes.int8_file import Int8File
 
-        ready = clone(fold_norms(model, [example]))
-        if data:
-            equalize(ready, some_of(data.batches, _RANGE_SAMPLES))
-            round_weights(ready, *data, floats)
-        with tempfile.TemporaryDirectory() as scratch:
-            written = write(ready, example, path := Path(scratch, "model.onnx"), check=bool(data))
-            batches = some_of(data.batches, _RANGE_SAMPLES) if data else [example]
-            feeds = [feed for batch in batches for feed in feeds_of(model, batch, written.inputs)]
-            content = quantize(path, feeds, floats)
-        module = self.open(content, model, example)
-        return Served(module, module.stopwatch(example), content)
+        return Int8File(self, model, example, floats, data).served()
 
     def time_kernel(self, kernel: Kernel, sizes: Sequence[tuple[int, int]], like: nn.Module) -> list[float]:
         from thinner.runtimes.onnx_kernels import time_kernel

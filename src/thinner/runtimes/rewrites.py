@@ -1,5 +1,6 @@
-"""Changes to an ONNX graph that keep its function, and lead ONNX Runtime to faster int8 code on a CPU."""
+"""Changes to an ONNX graph that keep its function, and lead ONNX Runtime to the int8 code that we mean."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -43,3 +44,69 @@ def keep_sums_apart(model: onnx.ModelProto) -> None:
     for node in model.graph.node:
         if node.op_type == "Add" and node.output[0] in normed:
             node.op_type = "Sum"
+
+
+def unshare_gemm_weights(model: onnx.ModelProto) -> None:
+    """Give each Gemm a weight of its own, since some releases of the quantizer transpose it in place."""
+    graph = model.graph
+    weights = {tensor.name: tensor for tensor in graph.initializer}
+    readers = Counter(name for node in graph.node for name in node.input)
+    for node in graph.node:
+        if node.op_type == "Gemm" and (name := node.input[1]) in weights and readers[name] > 1:
+            readers[name] -= 1
+            node.input[1] = f"{node.output[0]}_w"
+            graph.initializer.append(
+                numpy_helper.from_array(numpy_helper.to_array(weights[name]), node.input[1])
+            )
+
+
+def keep_in_float(model: onnx.ModelProto, names: Collection[str]) -> None:
+    """Put a copy before each of these layers, or the runtime runs one between two int8 tensors in int8."""
+    graph = model.graph
+    dequantized = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.name in names and node.op_type in ("Conv", "ConvTranspose") and node.input[0] in dequantized:
+            copied = helper.make_node(
+                "Sum", [node.input[0]], [f"{node.output[0]}_float"], f"{node.name}_float"
+            )
+            node.input[0] = copied.output[0]
+            graph.node.insert(index, copied)
+
+
+def scale_rows(model: onnx.ModelProto) -> None:
+    """Divide each row that an int8 product reads by its largest value, and multiply its result by that.
+
+    The product finds one range for all of its input, in which a small sample is lost beside a large one.
+    """
+    graph, nodes = model.graph, list[onnx.NodeProto]()
+    graph.initializer.extend(
+        [
+            numpy_helper.from_array(np.array([-1], np.int64), "last_axis"),
+            numpy_helper.from_array(np.array(1e-30, np.float32), "least_peak"),
+        ]
+    )
+    peaks: dict[str, str] = {}  # for each tensor on the way from the rounding to the rescaled product
+    for node in graph.node:
+        nodes.append(node)
+        if node.op_type == "DynamicQuantizeLinear":
+            x, (size, top, peak, scaled) = node.input[0], (f"{node.output[0]}_{i}" for i in range(4))
+            nodes[-1:-1] = [
+                helper.make_node("Abs", [x], [size]),
+                helper.make_node("ReduceMax", [size, "last_axis"], [top]),
+                helper.make_node("Max", [top, "least_peak"], [peak]),
+                helper.make_node("Div", [x, peak], [scaled]),
+            ]
+            node.input[0], peaks[node.output[0]] = scaled, peak
+        elif node.op_type in ("MatMulInteger", "Cast") and node.input[0] in peaks:
+            peaks[node.output[0]] = peaks[node.input[0]]
+        elif node.op_type == "Mul" and node.input[0] in peaks:
+            y, node.output[0] = node.output[0], f"{node.output[0]}_by_row"
+            nodes.append(helper.make_node("Mul", [node.output[0], peaks[node.input[0]]], [y]))
+    replace_nodes(model, nodes)
+
+
+def replace_nodes(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> None:
+    """Make these the graph's nodes. They may include those that it has."""
+    count = len(model.graph.node)
+    model.graph.node.extend(nodes)
+    del model.graph.node[:count]

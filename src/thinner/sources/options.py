@@ -94,8 +94,11 @@ class Options(BaseModel):
     limit: NonNegativeInt | None = Field(
         default=None, description="Evaluate on only this many samples; 0 for all."
     )
-    metric: Literal["top-1", "perplexity", "map", "miou", "psnr", "wer", "cosine"] | None = Field(
-        default=None, description="top-1, perplexity, map, miou, psnr, wer or cosine; by default as suits."
+    metric: (
+        Literal["top-1", "perplexity", "map", "miou", "psnr", "wer", "cosine", "r2", "spearman"] | None
+    ) = Field(
+        default=None,
+        description="top-1, perplexity, map, miou, psnr, wer, cosine, r2 or spearman; by default as suits.",
     )
 
     @classmethod

@@ -1,0 +1,124 @@
+"""The answer to "can I ship this?": quality beside speed in one sentence, with bad news first."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+
+from thinner.calibration.agreement import Agreement
+from thinner.report.wording import kept, likeness
+
+if TYPE_CHECKING:
+    from thinner.report.summary import Report, Scores
+
+Quality: TypeAlias = Literal["kept", "much lost", "mostly gone"]
+
+NOTICEABLE = 1.05
+"""A smaller speed-up counts as none."""
+SHORTFALL = 0.97
+"""A requested speed-up counts as met from this share of it, as timings do not repeat more closely."""
+_MOST = 0.5
+_MUCH_OF_METRIC, _MUCH_OF_AGREEMENT = 0.9, 0.75
+"""Agreement falls faster than a metric, since the answers that change first were often wrong anyway."""
+_LEADS = {"mostly gone": "Most of the quality is gone", "much lost": "Much of the quality is lost"}
+
+
+class Verdict(NamedTuple):
+    """The outcome in two sentences."""
+
+    text: str
+    bad: bool
+
+
+def quality(report: Report) -> Quality:
+    """How much is left of the original's lead over guessing: by the labels or else by agreement."""
+    metric, share, much = report.metric, report.agreement.kept, _MUCH_OF_AGREEMENT
+    if metric and (by_metric := metric.after.kept_of(metric.before)) is not None:
+        share, much = by_metric, much if metric.after.is_agreement else _MUCH_OF_METRIC
+        if report.agreement.output and report.agreement.r2 is not None:  # one that the metric may not see
+            share = share if report.agreement.kept >= _MOST else report.agreement.kept
+    elif metric and metric.after.higher_is_better is not None and not metric.after.is_agreement:
+        gain = -metric.after.drop_from(metric.before)
+        share = 1.0 if gain > 2 * (metric.after.standard_error or float("inf")) else share
+    return "mostly gone" if share < _MOST else "much lost" if share < much else "kept"
+
+
+def verdict(report: Report) -> Verdict:
+    """Lost quality comes first, then a speed that was not delivered."""
+    lead, speed, slow = _speed(report)
+    size = (
+        f"The model keeps {kept(report, 'macs'):.1%} of the MACs and {kept(report, 'parameters'):.1%} of the "
+        "parameters."
+    )
+    answers, worst = _answers(report), _worst(report.agreement)
+    if loss := _LEADS.get(quality(report)):
+        rest = f"{lead}. " if lead else ""
+        return Verdict(f"{loss}: {answers}{worst}, while {speed}. {rest}{size}", bad=True)
+    first = f"{lead}: {speed}" if lead else speed[0].upper() + speed[1:]
+    return Verdict(f"{first}, and {answers}{worst}.{'' if report.outcome else ' ' + size}", bad=slow)
+
+
+def _speed(report: Report) -> tuple[str, str, bool]:
+    """What to say first, if anything; the measured speed; and whether that is bad news."""
+    speedup, requested = report.speedup, report.requested
+    speed = f"the measured speed is {speedup} the original's{_where(report)}"
+    if report.outcome:
+        return report.outcome, speed, False
+    if predicted := report.predicted:
+        lead = f"The table predicts {predicted:.2f}x on its machine"
+        return lead, f"here {speed}", predicted < SHORTFALL * (requested or 0)
+    if requested and speedup.median < SHORTFALL * requested:
+        return f"The request of {requested:g}x was missed", speed, True
+    if speedup.median < min(NOTICEABLE, SHORTFALL * (requested or 2)):
+        lead = "Fewer MACs bought no time" if report.after.macs < report.before.macs else "No time was saved"
+        return lead, speed, True
+    if speedup.low <= 1:
+        return "The timing was too noisy to show a gain", speed, True
+    return "", speed, False
+
+
+def _where(report: Report) -> str:
+    runtime = report.after.latency.runtime if report.after.latency else "eager"
+    if runtime == "sparse":
+        return " with the sparse kernels"
+    if runtime == "eager":
+        return ""
+    return f" in {runtime} with int8" if report.precision else f" in {runtime}"
+
+
+def _answers(report: Report) -> str:
+    """The task's metric, and the agreement unless the metric says it all."""
+    metric, agreement = report.metric, report.agreement
+    if not metric:
+        return _agreement(agreement)
+    tells = metric.interval and metric.after.kept_of(metric.before) is not None
+    hidden = agreement.output and agreement.kept < _MOST
+    return _metric(metric) if tells and not hidden else f"{_metric(metric)} and {_agreement(agreement)}"
+
+
+def _metric(metric: Scores) -> str:
+    before, after, digits = metric.before, metric.after, metric.before.digits
+    start = f"{before.value:.{digits}f}{', which is chance,' if before.is_at_chance else ''}"
+    text = f"{before.name} goes from {start} to {after.value:.{digits}f}"
+    if not metric.interval:
+        return text
+    low, high = metric.interval
+    return f"{text} (a change of {low:+.{digits}f} to {high:+.{digits}f})"
+
+
+def _agreement(agreement: Agreement) -> str:
+    where = f" in {agreement.output!r}" if agreement.output else ""
+    if agreement.top1 is not None:
+        reach = " ({:.1f} to {:.1f})".format(*agreement.interval) if agreement.interval else ""
+        return f"{agreement.top1:.1f}%{reach} of the predictions{where} stay the same"
+    reach = " ({:.4f} to {:.4f})".format(*agreement.interval) if agreement.interval else ""
+    text = f"R² against the original{where} is {likeness(agreement).figure}{reach}"
+    if agreement.rank_correlation is not None:
+        return f"{text}, with a rank correlation of {agreement.rank_correlation:.4f}"
+    return text if agreement.cosine is None else f"{text}, with a mean cosine of {agreement.cosine:.4f}"
+
+
+def _worst(agreement: Agreement) -> str:
+    if not agreement.worst:
+        return ""
+    *others, last = (str(one.sample) for one in agreement.worst)
+    return f", worst on samples {', '.join(others)} and {last}" if others else f", worst on sample {last}"
