@@ -1,15 +1,17 @@
 """Is the speed-up that was asked for delivered? Each result is timed afresh by `serving.py`.
 
 Time does not depend on what the weights have learnt, so the models are untrained and the data is noise.
-With `--files`, the results stay, and `--again` only times them, so that what was made on a busy machine can
-be checked on a quiet one.
+With `--busy`, other processes keep every core busy while a model is compressed, and stop before it is timed
+afresh. With `--files`, the results stay, and `--again` only times them.
 """
 
 import os
+import subprocess
 import sys
 import tempfile
 from argparse import ArgumentParser
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import product
 from pathlib import Path
 
@@ -48,6 +50,7 @@ def vit() -> nn.Module:
 MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[int], Inputs], float]] = {
     "resnet20": (cifar_resnet.resnet20, images(32), 1.5),
     "resnet10t": (lambda: timm.create_model("resnet10t"), images(160), 2),
+    "resnet50": (lambda: timm.create_model("resnet50"), images(224), 1.5),
     "mobilenetv2_100": (lambda: timm.create_model("mobilenetv2_100"), images(224), 1.5),
     "efficientnet_lite0": (lambda: timm.create_model("efficientnet_lite0"), images(160), 1.3),
     "vit": (vit, images(224), 1.7),
@@ -55,6 +58,24 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[int], Inputs], float]
 }
 """Each model, its inputs, and the speed-up to ask for."""
 RUNTIMES = ("eager", "onnxruntime")
+_PRODUCTS = """
+import os
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+import numpy
+matrix, parent = numpy.ones((512, 512)), os.getppid()
+while os.getppid() == parent:
+    matrix @ matrix
+"""
+
+
+@contextmanager
+def other_work(processes: int) -> Iterator[None]:
+    """Keep so many cores busy."""
+    with ExitStack() as stack:
+        for _ in range(processes):
+            process = stack.enter_context(subprocess.Popen([sys.executable, "-c", _PRODUCTS]))
+            stack.callback(process.kill)
+        yield
 
 
 def make(name: str, runtime: str, device: str, folder: Path) -> Row:
@@ -93,6 +114,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--files", type=Path, help="a folder in which to keep the models")
     parser.add_argument("--again", action="store_true", help="only time what an earlier run kept")
+    parser.add_argument("--busy", action="store_true", help="keep every core busy while compressing")
     add_names(parser, "--models", MODELS)
     add_names(parser, "--runtimes", RUNTIMES)
     options = parser.parse_args()
@@ -106,13 +128,22 @@ def main() -> None:
                 {"model": name, "runtime": runtime},
             )
             folder.mkdir(parents=True, exist_ok=True)
-            row = results.find(**keys)[0] if options.again else make(name, runtime, options.device, folder)
+            if options.again:
+                row = results.find(**keys)[0]
+            else:
+                with other_work((os.cpu_count() or 1) if options.busy else 0):
+                    row = make(name, runtime, options.device, folder)
             afresh = time_afresh(runtime, options.device, folder)
-            results.add(**row | keys | {"afresh": afresh, "met": afresh / row["request"]})
+            results.add(
+                **row
+                | keys
+                | {"afresh": afresh, "off": row["reported"] / afresh - 1, "met": afresh / row["request"]}
+            )
     formats = {
         "request": "{:g}",
         "reported": "{:.2f}",
         "afresh": "{:.2f}",
+        "off": "{:+.1%}",
         "met": "{:.0%}",
         "seconds": "{:.0f}",
     }
@@ -121,7 +152,16 @@ def main() -> None:
         for name, runtime in product(MODELS, RUNTIMES)
         for row in results.find(model=name, runtime=runtime)
     ]
-    header = ["Model", "Runtime", "Asked for", "Reported", "Timed afresh", "Of the request", "Seconds"]
+    header = [
+        "Model",
+        "Runtime",
+        "Asked for",
+        "Reported",
+        "Timed afresh",
+        "Report off by",
+        "Of the request",
+        "Seconds",
+    ]
     print(markdown_table(header, lines))
 
 

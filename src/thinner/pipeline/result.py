@@ -16,6 +16,7 @@ from thinner.calibration.agreement import Agreement, agreements
 from thinner.calibration.sample import Sample
 from thinner.cost.latency import Times, ratio_of
 from thinner.errors import DataError, MissingExtraError, ThinnerError
+from thinner.handover.companions import Companions
 from thinner.handover.config import has_config
 from thinner.metrics import Judge, is_meaningful
 from thinner.outputs import Outputs
@@ -52,7 +53,8 @@ class Result:
                 "from_pretrained rebuilds a model from its config, so this takes a model of transformers "
                 "that was compressed with portable=True. Otherwise use save or export."
             )
-        store.save(self, folder, overwrite=overwrite, beside=[self.model, *processors])
+        companions = Companions(getattr(self.model, "name_or_path", ""))
+        store.save(self, folder, overwrite=overwrite, beside=[self.model, *processors, companions])
 
     def files(self) -> dict[str, bytes]:
         """What is saved beside the model, by name."""
