@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from thinner.errors import ThinnerError
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -61,6 +63,18 @@ def agree(value: T) -> T:
     if world()[1] > 1:
         dist.broadcast_object_list(box)
     return box[0]
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """Have the main process do the work, and give every process its value or its ThinnerError."""
+    found: Any = None
+    try:
+        found = work() if is_main() else None
+    except ThinnerError as error:
+        found = error
+    if isinstance(found := agree(found), ThinnerError):
+        raise found
+    return found
 
 
 @contextmanager

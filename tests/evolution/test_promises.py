@@ -186,3 +186,30 @@ def test_a_search_that_runs_off_keeps_its_trials(caplog):
 def test_tensors_open_bounds_and_arrays_of_one_value_are_taken():
     best = maximize(lambda x: -((x + 1) ** 2), torch.ones(1, requires_grad=True), bounds=(0, None))
     assert_allclose(best.x, 0, atol=1e-6)
+
+
+def test_a_checkpoint_knows_its_function(tmp_path):
+    def bowl_at(centre):
+        return lambda x: -np.sum((x - centre["at"]) ** 2)
+
+    def search(f, evaluations=60):
+        return maximize(f, np.zeros(3), evaluations=evaluations, checkpoint=tmp_path / "trials")
+
+    search(bowl_at({"at": 1}), 30)
+    saved = (tmp_path / "trials").read_bytes()
+    for other in (bowl_at({"at": -1}), lambda x: -np.sum(abs(x - 1))):  # both agree with it at the start
+        with pytest.raises(FileExistsError, match="differs in f"):
+            search(other)
+    assert (tmp_path / "trials").read_bytes() == saved
+    rewritten = search(lambda x: -np.sum(np.square(1 - x)))
+    assert_array_equal(rewritten.history, maximize(bowl_at({"at": 1}), np.zeros(3), evaluations=60).history)
+
+
+def test_a_noisy_function_resumes(tmp_path):
+    noise = np.random.default_rng()
+
+    def noisy(x):
+        return bowl(x) + noise.normal()
+
+    first, second = (maximize(noisy, [0, 0], evaluations=n, checkpoint=tmp_path / "trials") for n in (20, 40))
+    assert_array_equal(second.history[:20], first.history)

@@ -13,6 +13,7 @@ import torch
 import thinner
 from tests.search.runs import loader, mlp, outcome, search
 from tests.training.test_ranks import free_port
+from tests.training.test_resuming import Noisy
 from thinner.pipeline.nursery import Nursery
 from thinner.search import Lemonade, NeuroCell
 from thinner.state import digest
@@ -99,12 +100,30 @@ def test_a_search_that_is_killed_as_it_writes_loses_only_that_trial(tmp_path, tr
 def test_a_resume_with_other_settings_is_refused_and_loses_nothing(tmp_path):
     first = outcome(search(tmp_path, trials=1))
     others = {"steps": 3, "seed": 1, "eval_data": loader(2), "method": Lemonade(), "ignore": "0"}
+    others |= {"data": loader(2), "loss": torch.nn.functional.cross_entropy, "samples": 8}
     for name, value in (others | {"model": mlp().apply(lambda m: m.requires_grad_(False))}).items():
         if name == "model":
             value[0].bias.add_(1)
         with pytest.raises(thinner.ThinnerError, match=f"other settings: its {name} was"):
             search(tmp_path, **{name: value})
     assert outcome(search(tmp_path, trials=1)) == first
+
+
+def test_a_search_knows_labels_code_and_data_that_is_never_read_alike(tmp_path):
+    def within(k):
+        return lambda model, data: float(model(data[0][0]).topk(k).values.mean())
+
+    def run(model=None, **changes):
+        options = {"data": Noisy(list(loader())), "metric": within(1), "higher_is_better": True, "trials": 1}
+        return outcome(search(tmp_path, model=model or mlp(), **options | changes))
+
+    first, other = run(), mlp()
+    other[1] = torch.nn.Tanh()
+    changes = {"data": Noisy(list(loader(2))), "metric": within(2), "model": other}
+    for name, value in (changes | {"eval_data": [(-x, y) for x, y in loader(1)]}).items():
+        with pytest.raises(thinner.ThinnerError, match=f"its {name} was"):
+            run(**{name: value})
+    assert run() == first
 
 
 def test_failed_trials_are_noted_and_the_search_goes_on(tmp_path):

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from thinner.batches import Batch, as_example
+from thinner.digests import digest_of
 from thinner.distillation.lesson import Lesson, Pair
 from thinner.distillation.method import Method
 from thinner.distillation.pairing import TapSpec, choose_taps, named_taps
@@ -86,8 +86,8 @@ class Distiller(Hook):
         self._attached.close()
 
     def __repr__(self) -> str:
-        size = sum(float(p.detach().abs().sum(dtype=torch.float32)) for p in self.teacher.parameters())
-        return f"Distiller({self.method!r}, taps={self.taps}, teacher of L1 norm {size:.4g})"
+        content = digest_of([self.method, self.outputs.kinds, self.teacher])
+        return f"Distiller({self.method!r}, taps={self.taps}, digest={content})"
 
     def teacher_outputs(self, batch: Batch) -> dict[str, Tensor]:
         """The teacher's outputs that count, on the batch's device."""

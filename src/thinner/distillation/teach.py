@@ -30,10 +30,12 @@ def teach(
     train_mode: bool,
     hooks: Sequence[Hook] = (),
     may_undo: bool = True,
+    derived: bool = True,
 ) -> TrainingSummary:
     """Train `student` in place, and leave it with the weights that scored best on held-out data.
 
-    Without `may_undo`, those that it started with do not compete.
+    Without `may_undo`, those that it started with do not compete. A `derived` student was made from
+    its teacher.
     """
     if options.channels_last is None:
         faster = all(takes_channels_last(model, sample.example) for model in (student, distiller.teacher))
@@ -48,4 +50,5 @@ def teach(
         may_undo=may_undo,
         held_out=sample.unseen,
         train_mode=train_mode,
+        origin=distiller.teacher if derived else None,
     )

@@ -27,7 +27,7 @@ class DivergedError(ThinnerError):
 class Settings(Options):
     """The options of every strategy."""
 
-    population: int | None = Field(default=None, ge=4)
+    population: int | None = Field(default=None, ge=4, le=1_000_000)
     """The points in a generation. By default it grows with the logarithm of the dimension."""
 
 

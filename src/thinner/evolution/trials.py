@@ -2,26 +2,30 @@
 
 import json
 from collections.abc import Callable
-from math import inf, isfinite, nan
+from functools import partial
+from math import inf, isclose, isfinite, nan
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from thinner import ranks
-from thinner.errors import ThinnerError, brief
+from thinner.digests import digest_of
+from thinner.errors import OutputExistsError, ThinnerError, brief
 from thinner.evolution.base import Array, Evolution
 from thinner.files import check_writable, write_file
 
 _PATIENCE = 100
 """The search stops if so many first trials all fail."""
+_REPEATED = 6
+"""A function whose digest has changed is tried again on the best saved trial, and on so many others."""
 
 
 class Trials:
     """The fitness of each point so far, NaN where it failed.
 
     A search follows from its settings and these values, so they are all that a checkpoint holds: a line of
-    JSON with the settings, and then one for each trial.
+    JSON with the settings and the function's digest, and then one for each trial.
     """
 
     def __init__(
@@ -33,13 +37,17 @@ class Trials:
         self.cause: str | None = None
         """Why the first failure failed."""
         self._error: Exception | None = None
-        self._saved = _open(file, search) if file else []
+        self._saved, changed = ranks.on_main(partial(_read, file, search, f)) if file else ([], False)
+        self._repeated = _spread_over(self._saved) if changed else set()
 
     def run(self, points: Array) -> Array:
         """The fitness of the next points."""
         start = len(self.values)
         for value in self._saved[start : start + len(points)]:
-            self._note(points[len(self.values) - start], value)
+            point = points[len(self.values) - start]
+            if len(self.values) in self._repeated:
+                ranks.on_main(partial(self._check_repeats, point, value))
+            self._note(point, value)
         processes = ranks.world()[1]
         turn = processes if self.file and not self.vectorized else len(points)
         for first in range(len(self.values) - start, len(points), turn):
@@ -47,8 +55,7 @@ class Trials:
             pieces = np.array_split(some, min(processes, len(some)) if self.vectorized else len(some))
             outcomes = [outcome for part in ranks.spread(self._attempt, pieces) for outcome in part]
             if self.file and ranks.is_main():
-                with self.file.open("a", encoding="utf-8") as stream:
-                    stream.writelines(f"{json.dumps(outcome)}\n" for outcome in outcomes)
+                _append(self.file, outcomes)
             for point, outcome in zip(some, outcomes, strict=True):
                 self._note(point, outcome)
         if len(self.values) >= _PATIENCE:
@@ -63,6 +70,16 @@ class Trials:
                 f"All {len(self.values)} trials failed, the first with {self.cause}. "
                 f"The function must return a finite number for {given}."
             ) from self._error
+
+    def _check_repeats(self, point: Array, saved: float | str) -> None:
+        """Refuse a function that no longer gives a value that the checkpoint holds."""
+        (again,) = self._attempt(point[None])
+        failed = [isinstance(outcome, str) for outcome in (saved, again)]
+        if not (all(failed) if any(failed) else isclose(float(saved), float(again), rel_tol=1e-9)):
+            raise OutputExistsError(
+                f"{self.file} is of a search that differs in f: a point that gave {saved} now gives {again}. "
+                "Use the same function, or name another file."
+            )
 
     def _attempt(self, points: Array) -> list[float | str]:
         """Each point's fitness, or the cause of its failure."""
@@ -85,35 +102,33 @@ class Trials:
         self.values.append(outcome)
 
 
+def _spread_over(saved: list[float | str]) -> set[int]:
+    """The numbers of the best trial and of some others, from the first to the last."""
+    best = np.argmax([-inf if isinstance(outcome, str) else outcome for outcome in saved])
+    return {int(best), *np.linspace(0, len(saved) - 1, _REPEATED, dtype=int).tolist()}
+
+
 def _number(value: Any) -> float:
     return float(value.item() if isinstance(value, np.ndarray) else value)
 
 
-def _open(file: Path, search: Evolution) -> list[float | str]:
-    """The trials that a checkpoint holds. The main process starts it, or cuts off a half-written line."""
-    found: Any = []
-    if ranks.is_main():
-        try:
-            found = _read(file, search)
-        except ThinnerError as error:
-            found = error
-    if isinstance(found := ranks.agree(found), ThinnerError):
-        raise found
-    return found
+def _read(file: Path, search: Evolution, f: Callable[[Array], Any]) -> tuple[list[float | str], bool]:
+    """The trials that a checkpoint holds, and whether the function's digest has changed since.
 
-
-def _read(file: Path, search: Evolution) -> list[float | str]:
+    This starts the file, or cuts off a half-written line.
+    """
     check_writable(file)
+    header = {"search": search.settings, "f": digest_of(f)}
     if not file.exists():
-        write_file(file, f"{json.dumps({'search': search.settings})}\n".encode())
+        write_file(file, f"{json.dumps(header)}\n".encode())
     try:
         whole = file.read_bytes().rpartition(b"\n")[0]
-        header, *outcomes = map(json.loads, whole.splitlines())
-        settings = dict(header["search"])
+        saved, *outcomes = map(json.loads, whole.splitlines())
         outcomes = [outcome if isinstance(outcome, str) else float(outcome) for outcome in outcomes]
-        search.check_settings(settings, str(file))
+        search.check_settings(dict(saved["search"]), str(file))
         if all(isinstance(outcome, str) for outcome in outcomes):  # the function may have been mended since
-            whole, outcomes = whole.partition(b"\n")[0], []
+            write_file(file, f"{json.dumps(header)}\n".encode(), overwrite=True)
+            return [], False
         with file.open("r+b") as stream:
             stream.truncate(len(whole) + 1)
     except ThinnerError:
@@ -122,4 +137,14 @@ def _read(file: Path, search: Evolution) -> list[float | str]:
         raise ThinnerError(
             f"{file} is not the checkpoint of a search ({brief(error)}). Choose another file."
         ) from error
-    return outcomes
+    return outcomes, saved.get("f") != header["f"]
+
+
+def _append(file: Path, outcomes: list[float | str]) -> None:
+    try:
+        with file.open("a", encoding="utf-8") as stream:
+            stream.writelines(f"{json.dumps(outcome)}\n" for outcome in outcomes)
+    except OSError as error:
+        raise ThinnerError(
+            f"Cannot write {file} ({brief(error)}). Free some space, and repeat the call to resume."
+        ) from error

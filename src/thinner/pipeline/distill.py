@@ -77,7 +77,15 @@ def distill(
         data = sample.alike(teacher, data)
         untrained = is_fresh(student) and not _follows(distiller, student, largest_batch(sample))
         summary = teach(
-            distiller, student, data, sample, settings, loss=loss, train_mode=True, may_undo=not untrained
+            distiller,
+            student,
+            data,
+            sample,
+            settings,
+            loss=loss,
+            train_mode=True,
+            may_undo=not untrained,
+            derived=False,
         )
         venue = Venue(read_runtime("eager")[0], teacher, sample.example)
         return compare(venue, student, sample, distiller.outputs, training=summary)

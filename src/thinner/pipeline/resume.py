@@ -4,31 +4,46 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
+from thinner.digests import digest_model, digest_of
+from thinner.errors import OutputExistsError
 from thinner.files import write_file
 from thinner.graph.layers import Layer
+from thinner.pipeline.venue import Venue
 from thinner.ranks import agree, is_main
 from thinner.shrinking import Design, Menu, Rank
+from thinner.training.checkpoint import refuse_differences
 
 
-class _Sizes(BaseModel):
+class _File(BaseModel):
+    """What the sizes were found for."""
+
     request: float
+    model: str
+    venue: str
+
+
+class _Sizes(_File):
     widths: dict[str, int]
     ranks: dict[str, tuple[str, int]]
     dropped: list[str]
 
 
-class _Densities(BaseModel):
-    request: float
+class _Densities(_File):
     layers: dict[str, float]
+
+
+F = TypeVar("F", bound=_File)
 
 
 @dataclass(frozen=True)
 class _Beside:
     checkpoint: Path
     request: float
+    venue: Venue | None = None
 
     @property
     def path(self) -> Path:
@@ -40,13 +55,37 @@ class _Beside:
         if is_main():
             self.path.unlink(missing_ok=True)
 
-    def _read(self) -> str:
-        return agree(
-            self.path.read_text() if is_main() and self.checkpoint.exists() and self.path.exists() else ""
-        )
+    @property
+    def _header(self) -> dict[str, Any]:
+        if self.venue is None:
+            return {"request": self.request, "model": "", "venue": ""}
+        runtime = self.venue.runtime
+        where = runtime.name, runtime.int8, runtime.workload, self.venue.foreign, self.venue.example.shapes
+        return {"request": self.request, "model": digest_model(self.venue.model), "venue": digest_of(where)}
 
-    def _write(self, sizes: BaseModel) -> None:
-        if is_main():
+    def _read(self, kind: type[F]) -> F | None:
+        """What an interrupted run left. Another run's file is refused while its checkpoint is there."""
+        content, interrupted = agree(
+            (self.path.read_bytes() if self.path.is_file() else None, self.checkpoint.exists())
+        )
+        if content is None:
+            return None
+        try:
+            saved = kind.model_validate_json(content)
+        except ValidationError as error:
+            raise OutputExistsError(
+                f"{self.path} exists and is not from such a run of this version. Name another checkpoint."
+            ) from error
+        if not interrupted:
+            return None
+        names = {"request": "budget", "model": "model", "venue": "runtime or example"}
+        refuse_differences(
+            self.checkpoint, [names[k] for k, v in self._header.items() if getattr(saved, k) != v]
+        )
+        return saved
+
+    def _write(self, sizes: _File) -> None:
+        if not self._read(type(sizes)) and is_main():
             write_file(self.path, sizes.model_dump_json().encode(), overwrite=True)
 
 
@@ -54,13 +93,13 @@ class SavedDesign(_Beside):
     """The design that a training checkpoint belongs to."""
 
     def load(self, menu: Menu) -> Design | None:
-        """None unless an interrupted run of the same request left one."""
+        """None unless an interrupted run left one that fits the model."""
         groups = {group.name: group for group in menu.groups}
         layers = {layer.name: layer for layer in menu.factorable}
         blocks = {block.name: block for block in menu.blocks}
         forms = {form.label: form for form in menu.forms}
-        with suppress(ValueError, KeyError):
-            if (sizes := _Sizes.model_validate_json(self._read())).request == self.request:
+        with suppress(KeyError):
+            if sizes := self._read(_Sizes):
                 return Design(
                     {groups[name]: width for name, width in sizes.widths.items()},
                     {layers[name]: Rank(forms[form], rank) for name, (form, rank) in sizes.ranks.items()},
@@ -71,7 +110,7 @@ class SavedDesign(_Beside):
     def save(self, design: Design) -> None:
         """Write it, before the training starts."""
         sizes = _Sizes(
-            request=self.request,
+            **self._header,
             widths={group.name: width for group, width in design.widths.items()},
             ranks={layer.name: (form.label, rank) for layer, (form, rank) in design.ranks.items()},
             dropped=[block.name for block in design.dropped],
@@ -83,13 +122,13 @@ class SavedDensities(_Beside):
     """The layers' densities that a training checkpoint belongs to."""
 
     def load(self, layers: Iterable[Layer]) -> dict[Layer, float] | None:
-        """None unless an interrupted run of the same request left them."""
+        """None unless an interrupted run left some that fit the model."""
         named = {layer.weight: layer for layer in layers}
-        with suppress(ValueError, KeyError):
-            if (saved := _Densities.model_validate_json(self._read())).request == self.request:
+        with suppress(KeyError):
+            if saved := self._read(_Densities):
                 return {named[name]: density for name, density in saved.layers.items()}
         return None
 
     def save(self, densities: dict[Layer, float]) -> None:
         """Write them, before the training starts."""
-        self._write(_Densities(request=self.request, layers={k.weight: v for k, v in densities.items()}))
+        self._write(_Densities(**self._header, layers={k.weight: v for k, v in densities.items()}))

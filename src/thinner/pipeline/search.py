@@ -8,16 +8,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import nn
 
 from thinner import ranks, store
-from thinner.batches import Batch, read_batches
+from thinner.batches import read_batches
 from thinner.calibration.agreement import agreements
+from thinner.digests import digest_code, digest_model, digest_of
 from thinner.distillation.teach import largest_batch
 from thinner.errors import BudgetError, DataError, ThinnerError, check_count
 from thinner.files import write_file
@@ -33,9 +34,13 @@ from thinner.registry import lookup, methods
 from thinner.report.front import FrontReport
 from thinner.runtimes import RuntimeSpec, read_runtime
 from thinner.search import Journal, Searcher, Trial, pareto_front
-from thinner.state import device_of, digest, seeded
+from thinner.state import device_of, seeded
 from thinner.training import check_repeatable
 from thinner.training.labels import Loss, label_loss
+from thinner.training.stream import digest_batch, digest_holdings, draws_anew
+
+_DIGESTED = 2**15
+"""Of training data that is not a list, so many samples are read to know it by."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -148,17 +153,23 @@ def search_front(
         _check_needs(searcher, loss)
         venue = Venue(engine, original, example)
         venue.check()
+        score = judge.score(original)
         settings = {
             "method": repr(searcher),
             "steps": int(steps),
             "seed": int(seed),
-            "model": digest(original)[:16],
-            "data": f"{len(data) if isinstance(data, Sized) else 'any number of'} batches, {samples} samples",
-            "eval_data": _checksum(original, judge.data),
-            "metric": f"{(score := judge.score(original)).name}, higher is better: {score.higher_is_better}",
-            "loss": None if loss is None else getattr(loss, "__name__", type(loss).__name__),
+            "model": digest_model(original),
+            "data": _digest_data(original, data),
+            "samples": int(samples),
+            "eval_data": _digest_data(original, judge.data, whole=True),
+            "metric": f"{score.name} {digest_of(metric)}, higher is better: {score.higher_is_better}",
+            "loss": None
+            if loss is None
+            else f"{getattr(loss, '__name__', type(loss).__name__)} {digest_of(loss)}",
             "runtime": f"{engine.name} on {engine.device(original)}, threads: {engine.threads}",
+            "timer": digest_code(runtime) if callable(runtime) else None,
             "example": example.shapes,
+            "extra_examples": [batch.shapes for batch in opening.extra],
             "ignore": ignore,
             "outputs": counted.kinds,
         }
@@ -206,13 +217,15 @@ def _completed(judge: Judge, opening: Opening) -> tuple[Judge, bool]:
     return opening.inform(judge), False
 
 
-def _checksum(model: nn.Module, data: Any) -> str:
+def _digest_data(model: nn.Module, data: Any, *, whole: bool = False) -> str:
     """Text that changes with the samples, but not with their order. A user's metric may take any object."""
-
-    def total(batch: Batch) -> float:
-        leaves = tree_leaves((batch.args, batch.kwargs, batch.labels))
-        return sum(float(t.double().nan_to_num(0, 0, 0).abs().sum()) for t in leaves if isinstance(t, Tensor))
-
+    most = math.inf if isinstance(data, Sequence) or (whole and isinstance(data, Sized)) else _DIGESTED
     with suppress(DataError), seeded(0), reseeded(data, 0):
-        return f"checksum {math.fsum(map(total, read_batches(model, data))):.9g}"
-    return type(data).__name__
+        if not draws_anew(model, data, partial(reseeded, data, 0)):
+            rows: list[str] = []
+            for batch in read_batches(model, data):
+                rows += (digest_batch(batch.rows([row])) for row in range(batch.size))
+                if len(rows) >= most:
+                    return digest_of([sorted(rows), length_hint(data)])
+            return digest_of(sorted(rows))
+    return digest_holdings(data)

@@ -111,7 +111,7 @@ class SparseJob:
 
     def _made(self, pace: Pace, request: float, index: int) -> _Made:
         checkpoint = Path(str(self.checkpoint) + f".{index}" * bool(index)) if self.checkpoint else None
-        saved = SavedDensities(checkpoint, request) if checkpoint and self.steps else None
+        saved = SavedDensities(checkpoint, request, self.venue) if checkpoint and self.steps else None
         if saved and (design := saved.load(self._thinning.solver.layers)):
             made = self._compiled(design, self._solved(design))
         else:

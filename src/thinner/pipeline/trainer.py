@@ -118,6 +118,7 @@ class Trainer:
                 loss=evidence.loss or label_loss if labelled else None,
                 held_out=sample.unseen,
                 train_mode=labelled or follows,
+                origin=evidence.model,
             )
 
     def _at(self, rate: float) -> TrainingOptions:

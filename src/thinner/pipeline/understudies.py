@@ -1,5 +1,6 @@
 """The compressed copies of a model that answer before it in a cascade."""
 
+import glob
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -49,8 +50,10 @@ class Understudies:
             return self._best(shares)
         request = f"{digest(self.model)} {self.place.budget} {shares}"
         self._kept.append(folder := Path(f"{self.checkpoint}.{sha256(request.encode()).hexdigest()[:12]}"))
-        if not agree(is_saved(folder)):
-            save(self._best(shares), folder)
+        # Without a checkpoint, nothing shows that a copy was made from this data.
+        stages = self.checkpoint.parent.glob(f"{glob.escape(self.checkpoint.name)}.[0-9]*")
+        if not agree(is_saved(folder) and any(file.is_file() for file in stages)):
+            save(self._best(shares), folder, overwrite=True)
         return load(folder, self.model)
 
     def remove(self) -> None:

@@ -40,17 +40,19 @@ class Journal:
     def begin(self, settings: dict[str, Any]) -> dict[int, Trial]:
         """Start or resume, and return the trials so far. If all of them failed, they will be tried again."""
         self._record = _read(TypeAdapter(_Record), self.file, _Record(settings=settings))
-        if changed := [name for name, value in settings.items() if self._record.settings.get(name) != value]:
+        changed = [name for name, value in settings.items() if self._record.settings.get(name) != value]
+        if changed and self._only_failed():  # what made them fail has been mended
+            self._forget(settings)
+        elif changed:
             was, now = (given.get(changed[0]) for given in (self._record.settings, settings))
             raise ThinnerError(
                 f"{self.folder} holds a search with other settings: its {changed[0]} was {was!r} and is now "
                 f"{now!r}. Repeat the earlier settings to resume it, or choose another folder."
             )
         self.extend([])
-        entries = ranks.agree([n for n in range(len(self.proposals) + 1) if self._entry(n).is_file()])
+        trials = self._trials()
         if not all(ranks.spread(Path.is_file, [self.file] * ranks.world()[1])):
             raise ThinnerError(f"Not every process sees {self.folder}. Choose a folder that they all share.")
-        trials = {n: _read(TypeAdapter(Trial), self._entry(n), Trial(number=n)) for n in entries}
         sound = {n: trial for n, trial in trials.items() if not trial.error}
         if sound.keys() - {0}:
             return trials
@@ -85,6 +87,20 @@ class Journal:
     def load(self, number: int, start: nn.Module) -> nn.Module:
         """A trial's model, from the one that the search started with."""
         return store.load(self.path(number), start)
+
+    def _trials(self) -> dict[int, Trial]:
+        numbers = ranks.agree([n for n in range(len(self.proposals) + 1) if self._entry(n).is_file()])
+        return {n: _read(TypeAdapter(Trial), self._entry(n), Trial(number=n)) for n in numbers}
+
+    def _only_failed(self) -> bool:
+        errors = [trial.error for number, trial in self._trials().items() if number]
+        return bool(errors) and all(errors)
+
+    def _forget(self, settings: dict[str, Any]) -> None:
+        for number in self._trials():
+            if ranks.is_main():
+                self._entry(number).unlink()
+        self._record = _Record(settings=settings)
 
     def _entry(self, number: int) -> Path:
         return self.path(number).with_suffix(".json")

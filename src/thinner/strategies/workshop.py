@@ -143,6 +143,7 @@ class Workshop:
                 loss=self._stated_loss if teacher else self.loss,
                 held_out=sample.unseen,
                 train_mode=fresh,
+                origin=self.graph.model,
             )
 
     def error(self, model: nn.Module) -> float:

@@ -1,20 +1,21 @@
 """The file from which an interrupted run resumes."""
 
-import os
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import torch
 
 from thinner import ranks
 from thinner.errors import OutputExistsError, ThinnerError, brief
+from thinner.files import publish
 
-FORMAT = "thinner training checkpoint 1"
+FORMAT = "thinner training checkpoint 2"
 
 
 @dataclass(frozen=True)
@@ -22,37 +23,24 @@ class Checkpoint:
     """One file, which only the main process reads and writes."""
 
     path: Path
-    identity: dict[str, Any]
-    """What must be the same in the run that resumes."""
 
     def load(self) -> dict[str, Any] | None:
         """The saved state in every process, or None for a fresh start."""
-        try:
-            found: Any = self._read() if ranks.is_main() else None
-        except ThinnerError as error:
-            found = error
-        found = ranks.agree(found)
-        if isinstance(found, ThinnerError):
-            raise found
-        return found
+        return ranks.on_main(self._read)
+
+    def check(self, differences: list[str]) -> None:
+        """Refuse the file if the main process has found it to be another run's."""
+        refuse_differences(self.path, ranks.agree(differences))
 
     def save(self, state: dict[str, Any]) -> None:
-        """Replace the file in one move."""
+        """Replace the file in one move. If that fails, the earlier one stays."""
         if ranks.is_main():
-            try:
-                torch.save({"format": FORMAT, "identity": self.identity, "state": state}, self._draft)
-                self._draft.replace(self.path)
-            finally:
-                self._draft.unlink(missing_ok=True)
+            save_state(self.path, {"format": FORMAT, "state": state})
 
     def remove(self) -> None:
         """Delete the file, once the run is over."""
         if ranks.is_main():
             self.path.unlink(missing_ok=True)
-
-    @property
-    def _draft(self) -> Path:
-        return self.path.with_name(f".{self.path.name}.{os.getpid()}")
 
     def _read(self) -> dict[str, Any] | None:
         if not self.path.exists():
@@ -63,24 +51,41 @@ class Checkpoint:
         except Exception:
             saved = None
         if not isinstance(saved, dict) or saved.get("format") != FORMAT:
-            raise OutputExistsError(f"{self.path} exists and is not a training checkpoint. Name a new file.")
-        changed = [key for key, value in self.identity.items() if saved["identity"].get(key) != value]
-        if changed:
             raise OutputExistsError(
-                f"The checkpoint {self.path} is from a run that differs in: {', '.join(changed)}. "
-                "Repeat that run's call to resume it, or delete the file to start afresh."
+                f"{self.path} exists and is not a training checkpoint of this version. Name a new file."
             )
         return saved["state"]
 
     def _check_writable(self) -> None:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._draft.touch()
-            self._draft.unlink()
+            TemporaryFile(dir=self.path.parent).close()
         except OSError as error:
             raise ThinnerError(
                 f"{self.path} cannot be written ({brief(error)}). Name another file."
             ) from error
+
+
+def refuse_differences(path: Path, differences: list[str]) -> None:
+    """Raise the error for a checkpoint of another run, if there are any."""
+    if differences:
+        raise OutputExistsError(
+            f"The checkpoint {path} is from a run that differs in: {', '.join(differences)}. "
+            "Repeat that run's call to resume it. To start afresh, delete the file or name another."
+        )
+
+
+def save_state(path: Path, state: dict[str, Any]) -> None:
+    """Write tensors and plain values with `torch.save`, whole or not at all."""
+
+    def write(draft: Path) -> None:
+        with draft.open("wb") as stream:
+            try:
+                torch.save(state, stream)
+            except RuntimeError as error:  # torch hides the stream's error behind one of its own
+                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+    publish(path, write, overwrite=True)
 
 
 @contextmanager

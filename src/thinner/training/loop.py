@@ -20,12 +20,14 @@ from thinner.training.best import Best
 from thinner.training.checkpoint import Checkpoint, uninterrupted
 from thinner.training.engine import private_accelerator
 from thinner.training.hooks import Hook, Run, Terms, parameters_of, total
+from thinner.training.identity import Identity, Start
 from thinner.training.labels import Loss, Task, label_loss
 from thinner.training.layout import channels_last
 from thinner.training.optimizer import Soap, default_rate
 from thinner.training.options import TrainingOptions, TrainingSummary
 from thinner.training.replicas import average_gradients
 from thinner.training.stream import check_repeatable, derive_seed, endless
+from thinner.training.zeros import keeping_zeros
 
 
 class NonFiniteError(ThinnerError):
@@ -50,24 +52,33 @@ def fit(
     may_undo: bool = True,
     held_out: Sequence[Batch] = (),
     train_mode: bool = True,
+    origin: nn.Module | None = None,
 ) -> TrainingSummary:
     """Train `model` in place, on `loss` where batches have labels and on whatever the hooks add.
 
     With `score` (lower is better), the model ends with the weights that scored best, which with `may_undo`
     include those it started with. Rows equal to a row of `held_out` are not trained on. Without `train_mode`,
-    dropout is off and BatchNorm uses its running statistics.
+    dropout is off and BatchNorm uses its running statistics. A checkpoint knows a model that was derived from
+    another by that `origin`.
     """
     check_repeatable(data, options.steps)
     model = unwrap(model)
     with ExitStack() as stack:
+        start = Start.of(model, origin) if options.checkpoint else None
+        if start:
+            stack.enter_context(start.remembered(model))
         accelerator = stack.enter_context(private_accelerator(model, options.precision, options.accumulate))
         parameters = stack.enter_context(trainable(model))
         stack.enter_context(in_mode(model, training=train_mode))
         stack.enter_context(seeded(options.seed))
         build = options.optimizer or partial(Soap, lr=options.learning_rate or default_rate(model))
+        hooks = keeping_zeros(model, hooks)
         run = stack.enter_context(Run(model, build(parameters), hooks, steps=options.steps))
-        loop = _Loop(run, accelerator, Task(model, loss), Best(model, score, may_undo), options)
-        return loop.complete(endless(model, data, options.seed, held_out))
+        identity = Identity(start, run, data, held_out, loss, options) if start else None
+        loop = _Loop(run, accelerator, Task(model, loss), Best(model, score, may_undo), options, identity)
+        return loop.complete(
+            endless(model, data, options.seed, held_out, identity.note_batch if identity else None)
+        )
 
 
 @contextmanager
@@ -87,20 +98,25 @@ class _Loop:
     """One run, from its start or its checkpoint to its last step."""
 
     def __init__(
-        self, run: Run, accelerator: Accelerator, task: Task, best: Best, options: TrainingOptions
+        self,
+        run: Run,
+        accelerator: Accelerator,
+        task: Task,
+        best: Best,
+        options: TrainingOptions,
+        identity: Identity | None,
     ) -> None:
         self.run, self.accelerator, self.task, self.best, self.options = run, accelerator, task, best, options
         self.model = run.model
         self.optimizer = accelerator.prepare_optimizer(run.optimizer)
-        self.checkpoint = Checkpoint(options.checkpoint, self._identity()) if options.checkpoint else None
+        self.checkpoint = Checkpoint(options.checkpoint) if options.checkpoint else None
+        self.identity = identity
         self.saved_at = time.monotonic()
         self.updating = False
 
     def complete(self, batches: Iterator[tuple[Batch, float]]) -> TrainingSummary:
         started, steps = time.monotonic(), self.options.steps
-        first = self._resume()
-        for _ in islice(batches, first * self.options.accumulate):
-            pass
+        first = self._resume(batches)
         self._validate(first)
         try:
             for step in track(range(first, steps), "Training"):
@@ -130,18 +146,19 @@ class _Loop:
 
     def _step(self, step: int, batches: list[tuple[Batch, float]]) -> None:
         optimizers = [self.run.optimizer, *self.run.own_optimizers]
+        factor = self.options.schedule(step, self.options.steps)
         for optimizer in optimizers:
             optimizer.zero_grad()
             for group in optimizer.param_groups:
                 initial = group.setdefault("initial_lr", group["lr"])
-                group["lr"] = initial * self.options.schedule(step, self.options.steps)
+                group["lr"] = initial * factor
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         try:
             with seeded(derive_seed(self.options.seed, step, ranks.world()[0])):
                 terms = [self._backward(batch, weight) for batch, weight in batches]
             self._check(step, terms, self._gradient_norm())
             with uninterrupted(), seeded(derive_seed(self.options.seed, step)):
-                self._update(step)
+                self._update(step, factor)
         except BaseException:
             if self.run.step == step:  # the forward pass has already moved BatchNorm's statistics
                 for buffer, value in buffers:
@@ -152,7 +169,10 @@ class _Loop:
         batch = batch.to(device_of(self.model))
         batch = channels_last(batch) if self.options.channels_last else batch
         with self.accelerator.autocast():
-            terms = self.run.terms(batch, *self.task(batch))
+            output, on_labels = self.task(batch)
+            terms = self.run.terms(batch, output, on_labels)
+        if self.identity:
+            self.identity.note_loss(output, batch.labels, on_labels)
         loss = total(terms)
         if not loss.requires_grad:
             raise ThinnerError(
@@ -182,10 +202,12 @@ class _Loop:
         if self.accelerator.scaler is None and not norm.isfinite():
             raise NonFiniteError(step + 1, f"the gradient of {' + '.join(terms[0])}", self.model)
 
-    def _update(self, step: int) -> None:
+    def _update(self, step: int, factor: float) -> None:
         self.updating = True
         self.optimizer.step()
         self.run.step = step + 1  # also when the float16 scaler skipped the step
+        if self.identity:
+            self.identity.note_step(factor)
         self.updating = False
 
     def _validate(self, done: int) -> None:
@@ -193,24 +215,23 @@ class _Loop:
         if done * count // steps != (done - 1) * count // steps:
             self.best.consider(done)
 
-    def _identity(self) -> dict[str, Any]:
-        return self.options.model_dump(
-            include={"steps", "seed", "learning_rate", "accumulate", "clip_norm"}
-        ) | {
-            "optimizer": type(self.run.optimizer).__name__,
-            "method": [repr(hook) for hook in self.run.hooks],
-            "model": {name: list(p.shape) for name, p in self.model.named_parameters()},
-        }
-
     def _parts(self) -> dict[str, Any]:
         """Whatever has a state dict, hooks first, since they may add parameters to the rest."""
         parts = {"run": self.run, "model": self.model, "optimizer": self.run.optimizer, "best": self.best}
-        return parts | {"scaler": self.accelerator.scaler} if self.accelerator.scaler else parts
+        optional = {"scaler": self.accelerator.scaler, "identity": self.identity}
+        return parts | {name: part for name, part in optional.items() if part}
 
-    def _resume(self) -> int:
-        state = self.checkpoint.load() if self.checkpoint else None
+    def _resume(self, batches: Iterator[tuple[Batch, float]]) -> int:
+        """Read the batches of the steps that a checkpoint has done, and load it if it is this run's."""
+        if not (self.checkpoint and self.identity and (state := self.checkpoint.load())):
+            return 0
+        self.checkpoint.check(self.identity.differences_at_start(state["identity"]))
+        for step in range(state["run"]["step"]):
+            list(islice(batches, self.options.accumulate))
+            self.identity.note_step(self.options.schedule(step, self.options.steps))
+        self.checkpoint.check(self.identity.differences_so_far(state["identity"]) if ranks.is_main() else [])
         for name, part in self._parts().items():
-            if state and name in state:
+            if name in state:
                 part.load_state_dict(state[name])
         return self.run.step
 

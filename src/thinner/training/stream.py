@@ -3,7 +3,8 @@
 import itertools
 import random
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,9 +13,13 @@ from torch import nn
 from thinner import ranks
 from thinner.batches import Batch, read_batches
 from thinner.calibration.sample import has_row_labels, rows_are_independent
+from thinner.digests import digest_of
 from thinner.errors import DataError
 from thinner.state import device_of, evaluating, seeded
 from thinner.training.replicas import true_everywhere
+
+_COMPARED, _READINGS = 8, 4
+"""Data repeats itself if so many first batches are the same in so many more readings."""
 
 
 def check_repeatable(data: Iterable[Any], steps: int) -> None:
@@ -31,13 +36,48 @@ def derive_seed(*parts: object) -> int:
     return random.Random(repr(parts)).getrandbits(32)
 
 
+def digest_batch(batch: Batch) -> str:
+    """Text that changes with the inputs or the labels."""
+    return digest_of((batch.args, batch.kwargs, batch.labels))
+
+
+def digest_holdings(data: Iterable[Any]) -> str:
+    """Without reading the data, text that changes with the samples, paths and code that it holds."""
+    return digest_of(data, ordered=False)
+
+
+def draws_anew(
+    model: nn.Module, data: Iterable[Any], reset: Callable[[], AbstractContextManager[None]] = nullcontext
+) -> bool:
+    """Whether the data gives other batches at each reading, however the global generators are seeded.
+
+    Each reading takes place inside `reset()`.
+    """
+
+    def first_batches() -> tuple[str, ...]:
+        with seeded(0), reset():
+            return tuple(
+                map(digest_batch, itertools.islice(read_batches(model, data, endless=True), _COMPARED))
+            )
+
+    if isinstance(data, Iterator):
+        return False
+    first = first_batches()
+    return any(first_batches() != first for _ in range(_READINGS))
+
+
 def endless(
-    model: nn.Module, data: Iterable[Any], seed: int, held_out: Sequence[Batch] = ()
+    model: nn.Module,
+    data: Iterable[Any],
+    seed: int,
+    held_out: Sequence[Batch] = (),
+    note: Callable[[Batch], None] | None = None,
 ) -> Iterator[tuple[Batch, float]]:
     """This process's batches, each with the weight of its loss in the average over processes.
 
     Shuffling and augmentation draw from seeds of their own, so the stream can be replayed without the model.
     Processes that read the same batches divide each of them; data that is already sharded is left as it is.
+    `note` is told of each batch before it is divided.
     """
     batches = _passes(model, data, {mark for batch in held_out for mark in _fingerprints(batch)})
     rank, size = ranks.world()
@@ -45,6 +85,8 @@ def endless(
     for index in itertools.count():
         with seeded(derive_seed(seed, "data", index)):
             batch, separable = next(batches)
+        if note:
+            note(batch)
         if index == 0 and size > 1:
             same = true_everywhere(_fingerprints(batch) == ranks.agree(_fingerprints(batch)))
         if same and separable and batch.size >= 2 * size:
@@ -62,7 +104,7 @@ def _passes(model: nn.Module, data: Iterable[Any], held_out: set[int]) -> Iterat
         if sampler is not None and hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
         gave = False
-        for whole in read_batches(model, data):
+        for whole in read_batches(model, data, endless=True):
             largest = max(largest, whole.size)
             separable = _is_separable(model, whole) if separable is None else separable
             batch = _without(whole, held_out, separable)
