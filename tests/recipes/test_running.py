@@ -1,6 +1,9 @@
+import os
 import shutil
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,6 +13,21 @@ from thinner import registry
 from thinner.recipes import running
 
 PRUNE, DISTILL = "prune; ratio = 0.25", "distill; steps = 2; learning_rate = 0.01"
+LAYERS = """
+import torch
+
+class Scaled(torch.nn.Module):
+    def forward(self, x):
+        from my_parts import slope
+        return slope.SLOPE * x
+"""
+FACTORY = """
+import my_layers
+from tests.sources import tiny
+
+def cnn():
+    return tiny.cnn().append(my_layers.Scaled())
+"""
 
 
 def weights(folder):
@@ -114,3 +132,51 @@ def test_an_int8_result_is_scored_and_exported_as_its_file(recipe, project):
     write(file, file.read_bytes()[:-9])
     with pytest.raises(thinner.ThinnerError, match=r"int8\.onnx is damaged"):
         thinner.run(recipe(*steps, "eval", top="eval_data = 'test.npz'"))
+
+
+@pytest.fixture
+def imported(project, monkeypatch):
+    """A factory whose activation comes from a package that a neighbour imports."""
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    write(project / "my_parts" / "slope.py", "SLOPE = 0.1")
+    write(project / "my_layers.py", LAYERS)
+    write(project / "net.py", FACTORY)
+    yield project
+    for name in ("my_layers", "my_parts", "my_parts.slope"):
+        sys.modules.pop(name, None)
+
+
+def test_a_change_in_an_imported_module_is_seen_and_takes_effect(recipe, imported):
+    file, x = recipe("export; out = 'net.pt2'"), -torch.ones(1, 3, 8, 8)
+    thinner.run(file)
+    before = torch.export.load(imported / "net.pt2").module()(x)
+    assert resumed(thinner.run(file)) == [True]
+    write(imported / "my_parts" / "slope.py", "SLOPE = 0.9")
+    with pytest.raises(FileExistsError, match="step 1-export"):
+        thinner.run(file)
+    assert resumed(thinner.run(file, overwrite=True)) == [False]
+    torch.testing.assert_close(torch.export.load(imported / "net.pt2").module()(x), 9 * before)
+
+
+def test_a_change_in_a_file_that_the_factory_reads_is_seen(recipe, project):
+    source = "import torch, pathlib\nfrom tests.sources.tiny import cnn as plain\ndef cnn():\n"
+    slope = "float(pathlib.Path(__file__).with_name('slope').read_text())"
+    write(project / "net.py", f"{source}    return plain().append(torch.nn.LeakyReLU({slope}))")
+    write(project / "slope", "0.1")
+    thinner.run(file := recipe(PRUNE))
+    write(project / "slope", "0.2")
+    with pytest.raises(FileExistsError, match="step 1-prune"):
+        thinner.run(file)
+
+
+def test_files_count_by_their_content_and_not_by_their_time(recipe, project):
+    thinner.run(file := recipe(PRUNE))
+    data, stamp = project / "train.npz", (project / "train.npz").stat()
+    data.touch()
+    assert resumed(thinner.run(file)) == [True]
+    np.savez(data, **{name: array[::-1] for name, array in np.load(data).items()})
+    os.utime(data, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert data.stat().st_size == stamp.st_size
+    with pytest.raises(FileExistsError, match="step 1-prune"):
+        thinner.run(file)

@@ -1,7 +1,7 @@
 """What a recipe has done so far, so that a second run does only the rest."""
 
+import os
 from collections.abc import Callable, Iterator
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +10,20 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from thinner import ranks, store
+from thinner.digests import digest_file, digest_model, digest_of
 from thinner.errors import OutputExistsError
 from thinner.files import write_file
 from thinner.manifest import MANIFEST, is_saved
+from thinner.recipes.code import imports_of
 from thinner.recipes.document import write_document
 from thinner.recipes.paths import map_paths
 from thinner.recipes.step import Step
 from thinner.report.printable import Printable
+from thinner.sources.opener import Opener
 
 JOURNAL = "progress.json"
+_MOST_BYTES = 2**32
+"""More would take long to read, so the files count by their sizes and times, which every write changes."""
 
 
 class Outcome(Printable):
@@ -54,6 +59,7 @@ class Journal:
 
     def __init__(self, folder: Path) -> None:
         self.file = folder / JOURNAL
+        self._models: dict[Opener, str] = {}
         try:
             self._entries = _ENTRIES.validate_json(
                 ranks.agree(self.file.read_bytes() if self.file.is_file() else b"{}")
@@ -66,7 +72,7 @@ class Journal:
     def finished(self, step: Step) -> Outcome | None:
         """The step's outcome, if its options, its inputs and what it wrote are as they were."""
         entry = self._entries.get(step.name)
-        if not (entry and entry.outcome and entry.fingerprint == self._fingerprint(step)):
+        if not (entry and entry.outcome and entry.fingerprint == _fingerprint(self._inputs(step), step)):
             return None
         return entry.outcome.model_copy(update={"paths": step.targets, "resumed": True})
 
@@ -76,6 +82,7 @@ class Journal:
 
     def record(self, step: Step, work: Callable[[], Outcome]) -> Outcome:
         """Do a step's work, and note it before and after."""
+        inputs = self._inputs(step)
         self._note(step, self._begun(step))
         try:
             outcome = work()
@@ -83,7 +90,7 @@ class Journal:
             if not any(target.exists() for target in step.targets):
                 self._note(step, _Entry())
             raise
-        self._note(step, _Entry(fingerprint=self._fingerprint(step), outcome=outcome))
+        self._note(step, _Entry(fingerprint=_fingerprint(inputs, step), outcome=outcome))
         return outcome
 
     def _note(self, step: Step, entry: _Entry) -> None:
@@ -92,19 +99,33 @@ class Journal:
             write_file(self.file, _ENTRIES.dump_json(self._entries, indent=2), overwrite=True)
 
     def _begun(self, step: Step) -> _Entry:
-        return _Entry(
-            fingerprint=sha256(write_document(step.document, self.file.parent).encode()).hexdigest()
-        )
+        return _Entry(fingerprint=digest_of(write_document(step.document, self.file.parent)))
 
-    def _fingerprint(self, step: Step) -> str:
-        """Files count by their size and time, since reading a data set may take longer than the step."""
-        stamps = [_stamp(file) for path in _paths(step) for file in _files_in(path)]
-        return sha256(repr([self._begun(step).fingerprint, stamps]).encode()).hexdigest()
+    def _inputs(self, step: Step) -> str:
+        """The digest of a step's keys and of all that it reads."""
+        openers = [opener for opener in (step.opener, step.teacher) if opener]
+        named = _named_paths(step)
+        models = [self._model(opener) for opener in openers]
+        code = [sorted(map(digest_file, imports_of(path))) for path in named if path.suffix == ".py"]
+        data = [_digest_files(f.root, [*f.paths, *f.beside]) for f in (step.data, step.eval_data) if f]
+        return digest_of([self._begun(step).fingerprint, models, code, data, list(map(_digest_path, named))])
+
+    def _model(self, opener: Opener) -> str:
+        """A model counts as it is built, since a factory may read any file and a hub may change."""
+        if is_saved(opener.model):
+            return ""
+        if opener not in self._models:
+            self._models[opener] = digest_model(opener.open().model)
+        return self._models[opener]
 
 
-def _paths(step: Step) -> list[Path]:
-    """All that a step reads and writes."""
-    paths = [path for files in (step.data, step.eval_data) if files for path in (*files.paths, *files.beside)]
+def _fingerprint(inputs: str, step: Step) -> str:
+    return digest_of([inputs, list(map(_digest_path, step.targets))])
+
+
+def _named_paths(step: Step) -> list[Path]:
+    """What a step reads besides its data."""
+    paths = []
 
     def note(key: str, path: Path) -> Path:
         if key not in ("data", "eval_data", "out", "checkpoint"):
@@ -113,15 +134,19 @@ def _paths(step: Step) -> list[Path]:
 
     for document in (step.document, {"model": step.opener.model}):
         map_paths(document, note)
-    return paths + step.targets
+    return paths
 
 
-def _files_in(path: Path) -> list[Path]:
+def _digest_path(path: Path) -> str:
     if is_saved(path):  # the user may keep other files beside a result
-        return [path / MANIFEST, path / store.WEIGHTS]
-    return sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
+        return _digest_files(path, [path / MANIFEST, path / store.WEIGHTS])
+    return _digest_files(path, sorted(path.iterdir()) if path.is_dir() else [path])
 
 
-def _stamp(file: Path) -> tuple[str, int, int] | None:
-    found = file.stat() if file.exists() else None
-    return (file.name, found.st_size, found.st_mtime_ns) if found else None
+def _digest_files(root: Path, paths: list[Path]) -> str:
+    """A file counts by its place under `root`, which may be its class, and by its content."""
+    found = {file: file.stat() for file in paths if file.is_file()}
+    names = [os.path.relpath(file, root) for file in found]
+    if sum(stat.st_size for stat in found.values()) > _MOST_BYTES:
+        return digest_of([names, [f"{s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for s in found.values()]])
+    return digest_of([names, list(map(digest_file, found))])

@@ -1,13 +1,14 @@
 """The keys of a recipe and their types. A step's are read from its verb's signature."""
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias, get_args
 
-from pydantic import BaseModel, BeforeValidator, PositiveInt
+from pydantic import AfterValidator, BaseModel, BeforeValidator, PositiveInt
 from torch import nn
 
 from thinner.elastic import extract
@@ -26,6 +27,15 @@ from thinner.training import TrainingOptions
 
 Table: TypeAlias = dict[str, Any]
 
+MOST_VALUES = 2**28
+"""The size of the largest example that a recipe may ask for."""
+
+
+def _check_shape(shape: list[int]) -> list[int]:
+    if len(shape) > 16 or math.prod(shape) > MOST_VALUES:
+        raise ValueError(f"the limit is 16 axes and {MOST_VALUES:,} values")
+    return shape
+
 
 def _types_of(options: type[BaseModel]) -> Table:
     return {name: item.rebuild_annotation() for name, item in options.model_fields.items()}
@@ -35,7 +45,7 @@ SOURCE: Table = {item.name: get_args(item.type)[0] for item in fields(Opener)[:-
 SHARED: Table = {
     "data": Path,
     "eval_data": Path,
-    "shape": Annotated[list[PositiveInt], BeforeValidator(split_numbers)],
+    "shape": Annotated[list[PositiveInt], BeforeValidator(split_numbers), AfterValidator(_check_shape)],
 }
 """At the top, these hold for every step that takes them."""
 TOP: Table = SOURCE | _types_of(Options) | SHARED | {"out": Path}

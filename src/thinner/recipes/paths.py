@@ -26,11 +26,16 @@ def from_folder(document: Table, folder: Path) -> Table:
 
 
 def for_folder(document: Table, folder: Path) -> Table:
-    """The inverse. A path that shares only the root with the folder becomes absolute."""
-    folder = folder.resolve()
+    """The inverse. A path that shares only the root with the folder becomes absolute.
+
+    The home folder is never named: a path into it from outside starts with ~.
+    """
+    folder, home = folder.resolve(), Path.home().resolve()
 
     def relative(key: str, path: Path) -> Path:
         path = path.parent.resolve() / path.name  # a linked file keeps its own name
+        if path.is_relative_to(home) and not folder.is_relative_to(home):
+            return "~" / path.relative_to(home)
         return Path(os.path.relpath(path, folder)) if path.parts[:2] == folder.parts[:2] else path
 
     return map_paths(document, relative)

@@ -9,6 +9,7 @@ from pathlib import Path
 from thinner import ranks, store
 from thinner.errors import OutputExistsError
 from thinner.files import check_free, check_writable
+from thinner.recipes.code import forget_changed_modules
 from thinner.recipes.journal import Journal, Outcome
 from thinner.recipes.recipe import Recipe, blaming
 from thinner.recipes.step import Step
@@ -35,6 +36,7 @@ def run(
         check: Stop before the first step, and return the outcomes of those that are finished.
     """
     file = Path(path, store.RECIPE) if os.path.isdir(path) else Path(path)
+    forget_changed_modules()
     with seeded(0):  # the recipe's files may draw random numbers as they are imported
         recipe = Recipe.read(file, Path(out) if out else None)
         with blaming(file):
@@ -59,7 +61,9 @@ def _finished(recipe: Recipe, journal: Journal) -> dict[str, Outcome]:
     """The outcomes that still hold. None does after a model that must be made again."""
     outcomes = {}
     for step in recipe.steps:
-        if outcome := journal.finished(step):
+        with blaming(recipe.file, step.name):
+            outcome = journal.finished(step)
+        if outcome:
             outcomes[step.name] = outcome
         elif step.verb.makes_model:
             break

@@ -14,6 +14,8 @@ from thinner.recipes.keys import BUDGETS, VERBS, Table, Verb
 from thinner.sources.files import Files
 from thinner.sources.opener import Opener
 
+MOST_BUDGETS = 100
+
 
 @dataclass(frozen=True)
 class Step:
@@ -99,6 +101,8 @@ def result_folders(out: Path, options: Table) -> list[Path]:
     """Where each result goes: to `out` or, if a budget lists several values, to a folder in it."""
     for name in BUDGETS:
         if is_several(values := options.get(name, ())) and values[1:]:
+            if len(values) > MOST_BUDGETS:
+                raise BudgetError(f"{name} lists {len(values):,} values, past the limit of {MOST_BUDGETS}.")
             if len(set(folders := [out / f"{name}-{value:g}" for value in values])) < len(values):
                 raise BudgetError(f"{name} lists a value twice. Remove one.")
             return folders

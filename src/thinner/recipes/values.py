@@ -20,7 +20,7 @@ def read_values(table: Table, types: Table, *, functions: bool = False) -> Table
     """Each value in its key's type. With `functions`, "file.py:name" stands for the function so named."""
     for key in table:
         if key not in types:
-            raise ThinnerError(f"There is no key {key!r}.{suggest(key, types)}")
+            raise ThinnerError(f"There is no key {key!r:.200}.{suggest(key[:200], types)}")
     return {key: _read(key, value, types[key], functions) for key, value in table.items()}
 
 
@@ -41,7 +41,7 @@ def _read(key: str, written: Any, kind: Any, functions: bool) -> Any:
     except ValidationError as error:
         problem = error.errors()[0]
         advice = ' Write it as "file.py:function".' * (problem["type"] == "callable_type")
-        raise ThinnerError(f"{key} = {written!r} is not valid. {problem['msg']}.{advice}") from error
+        raise ThinnerError(f"{key} = {written!r:.200} is not valid. {problem['msg']}.{advice}") from error
     if isinstance(written, bool) and not isinstance(read, bool):
         raise ThinnerError(f"{key} takes a number, not true or false.")
     return read
