@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from tests.training.tiny import bert, cnn, has_hooks, images, same, sentences, weights
 from thinner import Distiller, Hook, Pruner, Run, Sparsifier, ThinnerError, compress
+from thinner.state import seeded
 
 lightning = pytest.importorskip("lightning")
 transformers = pytest.importorskip("transformers")
@@ -63,11 +64,11 @@ class Classifier(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)]
 
 
-def with_lightning(method, folder, resume=None):
-    module = Classifier()
+def with_lightning(method, folder, resume=None, module=None, **saving):
+    module = module or Classifier()
     hook = method if isinstance(method, Hook) else Distiller(cnn(), IMAGES[0][0], method)
     saver = lightning.pytorch.callbacks.ModelCheckpoint(
-        folder, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True
+        folder, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True, **saving
     )
     trainer = lightning.Trainer(
         accelerator="cpu",
@@ -97,15 +98,50 @@ def test_lightning_resumes_with_the_adapters(tmp_path):
     assert same(with_lightning("vid", tmp_path, resume=tmp_path / "epoch=0.ckpt"), weights(straight))
 
 
+class Interrupted(Classifier):
+    def on_train_batch_start(self, batch, index):
+        if self.global_step == 3:
+            self.last = weights(self)
+            raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("method", ["vid", "sss"])
+def test_lightning_resumes_from_what_it_saved_on_an_exception(tmp_path, method):
+    def hook():
+        made = thinning(method, IMAGES) if method == "sss" else Distiller(cnn(), IMAGES[0][0], method)
+        made.steps, setup = [], made.setup
+
+        def watching(run):
+            setup(run)
+            run.optimizer.register_step_pre_hook(lambda *_: made.steps.append(run.step))
+
+        made.setup = watching
+        return made
+
+    with pytest.raises(ZeroDivisionError):
+        with_lightning(hook(), tmp_path, module=(module := Interrupted()), save_on_exception=True)
+    assert not has_hooks(module)
+    saved = torch.load(tmp_path / "epoch=1.ckpt")
+    assert saved["callbacks"]["LightningHooks"]["step"] == 3
+    assert_close(dict(saved["state_dict"]), module.last)
+    resumed = with_lightning(again := hook(), tmp_path, resume=tmp_path / "epoch=1.ckpt")
+    assert again.steps[0] == 3 and not has_hooks(resumed)
+
+
+def test_lightning_saves_the_hooks_after_the_run_too(tmp_path):
+    with_lightning("vid", tmp_path).trainer.save_checkpoint(tmp_path / "end.ckpt")
+    assert torch.load(tmp_path / "end.ckpt")["callbacks"]["LightningHooks"]["step"] == 4
+
+
 def text_student():
     model = without_dropout(bert(8, 1, seed=1))
     model.config.problem_type = "single_label_classification"
     return model
 
 
-def with_trainer(method, folder, resume=None, data=SENTENCES, **settings):
-    model = text_student()
-    hook = method if isinstance(method, Hook) else Distiller(bert(), data[0], method)
+def with_trainer(method, folder, resume=None, data=SENTENCES, model=None, **settings):
+    model = text_student() if model is None else model
+    hook = Distiller(bert(), data[0], method) if isinstance(method, str) else method
     arguments = transformers.TrainingArguments(
         folder,
         use_cpu=True,
@@ -130,7 +166,7 @@ def with_trainer(method, folder, resume=None, data=SENTENCES, **settings):
         eval_dataset=data[:1],
         data_collator=lambda batches: dict(batches[0]),
         optimizers=(sgd(model), None),
-        callbacks=[TrainerHooks(hook)],
+        callbacks=[TrainerHooks(hook)] if hook else [],
     )
     trainer.train(resume)
     return model
@@ -149,6 +185,19 @@ def test_transformers_trainer(tmp_path, method, labelled):
 def test_transformers_trainer_resumes_with_the_adapters(tmp_path):
     straight = with_trainer("vid", tmp_path)
     assert same(with_trainer("vid", tmp_path, resume=str(tmp_path / "checkpoint-2")), weights(straight))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_an_idle_hook_leaves_a_causal_models_training_as_it_is(tmp_path, kind):
+    def trained(hook):
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        with seeded(0):
+            config = transformers.AutoConfig.for_model(kind, vocab_size=30, **sizes)
+            model = without_dropout(transformers.AutoModelForCausalLM.from_config(config))
+        data = [b | {"labels": b["input_ids"].where(b["attention_mask"].bool(), -100)} for b in SENTENCES]
+        return weights(with_trainer(hook, tmp_path, data=data, model=model))
+
+    assert_close(trained(Hook()), trained(None), rtol=1e-5, atol=1e-7)
 
 
 def test_a_trainer_that_ignores_the_models_loss_is_refused(tmp_path):
@@ -189,5 +238,5 @@ def test_layers_are_found_during_and_after_the_trainers_mixed_precision(tmp_path
     model = with_trainer(thinning("rigl", SENTENCES), tmp_path, bf16=True)
     linear = [m.weight.flatten() for m in model.modules() if isinstance(m, torch.nn.Linear)]
     assert (torch.cat(linear) == 0).float().mean() == pytest.approx(0.6, abs=0.02)
-    small = compress(model, SENTENCES, macs=0.7, using="rank").model
+    small = compress(model, SENTENCES, macs=0.7, using="channels").model
     assert "forward" in vars(model) and "forward" not in vars(small)

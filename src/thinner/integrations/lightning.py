@@ -8,6 +8,7 @@ from torch import nn
 
 from thinner.batches import read_batches
 from thinner.errors import ThinnerError, require
+from thinner.state import digest
 from thinner.training import Hook, Run
 
 if TYPE_CHECKING:
@@ -36,23 +37,28 @@ class LightningHooks(Callback):
             )
         model = pl_module if self.model is None else self.model
         self.run = Run(model, trainer.optimizers[0], self.hooks, steps=int(steps))
-        if self._saved:
+        if self._saved and trainer.global_step:
             self.run.load_state_dict(self._saved)
-            self._saved = {}
+        self._saved = {}
+        # Lightning calls checkpoint callbacks last. They must save a run that ends before it is closed.
+        trainer.callbacks = [*(callback for callback in trainer.callbacks if callback is not self), self]
         # No callback can replace the loss before it is scaled, so the step itself is wrapped.
         pl_module.training_step = _with_hooks(pl_module.training_step, self.run)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self.run:
             del pl_module.training_step
+            state, weights = self.run.state_dict(), digest(self.run.model)
             self.run.close()
+            # A later checkpoint can go on from this state, unless a hook has folded it into the weights.
+            self._saved = state if digest(self.run.model) == weights else {}
             self.run = None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.on_train_end(trainer, pl_module)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.run.state_dict() if self.run else {}
+        return self.run.state_dict() if self.run else self._saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from thinner.batches import IGNORED, read_batches
 from thinner.errors import ThinnerError, require
 from thinner.training import Hook, Run
+from thinner.training.checkpoint import save_state
 from thinner.training.hooks import total
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ else:
     TrainerCallback = require("transformers", "text").TrainerCallback
 
 STATE_FILE = "thinner_hooks.pt"
+_COUNT = "num_items_in_batch"
 
 
 class TrainerHooks(TrainerCallback):
@@ -30,14 +32,13 @@ class TrainerHooks(TrainerCallback):
         self.hooks = hooks
         self._cleanup = ExitStack()
         self._reached = False
-        self._count: Any = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._cleanup.close()  # the Trainer tells no callback of a run that ended in an error
         self.run = Run(parts["model"], parts["optimizer"], self.hooks, steps=state.max_steps)
         self._cleanup.enter_context(self.run)
         model = self.run.model
-        before = model.register_forward_pre_hook(lambda *call: self._take_count(*call), with_kwargs=True)
+        before = model.register_forward_pre_hook(lambda *call: self._mark_count(*call), with_kwargs=True)
         after = model.register_forward_hook(lambda *call: self._add_losses(*call), with_kwargs=True)
         self._cleanup.enter_context(before)
         self._cleanup.enter_context(after)
@@ -53,7 +54,7 @@ class TrainerHooks(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if args.should_save:
-            torch.save(self.run.state_dict(), _state_file(args, state))
+            save_state(_state_file(args, state), self.run.state_dict())
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._cleanup.close()
@@ -63,26 +64,36 @@ class TrainerHooks(TrainerCallback):
             raise ThinnerError(f"The hooks' state {path} is missing. Resume with the same output_dir.")
         self.run.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
 
-    def _take_count(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The Trainer may leave it to the model to weigh accumulated batches by their numbers of labels.
+    def _mark_count(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The Trainer may give the model the number of labels in all the batches of a step, to divide by.
 
-        Some models do and some do not, so it is done here instead, for all the terms alike.
+        Some models do so and some do not. With a gradient, the number shows which.
         """
-        if model is not self.run.model or not self.run.listening:
+        if model is not self.run.model or not self.run.listening or kwargs.get(_COUNT) is None:
             return None
-        inputs = dict(kwargs)
-        self._count = inputs.pop("num_items_in_batch", None)
-        return args, inputs
+        return args, kwargs | {_COUNT: torch.as_tensor(kwargs[_COUNT]).float().detach().requires_grad_()}
 
     def _add_losses(self, model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        """Hooks see the batch's mean loss. Their total is then weighed by its share of the labels."""
         if model is not self.run.model or not self.run.listening or not isinstance(output, Mapping):
             return None
-        batch = next(read_batches(model, [kwargs]))
-        loss = total(self.run.terms(batch, output, output.get("loss")))
-        if self._count is not None and batch.labels is not None:
-            loss = loss * (batch.labels != IGNORED).sum() / self._count
+        inputs, task, share = dict(kwargs), output.get("loss"), 1.0
+        if (count := inputs.pop(_COUNT, None)) is not None and task is not None:
+            share = float((_counted_labels(model, inputs) != IGNORED).sum() / count.detach().clamp(min=1))
+            divided = torch.autograd.grad(task, count, retain_graph=True, allow_unused=True)[0] is not None
+            task = task / share if divided and share else task
+        loss = share * total(self.run.terms(next(read_batches(model, [inputs])), output, task))
         loss.register_hook(lambda _: setattr(self, "_reached", True))
         return type(output)(**{**output, "loss": loss})
+
+
+def _counted_labels(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+    """The labels that the Trainer counts. A causal model has no prediction for the first token."""
+    if "shift_labels" in inputs:
+        return inputs["shift_labels"]
+    losses = require("transformers.loss.loss_utils", "text")
+    causal = losses.LOSS_MAPPING.get(getattr(model, "loss_type", None)) is losses.ForCausalLMLoss
+    return inputs["labels"][..., 1:] if causal and not model.config.is_encoder_decoder else inputs["labels"]
 
 
 def _state_file(args: Any, state: Any) -> Path:
