@@ -1,15 +1,28 @@
-"""Capturing a model as a program of tensors in and tensors out, with every axis free that can be."""
+"""Capturing a model as a program of tensors in and tensors out."""
 
 import inspect
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from thinner.batches import Batch
+from thinner.exporting.axes import Axes
+from thinner.exporting.detection import branchless_nms
+from thinner.exporting.recurrent import whole_sequences
+from thinner.exporting.values import resampled
 from thinner.outputs import walk
+from thinner.state import sandbox
+
+_MOST_TERMS = 300
+"""So many terms may the distinct formulas of a model's sizes have between them."""
 
 
 @dataclass(frozen=True)
@@ -19,16 +32,6 @@ class Captured:
     program: ExportedProgram
     inputs: list[str]
     outputs: list[str]
-
-    @property
-    def dynamic(self) -> dict[str, list[int]]:
-        """For each input, the axes that may have any length."""
-        fed = self.program.graph_signature.user_inputs
-        shapes = [node.meta["val"].shape for node in self.program.graph.nodes if node.name in fed]
-        return {
-            name: [axis for axis, size in enumerate(shape) if not str(size).isdigit()]
-            for name, shape in zip(self.inputs, shapes, strict=True)
-        }
 
 
 class Flat(nn.Module):
@@ -40,23 +43,65 @@ class Flat(nn.Module):
         leaves, self.structure = tree_flatten((batch.args, batch.kwargs))
         self.leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
-    def forward(self, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
+    def batch_of(self, tensors: Sequence[Tensor]) -> Batch:
+        """The call of the model with these tensors."""
         given = iter(tensors)
-        args, kwargs = tree_unflatten(
-            [next(given) if leaf is Tensor else leaf for leaf in self.leaves], self.structure
-        )
-        outputs = tuple(tensor for _, tensor in walk(self.model(*args, **kwargs)))
+        leaves = [next(given) if leaf is Tensor else leaf for leaf in self.leaves]
+        return Batch(*tree_unflatten(leaves, self.structure))
+
+    def forward(self, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
+        outputs = tuple(tensor for _, tensor in walk(self.batch_of(tensors).feed(self.model)))
         return outputs[0] if len(outputs) == 1 else outputs
 
 
-def capture(model: nn.Module, batch: Batch) -> Captured:
-    """Trace a model that is in eval mode. An axis of length 1 in `batch` stays 1."""
-    tensors = tuple(tensor.clone() for tensor in batch.tensors)
-    free = tuple({axis: Dim.AUTO for axis, size in enumerate(t.shape) if size > 1} for t in tensors)
-    outputs = [name for name, _ in walk(batch.run(model))]
-    program = torch.export.export(Flat(model, batch).eval(), tensors, dynamic_shapes=(free,))
-    inputs = input_names(model, batch)
-    return Captured(program, inputs, [f"output_{n}" if n[0].isdigit() or n in inputs else n for n in outputs])
+def capture(model: nn.Module, batch: Batch, free: Axes, *, patient: bool) -> ExportedProgram:
+    """Trace a model that is in eval mode, with those axes free unless its code fixes them.
+
+    Unless it is `patient`, the trace is given up once its sizes become too intricate.
+    """
+    tensors, shapes = [], []
+    for index, tensor in enumerate(batch.tensors):
+        axes = [axis for axis in range(tensor.ndim) if (index, axis) in free]
+        # The tracer takes a length of 1 for fixed.
+        shape = [max(n, 2) if axis in axes else n for axis, n in enumerate(tensor.shape)]
+        tensors.append(resampled(tensor, shape))
+        shapes.append(dict.fromkeys(axes, Dim.AUTO))
+    traced = _Traced(model, batch)
+    traced.limited = not patient
+    with sandbox(model), branchless_nms():
+        return torch.export.export(traced.eval(), tuple(tensors), dynamic_shapes=(tuple(shapes),))
+
+
+class _Traced(Flat):
+    limited = True
+
+    def forward(self, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
+        with _SizeLimit() if self.limited else nullcontext(), whole_sequences(self.model):
+            return super().forward(*tensors)
+
+
+class _SizeLimit(TorchFunctionMode):
+    """Stops a trace whose sizes nest ever deeper, as those of padded windows do, and would take minutes.
+
+    It counts terms and not seconds, so that a model gives the same file on every machine.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[sympy.Expr] = set()
+        self.terms = 0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        sizes = result.shape if isinstance(result, Tensor) else ()
+        for formula in {size.node.expr for size in sizes if isinstance(size, torch.SymInt)} - self.seen:
+            self.seen.add(formula)
+            self.terms += sum(1 for _ in sympy.preorder_traversal(formula))
+        if self.terms > _MOST_TERMS:
+            raise OverflowError("the formulas of the model's sizes grow too long to trace")
+        return result
 
 
 def input_names(model: nn.Module, batch: Batch) -> list[str]:

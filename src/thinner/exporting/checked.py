@@ -1,36 +1,47 @@
-"""Writing a file and running it against the model."""
+"""Writing a file with as many free axes as hold, and checking it against the model."""
 
 import io
+import logging
 import re
 import warnings
-from collections.abc import Sequence
-from contextlib import redirect_stderr, suppress
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from thinner.batches import Batch
 from thinner.errors import DataError, ThinnerError, brief, require
+from thinner.exporting.axes import Axes, AxisChoices, StatedAxes, describe
 from thinner.exporting.capture import Captured, capture
-from thinner.exporting.formats import FORMATS, Format, Runner
-from thinner.graph.runs import variants_of
-from thinner.outputs import relative_error, walk
-
-_TOLERANCE = 1e-3
-"""The relative error allowed, or ten roundings where the precision is lower."""
+from thinner.exporting.comparison import Comparison, MismatchError, Reference, shapes_of
+from thinner.exporting.formats import FORMATS, Format
+from thinner.exporting.guards import Guards
+from thinner.exporting.sizes import SizeTrials
+from thinner.exporting.stateless import check_stateless
+from thinner.state import seeded
 
 
 class Written(NamedTuple):
-    """What a file takes and gives, and how it compared with the model."""
+    """What a file takes and gives, and how it compared with the model. `report.Exported` has the details."""
 
     inputs: dict[str, list[int | None]]
-    """The shape of each input, in order. None is an axis of any length."""
     outputs: list[str]
     checked: list[str]
     error: float
+    conditions: Sequence[str] = ()
+    notes: Sequence[str] = ()
+
+    @property
+    def fixed_axes(self) -> dict[str, list[int]]:
+        """Given to `write` for a like model, it spares the attempts that failed for this one."""
+        return {
+            name: [axis for axis, size in enumerate(shape) if size is not None]
+            for name, shape in self.inputs.items()
+        }
 
 
 def format_of(path: Path) -> Format:
@@ -47,101 +58,185 @@ def write(
     example: Batch,
     path: Path,
     *,
+    samples: Sequence[Batch] = (),
+    free_axes: StatedAxes = None,
+    fixed_axes: StatedAxes = None,
     opset: int | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     check: bool = True,
 ) -> Written:
-    """Write a model that is in eval mode. Compare the file with it on the example and at another shape."""
-    form, checks = format_of(path), _checks(model, example)
-    traced = checks[0][0]
-    try:
-        # The exporters print their graphs when they fail.
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            captured = _renamed(capture(model, traced), input_names, output_names)
-            form.write(captured, path, opset)
-            run = form.open(captured, path) if check else None
-    except ThinnerError:
-        raise
-    except Exception as error:
-        raise ThinnerError(f"The model cannot be exported as {path.suffix}: {_cause(error)}") from error
-    errors = {b.shapes: _error(run, b, want) for b, want in checks if run and _fits(captured, traced, b)}
-    inputs = {
-        name: [None if axis in free else size for axis, size in enumerate(tensor.shape)]
-        for (name, free), tensor in zip(captured.dynamic.items(), traced.tensors, strict=True)
-    }
-    return Written(inputs, captured.outputs, list(errors), max(errors.values(), default=0.0))
+    """Write a model that is in eval mode, with ever fewer free axes until a file matches it.
+
+    The file is compared on the example, the samples, fresh values and other sizes. Without `check` it is
+    not run at all, and is fit only to be timed on the example.
+    """
+    form, reference = format_of(path), Reference(model, example)
+    with seeded(0), torch.no_grad():
+        inputs, outputs = _names(reference, input_names, output_names)
+        named = dict(zip(inputs, example.tensors, strict=True))
+        choices = AxisChoices.of(named, free_axes, fixed_axes, batched=not example.images)
+        samples = [reference.conformed(sample) for sample in samples]
+        if check:
+            first, second = (reference.fresh(reference.shapes) or (example,) for _ in range(2))
+            check_stateless(model, first[0], second[0])
+        writer = _Writer(reference, form, path, inputs, outputs, opset, samples, check)
+        return writer.write(choices)
 
 
-def _checks(model: nn.Module, example: Batch) -> list[tuple[Batch, list[Tensor]]]:
-    """Inputs that the model takes, with its outputs. The first, for tracing, has two rows if it can."""
+@dataclass
+class _Writer:
+    """The attempts at one file."""
 
-    def accepted(batch: Batch) -> tuple[Batch, list[Tensor]]:
-        return batch, [tensor for _, tensor in walk(batch.attempt(model))]
+    reference: Reference
+    form: Format
+    path: Path
+    inputs: list[str]
+    outputs: list[str]
+    opset: int | None
+    samples: Sequence[Batch]
+    check: bool
+    hopeless: Axes = frozenset()
+    """The axes that the model's code has been seen to fix."""
 
-    checks = [accepted(example)]
-    if example.size == 1:
-        with suppress(DataError):
-            checks.insert(0, accepted(example.rows([0, 0])))
-    for batch in variants_of(example, takes_mask=False):
-        with suppress(DataError):
-            return [*checks, accepted(batch)]
-    return checks
+    def write(self, choices: AxisChoices) -> Written:
+        failures: dict[Axes, Exception] = {}
+        while (axes := choices.next(failures, self.hopeless)) is not None:
+            try:
+                with _quiet():
+                    written = self._attempt(axes, choices.required)
+            except DataError:
+                raise
+            except Exception as error:
+                if isinstance(error, OSError) and error.errno:
+                    raise ThinnerError(
+                        f"Cannot write {self.path.name} ({brief(error)}). "
+                        "Free some space or choose another place."
+                    ) from error
+                failures[axes] = error.with_traceback(None)
+                continue
+            for wanted, failure in list(failures.items())[:1]:
+                note = (
+                    f"Fixed, since the export failed with them free: {describe(wanted - axes, self.inputs)}."
+                )
+                return written._replace(notes=[f"{note} {_cause(failure)}.", *written.notes])
+            return written
+        last = list(failures.values())[-1]
+        raise self._refusal(last, choices.required) from last
+
+    def _attempt(self, optional: Axes, required: Axes) -> Written:
+        model, example, shapes = self.reference.model, self.reference.example, self.reference.shapes
+        program = capture(model, example, optional | required, patient=not optional)
+        captured = Captured(program, self.inputs, self.outputs)
+        traced = Guards.read(program)
+        self.hopeless |= optional - traced.free
+        self._insist(traced, required)
+        save = self.form.convert(captured, self.opset)
+        self._insist(guards := Guards.read(program), required)
+        errors: dict[str, float] = {}
+        notes: list[str] = []
+        if self.check:
+            save(self.path, None)
+            comparison = Comparison(self.reference, self.form.open(captured, self.path), errors)
+            guards, notes = self._compare(comparison, guards)
+            self._insist(guards, required)
+            del comparison
+        if fixed := traced.free - guards.free:
+            notes.insert(0, f"Fixed, since no other length was seen to work: {describe(fixed, self.inputs)}.")
+        guards = guards.simplified(guards.sizes_of(shapes))
+        save(self.path, guards)
+        if self.check:
+            Comparison(self.reference, self.form.open(captured, self.path), errors).check(example)
+        inputs = {
+            name: [None if (index, axis) in guards.free else size for axis, size in enumerate(shape)]
+            for index, (name, shape) in enumerate(zip(self.inputs, shapes, strict=True))
+        }
+        error = max(errors.values(), default=0.0)
+        return Written(inputs, self.outputs, list(errors), error, guards.texts(self.inputs), notes)
+
+    def _insist(self, guards: Guards, required: Axes) -> None:
+        """Raise unless the file would take the example, with the required axes free."""
+        if fixed := required - guards.free:
+            raise ThinnerError(f"The model takes only one length for {describe(fixed, self.inputs)}")
+        if not guards.admit(self.reference.shapes):
+            raise ThinnerError("What the model does on longer axes does not hold for the example's 1")
+
+    def _compare(self, comparison: Comparison, guards: Guards) -> tuple[Guards, list[str]]:
+        """The guards within which the draft matches the model, and a note on samples that they turn away."""
+        example = self.reference.example
+        if not any([comparison.check(example), comparison.check_fresh(self.reference.shapes)]):
+            raise MismatchError("The exported file differs from the model, whose outputs turn on rounding")
+        trials = SizeTrials(guards, comparison)
+        trials.settle_doubts()
+        self._insist(trials.guards, frozenset())
+        trials.check_both_sides()
+        guards, outside = trials.guards, []
+        for sample in self.samples:
+            options = (sample, sample.rows(slice(example.size)))
+            if admitted := next((batch for batch in options if guards.admit(shapes_of(batch))), None):
+                comparison.check(admitted)
+            else:
+                outside.append(sample.shapes)
+        return guards, [f"The file refuses some of the data, such as {shapes}." for shapes in outside[:1]]
+
+    def _refusal(self, error: Exception, required: Axes) -> ThinnerError:
+        """What to say of the last attempt, which had the fewest free axes."""
+        if required:
+            return ThinnerError(
+                f"The model cannot be exported with {describe(required, self.inputs)} free. {_cause(error)}. "
+                "Free fewer axes."
+            )
+        if isinstance(error, MismatchError):
+            return ThinnerError(
+                f"{error}, so it was not kept. Look in forward for random numbers, or for sizes and values "
+                "that leave torch."
+            )
+        cause = _cause(error)
+        if "data-dependent" in cause:
+            cause += (
+                ". A file cannot branch or loop on a tensor's values: use torch.where or torch.cond, or "
+                "export the part of the model that comes before"
+            )
+        return ThinnerError(f"The model cannot be exported as {self.path.suffix}: {cause}.")
 
 
-def _renamed(captured: Captured, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> Captured:
-    for option, given, own in (
-        ("input_names", inputs, captured.inputs),
-        ("output_names", outputs, captured.outputs),
-    ):
+def _names(
+    reference: Reference, inputs: Sequence[str] | None, outputs: Sequence[str] | None
+) -> tuple[list[str], list[str]]:
+    """The names of the file's inputs and outputs: those that are given, or else the model's own."""
+    own_inputs = list(reference.inputs)
+    own_outputs = [
+        f"output_{name}" if name[0].isdigit() or name in own_inputs else name
+        for name in reference.outputs(reference.example)
+    ]
+    for option, given, own in (("input_names", inputs, own_inputs), ("output_names", outputs, own_outputs)):
         if given is not None and (
             isinstance(given, str) or len(set(given)) != len(given) or len(given) != len(own)
         ):
             raise ThinnerError(f"{option} is a list with another name for each of {own}; got {given!r}.")
-    captured = replace(
-        captured, inputs=list(inputs or captured.inputs), outputs=list(outputs or captured.outputs)
-    )
-    if both := set(captured.inputs) & set(captured.outputs):
+    inputs, outputs = list(inputs or own_inputs), list(outputs or own_outputs)
+    if both := set(inputs) & set(outputs):
         raise ThinnerError(f"{both.pop()!r} names both an input and an output. Rename one of them.")
-    return captured
+    return inputs, outputs
 
 
-def _fits(captured: Captured, traced: Batch, batch: Batch) -> bool:
-    """Whether the batch differs from the traced one only along dynamic axes."""
-    return all(
-        axis in free or a == b
-        for free, old, new in zip(captured.dynamic.values(), traced.tensors, batch.tensors, strict=True)
-        for axis, (a, b) in enumerate(zip(old.shape, new.shape, strict=True))
-    )
-
-
-def _error(run: Runner, batch: Batch, want: list[Tensor]) -> float:
-    """The largest relative error of the file's outputs, which must be within the tolerance."""
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters print their graphs and log their errors when they fail."""
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.ERROR))
     try:
-        got = run(batch.map(Tensor.clone).tensors)
-    except Exception as error:
-        raise ThinnerError(
-            f"The exported file fails on {batch.shapes} ({brief(error)}), so it was not kept."
-        ) from error
-    errors = [0.0]
-    for a, b in zip(got, want, strict=True):
-        a, finite = a.to(b.device), b.isfinite()
-        errors.append(
-            float(relative_error(a[finite].double(), b[finite].double())) ** 0.5
-            if a.shape == b.shape
-            else 1.0
-        )
-        if not errors[-1] <= max(_TOLERANCE, 10 * torch.finfo(b.dtype).eps if b.is_floating_point() else 0):
-            raise ThinnerError(
-                f"The exported file differs from the model by {errors[-1]:.1g} on {batch.shapes}, so it "
-                "was not kept. Look in forward for random numbers, or for sizes and values that leave torch."
-            )
-    return max(errors)
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
 
 
 def _cause(error: BaseException) -> str:
     """The innermost error, which names the op, and the line of the model's code if torch gives it."""
+    if isinstance(error, ThinnerError):
+        return str(error)
     while error.__cause__:
         error = error.__cause__
     line = re.findall(r'File "[^"]*", line \d+, in forward\n\s*(.+)', str(error))
-    return brief(error) + (f" (at `{line[-1]}`)" if line else "")
+    return brief(error).rstrip(".") + (f" (at `{line[-1]}`)" if line else "")

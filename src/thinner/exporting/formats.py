@@ -1,6 +1,7 @@
 """The file formats: how to write each, and how to run what was written."""
 
 import ast
+import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -10,29 +11,39 @@ from torch import Tensor
 
 from thinner.edits.folding import NEGLIGIBLE
 from thinner.errors import require
+from thinner.exporting.axes import describe
 from thinner.exporting.capture import Captured
+from thinner.exporting.guards import Guards
+from thinner.exporting.recurrent import restore_aten
 from thinner.outputs import walk
 
 Runner: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor]]
+Saver: TypeAlias = Callable[[Path, Guards | None], None]
+"""Writes the file. A draft without guards may come first, to find which of them are needed."""
 
 CPU = "CPUExecutionProvider"
+_CONDITIONS = "thinner.conditions"
 
 
 class Format(NamedTuple):
-    """`write(captured, path, opset)` may put further files beside `path`."""
+    """`convert(captured, opset)` gives a function that saves, perhaps with further files beside its own."""
 
     modules: tuple[str, ...]
     """What it needs of the `export` extra."""
-    write: Callable[[Captured, Path, int | None], None]
+    convert: Callable[[Captured, int | None], Saver]
     open: Callable[[Captured, Path], Runner]
 
 
-def _write_onnx(captured: Captured, path: Path, opset: int | None) -> None:
+def _convert_onnx(captured: Captured, opset: int | None) -> Saver:
+    from thinner.exporting.onnx_guards import add_guards
+    from thinner.exporting.onnx_ops import translations
+
     program = torch.onnx.export(
         captured.program,
         input_names=captured.inputs,
         output_names=captured.outputs,
         opset_version=opset,
+        custom_translation_table=translations(),
         verbose=False,
     )
     assert program, "without a file name, the exporter returns its program"
@@ -42,24 +53,22 @@ def _write_onnx(captured: Captured, path: Path, opset: int | None) -> None:
         if module := _module_of(node):
             node.name = f"{module}/{node.name}"
         node.metadata_props.clear()  # stack traces, with the paths of this machine
-    for value in program.model.graph.inputs:
-        _fix_axes(value)
     for value in program.model.graph.initializers.values():
         _flush(value)
-    program.save(path)  # weights go to a .data file only past ONNX's limit of 2 GB
+
+    def save(path: Path, guards: Guards | None) -> None:
+        if guards:
+            add_guards(program.model.graph, guards, captured.inputs)
+            program.model.metadata_props[_CONDITIONS] = "\n".join(guards.texts(captured.inputs))
+        program.save(path)  # torch puts weights of over 1536 MiB into a .data file
+
+    return save
 
 
 def _module_of(node: Any) -> str:
     """The innermost module that a node came from. The scopes run from `Flat` down to the op."""
     scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
     return scopes[-2].removeprefix("model").removeprefix(".") if scopes[1:] else ""
-
-
-def _fix_axes(value: Any) -> None:
-    """An axis that has turned out fixed is left free by the exporter, with its length as its name."""
-    for axis, size in enumerate(map(str, list(value.shape))):
-        if size.isdigit():
-            value.shape[axis] = int(size)
 
 
 def _flush(value: Any) -> None:
@@ -92,6 +101,11 @@ def input_shapes(session: Any) -> dict[str, list[int | None]]:
     }
 
 
+def conditions_of(session: Any) -> list[str]:
+    """What a session's file tests of its inputs' sizes."""
+    return session.get_modelmeta().custom_metadata_map.get(_CONDITIONS, "").splitlines()
+
+
 def _open_onnx(captured: Captured, path: Path) -> Runner:
     session = open_session(path)
 
@@ -102,11 +116,45 @@ def _open_onnx(captured: Captured, path: Path) -> Runner:
     return run
 
 
-def _write_pt2(captured: Captured, path: Path, opset: int | None) -> None:
-    captured.program.example_inputs = None  # the caller's data does not belong in the file
-    for node in captured.program.graph.nodes:
+def _convert_pt2(captured: Captured, opset: int | None) -> Saver:
+    program = captured.program
+    restore_aten(program)
+    for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
-    torch.export.save(captured.program, path)
+    # The caller's data does not belong in the file, but without example inputs torch tests no guard.
+    program.example_inputs = tuple(t.new_zeros(()).expand(t.shape) for t in program.example_inputs[0]), {}
+
+    def save(path: Path, guards: Guards | None) -> None:
+        names = [f"L['tensors'][{index}]" for index in range(len(captured.inputs))]
+        fixed = [(axis, n) for axis, n in guards.lengths.items() if n.is_number] if guards else []
+        program._guards_code = [f"{describe([axis], names)} == {n}" for axis, n in fixed]
+        program._guards_code += guards.texts(names) if guards else []
+        with _Output(io.FileIO(path, "w")) as stream:
+            torch.export.save(program, stream)
+        if stream.error:
+            raise stream.error
+
+    return save
+
+
+class _Output(io.BufferedWriter):
+    """Keeps the error of a failed write for later, since torch's archive aborts the process on one."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.error = error
+            return len(data)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        try:
+            return super().seek(offset, whence)
+        except OSError as error:
+            self.error = error
+            return offset
 
 
 def _open_pt2(captured: Captured, path: Path) -> Runner:
@@ -115,6 +163,6 @@ def _open_pt2(captured: Captured, path: Path) -> Runner:
 
 
 FORMATS = {
-    ".onnx": Format(("onnxscript", "onnxruntime"), _write_onnx, _open_onnx),
-    ".pt2": Format((), _write_pt2, _open_pt2),
+    ".onnx": Format(("onnxscript", "onnxruntime"), _convert_onnx, _open_onnx),
+    ".pt2": Format((), _convert_pt2, _open_pt2),
 }

@@ -1,20 +1,25 @@
 """`export`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from thinner.batches import as_example
+from thinner.batches import as_example, read_batches
 from thinner.errors import ThinnerError
 from thinner.exporting import Written, format_of, write
+from thinner.exporting.axes import StatedAxes
 from thinner.files import publish
 from thinner.nn.sparse import is_compiled
 from thinner.report import Exported
 from thinner.state import check_weights, clone, seeded, unwrap
+
+BATCHES, ROWS = 4, 8
+"""So many batches of the data are checked, and so many samples of each."""
 
 
 def export(
@@ -22,15 +27,20 @@ def export(
     example: Any,
     path: str | os.PathLike[str],
     *,
+    data: Iterable[Any] | None = None,
+    free_axes: StatedAxes = None,
+    fixed_axes: StatedAxes = None,
     opset: int | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     overwrite: bool = False,
 ) -> Exported:
-    """Write the model's eval mode as ".onnx" or ".pt2", with axes dynamic wherever its code allows.
+    """Write the model's eval mode as ".onnx" or ".pt2", with axes free wherever its code allows.
 
     The file takes the example's tensors in order and returns the output's tensors in order, without
-    caches. It is put in place only once it has matched the model, on the example and at another shape.
+    caches. It is put in place only once it has matched the model, on the example, on the first batches
+    of `data`, on fresh values and at other sizes. At sizes for which it does not hold, it fails.
+    `free_axes` and `fixed_axes` are lists of axes, for all inputs or for each by name.
     """
     format_of(Path(path))
     if Path(path).suffix.lower() == ".onnx" and is_compiled(unwrap(model)):
@@ -43,7 +53,18 @@ def export(
             twin = clone(model).eval()
             check_weights(twin)
             batch = as_example(twin, example)
-            return write(twin, batch, draft, opset=opset, input_names=input_names, output_names=output_names)
+            batches = () if data is None else islice(read_batches(twin, data), BATCHES)
+            return write(
+                twin,
+                batch,
+                draft,
+                samples=[sample.rows(slice(ROWS)) for sample in batches],
+                free_axes=free_axes,
+                fixed_axes=fixed_axes,
+                opset=opset,
+                input_names=input_names,
+                output_names=output_names,
+            )
 
     return export_with(write_copy, Path(path), overwrite)
 
