@@ -136,6 +136,7 @@ def command_line(
     add_names(parser, "--models", architectures)
     add_names(parser, "--trials", trials)
     parser.add_argument("--results", type=Path, help="a JSON file to merge rows into; all of it is printed")
+    parser.add_argument("--resume", action="store_true", help="skip the trials that --results already holds")
     parser.add_argument("--jobs", type=int, default=1, help="how many trials run at once, on one thread each")
     parser.add_argument("--timeout", type=float, default=120, help="CPU seconds after which a trial hangs")
     options = parser.parse_args()
@@ -144,6 +145,7 @@ def command_line(
         ({"model": name, "trial": trial}, partial(trials[trial], architectures[name]))
         for name in options.models
         for trial in options.trials
+        if not (options.resume and results.find(model=name, trial=trial))
     ]
     for row in _in_processes(work, options):
         results.add(**row)
