@@ -27,6 +27,7 @@ nav:
       - recipes.md
       - training.md
       - saving.md
+      - export.md
       - limits.md
   - Methods:
       - graph.md

@@ -23,7 +23,7 @@ def export_named(spec: str, opened: Callable[[], tuple[Any, ...]], path: Path, *
     if quantized := read_quantized(spec):
         return Quantized(quantized).export(path, **options)
     model, example, *data = opened()
-    return export(model, example, path, data=data[0] if data else None, **options)
+    return export(model, example, path, data=_as_served(model, *data) if data else None, **options)
 
 
 def open_for_export(opener: Opener, data: Path | None, shape: list[int]) -> tuple[Any, ...]:
@@ -32,7 +32,7 @@ def open_for_export(opener: Opener, data: Path | None, shape: list[int]) -> tupl
     if not data:
         return loaded.model, make_example(loaded, shape)
     batches = open_data(data, loaded, "inspection")
-    return loaded.model, example_from(batches, loaded, shape), _as_served(loaded.model, batches)
+    return loaded.model, example_from(batches, loaded, shape), batches
 
 
 def _as_served(model: nn.Module, batches: Iterable[Batch]) -> Iterator[Batch]:
