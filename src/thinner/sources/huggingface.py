@@ -34,8 +34,11 @@ _PROCESSORS = {
     "audio": ("AutoFeatureExtractor", "feature_extractor_type", "SequenceFeatureExtractor"),
 }
 """The class that loads each kind of processor, the setting that names its class, and that one's base."""
-_ONLY_IN_TRAINING = "masked_spec_embed"
-"""What speech models put in place of masked frames. Their published checkpoints often lack it."""
+_NEVER_READ = re.compile(r"masked_spec_embed$|^encoder\.pooler\.")
+"""Weights that published checkpoints often lack, and on which no answer depends.
+
+They are what speech models put in place of masked frames, and the pooler of an encoder that feeds a decoder.
+"""
 
 
 def open_hf(name: str, options: Options, config: dict[str, Any], pretrained: bool) -> Loaded:
@@ -150,7 +153,7 @@ def _download(name: str, config: Any) -> Any:
     model, found = _architecture(config).from_pretrained(
         name, config=config, dtype=torch.float32, weights_only=True, output_loading_info=True
     )
-    idle = {key for key in found["missing_keys"] if key.endswith(_ONLY_IN_TRAINING)}
+    idle = {key for key in found["missing_keys"] if _NEVER_READ.search(key)}
     for key in idle:
         model.get_parameter(key).detach().zero_()
     if missing := sorted(set(found["missing_keys"]) - idle):
