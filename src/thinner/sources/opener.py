@@ -23,7 +23,7 @@ class Opener:
         None
     )
     tokenizer: Annotated[str | None, "A hub name or folder, for a model without its own."] = None
-    device: Annotated[str, "Where the model runs: cpu (the default), cuda, mps."] = "cpu"
+    device: Annotated[str, "Where the model runs: cpu (the default) or cuda."] = "cpu"
     options: Options = field(default_factory=Options)
 
     @classmethod
@@ -66,7 +66,9 @@ def _device(name: str) -> Any:
     import torch
 
     from thinner import ranks
+    from thinner.state import check_device
 
+    check_device(name)
     ranks.world()  # under torchrun, this gives each process its own GPU
     try:
         return torch.empty(0, device=name).device
