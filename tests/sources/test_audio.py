@@ -1,11 +1,13 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from tests.sources.tiny import batches, labels_of, loaded_cnn, save_listener, tone, write
+from tests.sources.tiny import batches, labels_of, loaded_cnn, save_listener, state_length, tone, write
 from thinner.errors import DataError
+from thinner.sources import audio
 from thinner.sources.huggingface import describe_tokenizer, rebuild_tokenizer
 from thinner.sources.loaded import Loaded
 from thinner.sources.models import open_model
@@ -116,3 +118,34 @@ def test_a_tokenizer_of_letters_decodes_alike_once_saved(tmp_path):
     tokenizer = open_model(save_listener(tmp_path, "spells"), Options()).tokenizer
     for each in (tokenizer, rebuild_tokenizer(*describe_tokenizer(tokenizer))):
         assert each.decode([6, 7, 7, 5, 2, 3], skip_special_tokens=True, group_tokens=False) == "GOOD A"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_pieces_of_a_recording_are_all_of_it(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(audio, "_WINDOW", 1)
+    random = np.random.default_rng(seed)
+    wave = random.integers(-(2**14), 2**14, size=(random.integers(2000, 70000), 1 + seed % 2), dtype=np.int16)
+    file = tmp_path / ["a.wav", "a.aiff", "a.flac", "piped.flac"][seed // 3]
+    pytest.importorskip("soundfile").write(file, wave, 16000)
+    if file.stem == "piped":
+        state_length(file, 0)
+    pieces = [batch.args[0][0] for batch in batches(file, own_model())]
+    assert max(map(len, pieces)) <= 16000
+    torch.testing.assert_close(torch.cat(pieces), torch.from_numpy(wave.mean(1) / 2**15).float())
+
+
+@pytest.mark.filterwarnings("ignore:At least one mel filter")
+def test_a_spectrogram_model_hears_all_of_a_long_clip(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"num_mel_bins": 16, "max_length": 100}
+    config = transformers.ASTConfig(
+        hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8, **sizes
+    )
+    model, processor = (
+        transformers.ASTForAudioClassification(config),
+        transformers.ASTFeatureExtractor(**sizes),
+    )
+    loaded = Loaded(model, Options(classes=("no", "yes")), processor=processor)
+    tone(tmp_path / "no" / "a.wav", seconds=1.015)  # the 100 frames end here
+    tone(tmp_path / "yes" / "a.wav", seconds=2.5)
+    assert labels_of(tmp_path, loaded) == sorted(labels_of(tmp_path, loaded, "fitting")) == [0, 1, 1, 1]

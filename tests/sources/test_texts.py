@@ -5,6 +5,7 @@ import pytest
 from tests.sources.tiny import batches, labels_of, loaded_cnn, save_transformer, write
 from thinner.errors import DataError
 from thinner.sources import texts
+from thinner.sources.huggingface import describe_tokenizer
 from thinner.sources.models import open_model
 from thinner.sources.options import Options
 
@@ -61,3 +62,28 @@ def test_mistakes(tmp_path, language_model):
         batches(file, loaded_cnn())
     with pytest.raises(DataError, match="no text"):
         batches(write(file, "\n"), language_model)
+
+
+def test_reading_leaves_the_tokenizer_as_it_came(tmp_path, language_model):
+    before = describe_tokenizer(language_model.tokenizer)
+    file = write(tmp_path / "a.csv", "text\nvery good film\nbad\n")
+    assert labels_of(file, replace(language_model, options=Options(max_length=2))) == [[6, 3], [4, -100]]
+    assert describe_tokenizer(language_model.tokenizer) == before
+
+
+def test_one_long_line_is_tokenized_in_whole_words(tmp_path, language_model, monkeypatch):
+    monkeypatch.setattr(texts, "_BLOCK", 12)
+    assert labels_of(write(tmp_path / "a.txt", "very good film " * 5), language_model) == [[6, 3, 5] * 5]
+
+
+def test_the_model_limits_the_length_and_not_its_tokenizer(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    loaded = open_model(save_transformer(tmp_path, "translator", model_max_length=16), Options(max_length=40))
+    del loaded.model.config.max_position_embeddings  # as in the published T5, whose positions are relative
+    file = write(tmp_path / "a.txt", "good " * 50)
+    assert batches(file, loaded)[0].tensors[0].shape == (1, 40)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 12}
+    loaded.model = transformers.RobertaModel(transformers.RobertaConfig(max_position_embeddings=42, **sizes))
+    assert batches(file, loaded)[0].tensors[0].shape == (1, 40)
+    with pytest.raises(DataError, match="at most 40 tokens"):
+        batches(file, replace(loaded, options=Options(max_length=41)))

@@ -174,3 +174,10 @@ def write_photos(folder, sizes):
         pixels = np.random.default_rng(number).integers(256, size=(*size, 3), dtype=np.uint8)
         pytest.importorskip("PIL.Image").fromarray(pixels).save(folder / f"{number}.png")
     return folder
+
+
+def state_length(flac, frames):
+    """Rewrite the length in a FLAC's header. An encoder that writes to a pipe leaves it at 0."""
+    content = flac.read_bytes()
+    field = int.from_bytes(content[21:26]) >> 36 << 36 | frames
+    return write(flac, content[:21] + field.to_bytes(5) + content[26:])

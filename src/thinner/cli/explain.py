@@ -44,7 +44,7 @@ def explain(
 ) -> Answer:
     """Write a page that shows what an image classifier looks at, and what compression changed."""
     from thinner.manifest import is_saved
-    from thinner.sources.data import open_data
+    from thinner.sources.data import files_of, open_data
     from thinner.sources.files import find_files
     from thinner.sources.images import image_batcher
     from thinner.sources.saved import read_quantized
@@ -64,6 +64,7 @@ def explain(
     batch = image_batcher(loaded) if concepts else None
     loader = open_data(files, loaded, "evaluation")
     numbers: Any = loader.dataset
+    files = files_of(loader)
     paths = [*(files.in_classes or files.paths)] if files.kind == "images" else []
     explanation = thinner.explain(
         loaded.model,

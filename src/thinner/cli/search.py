@@ -39,17 +39,17 @@ def search(
     sizes = read_shape(shape)
 
     from thinner import store
-    from thinner.sources.data import open_data, warn_of_overlap
+    from thinner.sources.data import files_of, open_data, warn_of_overlap
     from thinner.sources.example import example_from
     from thinner.sources.files import find_files
     from thinner.sources.saved import save_result
     from thinner.sources.tasks import labels_of, metric_for
 
     fitting, scoring = find_files(data, "fitting"), find_files(eval_data, "evaluation")
-    warn_of_overlap(fitting, scoring)
     loaded = opener.open()
     batches = open_data(fitting, loaded, "fitting", seed=seed)
     scored = open_data(scoring, loaded, "evaluation")
+    warn_of_overlap(files_of(batches), files_of(scored))
     by_damage = not loaded.options.metric and labels_of(scored) is None
 
     def save(model: Any, folder: Path) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinner.decoding import IMAGE_SUFFIXES, decode, upright, upright_size
+from thinner.decoding import IMAGE_SUFFIXES, decode, in_mode, upright, upright_size
 from thinner.errors import DataError, require, suggest
 
 _LAYOUT = "It must hold images/NAME.png, and masks/CONCEPT/NAME.png for each concept that an image shows."
@@ -54,7 +54,7 @@ class Concepts:
 
     def image(self, index: int) -> Tensor:
         """One image, as the model takes it."""
-        return self.transform(decode(file := self.files[index], str(file)).convert(self.mode))
+        return self.transform(in_mode(decode(file := self.files[index], str(file)), self.mode))
 
     def masks(self, index: int) -> dict[int, Tensor]:
         """For each concept in an image, by its number, where it is in the model's input."""

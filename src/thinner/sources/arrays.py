@@ -3,6 +3,8 @@
 import inspect
 import logging
 import re
+import shutil
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from zipfile import ZipFile
@@ -13,10 +15,14 @@ from torch import Tensor
 
 from thinner.batches import Batch
 from thinner.errors import DataError, brief, require, suggest
-from thinner.sources.files import Files, Use, choose_split, split_of
+from thinner.sources.files import Files
 from thinner.sources.images import image_batcher
 from thinner.sources.loaded import Loaded
+from thinner.sources.options import Options
 from thinner.sources.samples import Samples
+from thinner.sources.splits import Use, choose_splits, split_of
+from thinner.sources.tasks import try_on
+from thinner.sources.values import are_one_hot
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +35,13 @@ def npz_arrays(files: Files, loaded: Loaded, use: Use) -> Samples:
     if len(files.paths) > 1:
         raise DataError(f"{files.root} holds several .npz files. Name one of them.")
     file, options = files.paths[0], loaded.options
-    arrays = _read(file, use)
     parameters = inspect.signature(loaded.model.forward).parameters
-    label = _pick(arrays, options.label_column, [n for n in _LABELS if n not in list(parameters)[:2]], file)
+    usual = [name for name in _LABELS if name not in list(parameters)[:2]]
+    arrays, *others = _read(file, use)
+    if others and not _is_labelled(arrays, options, usual) and _is_labelled(others[0], options, usual):
+        log.warning(f"The test arrays of {file} have no labels, so its validation arrays are scored.")
+        arrays = others[0]
+    label = _pick(arrays, options.label_column, usual, file)
     labels = arrays.pop(label) if label else None
     named = {} if options.input_column else {key: arrays[key] for key in arrays if key in parameters}
     inputs = named or _only_input(arrays, loaded, file)
@@ -41,7 +51,7 @@ def npz_arrays(files: Files, loaded: Loaded, use: Use) -> Samples:
     if any(array.dtype.kind not in "biuf" for array in inputs.values()):
         raise DataError(f"The inputs in {file} are not numbers. For text, pass a CSV or JSON Lines file.")
     count, first = lengths.pop(), next(iter(inputs.values()))
-    is_class = labels is not None and labels.size == count
+    is_class = labels is not None and (labels.size == count or not count)
     pictures = image_batcher(loaded) if len(inputs) == 1 and _holds_pixels(first) else None
     if not pictures and (options.mean or options.std or options.size):
         log.warning(f"{file} goes in as it is: --mean, --std and --size apply only to uint8 images.")
@@ -55,29 +65,52 @@ def npz_arrays(files: Files, loaded: Loaded, use: Use) -> Samples:
             return Batch(tuple(tensors.values()), {}, targets)
         return Batch((), tensors, targets)
 
-    return Samples(count, read, labels.ravel().tolist() if labels is not None and is_class else None)
+    if labels is None or is_class:
+        return Samples(count, read, None if labels is None else labels.ravel().tolist())
+    task = try_on(loaded, read([0]))
+    if task.classes and labels.shape[1:] == (task.classes,) and are_one_hot(rows := _tensor(labels, loaded)):
+        return Samples(
+            count, lambda numbers: replace(read(numbers), labels=None), rows.long().argmax(1).tolist()
+        )
+    if labels.shape[1:] in ((task.classes,), task.values):
+        labels = labels.astype(np.float32)
+    return Samples(count, read)
 
 
-def _read(file: Path, use: Use) -> dict[str, np.ndarray]:
-    """The arrays of the split that suits `use`, with `x_train` or `train_x` renamed to `x`.
+def _read(file: Path, use: Use) -> list[dict[str, np.ndarray]]:
+    """The arrays of the splits that suit `use`, with `x_train` or `train_x` renamed to `x`.
 
     NumPy maps only .npy files into memory, so they are unpacked. A map outlives its file's name.
     """
     try:
         with ZipFile(file) as archive, TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             keys = {name: name.removesuffix(".npy") for name in archive.namelist()}
-            split = choose_split(set(map(split_of, keys.values())) or {None}, use, file)
-            return {
-                _without_split(key): np.load(archive.extract(name, scratch), "r", allow_pickle=False)
-                for name, key in keys.items()
-                if split_of(key) == split
-            }
+            splits = choose_splits(set(map(split_of, keys.values())) or {None}, use, file)
+            size = sum(archive.getinfo(name).file_size for name in keys if split_of(keys[name]) in splits)
+            if size > shutil.disk_usage(scratch).free:
+                raise DataError(
+                    f"{file} unpacks to {size / 1e9:,.1f} GB, which the temporary folder has no room for. "
+                    "Name another with the variable TMPDIR, or pass fewer samples."
+                )
+            return [
+                {
+                    _without_split(key): np.load(archive.extract(name, scratch), "r", allow_pickle=False)
+                    for name, key in keys.items()
+                    if split_of(key) == split
+                }
+                for split in splits
+            ]
     except DataError:
         raise
     except Exception as error:
         raise DataError(
             f"{file} cannot be read ({brief(error)}). Write numeric arrays with numpy.savez(path, x=x, y=y)."
         ) from error
+
+
+def _is_labelled(arrays: dict[str, np.ndarray], options: Options, usual: list[str]) -> bool:
+    keys = [key for key in arrays if key == options.label_column or key.lower() in usual]
+    return any((arrays[key] != -1).any() for key in keys)
 
 
 def _without_split(key: str) -> str:

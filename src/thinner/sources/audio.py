@@ -1,12 +1,10 @@
 """Sound from folders and from tables, as the model takes it."""
 
 import inspect
-import io
+import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,17 +12,23 @@ import torch
 from torch import nn
 
 from thinner.batches import Batch
-from thinner.errors import DataError, brief, require
+from thinner.errors import DataError
 from thinner.progress import track
-from thinner.sources.files import Files, Use
+from thinner.sources.files import Files
 from thinner.sources.loaded import Loaded, Task
 from thinner.sources.parquet import Table
+from thinner.sources.recordings import length_of, read_wave
 from thinner.sources.samples import Samples, Source
+from thinner.sources.splits import Use
 from thinner.sources.tasks import try_on
-from thinner.sources.transcripts import clip_beside, transcripts_of
+from thinner.sources.transcripts import transcripts_of
+
+log = logging.getLogger(__name__)
 
 _WINDOW, _SHORTEST = 30, 0.1
 """In seconds. Longer recordings are divided, unless they are scored against labels."""
+_FRAME, _HOP = 0.025, 0.01
+"""The seconds in a frame of a Kaldi filter bank, and from one frame to the next."""
 
 
 def folder_audio(files: Files, loaded: Loaded, use: Use) -> Samples:
@@ -40,18 +44,11 @@ def folder_audio(files: Files, loaded: Loaded, use: Use) -> Samples:
     )
 
 
-def table_audio(table: Table, files: Files, loaded: Loaded, use: Use) -> Samples:
+def table_audio(table: Table, loaded: Loaded, use: Use) -> Samples:
     """A column of recordings: their paths, their bytes, or the `{bytes, path}` of the `datasets` library."""
 
     def source(number: int) -> Source:
-        ((cell, *_),) = table.rows([number])
-        content = cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
-        if isinstance(content, bytes):
-            return io.BytesIO(content), table.where(number)
-        path = clip_beside(files.paths[0], str(content))
-        if not path.is_file():
-            raise DataError(f"There is no file {path}, which {table.where(number)} names. Correct that row.")
-        return path, str(path)
+        return table.source(number, table.rows([number])[0][0])
 
     return replace(_recordings(len(table), source, table.labels, loaded, use), label_names=table.label_names)
 
@@ -84,67 +81,56 @@ def rate_of(loaded: Loaded) -> int:
 def _recordings(
     count: int, source: Callable[[int], Source], labels: Sequence[Any], loaded: Loaded, use: Use
 ) -> Samples:
-    rate, labels = rate_of(loaded), ["" if label is None else str(label) for label in labels]
-    whole = use == "evaluation" and any(labels)
+    rate, longest, labels = rate_of(loaded), _longest(loaded), ["" if x is None else x for x in labels]
+    scored = use == "evaluation" and any(label != "" for label in labels)
+    transcribed = scored and _task(source, loaded).metric == "wer"
+    window = longest if scored else min(longest, _WINDOW)
     numbers = track(range(count), "Checking the data")
-    pieces = [(n, *span) for n in numbers for span in _spans(source(n), _longest(loaded), whole)]
+    pieces = [(n, *span) for n in numbers for span in _spans(source(n), window, whole=transcribed)]
+    if scored and len(pieces) > count:
+        log.warning(f"The model hears {longest:g} s, so longer recordings are scored in pieces.")
 
     def read(numbers: list[int]) -> Batch:
         spans = [pieces[number] for number in numbers]
-        return sound_batch(loaded, [_wave(source(n), start, stop, rate) for n, start, stop in spans])
+        return sound_batch(loaded, [read_wave(source(n), start, stop, rate) for n, start, stop in spans])
 
     # Padding changes what a model hears, unless all its inputs have one length anyway.
-    samples = Samples(len(pieces), read, batch_size=8 if _longest(loaded) < math.inf else 1)
-    if not (whole and _task(source, loaded).metric == "wer"):
+    samples = Samples(len(pieces), read, batch_size=8 if longest < math.inf else 1)
+    if not transcribed:
         return replace(samples, labels=[labels[number] for number, _, _ in pieces] if labels else None)
     if "" in labels:
         raise DataError(f"There is no transcript for {source(labels.index(''))[1]}. Add one, or remove it.")
-    return replace(samples, read=lambda numbers: replace(read(numbers), labels=[labels[n] for n in numbers]))
+    return replace(
+        samples, read=lambda numbers: replace(read(numbers), labels=[str(labels[n]) for n in numbers])
+    )
 
 
 def _task(source: Callable[[int], Source], loaded: Loaded) -> Task:
     if loaded.task:
         return loaded.task
-    rate, span = rate_of(loaded), _spans(source(0), _longest(loaded), whole=False)[0]
-    return try_on(loaded, sound_batch(loaded, [_wave(source(0), *span, rate)]))
+    rate, span = rate_of(loaded), _spans(source(0), min(_longest(loaded), _WINDOW), whole=False)[0]
+    return try_on(loaded, sound_batch(loaded, [read_wave(source(0), *span, rate)]))
 
 
 def _longest(loaded: Loaded) -> float:
     """The seconds beyond which the processor would cut a recording off."""
-    return getattr(loaded.processor, "n_samples", math.inf) / getattr(loaded.processor, "sampling_rate", 1)
+    for name in ("n_samples", "nb_max_samples", "num_max_samples"):
+        if samples := getattr(loaded.processor, name, None):
+            return samples / loaded.processor.sampling_rate
+    frames = getattr(loaded.processor, "max_length", None)
+    return _FRAME + (frames - 1) * _HOP if frames else math.inf
 
 
 def _spans(source: Source, longest: float, whole: bool) -> list[tuple[int, int]]:
     """The first and last frames of a recording's pieces, which are of equal length."""
-    with _opened(*source) as sound:
-        frames, seconds = sound.frames, sound.frames / sound.samplerate
+    frames, rate = length_of(source)
+    seconds = frames / rate
     if seconds < _SHORTEST:
         raise DataError(f"The recording in {source[1]} lasts only {seconds:.2f} s. Remove it.")
     if whole and seconds > longest:
         raise DataError(
             f"The recording in {source[1]} lasts {seconds:.1f} s, but the model hears at most "
-            f"{longest:g} s, and its label cannot be divided. Split both, or remove it."
+            f"{longest:g} s, and its transcript cannot be divided. Split both, or remove it."
         )
-    count = 1 if whole else math.ceil(seconds / min(longest, _WINDOW))
+    count = max(1, math.ceil(seconds / longest))
     return [(frames * piece // count, frames * (piece + 1) // count) for piece in range(count)]
-
-
-def _wave(source: Source, start: int, stop: int, rate: int) -> np.ndarray:
-    from scipy.signal import resample_poly  # slow to import
-
-    with _opened(*source) as sound:
-        sound.seek(start)
-        channels, own_rate = sound.read(stop - start, "float32", always_2d=True), sound.samplerate
-    return resample_poly(channels.mean(1), rate, own_rate).astype(np.float32)
-
-
-@contextmanager
-def _opened(file: Path | io.BytesIO, where: str) -> Iterator[Any]:
-    soundfile = require("soundfile", "audio")
-    try:
-        with soundfile.SoundFile(file) as sound:
-            yield sound
-    except soundfile.SoundFileError as error:
-        raise DataError(
-            f"Cannot read the recording in {where} ({brief(error)}). Convert it to WAV or FLAC, or remove it."
-        ) from error

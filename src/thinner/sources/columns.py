@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from thinner.errors import DataError, suggest
-from thinner.sources.options import Options
+from thinner.sources.options import Options, split_names
 
 MESSAGES = "messages"
 """The column of conversations."""
@@ -22,9 +22,10 @@ class Layout:
 
 PLAIN = Layout(
     "image img sentence1+sentence2 question1+question2 premise+hypothesis question+sentence "
-    f"{MESSAGES} text sentence review content",
+    f"{MESSAGES} text sentence review content query+passage query+document",
     "label labels class target sentiment category",
 )
+SCORED = Layout(PLAIN.inputs, "label labels target targets score rating")
 PAIRS = Layout(
     f"source src source_text input input_text prompt question document article {MESSAGES} text sentence",
     "target tgt target_text output completion answer summary highlights translation reference",
@@ -40,7 +41,7 @@ class Columns:
     """Names, as the file spells them."""
 
     inputs: tuple[str, ...]
-    label: str | None
+    labels: tuple[str, ...]
 
 
 def choose_columns(header: Sequence[str], options: Options, layout: Layout, file: Path | str) -> Columns:
@@ -56,26 +57,26 @@ def choose_columns(header: Sequence[str], options: Options, layout: Layout, file
         return names[keys.index(key_of(name))]
 
     taken = set(map(key_of, options.input_column or ()))
-    label = options.label_column or next((n for n in layout.labels.split() if n in set(keys) - taken), None)
-    others = [name for name in names if key_of(name) not in (key_of(label or ""), *_NEVER_INPUTS)]
+    labels = [name for name in layout.labels.split() if name in set(keys) - taken][:1]
+    if stated := options.label_column:
+        labels = [stated] if key_of(stated) in keys else split_names(stated)
+    others = [name for name in names if key_of(name) not in (*map(key_of, labels), *_NEVER_INPUTS)]
     usual = (choice.split("+") for choice in layout.inputs.split())
     found = next((inputs for inputs in usual if set(inputs) <= set(map(key_of, others))), None)
-    inputs = options.input_column or found or (others if len(others) == 1 and label else None)
+    inputs = options.input_column or found or (others if len(others) == 1 and labels else None)
     if not inputs:
-        expected = "'text' or 'image'" if layout is PLAIN else repr(layout.inputs.split()[0])
+        expected = "'text' or 'image'" if layout.inputs == PLAIN.inputs else repr(layout.inputs.split()[0])
         raise DataError(
-            f"{file} has no column called {expected}; its header reads {names[:10]}. Name the columns with "
-            "--input-column and --label-column, or add a header row. If that header is not split "
-            "into its names, the rows differ in length: state the --delimiter to see which."
+            f"{file} has no column called {expected}; its header reads {str(names[:10])[:300]}. Name the "
+            "columns with --input-column and --label-column. If that is not the header, add one or remove "
+            "the rows above it. If it is not split into its names, state the --delimiter."
         )
-    return Columns(tuple(map(find, inputs)), find(label) if label else None)
+    return Columns(tuple(map(find, inputs)), tuple(map(find, labels)))
 
 
-def known_names(row: Sequence[str], options: Options, layout: Layout) -> int:
-    """How many cells of a row are names that `choose_columns` looks for."""
-    inputs = options.input_column or layout.inputs.replace("+", " ").split()
-    labels = [options.label_column] if options.label_column else layout.labels.split()
-    return len(set(map(key_of, (*inputs, *labels))) & set(map(key_of, row)))
+def is_input(name: str, options: Options, layout: Layout) -> bool:
+    """Whether a column of this name would be taken for the input."""
+    return key_of(name) in map(key_of, options.input_column or layout.inputs.split())
 
 
 def key_of(name: str) -> str:

@@ -2,8 +2,10 @@
 
 import logging
 import random
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -13,19 +15,34 @@ from thinner.calibration.targets import generates
 from thinner.errors import DataError
 from thinner.sources.arrays import npz_arrays
 from thinner.sources.audio import folder_audio, table_audio
-from thinner.sources.columns import CLIPS, MESSAGES, PAIRS, PLAIN, key_of
+from thinner.sources.columns import CLIPS, MESSAGES, PAIRS, PLAIN, SCORED, key_of
 from thinner.sources.dialogues import table_chats, table_pairs
-from thinner.sources.files import Files, Use, find_files
+from thinner.sources.files import Files, find_files, kind_of
 from thinner.sources.images import folder_images, table_images
-from thinner.sources.labels import match_labels
-from thinner.sources.loaded import Loaded
+from thinner.sources.labels import are_classes, match_labels
+from thinner.sources.loaded import Loaded, Task
 from thinner.sources.parquet import Table
 from thinner.sources.samples import Samples
+from thinner.sources.splits import Use
 from thinner.sources.tables import TextTable
 from thinner.sources.tasks import try_on
 from thinner.sources.texts import is_causal, table_texts, text_windows
+from thinner.sources.values import are_binary, are_one_hot, match_values
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Samples with their labels as the model takes them. Calling it reads a batch."""
+
+    files: Files
+    samples: Samples
+    labels: torch.Tensor | None
+
+    def __call__(self, numbers: list[int]) -> Batch:
+        batch = self.samples.read(numbers)
+        return batch if self.labels is None else replace(batch, labels=self.labels[numbers])
 
 
 def open_data(data: Path | Files, loaded: Loaded, use: Use, *, seed: int = 0) -> DataLoader:
@@ -35,31 +52,66 @@ def open_data(data: Path | Files, loaded: Loaded, use: Use, *, seed: int = 0) ->
     decoded until it is drawn. The model is tried on the first samples here, before any long work.
     """
     files = data if isinstance(data, Files) else find_files(data, use)
-    samples = _read(files, loaded, use)
-    if not samples.count:
-        raise DataError(f"{files.root} holds no samples. Pass data with at least one.")
-    batch_size = loaded.options.batch_size or samples.batch_size
-    first = samples.read(list(range(min(2, samples.count, batch_size))))
-    classes = try_on(loaded, first).classes
-    labels = _classes(samples, loaded, classes, use, files.root) if classes and first.labels is None else None
-
-    def collate(numbers: list[int]) -> Batch:
-        batch = samples.read(numbers)
-        return batch if labels is None else replace(batch, labels=labels[numbers])
-
+    reader = _open(files, loaded, use)
+    if reader.files.validation and reader([0]).labels is None:
+        other = _open(reader.files.validation, loaded, use)
+        if other([0]).labels is not None:
+            log.warning(f"The test split has no labels, so this is scored instead: {other.files}")
+            reader = other
     return DataLoader(
-        _numbers(samples, loaded.options.limit if use == "evaluation" else None),  # type: ignore[arg-type]
-        batch_size=batch_size,
+        _numbers(reader.samples, loaded.options.limit if use == "evaluation" else None),  # type: ignore[arg-type]
+        batch_size=loaded.options.batch_size or reader.samples.batch_size,
         shuffle=use == "fitting",
         generator=torch.Generator().manual_seed(seed),
-        collate_fn=collate,
+        collate_fn=reader,
     )
+
+
+def files_of(data: Any) -> Files:
+    """The files that `open_data` read, which the model's classes and the labels may have decided."""
+    return data.collate_fn.files
 
 
 def warn_of_overlap(fitting: Files | None, scoring: Files | None) -> None:
     """Say so if a model would be scored on what it was fitted to."""
     if fitting and scoring and scoring.overlaps(fitting):
         log.warning("--data and --eval-data share files, so the score after compression will flatter.")
+
+
+def _open(files: Files, loaded: Loaded, use: Use) -> _Reader:
+    samples = _read(files, loaded, use)
+    if not samples.count:
+        raise DataError(f"{files.root} holds no samples. Pass data with at least one.")
+    batch_size = loaded.options.batch_size or samples.batch_size
+    first = samples.read(list(range(min(2, samples.count, batch_size))))
+    task = try_on(loaded, first)
+    if task.classes and (whole := _class_folders(files, loaded, task.classes)):
+        log.info(f"Those subfolders are the model's classes, so all are read: {whole}")
+        return _open(whole, loaded, use)
+    labels = _labels(samples, loaded, task, use, files.root) if first.labels is None else None
+    return _Reader(files, samples, labels)
+
+
+def _class_folders(files: Files, loaded: Loaded, outputs: int) -> Files | None:
+    """The folder above, if what was taken for a split or for its images is one of the model's classes."""
+    for part, whole in _choices(files):
+        names = sorted(set(whole.in_classes.values()))
+        if len(names) > 1 and are_classes(names, loaded, outputs):
+            return replace(whole, whole=None)
+        if part.ambiguous:
+            raise DataError(
+                f"{whole.root} is ambiguous: its subfolders {', '.join(names[:10])} may be classes, or only "
+                "some of them may be meant. For classes, name them in the order of the model's outputs with "
+                f"--classes. Otherwise pass the one to read, such as {part.root}."
+            )
+    return None
+
+
+def _choices(files: Files) -> Iterator[tuple[Files, Files]]:
+    """Each part that was chosen on the way to these files, with the folder that it was chosen from."""
+    if files.whole:
+        yield from _choices(files.whole)
+        yield files, files.whole
 
 
 def _read(files: Files, loaded: Loaded, use: Use) -> Samples:
@@ -76,14 +128,16 @@ def _read(files: Files, loaded: Loaded, use: Use) -> Samples:
 
 def _read_table(files: Files, loaded: Loaded, use: Use) -> Samples:
     answers = generates(loaded.model) and not loaded.transform
-    layout = CLIPS if loaded.hears and files.kind != "text" else PAIRS if answers else PLAIN
+    layout = PAIRS if answers else SCORED if loaded.regresses else PLAIN
+    if loaded.hears and files.kind != "text":
+        layout = CLIPS
     table = (Table if files.kind == "parquet" else TextTable)(files.paths, loaded.options, layout)
     if layout is CLIPS:
-        return table_audio(table, files, loaded, use)
+        return table_audio(table, loaded, use)
     cell = table.rows([0])[0][0] if len(table) else ""
     if isinstance(cell, list) or key_of(table.inputs[0]) == MESSAGES:
         return table_chats(table, loaded)
-    if not isinstance(cell, str):
+    if not isinstance(cell, str) or (loaded.tokenizer is None and kind_of(Path(cell)) == "images"):
         return table_images(table, loaded)
     return (table_pairs if answers else table_texts)(table, loaded)
 
@@ -96,10 +150,17 @@ def _numbers(samples: Samples, limit: int | None) -> range | list[int]:
     return numbers[:limit] if samples.running_text else sorted(random.Random(0).sample(numbers, limit))
 
 
-def _classes(samples: Samples, loaded: Loaded, outputs: int, use: Use, where: Path) -> torch.Tensor | None:
-    """Each sample's class, if the data has any. Only evaluation insists that they match the model's."""
+def _labels(samples: Samples, loaded: Loaded, task: Task, use: Use, where: Path) -> torch.Tensor | None:
+    """Each sample's class or quantities, if it has any. Only evaluation insists that they suit the model."""
     try:
-        indices = match_labels(samples, loaded, outputs, where)
+        if task.values is not None:
+            values = match_values(samples, task.values, where)
+            # Training takes floats for targets, and would pull a logit to 0 and 1.
+            return None if use == "fitting" and values is not None and are_binary(values) else values
+        if task.classes and any(isinstance(label, list) for label in samples.labels or ()):
+            rows = match_values(samples, (task.classes,), where)
+            return rows.argmax(1) if rows is not None and are_one_hot(rows) else rows
+        indices = match_labels(samples, loaded, task.classes, where) if task.classes else None
     except DataError:
         if use == "evaluation":
             raise

@@ -45,7 +45,7 @@ def table_pairs(table: Table, loaded: Loaded) -> Samples:
 
     if not (has_targets := len(table.inputs) > 1 or any(table.labels)):
         log.info("The data has no column called target, so the model's own answers stand in.")
-    _check_lengths(table, loaded, pair, special=True)
+    _check_lengths(table, loaded, tokenizer, pair, special=True)
     return Samples(len(table), read, batch_size=8)
 
 
@@ -72,7 +72,7 @@ def table_chats(table: Table, loaded: Loaded) -> Samples:
         tokens = tokenizer([text for (text,) in map(written, numbers, table.rows(numbers))], **settings)
         return Batch((), arguments_for(loaded.model, tokens), as_labels(tokens))
 
-    _check_lengths(table, loaded, written, special=False)
+    _check_lengths(table, loaded, tokenizer, written, special=False)
     return Samples(len(table), read, batch_size=4)
 
 
@@ -88,7 +88,12 @@ def _messages(cell: Any) -> list[dict[str, Any]]:
 
 
 def _check_lengths(
-    table: Table, loaded: Loaded, texts: Callable[[int, tuple[Any, ...]], Iterable[str]], *, special: bool
+    table: Table,
+    loaded: Loaded,
+    tokenizer: Any,
+    texts: Callable[[int, tuple[Any, ...]], Iterable[str]],
+    *,
+    special: bool,
 ) -> None:
     """Read every row now, so that none stops the work later."""
     most = most_tokens(loaded)
@@ -96,7 +101,7 @@ def _check_lengths(
         for text in texts(number, row):
             if loaded.options.max_length or len(text.encode()) + _ADDED <= most:
                 continue
-            if (count := len(loaded.tokenizer(text, add_special_tokens=special)["input_ids"])) > most:
+            if (count := len(tokenizer(text, add_special_tokens=special)["input_ids"])) > most:
                 raise DataError(
                     f"There are {count:,} tokens in {table.where(number)}, but the model takes at most "
                     f"{most:,}. Shorten or remove it, or pass --max-length {most} to cut such texts off."

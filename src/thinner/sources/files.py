@@ -6,15 +6,17 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Literal, TypeAlias
 
 from thinner.decoding import IMAGE_SUFFIXES
 from thinner.errors import DataError
+from thinner.sources.splits import Use, choose_splits, other_words, splits_of
 
 log = logging.getLogger(__name__)
 
-Use: TypeAlias = Literal["fitting", "evaluation", "inspection"]
+LONGEST_LINE = 2**24
+"""The most characters in a line of a table, and in one of its cells."""
 
 _SUFFIXES = {
     "parquet": ".parquet .pq",
@@ -27,18 +29,8 @@ _SUFFIXES = {
 _MEDIA = ("images", "audio")
 _INPUT_FOLDERS = ("images", "img", "imgs", "jpegimages")
 """Where data sets keep their images, apart from the masks that are images too."""
+_MASK_FOLDERS = re.compile("annot|label|mask|seg|trimap", re.IGNORECASE)
 _KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
-_SPLITS = {
-    "train": ("train", "training", "calib", "calibration"),
-    "validation": ("validation", "valid", "val", "dev", "eval"),
-    "test": ("test", "testing"),
-}
-_PREFERRED: dict[Use, tuple[str | None, ...]] = {
-    "fitting": ("train", "validation", None),
-    "evaluation": ("test", "validation", None),
-    "inspection": ("train", "validation", "test", None),
-}
-"""The splits that each use may take, best first. None stands for data that names no split."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +42,25 @@ class Files:
     root: Path
     beside: list[Path] = field(default_factory=list)
     """The files that may hold the transcripts of recordings."""
+    validation: "Files | None" = None
+    """For a test split, the files to score on if it has no labels."""
+    whole: "Files | None" = None
+    """The folder from which these subfolders were chosen. It is meant, if its subfolders are classes."""
+    ambiguous: bool = False
+    """Whether the names of those subfolders leave open that they are."""
+
+    def __str__(self) -> str:
+        few = len(self.paths) < 4
+        names = ", ".join(file.name for file in self.paths) if few else f"{len(self.paths)} files"
+        return f"{names} in {self.root}"
 
     @property
+    def candidates(self) -> set[Path]:
+        """Every file that may be read, whatever the model and the labels turn out to be."""
+        others = [files.candidates for files in (self.validation, self.whole) if files]
+        return {*self.paths, *self.beside}.union(*others)
+
+    @cached_property
     def classes(self) -> list[str]:
         """The subfolder that each file is in, or else the empty text."""
         return ["".join(path.relative_to(self.root).parts[:-1][:1]) for path in self.paths]
@@ -60,6 +69,11 @@ class Files:
     def in_classes(self) -> dict[Path, str]:
         """The files that are in a subfolder, with its name."""
         return {path: name for path, name in zip(self.paths, self.classes, strict=True) if name}
+
+    def only(self, paths: list[Path], root: Path) -> "Files":
+        """Some of the files, with the transcripts that lie in their folders or above."""
+        folders = {parent for file in paths for parent in file.parents}
+        return Files(self.kind, paths, root, [file for file in self.beside if file.parent in folders])
 
     def overlaps(self, other: "Files") -> bool:
         """Whether both hold the same samples. An `.npz` file may hold several splits."""
@@ -85,14 +99,9 @@ def find_files(path: Path, use: Use) -> Files:
     counts = Counter(kind_of(file) for file in found if file not in beside)
     kind = max(_SUFFIXES, key=lambda kind: counts[kind])
     found = [file for file in found if kind_of(file) == kind and file not in beside]
-    files = (_media_split if kind in _MEDIA else _file_split)(path, found, use)
-    if kind == "audio":
-        folders = {parent for file in files.paths for parent in file.parents}
-        files = replace(files, beside=sorted(file for file in beside if file.parent in folders))
-    names = (
-        ", ".join(file.name for file in files.paths) if len(files.paths) < 4 else f"{len(files.paths)} files"
-    )
-    log.info(f"For {use}: {names} in {files.root}")
+    files = Files(kind, found, path, sorted(beside) if kind == "audio" else [])
+    files = _media_split(files, use) if kind in _MEDIA else _file_split(files, use)
+    log.info(f"For {use}: {files}")
     return files
 
 
@@ -101,30 +110,26 @@ def kind_of(file: Path) -> str:
     return _KINDS.get(file.suffix.lower(), "")
 
 
-def split_of(name: str) -> str | None:
-    """The split that a name such as `train-00001` or `x_test` mentions last."""
-    words = reversed(re.findall("[a-z]+", name.lower()))
-    return next((split for word in words for split, names in _SPLITS.items() if word in names), None)
+def path_beside(table: Path, name: str) -> Path:
+    """The file that a table's cell means."""
+    return table.parent / name.replace("\\", "/")
 
 
-def choose_split(splits: set[str | None], use: Use, where: Path) -> str | None:
-    """The best of the splits at hand. Test data is never chosen for fitting, nor the reverse."""
-    for split in _PREFERRED[use]:
-        if split in splits:
-            return split
-    raise DataError(
-        f"{where} holds only {splits.pop()} data, which is not meant for {use}. "
-        "Pass other data or, to use this all the same, the path of the split itself."
-    )
+def read_lines(file: Path, encoding: str | None, *, divide: bool = False) -> Iterator[str]:
+    """The lines of a text file, with any line ending read as a newline and no byte-order mark.
 
-
-def read_lines(file: Path, encoding: str | None) -> Iterator[str]:
-    """The lines of a text file, with any line ending read as a newline and no byte-order mark."""
+    A line past the limit is refused or, with `divide`, given in pieces.
+    """
     try:
-        with file.open(encoding=encoding or "utf-8") as lines:
-            for line in lines:
+        with file.open(encoding=encoding or "utf-8") as stream:
+            for number, line in enumerate(iter(lambda: stream.readline(LONGEST_LINE + 1), ""), 1):
                 if "\0" in line:
-                    raise UnicodeError("it holds zero bytes")
+                    raise UnicodeError(f"line {number} holds zero bytes")
+                if len(line.removesuffix("\n")) > LONGEST_LINE and not divide:
+                    raise DataError(
+                        f"Line {number} of {file} has over {LONGEST_LINE:,} characters, which is the limit. "
+                        "Put each sample on a line of its own."
+                    )
                 yield line.removeprefix("\ufeff")
     except (UnicodeError, LookupError) as error:
         raise DataError(
@@ -134,8 +139,16 @@ def read_lines(file: Path, encoding: str | None) -> Iterator[str]:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
+    """Links are followed, except those that lead back to a folder above them."""
     for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
+        inside = Path(parent).relative_to(folder)
+        above = {(folder / part).resolve() for part in (inside, *inside.parents)}
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not name.startswith((".", "__MACOSX", "__pycache__"))
+            and Path(parent, name).resolve() not in above
+        )
         yield from (Path(parent, name) for name in sorted(names) if not _is_stray(Path(name)))
 
 
@@ -155,22 +168,48 @@ def _describes(file: Path, stems: set[str]) -> bool:
     return kind_of(file) == "text" and (file.stem in stems or name.endswith(".trans.txt"))
 
 
-def _file_split(folder: Path, found: list[Path], use: Use) -> Files:
-    splits = {file: split_of(str(file.relative_to(folder))) for file in found}
-    chosen = choose_split(set(splits.values()), use, folder)
-    return Files(kind_of(found[0]), [file for file in found if splits[file] == chosen], folder)
+def _file_split(files: Files, use: Use) -> Files:
+    splits = splits_of([str(file.relative_to(files.root)) for file in files.paths])
+    best, *others = (
+        files.only([files.root / name for name in splits if splits[name] == chosen], files.root)
+        for chosen in choose_splits(set(splits.values()), use, files.root)
+    )
+    return replace(best, validation=next(iter(others), None))
 
 
-def _media_split(folder: Path, found: list[Path], use: Use) -> Files:
+def _media_split(files: Files, use: Use) -> Files:
     """Subfolders are splits or classes. Among classes there may be a `train` and a `test_tube`."""
-    tops = {parts[0] for file in found if len(parts := file.relative_to(folder).parts) > 1}
-    splits = {split_of(top): top for top in sorted(tops, reverse=True)}
-    plainly_split = any(top.lower() in _SPLITS["validation"] + _SPLITS["test"] for top in tops)
-    if plainly_split or (tops and None not in splits):
-        folder /= splits[choose_split(set(splits), use, folder)]
-        found = [file for file in found if file.is_relative_to(folder)]
-        tops = {file.relative_to(folder).parts[0] for file in found}
-    if inputs := sorted(top for top in tops if top.lower() in _INPUT_FOLDERS):
-        folder /= inputs[0]
-        return _media_split(folder, [file for file in found if file.is_relative_to(folder)], use)
-    return Files(kind_of(found[0]), found, folder)
+    splits = splits_of(sorted(set(files.in_classes.values())))
+    if not _may_be_splits(splits):
+        return _without_masks(files, use)
+    named = {top: split for top, split in splits.items() if split}
+    nested = all(file.parent != files.root / top for file, top in files.in_classes.items() if top in named)
+    alike = len(set(map(other_words, named))) == 1
+    plain = (alike and named == splits) or (nested and len(set(named.values())) > 1)
+
+    def part(split: str | None) -> Files:
+        tops = [top for top in splits if splits[top] == split][: 1 if split else None]
+        paths = [file for file, top in files.in_classes.items() if top in tops]
+        chosen = files.only(paths, files.root / tops[0] if len(tops) == 1 else files.root)
+        return _without_masks(replace(chosen, whole=files, ambiguous=not plain), use)
+
+    best, *others = map(part, choose_splits(set(splits.values()), use, files.root))
+    return replace(best, validation=next(iter(others), None))
+
+
+def _may_be_splits(splits: dict[str, str | None]) -> bool:
+    """Whether all these folders name splits, and not all the same, or one is called just `test` or `val`."""
+    if any(split in ("validation", "test") and not other_words(top) for top, split in splits.items()):
+        return True
+    return None not in splits.values() and (len(splits) == 1 or len(set(splits.values())) > 1)
+
+
+def _without_masks(files: Files, use: Use) -> Files:
+    """Of a folder that holds one called `images`, take only that."""
+    tops = set(files.in_classes.values())
+    if not (inputs := sorted(top for top in tops if top.lower() in _INPUT_FOLDERS)):
+        return files
+    paths = [file for file, top in files.in_classes.items() if top == inputs[0]]
+    ambiguous = not all(_MASK_FOLDERS.search(top) for top in tops - {inputs[0]})
+    chosen = files.only(paths, files.root / inputs[0])
+    return _media_split(replace(chosen, whole=files, ambiguous=ambiguous), use)

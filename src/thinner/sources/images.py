@@ -1,27 +1,29 @@
 """Images from folders and from tables, as the model takes them."""
 
 import inspect
-import io
 import logging
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from thinner.batches import Batch
-from thinner.decoding import decode, upright_size
+from thinner.decoding import decode, in_mode, upright_size
 from thinner.errors import DataError, require
 from thinner.sources.files import Files
 from thinner.sources.loaded import Loaded, Transform
 from thinner.sources.options import Options
 from thinner.sources.parquet import Table
 from thinner.sources.samples import Samples, Source
-from thinner.sources.tasks import try_on
+from thinner.sources.tasks import output_of, try_on
 
 log = logging.getLogger(__name__)
 
@@ -44,31 +46,29 @@ def folder_images(files: Files, loaded: Loaded) -> Samples:
 
 
 def table_images(table: Table, loaded: Loaded) -> Samples:
-    """A column of encoded images: bytes, or the `{bytes, path}` of the `datasets` library."""
+    """A column of images: their bytes, their paths, or the `{bytes, path}` of the `datasets` library."""
 
-    def source(number: int, row: tuple[Any, ...]) -> Source:
-        content, where = row[0].get("bytes") if isinstance(row[0], dict) else row[0], table.where(number)
-        if not isinstance(content, bytes):
-            raise DataError(f"There is no image in {where}. Store each image's bytes in the file itself.")
-        return io.BytesIO(content), where
+    def sources(numbers: list[int]) -> list[Source]:
+        return [table.source(n, cell) for n, (cell, *_) in zip(numbers, table.rows(numbers), strict=True)]
 
-    samples = _images(len(table), lambda numbers: list(map(source, numbers, table.rows(numbers))), loaded)
-    return replace(samples, labels=table.labels, label_names=table.label_names)
+    if isinstance(sources([0])[0][0], Path):  # so that a missing file does not stop the work later
+        for number, (cell, *_) in enumerate(table.all_rows()):
+            table.source(number, cell)
+    return replace(_images(len(table), sources, loaded), labels=table.labels, label_names=table.label_names)
 
 
 def image_batcher(loaded: Loaded) -> Callable[[list[Any]], Batch]:
     """A function from Pillow images to a batch."""
-    channels, dtype, options = loaded.channels, loaded.dtype, loaded.options
-    if channels not in _MODES or loaded.tokenizer is not None or loaded.hears:
+    if loaded.tokenizer is not None or loaded.hears:
         raise DataError("The data holds images, which this model does not take. Pass other data.")
-    for name, values in (("--mean", options.mean), ("--std", options.std)):
-        if values and len(values) not in (1, channels):
-            raise DataError(f"{name} has {len(values)} values, but the model takes {channels} channels.")
-    transform = loaded.transform or _plain_transform(options)
+    transform, dtype = loaded.transform or _plain_transform(loaded.options), loaded.dtype
     takes_mask = PIXEL_MASK in inspect.signature(loaded.model.forward).parameters
 
-    def batch(images: list[Any]) -> Batch:
-        tensors = [transform(image.convert(_MODES[channels])).to(dtype) for image in images]
+    def in_colours(images: list[Any], channels: int) -> Batch:
+        for name, values in (("--mean", loaded.options.mean), ("--std", loaded.options.std)):
+            if values and len(values) not in (1, channels):
+                raise DataError(f"{name} has {len(values)} values, but the model takes {channels} channels.")
+        tensors = [transform(in_mode(image, _MODES[channels])).to(dtype) for image in images]
         if loaded.task and loaded.task.takes_list:
             return Batch((tensors,))
         if takes_mask:
@@ -81,7 +81,25 @@ def image_batcher(loaded: Loaded) -> Callable[[list[Any]], Batch]:
             )
         return Batch((torch.stack(tensors),))
 
+    def batch(images: list[Any]) -> Batch:
+        loaded.channels = loaded.channels or _channels(loaded, partial(in_colours, images[:1]))
+        return in_colours(images, loaded.channels)
+
     return batch
+
+
+def _channels(loaded: Loaded, batch_with: Callable[[int], Batch]) -> int:
+    """The number of colours that the model accepts.
+
+    Its first convolution is only a hint, since a stem may move pixels into channels before it.
+    """
+    hint = next((m.in_channels for m in loaded.model.modules() if isinstance(m, nn.Conv2d)), None)
+    choices = [n for n in dict.fromkeys((hint, len(loaded.options.mean or "RGB"), *_MODES)) if n in _MODES]
+    for channels in choices:
+        with suppress(ValueError, RuntimeError):  # of the model, or of its own preprocessing
+            output_of(loaded, batch_with(channels))
+            return channels
+    return choices[0]
 
 
 def _images(count: int, sources: Callable[[list[int]], list[Source]], loaded: Loaded) -> Samples:

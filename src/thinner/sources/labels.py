@@ -3,8 +3,8 @@
 import re
 import shlex
 import unicodedata
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from thinner.errors import DataError, require, suggest
@@ -13,8 +13,11 @@ from thinner.sources.loaded import Loaded
 from thinner.sources.options import Options
 from thinner.sources.samples import Samples
 
-_NO_LABEL = ("", "-1", "nan", "None")
+NO_LABEL = ("", "-1", "nan", "None")
 """How files mark a sample without a label."""
+MOST_CLASSES = 10**6
+_SAME_LIST = 0.9
+"""Two lists of classes are one, spelled in two ways, if this share of their names agree."""
 
 
 def with_class_list(options: Options) -> Options:
@@ -23,6 +26,8 @@ def with_class_list(options: Options) -> Options:
         return options
     (word,) = options.classes
     if word.isdecimal():
+        if float(word) > MOST_CLASSES:
+            raise DataError(f"--classes {word[:20]} is past the limit of {MOST_CLASSES:,}. Check the number.")
         names = [str(index) for index in range(int(word))]
     elif Path(word).is_file():
         names = [line.strip() for line in read_lines(Path(word), options.encoding) if line.strip()]
@@ -35,36 +40,95 @@ def match_labels(samples: Samples, loaded: Loaded, outputs: int, where: Path) ->
     """Each sample's output index, for a model with this many `outputs`. None if no sample has a label."""
     spellings = {label: _spelling(label) for label in set(map(str, samples.labels or ()))}
     labels = [spellings[str(label)] for label in samples.labels or ()]
-    if all(label in _NO_LABEL for label in labels):
+    if all(label in NO_LABEL for label in labels):
         return None
+    names, distinct = _class_names(loaded, outputs), sorted(set(labels))
+    meanings = samples.label_names if names or len(samples.label_names) != outputs else ()
+    indices = _known_labels(names, outputs, [*distinct, *meanings])
+    found = {label: _find(label, indices) for label in distinct}
+    found |= {str(own): index for own, index in enumerate(_match_lists(meanings, names, indices))}
+    matched = {label: index for label, index in found.items() if index is not None}
+    if stray := [label for label in distinct if label not in matched]:
+        spelled = {str(own): name for own, name in enumerate(meanings)}
+        shown = [spelled.get(label, label) for label in distinct]
+        place = f"Sample {labels.index(stray[0]) + 1} of {where}"
+        raise DataError(f"{place} {_explain(spelled.get(stray[0], stray[0]), shown, names, outputs)}")
+    return [matched[label] for label in labels]
+
+
+def are_classes(labels: Collection[str], loaded: Loaded, outputs: int) -> bool:
+    """Whether each of these labels is one of the model's classes."""
+    indices = _known_labels(_class_names(loaded, outputs), outputs, labels)
+    return all(_find(label, indices) is not None for label in labels)
+
+
+def _class_names(loaded: Loaded, outputs: int) -> Sequence[str]:
     stated = loaded.options.classes
     if stated and len(stated) != outputs:
         raise DataError(f"--classes names {len(stated)} classes, but the model has {outputs} outputs.")
-    names = stated if stated and stated != tuple(map(str, range(outputs))) else loaded.classes
+    return stated if stated and stated != tuple(map(str, range(outputs))) else loaded.classes
+
+
+def _known_labels(names: Sequence[str], outputs: int, labels: Collection[str]) -> dict[str, int]:
+    """The output that each known label stands for."""
     indices = _indices(names)
-    if samples.label_names and (names or len(samples.label_names) != outputs):
-        meanings = {str(index): name for index, name in enumerate(samples.label_names)}
-        labels = [meanings.get(label, label) for label in labels]
-    distinct = sorted(set(labels))
-    if any(re.fullmatch(r"n\d{8}", label) for label in distinct):
+    if any(re.fullmatch(r"n\d{8}", label) for label in labels):
         indices |= _wordnet_indices(indices)
     if not any(_key(name).isdecimal() for name in names):  # a number is an index, unless it is a name
         indices |= {str(index): index for index in range(outputs)}
-    if stray := [label for label in distinct if _key(label) not in indices]:
-        place = f"Sample {labels.index(stray[0]) + 1} of {where}"
-        raise DataError(f"{place} {_explain(stray[0], distinct, names, outputs)}")
-    found = {label: indices[_key(label)] for label in distinct}
-    return [found[label] for label in labels]
+    return indices
+
+
+def _find(label: str, indices: dict[str, int]) -> int | None:
+    """The output with this name, else the only one that its synonyms name."""
+    synonyms = label.split(",") if re.search(r",\s*[^\W\d]", label) else []  # 0,5 is no list
+    owners = {indices[key] for key in map(_key, synonyms) if key in indices}
+    return indices.get(_key(label), owners.pop() if len(owners) == 1 else None)
+
+
+def _match_lists(own: Sequence[str], names: Sequence[str], indices: dict[str, int]) -> list[int | None]:
+    """The output for each class that a file names.
+
+    Where the file's list is the model's, each class keeps its index, so that a name may repeat or be
+    spelled otherwise. Only classes that have plainly changed places are moved.
+    """
+    counts = Counter(map(_key, own))
+    found = [_find(name, indices) if counts[_key(name)] == 1 else None for name in own]
+    moves = {place: index for place, index in enumerate(found) if index not in (None, place)}
+    while loose := moves.keys() - set(moves.values()):
+        moves = {place: index for place, index in moves.items() if place not in loose}
+    agreeing = [
+        place in moves or found[place] == place or _are_alike(name, other)
+        for place, (name, other) in enumerate(zip(own, names, strict=False))
+    ]
+    if len(own) != len(names) or sum(agreeing) < _SAME_LIST * len(own):
+        return [
+            place if place < len(names) and _key(name) == _key(names[place]) else found[place]
+            for place, name in enumerate(own)
+        ]
+    for place, index in enumerate(found):
+        if index is not None and not agreeing[place] and not agreeing[index]:
+            moves[place] = index
+    taken = set(moves.values())
+    return [moves.get(place, None if place in taken else place) for place in range(len(own))]
+
+
+def _are_alike(one: str, other: str) -> bool:
+    """Whether a synonym of one name is, or begins, one of the other, as `crane` does `crane bird`."""
+    ours, theirs = ([_key(synonym).split() for synonym in name.split(",")] for name in (one, other))
+    return any(a[: len(b)] == b[: len(a)] for a in ours for b in theirs if a and b)
 
 
 def _explain(label: str, distinct: list[str], names: Sequence[str], outputs: int) -> str:
-    if label in _NO_LABEL:
+    if label in NO_LABEL:
         return "has no label, though others have. Fill in or remove it."
     mend = "Name the classes, as the data spells them, in the order of the outputs, with --classes"
     if len(distinct) == outputs <= 20:
         mend += f"; if that is the sorted order: --classes {shlex.quote(','.join(distinct))}"
     if re.fullmatch(r"-?[\d.]+", label):
         return f"has the label {label}, but the model's classes are 0 to {outputs - 1}. {mend}."
+    if _key(label) in map(_key, names):
+        return f"has the label {label!r}, which names several classes. {mend}, each by a name of its own."
     if names:
         return (
             f"has the label {label!r}, which is none of the model's classes.{suggest(label, names)} {mend}."
@@ -85,12 +149,13 @@ def _key(name: str) -> str:
 
 
 def _indices(names: Sequence[str]) -> dict[str, int]:
-    """Each name and synonym that belongs to one class only."""
-    found = defaultdict(set)
+    """Each name and synonym that belongs to one class only. A whole name goes before another's synonym."""
+    by_name, by_synonym = defaultdict(set), defaultdict(set)
     for index, name in enumerate(names):
-        for synonym in (name, *name.split(",")):
-            found[_key(synonym)].add(index)
-    return {key: owners.pop() for key, owners in found.items() if len(owners) == 1}
+        by_name[_key(name)].add(index)
+        for synonym in name.split(","):
+            by_synonym[_key(synonym)].add(index)
+    return {key: owners.pop() for key, owners in (by_synonym | by_name).items() if len(owners) == 1}
 
 
 def _wordnet_indices(indices: dict[str, int]) -> dict[str, int]:
@@ -98,6 +163,6 @@ def _wordnet_indices(indices: dict[str, int]) -> dict[str, int]:
     imagenet = require("timm.data", "vision").ImageNetInfo()
     known = _indices(imagenet.label_descriptions())
     agreeing = {index for key, index in known.items() if indices.get(key) == index}
-    if len(agreeing) < 0.9 * imagenet.num_classes():
+    if len(agreeing) < _SAME_LIST * imagenet.num_classes():
         return {}
     return {name: index for index, name in enumerate(imagenet.label_names())}

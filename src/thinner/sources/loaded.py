@@ -22,6 +22,8 @@ class Task:
     """The one that suits it, if any does."""
     classes: int = 0
     """The number of scores that it gives a sample, if it is a classifier."""
+    values: tuple[int, ...] | None = None
+    """The shape of a sample's output, if that is one number or a row of quantities."""
     takes_list: bool = False
     """Whether a batch is a list of images, which it scales and pads itself."""
 
@@ -47,6 +49,18 @@ class Loaded:
     """The source's name, such as `timm:resnet18`."""
     task: Task | None = None
     """Known once the model has been tried on data."""
+    channels: int | None = None
+    """The number of colours that it takes, once it has been tried on an image."""
+
+    @property
+    def regresses(self) -> bool:
+        """Whether the metric or the model's config says that its outputs are quantities or a score."""
+        config = getattr(self.model, "config", None)
+        return (
+            self.options.metric in ("r2", "spearman")
+            or getattr(config, "problem_type", None) == "regression"
+            or getattr(config, "num_labels", None) == 1
+        )
 
     @property
     def hears(self) -> bool:
@@ -57,9 +71,3 @@ class Loaded:
     def dtype(self) -> torch.dtype:
         """The type of the model's floating-point inputs."""
         return dtype_of(self.model)
-
-    @property
-    def channels(self) -> int:
-        """The number of colours that the first convolution takes; without one, as many as `--mean` has."""
-        convolutions = (m.in_channels for m in self.model.modules() if isinstance(m, nn.Conv2d))
-        return next(convolutions, len(self.options.mean or "RGB"))

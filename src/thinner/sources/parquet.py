@@ -1,6 +1,8 @@
 """Random access to the rows of Parquet files, of which only some row groups are in memory."""
 
+import io
 import json
+import os
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -11,7 +13,9 @@ from typing import Any
 
 from thinner.errors import DataError, brief, require
 from thinner.sources.columns import PLAIN, Columns, Layout, choose_columns
+from thinner.sources.files import path_beside
 from thinner.sources.options import Options
+from thinner.sources.samples import Source
 
 CACHE_BYTES = 512 * 2**20
 
@@ -50,6 +54,24 @@ class Table:
         file, within, _ = self._groups[group]
         return f"row {number - self._starts[group - within] + 1} of {file}"
 
+    def file_of(self, number: int) -> Path:
+        """The file that holds a row."""
+        return self._groups[bisect_right(self._starts, number) - 1][0]
+
+    def source(self, number: int, cell: Any) -> Source:
+        """The image or recording in a row's cell: bytes, a path, or the `{bytes, path}` of `datasets`."""
+        content = cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
+        if isinstance(content, bytes):
+            return io.BytesIO(content), self.where(number)
+        if not isinstance(content, str):
+            raise DataError(f"There is no file's content or path in {self.where(number)}. Correct that row.")
+        beside = path_beside(self.file_of(number), content)
+        if not (path := next(filter(os.path.isfile, (beside, Path(content))), None)):
+            raise DataError(
+                f"There is no file {str(beside)[:300]}, which {self.where(number)} names. Correct that row."
+            )
+        return path, str(path)
+
     def _add(self, file: Path, options: Options, layout: Layout) -> list[int]:
         """Note a file's row groups and labels, and return the groups' sizes."""
         with _opened(file) as parquet:
@@ -57,12 +79,21 @@ class Table:
             self.inputs = columns.inputs
             groups = range(parquet.num_row_groups)
             self._groups += [(file, group, columns) for group in groups]
-            if columns.label:
-                self.labels += parquet.read([columns.label]).column(0).to_pylist()
-                self.label_names = _label_names(parquet.schema_arrow.metadata, columns.label)
+            labels = parquet.read(list(columns.labels))
+            cells = [labels.column(name).to_pylist() for name in columns.labels]
+            if len(cells) > 1:
+                self.labels += map(list, zip(*cells, strict=True))
+            elif cells:
+                self.labels += cells[0]
+                self._name_labels(_label_names(parquet.schema_arrow.metadata, columns.labels[0]), file)
             else:
                 self.labels += [None] * parquet.metadata.num_rows
             return [parquet.metadata.row_group(group).num_rows for group in groups]
+
+    def _name_labels(self, names: list[str], file: Path) -> None:
+        if names and self.label_names and names != self.label_names:
+            raise DataError(f"{file} names its classes otherwise than the files before it. Pass one of them.")
+        self.label_names = names or self.label_names
 
     def _read(self, group: int) -> list[Any]:
         file, within, columns = self._groups[group]
@@ -80,7 +111,7 @@ def _opened(file: Path) -> Iterator[Any]:
     try:
         with file.open("rb") as stream:
             yield parquet.ParquetFile(stream)
-    except (arrow.ArrowException, OSError) as error:
+    except (arrow.ArrowException, OSError, json.JSONDecodeError) as error:
         raise DataError(f"{file} cannot be read as Parquet ({brief(error)}). Is it complete?") from error
 
 

@@ -20,7 +20,7 @@ class Samples:
     read: Callable[[list[int]], Batch]
     """The batch of the samples with these numbers."""
     labels: Sequence[Any] | None = None
-    """Each sample's class, as the file spells it."""
+    """Each sample's class or quantities, as the file spells it."""
     label_names: Sequence[str] = ()
     """What the file says that its numeric labels mean."""
     running_text: bool = False

@@ -13,6 +13,7 @@ from thinner.metrics.detection import holds_boxes
 from thinner.metrics.words import are_texts
 from thinner.outputs import walk
 from thinner.sources.loaded import Loaded, Task
+from thinner.sources.values import are_binary
 from thinner.state import device_of, evaluating
 
 log = logging.getLogger(__name__)
@@ -20,10 +21,14 @@ log = logging.getLogger(__name__)
 
 def try_on(loaded: Loaded, batch: Batch) -> Task:
     """Run the model on a batch, and note in `loaded` what it does."""
-    with evaluating(loaded.model):
-        output = started(loaded.model, batch.to(device_of(loaded.model))).attempt(loaded.model)
-    loaded.task = _task(loaded, batch, output)
+    loaded.task = _task(loaded, batch, output_of(loaded, batch))
     return loaded.task
+
+
+def output_of(loaded: Loaded, batch: Batch) -> Any:
+    """Run the model on a batch, and blame the data if it fails."""
+    with evaluating(loaded.model):
+        return started(loaded.model, batch.to(device_of(loaded.model))).attempt(loaded.model)
 
 
 def metric_for(loaded: Loaded, data: Any, stated: MetricSpec = None) -> MetricSpec:
@@ -33,10 +38,12 @@ def metric_for(loaded: Loaded, data: Any, stated: MetricSpec = None) -> MetricSp
     if labels is None and metric != PERPLEXITY:
         if not (metric := metric or (loaded.task.metric if loaded.task else None)):
             raise DataError(
-                "The model gives no classes, tokens, boxes, images or vectors, so it has no metric. "
+                "The model gives no classes, numbers, tokens, boxes, images or vectors, so it has no metric. "
                 "`compress` without --eval-data reports its agreement with the original."
             )
         log.info("The data to score on has no labels, so the score is the agreement with the original.")
+    if labels is not None and not metric and _only_ranks(loaded, data.collate_fn.labels):
+        return "spearman"
     if are_texts(labels):
         metric = metric or "wer"
         if metric == "wer" and loaded.tokenizer is None:
@@ -51,6 +58,14 @@ def labels_of(data: Any) -> Any:
     return data.collate_fn([0]).labels
 
 
+def _only_ranks(loaded: Loaded, labels: Any) -> bool:
+    """Whether the one output is a logit or a cross-encoder's score, which is not on the labels' scale."""
+    if labels is None or not loaded.task or loaded.task.values not in ((), (1,)):
+        return False
+    config = getattr(loaded.model, "config", None)
+    return are_binary(labels) or getattr(config, "problem_type", "regression") != "regression"
+
+
 def _task(loaded: Loaded, batch: Batch, output: Any) -> Task:
     found = dict(walk(output))
     if generates(loaded.model):
@@ -59,10 +74,12 @@ def _task(loaded: Loaded, batch: Batch, output: Any) -> Task:
         return Task("map", takes_list=holds_boxes(output))
     named = [tensor for name, tensor in found.items() if name.endswith("logits") or name == "out"]
     first = next(iter(named or found.values()), None)
-    if first is None or first.ndim not in (2, 3, 4):
+    if first is None or first.ndim not in (1, 2, 3, 4):
         return Task()
+    if first.ndim == 1 or (first.ndim == 2 and (first.shape[1] == 1 or loaded.regresses)):
+        return Task("r2", values=tuple(first.shape[1:]))
     if first.ndim == 2:
-        return Task(TOP1, classes=first.shape[1]) if first.shape[1] > 1 else Task()
+        return Task(TOP1, classes=first.shape[1])
     if first.ndim == 3:
         spells = loaded.hears and (named or ROOT in found)
         return Task("wer" if spells else TOP1 if named else "cosine")

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 import tempfile
 from collections.abc import Iterator
 from itertools import chain
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 from thinner.batches import MASK, Batch
+from thinner.calibration.targets import start_token
 from thinner.errors import DataError, require
 from thinner.sources.files import Files, read_lines
 from thinner.sources.loaded import Loaded
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 WINDOW, ROW = 256, 512
 """Tokens in a window of running text, and the most in a row, unless the options say otherwise."""
 _BLOCK = 2**19
-"""Running text is tokenized in blocks of about this many characters, which end where a line does."""
+"""Running text is tokenized in blocks of up to this many characters, which end with a line or a word."""
 _CAUSAL_BATCH = 4
 _SEGMENTS = "token_type_ids"
 
@@ -94,18 +96,21 @@ def is_causal(model: nn.Module) -> bool:
 def _arguments(model: nn.Module, tokens: Any) -> dict[str, Any]:
     """A decoder that needs input, and is given no targets to follow, gets the same text."""
     arguments, parameters = arguments_for(model, tokens), inspect.signature(model.forward).parameters
-    start = getattr(getattr(model, "config", None), "decoder_start_token_id", None)
+    start = start_token(model)
     if "decoder_input_ids" in parameters and start is not None:
         arguments["decoder_input_ids"] = nn.functional.pad(tokens["input_ids"][:, :-1], (1, 0), value=start)
     return arguments
 
 
 def _blocks(files: Files, encoding: str | None) -> Iterator[str]:
-    block, size = [], 0
-    for line in chain.from_iterable(read_lines(file, encoding) for file in files.paths):
-        block.append(line)
-        size += len(line)
-        if size > _BLOCK:
+    piece = re.compile(rf".{{1,{_BLOCK}}}(?:\Z|(?= ))|.{{1,{_BLOCK}}}", re.DOTALL)
+    lines = chain.from_iterable(read_lines(file, encoding, divide=True) for file in files.paths)
+    block: list[str] = []
+    size = 0
+    for part in chain.from_iterable(map(piece.findall, lines)):
+        if size + len(part) > _BLOCK:
             yield "".join(block)
             block, size = [], 0
+        block.append(part)
+        size += len(part)
     yield "".join(block)

@@ -1,6 +1,7 @@
 """What the readers of text share: the tokenizer, the model's positions, and its arguments."""
 
 import inspect
+from copy import deepcopy
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,11 +12,15 @@ from thinner.sources.loaded import Loaded
 
 PADDED: dict[str, Any] = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
 """How a tokenizer makes a batch."""
+_MOST_TOKENS = 2**20
 
 
 def tokenizer_of(loaded: Loaded) -> Any:
-    """The model's tokenizer, able to pad."""
-    tokenizer = loaded.tokenizer
+    """A copy of the model's tokenizer, able to pad.
+
+    A tokenizer keeps the truncation and padding of its last call, and would be saved with them.
+    """
+    tokenizer = deepcopy(loaded.tokenizer)
     if loaded.hears:
         raise DataError("The data holds text, but the model takes sound. Pass a folder of recordings.")
     if tokenizer is None:
@@ -25,14 +30,30 @@ def tokenizer_of(loaded: Loaded) -> Any:
     return tokenizer
 
 
-def most_tokens(loaded: Loaded, default: int = 2**20) -> int:
-    """The most tokens in a sample: as stated, else the default or the most that the model takes."""
-    positions = getattr(getattr(loaded.model, "config", None), "max_position_embeddings", None)
-    limits = (positions, getattr(loaded.tokenizer, "model_max_length", None), 2**20)
-    most = min(limit for limit in limits if limit and limit > 0)
+def most_tokens(loaded: Loaded, default: int = _MOST_TOKENS) -> int:
+    """The most tokens in a sample: as stated, else the default or the most that the model is made for.
+
+    The tokenizer's length is only that of training. A model with relative positions takes more.
+    """
+    most = min(_positions(loaded.model), _MOST_TOKENS)
     if (loaded.options.max_length or 0) > most:
         raise DataError(f"The model takes at most {most} tokens. Pass a smaller --max-length.")
-    return loaded.options.max_length or min(default, most)
+    trained = getattr(loaded.tokenizer, "model_max_length", 0) or most
+    return loaded.options.max_length or min(default, most, trained)
+
+
+def _positions(model: nn.Module) -> int:
+    """The positions that the config gives the model, less those that its table keeps for padding."""
+    config = getattr(model, "config", None)
+    stated = (
+        getattr(part, name, None)
+        for part in (config, getattr(config, "encoder", None), getattr(config, "text_config", None))
+        for name in ("max_encoder_position_embeddings", "max_position_embeddings")
+    )
+    positions = next((count for count in stated if count and count > 0), _MOST_TOKENS)
+    tables = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
+    padding = next((getattr(table, "padding_idx", None) for table in tables), None)
+    return positions if padding is None else positions - padding - 1
 
 
 def arguments_for(model: nn.Module, tokens: Any) -> dict[str, Any]:

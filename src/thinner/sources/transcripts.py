@@ -6,7 +6,7 @@ from pathlib import Path
 
 from thinner.errors import DataError
 from thinner.sources.columns import CLIPS
-from thinner.sources.files import Files, kind_of, read_lines
+from thinner.sources.files import Files, kind_of, path_beside, read_lines
 from thinner.sources.options import Options
 from thinner.sources.tables import TextTable
 
@@ -28,16 +28,11 @@ def transcripts_of(files: Files, options: Options) -> list[str] | None:
     return transcripts if any(transcripts) else None
 
 
-def clip_beside(table: Path, name: str) -> Path:
-    """The file that a table's cell means."""
-    return table.parent / name.replace("\\", "/")
-
-
 def _entries(file: Path, options: Options) -> Iterator[tuple[Path, str]]:
     if kind_of(file) == "table":
         table = TextTable([file], options, CLIPS)
         for (name, *_), words in zip(table.all_rows(), table.labels, strict=True):
-            yield clip_beside(file, name), words
+            yield path_beside(file, name), str(words)
         return
     lines = [words for line in read_lines(file, options.encoding) if (words := line.split())]
     if file.name.lower().endswith(".trans.txt"):  # each line begins with a recording's name
