@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from thinner.edits.growing import Repeat
-from thinner.edits.plan import Edit, Plan, plan_of, set_plan
+from thinner.edits.plan import Edit, Plan, plan_to_extend, set_plan
 from thinner.edits.primitives import Slice
 from thinner.edits.repair import repair
 from thinner.edits.replay import Divergence
@@ -59,7 +59,7 @@ def _attempt(cut: Cut, shims: bool) -> tuple[nn.Module, list[Divergence]]:
     small = clone(cut.graph.model)
     if not cut.removed:
         return small, []
-    plan = plan_of(small)
+    plan = plan_to_extend(small)
     edits: list[Edit] = []
     for stage in (lambda: _slices(small, cut), lambda: layer_sizes(small, cut)):
         for edit in stage():

@@ -12,6 +12,7 @@ from thinner.batches import Batch
 from thinner.errors import ThinnerError, suggest
 from thinner.graph.couple import Coupling
 from thinner.graph.groups import Group, find_groups
+from thinner.graph.inputs import describe_inputs, set_inputs
 from thinner.graph.labels import Axis, is_fixed
 from thinner.graph.runs import generations, record_runs
 from thinner.graph.trace import Value
@@ -35,6 +36,7 @@ class Graph:
         check_static(model)
         check_device(device_of(model))
         self.model = model
+        set_inputs(model, describe_inputs(example))
         self.protected = protected_by(model, ignore)
         """The parameters and buffers that must not change."""
         self.traces = record_runs(model, example, extra)
