@@ -50,3 +50,8 @@ def test_a_model_on_mps_is_refused(monkeypatch):
     monkeypatch.setattr(state, "device_of", lambda model: torch.device("mps:0"))
     with pytest.raises(thinner.ThinnerError, match=r"does not run on mps.*model\.cpu\(\)"):
         thinner.compress(nn.Linear(4, 4), [torch.ones(2, 4)], macs=0.5)
+
+
+def test_training_on_mps_is_refused():
+    with pytest.raises(thinner.ThinnerError, match="does not run on mps"):
+        thinner.compress(nn.Linear(4, 4), [torch.ones(2, 4)], macs=0.5, steps=1, train_on="mps")

@@ -98,3 +98,14 @@ def test_a_generator_is_kept_only_if_it_fits_in_memory(monkeypatch):
     assert len(streams.repeatable(itertools.islice(counting(), 12))) == 12
     with pytest.raises(thinner.ThinnerError, match="too large to keep"):
         streams.repeatable(counting())
+
+
+def test_the_report_says_where_an_endless_stream_was_left(short_limit):
+    model = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 2))
+    notes = thinner.compress(model, (x / 500 for x in counting()), macs=0.6).report.notes
+    assert any("had not ended after 500 samples" in note for note in notes)
+
+
+def test_endless_eval_data_is_refused(short_limit):
+    with pytest.raises(thinner.ThinnerError, match="has not ended after 500 samples"):
+        thinner.compress(nn.Linear(1, 2), [NUMBERS[:8]], macs=0.6, eval_data=counting())

@@ -102,8 +102,13 @@ def test_obd_is_the_exact_rise_of_a_quadratic_at_its_minimum():
         silenced = copy.deepcopy(model)
         silenced[2].weight.data[:, unit] = 0
         rises.append((silenced(x) - output).square().mean().detach())
-    # The damage is the squared error over the squared size of the first batch's output.
-    assert_close(scores("obd", model, x.split(1))["0"], torch.stack(rises) / output[0].square())
+    # The damage is the squared error over the variance of the output.
+    assert_close(
+        scores("obd", model, x.split(1))["0"],
+        torch.stack(rises) / output.var(correction=0),
+        rtol=1e-3,
+        atol=0,
+    )
 
 
 def test_obs_follows_the_least_squares_refit_of_a_regression():

@@ -16,6 +16,7 @@ from thinner.errors import BudgetError, ThinnerError, check_count
 from thinner.graph import Graph
 from thinner.kinds import OutputSpec
 from thinner.outputs import Outputs
+from thinner.pipeline.start_check import check_data
 from thinner.pruning import Criterion, Evidence, check_criterion, score_groups
 from thinner.pruning.evidence import are_labelled
 from thinner.pruning.normed import absorb_gains, keep_scales
@@ -114,7 +115,9 @@ def _sample(
     with sandbox(model), evaluating(model), seeded(seed):
         sample = draw(model, data, samples, seed)
         batches = sample.fitting + sample.unseen
-        return batches, Outputs.infer(batches[0].attempt(model), batches[0], outputs)
+        counted = Outputs.of(model, batches, outputs)
+        check_data(model, sample, counted, learns=False)
+    return batches, counted
 
 
 def _nothing_cut(graph: Graph, ratio: float, round_to: int) -> ThinnerError:

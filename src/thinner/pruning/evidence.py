@@ -67,7 +67,10 @@ class Evidence:
     @cached_property
     def outputs(self) -> Outputs:
         """The outputs that count."""
-        return self._outputs or Outputs.infer(self.first_output, self.batches[0])
+        if self._outputs:
+            return self._outputs
+        with sandbox(self.model), evaluating(self.model), seeded(self.seed):
+            return Outputs.of(self.model, self.batches)
 
     @property
     def first_output(self) -> Any:
