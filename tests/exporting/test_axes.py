@@ -76,6 +76,13 @@ def test_the_file_fails_exactly_outside_its_guards(tmp_path, suffix, function, w
     assert [width for width in range(1, 70) if answers(run, model, torch.rand(3, width))] == list(widths)
 
 
+@pytest.mark.parametrize("shape", [(), (1, 1)])
+def test_guards_hold_for_an_output_of_a_fixed_shape(tmp_path, shape):
+    model = Calls(lambda x: (x.sum() if x.shape[1] % 2 else x.mean()).reshape(shape))
+    assert not thinner.export(model, torch.rand(2, 4), path := tmp_path / "model.onnx").notes
+    assert [answers(opened(path), model, torch.rand(3, width)) for width in (6, 7)] == [True, False]
+
+
 def test_the_failure_and_the_report_name_the_condition(tmp_path):
     model = Calls(lambda x: x + 1 if x.shape[1] % 2 else x * 2)
     exported = thinner.export(model, torch.rand(1, 4), path := tmp_path / "m.onnx", data=[torch.rand(2, 5)])

@@ -176,6 +176,12 @@ def test_an_index_that_is_off_by_one_is_a_difference(tmp_path):
         thinner.export(model, torch.tensor([[70_000, 90_000]]), tmp_path / "model.pt2")
 
 
+def test_an_example_of_the_largest_integers(tmp_path):
+    white = torch.full((1, 4), 255, dtype=torch.uint8)
+    thinner.export(model := Calls(lambda x: x / 255), white, path := tmp_path / "model.pt2")
+    assert answers(opened(path), model, torch.arange(12, dtype=torch.uint8).view(2, 6))
+
+
 def test_a_pt2_file_holds_none_of_the_example(tmp_path):
     thinner.export(nn.ReLU(), example := torch.rand(2, 4), path := tmp_path / "model.pt2")
     assert example.numpy().tobytes() not in path.read_bytes()

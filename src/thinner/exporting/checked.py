@@ -146,7 +146,10 @@ class _Writer:
         guards = guards.simplified(guards.sizes_of(shapes))
         save(self.path, guards)
         if self.check:
-            Comparison(self.reference, self.form.open(captured, self.path), errors).check(example)
+            comparison = Comparison(self.reference, self.form.open(captured, self.path), errors)
+            comparison.check(example)
+            for sizes in guards.just_outside(guards.sizes_of(shapes)):
+                comparison.check_refused(guards.shapes_at(sizes))
         inputs = {
             name: [None if (index, axis) in guards.free else size for axis, size in enumerate(shape)]
             for index, (name, shape) in enumerate(zip(self.inputs, shapes, strict=True))

@@ -111,6 +111,16 @@ class Comparison:
         found = self.reference.fresh(shapes)
         return found is not None and self.check(*found)
 
+    def check_refused(self, shapes: Shapes) -> None:
+        """Raise if the file answers inputs of those shapes, which the model takes."""
+        if not (found := self.reference.fresh(shapes)):
+            return
+        try:
+            self.run(found[0].tensors)
+        except Exception:
+            return
+        raise MismatchError(f"The exported file ignores its conditions on {found[0].shapes}")
+
 
 def shapes_of(batch: Batch) -> list[list[int]]:
     """The shape of each input."""

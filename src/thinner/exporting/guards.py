@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import filterfalse, islice
 from pathlib import Path
 from types import CodeType
 from typing import Any, TypeAlias
@@ -118,6 +119,11 @@ class Guards:
                 moved = {each: sizes[each] + length - sizes[symbol] for each in (symbol, *group)}
                 if length <= most and min(moved.values()) > 0:
                     yield sizes | moved
+
+    def just_outside(self, sizes: Sizes) -> list[Sizes]:
+        """For each symbol, the nearest sizes that are not admitted, if there are any within reach."""
+        options = (self.near(sizes, symbol, length) for symbol, length in sizes.items())
+        return [new for near in options for new in islice(filterfalse(self.hold, near), 1)]
 
     def fixing(self, sizes: Sizes) -> "Guards":
         """The guards with some symbols fixed."""

@@ -25,8 +25,9 @@ _LONG, _DOUBLE = ir.DataType.INT64, ir.DataType.DOUBLE
 def add_guards(graph: ir.Graph, guards: Guards, names: Sequence[str]) -> None:
     """Fix the fixed axes, and have every output wait for a test of the free ones.
 
-    ONNX has no assertion. Each test reshapes one zero to two values if it fails, which no runtime can do,
-    in a node that is named after the condition. The zeros then tell each output to keep its shape.
+    ONNX has no assertion. Each test reshapes a single 1 to two values if it fails, which no runtime can do,
+    in a node that is named after the condition. Each output is then expanded by the ones, which changes
+    nothing. A Reshape there would not do: ONNX Runtime merges it with one before it, and drops the tests.
     """
     for (index, axis), length in guards.lengths.items():
         if length.is_number:
@@ -40,14 +41,15 @@ def add_guards(graph: ir.Graph, guards: Guards, names: Sequence[str]) -> None:
     for symbol, (index, axis) in axes.items():
         shape = build.node("Shape", graph.inputs[index])
         build.values[symbol] = build.node("Gather", shape, build.constant([axis]))
-    zeros = []
+    ones = []
     for check, text in zip(checks, guards.texts(names), strict=True):
         count = build.node("Where", build.value(check), build.constant([1]), build.constant([2]))
-        zeros.append(build.node("Reshape", build.constant([0]), count, name=f"The input must have {text}"))
-    zero = reduce(lambda a, b: build.node("Add", a, b), zeros)
+        ones.append(build.node("Reshape", build.constant([1]), count, name=f"The input must have {text}"))
+    one = reduce(lambda a, b: build.node("Mul", a, b), ones)
     for position, output in enumerate(list(graph.outputs)):
-        same = build.node("Expand", zero, build.constant([len(output.shape)]))
-        guarded = build.node("Reshape", output, same)
+        guarded = build.node("Expand", output, one)
+        if not len(output.shape):
+            guarded = build.node("Squeeze", guarded, build.constant([0]))
         name, output.name = output.name, f"{output.name}.unguarded"
         guarded.name, guarded.type, guarded.shape = name, output.type, output.shape
         graph.outputs[position] = guarded

@@ -78,4 +78,5 @@ def _holds_indices(name: str, tensor: Tensor) -> bool:
 
 
 def _drawn(like: Tensor, low: int, high: int) -> Tensor:
-    return torch.randint_like(like, low, min(high, torch.iinfo(like.dtype).max - 1) + 1)
+    high = min(high, torch.iinfo(like.dtype).max, 2**62)
+    return torch.randint(min(low, high), high + 1, like.shape, device=like.device).to(like.dtype)
