@@ -33,6 +33,7 @@ def read(folder, name, content, **options):
         ("semicolons.csv", 'sep=;\n Label ;TEXT\n1;good, very good\n0;"a ""fine"" café"\n0;#1 dull'),
         ("bare.tsv", 'id\tsentence\tlabel\n7\tgood, very good\t1\n8\ta "fine" café\t0\n9\t#1 dull\t0\n'),
         ("spaced.csv", CLEAN.replace("text,", "id, text, ").replace('\n"', '\n7, "').replace("#1", "8, #1")),
+        ("copied.csv", f"```csv\n{CLEAN}```\n"),
         ("total.csv", f"{CLEAN}Total,1\n"),
         ("blank total.csv", f"{CLEAN}Grand Total:,\n,\n"),
         ("saved again.tsv", CLEAN),

@@ -161,8 +161,9 @@ def _labels(samples: Samples, loaded: Loaded, task: Task, use: Use, where: Path)
             rows = match_values(samples, (task.classes,), where)
             return rows.argmax(1) if rows is not None and are_one_hot(rows) else rows
         indices = match_labels(samples, loaded, task.classes, where) if task.classes else None
-    except DataError:
+    except DataError as error:
         if use == "evaluation":
             raise
+        log.info(f"The labels are not used. {error}")
         return None
     return None if indices is None else torch.tensor(indices)

@@ -20,6 +20,8 @@ Cells: TypeAlias = tuple[str, list[str]]
 """A row's place, for a message, and its cells without the empty ones at its end."""
 
 _TITLE_ROWS = 50
+_FENCE = "```"
+"""What ends a table that was copied from Markdown."""
 _HELP = "Put such text in double quotes, or state the file's --delimiter and --quote."
 _SNIFF = (
     "SELECT Delimiter, Quote, Escape FROM sniff_csv($file, all_varchar = true, comment = '', skip = 0, "
@@ -79,7 +81,7 @@ def _cells(file: Path, options: Options, delimiter: str | None) -> Iterator[Cell
                 )
             while cells and not cells[-1]:
                 cells.pop()
-            if cells:
+            if cells and cells != [_FENCE]:
                 yield where, cells
             line = reader.line_num + 1
     except csv.Error as error:
