@@ -77,6 +77,7 @@ def test_a_table_gives_a_scorer_floats(tmp_path, problem, metric):
     assert sorted(labels_of(file, loaded, "fitting")) == [[-1], [2], [4.5]]
     assert metric_for(loaded, open_data(file, loaded, "evaluation")) == metric
     assert labels_of(write(file, "text,label\ngood,-1.0\nbad,-1.0\n"), loaded) is None
+    assert metric_for(loaded, open_data(file, loaded, "evaluation")) == (metric or "r2")
     with pytest.raises(DataError, match=r"Sample 2 .* '0,5'.*decimal point"):
         labels_of(write(file, "text;label\ngood;1\nbad;0,5\n"), loaded)
 

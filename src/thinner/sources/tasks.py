@@ -8,8 +8,8 @@ from thinner.calibration.targets import generates, started
 from thinner.errors import DataError
 from thinner.kinds import ROOT
 from thinner.metrics import MetricSpec, WordErrorRate
-from thinner.metrics.classes import PERPLEXITY, TOP1
 from thinner.metrics.detection import holds_boxes
+from thinner.metrics.score import PERPLEXITY, TOP1
 from thinner.metrics.words import are_texts
 from thinner.outputs import walk
 from thinner.sources.loaded import Loaded, Task
@@ -62,8 +62,7 @@ def _only_ranks(loaded: Loaded, labels: Any) -> bool:
     """Whether the one output is a logit or a cross-encoder's score, which is not on the labels' scale."""
     if labels is None or not loaded.task or loaded.task.values not in ((), (1,)):
         return False
-    config = getattr(loaded.model, "config", None)
-    return are_binary(labels) or getattr(config, "problem_type", "regression") != "regression"
+    return loaded.task.metric == "spearman" or are_binary(labels)
 
 
 def _task(loaded: Loaded, batch: Batch, output: Any) -> Task:
@@ -77,7 +76,8 @@ def _task(loaded: Loaded, batch: Batch, output: Any) -> Task:
     if first is None or first.ndim not in (1, 2, 3, 4):
         return Task()
     if first.ndim == 1 or (first.ndim == 2 and (first.shape[1] == 1 or loaded.regresses)):
-        return Task("r2", values=tuple(first.shape[1:]))
+        problem = getattr(getattr(loaded.model, "config", None), "problem_type", "regression")
+        return Task("r2" if problem == "regression" else "spearman", values=tuple(first.shape[1:]))
     if first.ndim == 2:
         return Task(TOP1, classes=first.shape[1])
     if first.ndim == 3:
