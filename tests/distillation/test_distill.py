@@ -165,3 +165,23 @@ def test_an_untrained_student_never_comes_back():
     student = nn.Sequential(nn.Flatten(), cnn(24, seed=1, classes=32).head, cnn(16).head)
     result = thinner.distill(teacher(), student, INPUTS, steps=1, learning_rate=1e-30)
     assert result.report.training.kept_step == 1
+
+
+def test_labels_in_another_order_than_the_teachers_classes_are_refused():
+    with pytest.raises(ThinnerError, match="another order"):
+        thinner.distill(
+            teacher(), cnn(2), [(x, (y + 1) % 4) for x, y in DATA], steps=1, outputs={"output": "logits"}
+        )
+
+
+def test_a_regressor_is_taught_a_small_column_beside_a_large_one():
+    class Units(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * torch.tensor([1000, 1, 1, 0.1]) + 290
+
+    wanted = Units(*mlp())
+    taught = thinner.distill(
+        wanted, Units(*mlp(1)), INPUTS, steps=100, learning_rate=0.1, outputs={"output": "values"}
+    ).model
+    got, want = taught(INPUTS[0]), wanted(INPUTS[0])
+    assert ((got - want).square().mean(0) < 0.4 * want.var(0)).all()

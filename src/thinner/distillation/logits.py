@@ -23,7 +23,7 @@ from thinner.training.labels import class_rows, classes_last
 class SoftTargets(Method):
     """Match the teacher's softened class probabilities.
 
-    Outputs that are not logits are matched by their relative squared error.
+    Outputs that are not logits are matched by their squared error as a share of their variance.
     """
 
     def terms(self, lesson: Lesson, adapters: nn.ModuleList, given: Terms) -> Terms:

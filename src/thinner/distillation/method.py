@@ -1,5 +1,6 @@
 """The shapes that distillation methods come in."""
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import ClassVar, Literal
 
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 from thinner.distillation import losses
 from thinner.distillation.lesson import Lesson, Pair
 from thinner.errors import ThinnerError
-from thinner.outputs import relative_error
 from thinner.training import Terms
 from thinner.training.options import Options
 
@@ -47,16 +47,18 @@ class Method(Options):
         return type(self).__name__
 
     def soft_targets(self, lesson: Lesson) -> Tensor:
-        """`kd` on logits and the relative squared error on other outputs, averaged.
+        """`kd` on logits and 1 - R² on other outputs, averaged.
 
         A model that finds objects has its damage instead, in which they outweigh the background.
         """
         if lesson.outputs.finds_objects:
             return lesson.outputs.damage(lesson.student, lesson.teacher)
+        values = {name: kind for name, kind in lesson.outputs.kinds.items() if kind != "logits"}
+        errors = replace(lesson.outputs, kinds=values).errors(lesson.student, lesson.teacher)
         parts = [
             losses.kd(lesson.student[name], lesson.teacher[name], self.temperature)
             if kind == "logits"
-            else relative_error(lesson.student[name], lesson.teacher[name])
+            else errors[name].mean()
             for name, kind in lesson.outputs.kinds.items()
         ]
         return torch.stack(parts).mean()

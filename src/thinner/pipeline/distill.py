@@ -15,6 +15,7 @@ from thinner.errors import DataError
 from thinner.kinds import OutputSpec
 from thinner.outputs import Outputs
 from thinner.pipeline.result import Result, compare
+from thinner.pipeline.start_check import check_data
 from thinner.pipeline.venue import Venue
 from thinner.runtimes import read_runtime
 from thinner.state import check_weights, clone, device_of, evaluating, seeded
@@ -65,15 +66,18 @@ def distill(
         check_weights(teacher)
         check_weights(student)
         sample = draw(teacher, data, samples, settings.seed)
+        with evaluating(teacher):
+            counted = Outputs.of(teacher, sample.fitting, outputs)
         if (
             method is None
             and not options
             and loss
-            and _is_fresh_classifier(teacher, student, sample, outputs)
+            and _is_fresh_classifier(teacher, student, sample, counted)
         ):
             recipe = make_method("logit-standardization", {})
-        distiller = Distiller(teacher, largest_batch(sample), recipe, taps=taps, outputs=outputs)
+        distiller = Distiller(teacher, largest_batch(sample), recipe, taps=taps, outputs=counted)
         _check_labels(recipe, Task(student, loss), sample)
+        check_data(teacher, sample, counted, learns=loss is None)
         data = sample.alike(teacher, data)
         untrained = is_fresh(student) and not _follows(distiller, student, largest_batch(sample))
         summary = teach(
@@ -91,13 +95,13 @@ def distill(
         return compare(venue, student, sample, distiller.outputs, training=summary)
 
 
-def _is_fresh_classifier(teacher: nn.Module, student: nn.Module, sample: Sample, spec: OutputSpec) -> bool:
+def _is_fresh_classifier(teacher: nn.Module, student: nn.Module, sample: Sample, outputs: Outputs) -> bool:
     """Such a student learns more in a short run if it need not match the size of the teacher's logits."""
     batch = largest_batch(sample)
     if batch.labels is None or not is_fresh(student):
         return False
     with evaluating(teacher):
-        outputs = Outputs.infer(output := batch.attempt(teacher), batch, spec)
+        output = batch.attempt(teacher)
     only_logits = list(outputs.kinds.values()) == ["logits"]
     return only_logits and all(
         t.ndim == 2 and t.shape[1] >= _FEWEST_CLASSES for t in outputs.select(output).values()

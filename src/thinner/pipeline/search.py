@@ -37,6 +37,7 @@ from thinner.search import Journal, Searcher, Trial, pareto_front
 from thinner.state import device_of, seeded
 from thinner.training import check_repeatable
 from thinner.training.labels import Loss, label_loss
+from thinner.training.optimizer import is_fresh
 from thinner.training.stream import digest_batch, digest_holdings, draws_anew
 
 _DIGESTED = 2**15
@@ -214,7 +215,7 @@ def _completed(judge: Judge, opening: Opening) -> tuple[Judge, bool]:
 
     if judge.metric is None and next(read_batches(original, judge.data)).labels is None:
         return Judge(judge.data, damage, higher_is_better=False), True
-    return opening.inform(judge), False
+    return opening.inform(judge, steers=not is_fresh(original)), False
 
 
 def _digest_data(model: nn.Module, data: Any, *, whole: bool = False) -> str:

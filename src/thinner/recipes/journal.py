@@ -107,7 +107,7 @@ class Journal:
         named = _named_paths(step)
         models = [self._model(opener) for opener in openers]
         code = [sorted(map(digest_file, imports_of(path))) for path in named if path.suffix == ".py"]
-        data = [_digest_files(f.root, [*f.paths, *f.beside]) for f in (step.data, step.eval_data) if f]
+        data = [_digest_files(f.root, sorted(f.candidates)) for f in (step.data, step.eval_data) if f]
         return digest_of([self._begun(step).fingerprint, models, code, data, list(map(_digest_path, named))])
 
     def _model(self, opener: Opener) -> str:

@@ -13,12 +13,12 @@ from thinner.recipes.document import write_document
 from thinner.recipes.journal import Outcome
 from thinner.recipes.keys import Table
 from thinner.recipes.step import Step
-from thinner.sources.data import open_data, warn_of_overlap
+from thinner.sources.data import files_of, open_data, warn_of_overlap
 from thinner.sources.example import example_from, make_example
 from thinner.sources.export import export_named
-from thinner.sources.files import Use
 from thinner.sources.loaded import Loaded
 from thinner.sources.saved import as_served, save_result
+from thinner.sources.splits import Use
 from thinner.sources.tasks import labels_of, metric_for
 
 
@@ -29,8 +29,9 @@ def arguments_of(step: Step, loaded: Loaded) -> Table:
         use: Use = "fitting" if step.verb.makes_model else "inspection"
         arguments["data"] = open_data(step.data, loaded, use, seed=step.options.get("seed", 0))
     if step.eval_data:
-        warn_of_overlap(step.data, step.eval_data)
         batches = open_data(step.eval_data, loaded, "evaluation")
+        if step.data:
+            warn_of_overlap(files_of(arguments["data"]), files_of(batches))
         arguments |= {"eval_data": batches, "metric": metric_for(loaded, batches, step.options.get("metric"))}
         arguments.setdefault("data", batches)
     example = step.verb.parameters.get("example")
@@ -92,7 +93,8 @@ class _Work:
         return [step.call(**self.arguments | {"model": served}, original=original)]
 
     def export(self) -> list[Any]:
-        step, given, exported = self.step, (self.loaded.model, self.arguments["example"]), None
+        step, exported = self.step, None
+        given = tuple(self.arguments[name] for name in ("model", "example", "data") if name in self.arguments)
         if ranks.is_main():
             options = step.options | {"overwrite": self.overwrite}
             exported = export_named(step.opener.model, lambda: given, step.targets[0], **options)
