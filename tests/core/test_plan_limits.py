@@ -174,6 +174,12 @@ def test_a_saved_config_that_asks_for_too_much_is_refused(bert, tmp_path, sizes,
     assert message in refusal(lambda: open_saved(tmp_path, Options()))
 
 
+def test_the_name_of_a_class_is_no_count_of_layers(bert, tmp_path):
+    save_result(bert.model, bert, tmp_path)
+    changed(tmp_path, lambda content: content["source"]["config"]["model"].update(label2id={"layer": 9000}))
+    assert open_saved(tmp_path, Options()).model.config.label2id == {"layer": 9000}
+
+
 def test_a_plan_cannot_vouch_for_a_huge_config(bert, tmp_path):
     def enlarge(content):
         content["source"]["config"]["model"]["vocab_size"] = 10**9

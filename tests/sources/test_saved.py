@@ -3,8 +3,11 @@ from types import SimpleNamespace
 import pytest
 
 import thinner
+from tests.compress.models import same_state
 from tests.sources.tiny import cnn, write
-from thinner.sources.saved import read_quantized
+from thinner.sources.models import build
+from thinner.sources.options import Options
+from thinner.sources.saved import open_saved, read_quantized, save_result
 
 
 def test_an_int8_file_may_not_take_its_weights_from_another(tmp_path):
@@ -24,3 +27,11 @@ def test_an_int8_file_that_was_not_saved_with_the_result_does_not_stand_for_it(t
     thinner.save(cnn(), tmp_path)
     write(tmp_path / "model.int8.onnx", b"mine")
     assert read_quantized(str(tmp_path)) is None
+
+
+def test_a_hub_model_without_settings_opens_from_its_folder_alone(tmp_path):
+    pytest.importorskip("torchvision")
+    loaded = build("torchvision:squeezenet1_1", Options(), {}, pretrained=False)
+    loaded.model.features[0].bias.data.fill_(0.5)
+    save_result(loaded.model, loaded, tmp_path)
+    assert not loaded.config and same_state(open_saved(tmp_path, Options()).model, loaded.model)

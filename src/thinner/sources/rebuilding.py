@@ -28,6 +28,8 @@ _COUNTS = {
     re.compile(r"(^|_)(layers?|depths?|blocks|stages|repeats|experts)$"): MOST_LAYERS,
     re.compile(r"^num_(labels|classes)$"): MOST_OUTPUTS,
 }
+_NO_COUNTS = ("label2id", "generation")
+"""A class may be called "layer", and generation has blocks of its cache."""
 
 
 class _TooLargeError(ThinnerError):
@@ -39,8 +41,8 @@ def rebuild(folder: Path, config: dict[str, Any], build: Callable[[], T]) -> T:
     shapes = read_manifest(folder).plan.original
     weights = sum(map(math.prod, shapes.values()))
     most = {
-        "modules": 8 * len(shapes) + 256,
-        "tensors": 4 * len(shapes) + 256,
+        "modules": 16 * len(shapes) + 256,
+        "tensors": 16 * len(shapes) + 256,
         "weights": 4 * weights + 2**20,
         "values in buffers": 4 * weights + ANY_MODEL,
     }
@@ -59,7 +61,7 @@ def rebuild(folder: Path, config: dict[str, Any], build: Callable[[], T]) -> T:
 
 
 def _check_counts(key: str, value: Any) -> None:
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | list) and key not in _NO_COUNTS:
         for name, item in value.items() if isinstance(value, dict) else ((key, item) for item in value):
             _check_counts(name, item)
     elif isinstance(value, int | float):

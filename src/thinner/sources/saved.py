@@ -88,7 +88,7 @@ def open_saved(folder: Path, options: Options, architecture: str | None = None) 
         source.model not in (architecture, short_path(architecture)) or needs_architecture(architecture)
     ):
         loaded = build(architecture, options, {}, pretrained=False)
-    elif needs_architecture(source.model) or not source.config:
+    elif needs_architecture(source.model) or (source.model.startswith("hf:") and not source.config):
         origin = f"from {source.model!r}" if source.model else "in Python"
         raise ThinnerError(
             f"{folder} was made {origin}, and opening a folder never runs code. "
