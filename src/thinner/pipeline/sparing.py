@@ -3,6 +3,7 @@
 from functools import partial
 
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 
 from thinner.calibration.trials import Trial, try_out
 from thinner.cost.kernels import kernel_of
@@ -16,9 +17,10 @@ _EXTRA = 1.5
 
 
 def layers_to_spare(shrinker: Shrinker, share: float) -> list[str]:
-    """The layers whose rounding does more damage than removing enough elsewhere to pay for them in float.
+    """The linear layers whose rounding does more damage than removing enough elsewhere to pay for float.
 
-    Those that the caller has protected stay in float too.
+    Layers that the caller has protected stay in float too. Sparing a convolution would not help, since the
+    layer before it rounds its input: the check of the finished file finds such tensors.
     """
     graph, modules = shrinker.graph, dict[str, Op]()
     for op in graph.traces[0].ops:
@@ -30,8 +32,12 @@ def layers_to_spare(shrinker: Shrinker, share: float) -> list[str]:
             and op.module
         ):
             modules[op.module] = op
-    leaves = {name: leaf for name in modules if not (leaf := graph.model.get_submodule(name))._modules}
-    trials = {name: Trial(name, partial(_on_rounded, leaf)) for name, leaf in leaves.items()}
+    layers = {name: graph.model.get_submodule(name) for name in modules}
+    trials = {
+        name: Trial(name, partial(_on_rounded, layer))
+        for name, layer in layers.items()
+        if not layer._modules and not isinstance(layer, _ConvNd)
+    }
     damage = try_out(shrinker.backward, trials, shrinker.sample.fitting, shrinker.seed)
 
     lower = max(shrinker.floor, 0.9 * share)
@@ -47,9 +53,8 @@ def layers_to_spare(shrinker: Shrinker, share: float) -> list[str]:
 
 
 def _on_rounded(layer: nn.Module, x: Tensor) -> Tensor:
-    """A linear layer finds its range as it runs, so a sample that is served alone has its own."""
-    alone = isinstance(layer, nn.Linear) and x.ndim > 1
-    axes = tuple(range(int(alone), x.ndim))
+    """The layer finds its range as it runs, so each sample has its own."""
+    axes = tuple(range(int(x.ndim > 1), x.ndim))
     span = x.amax(axes, keepdim=True).clamp(min=0) - x.amin(axes, keepdim=True).clamp(max=0)
     step = span.clamp(min=1e-30) / 255
     return layer.forward((x / step).round() * step)

@@ -36,7 +36,7 @@ class Data(NamedTuple):
     outputs: Outputs
     held_out: Sequence[Batch]
     lost: float = 0.0
-    """The damage that the float model has already. Its rounding may add as much again."""
+    """The damage that the float model has already. Its rounding may add half as much."""
 
 
 @dataclass

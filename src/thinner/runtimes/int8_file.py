@@ -68,7 +68,7 @@ class Int8File:
             served = self._open(graph)
         for attempt in range(1, _ATTEMPTS + 1):
             found = agreements(self.model, [served.model], data.held_out, data.outputs)[0]
-            if (excess := _excess(found, data.lost)) <= 1:
+            if (excess := _excess(found, data.lost / 2)) <= 1:
                 return served
             if attempt == _ATTEMPTS:
                 break
@@ -128,11 +128,11 @@ class Int8File:
         return order[: max(count, len(self.exact))]
 
 
-def _excess(found: Agreement, lost: float) -> float:
-    """How many times as far from its float model a file is as it may be."""
+def _excess(found: Agreement, allowed: float) -> float:
+    """How many times as far from its float model a file is as it may be, if so much damage is `allowed`."""
     if found.r2 is not None:
-        return (1 - found.r2) / max(_MOST_ERROR, min(lost, _MOST_CHANGED))
-    return max(found.damage / max(_MOST_DIVERGENCE, lost), (1 - found.kept) / _MOST_CHANGED)
+        return (1 - found.r2) / max(_MOST_ERROR, min(allowed, _MOST_CHANGED))
+    return max(found.damage / max(_MOST_DIVERGENCE, allowed), (1 - found.kept) / _MOST_CHANGED)
 
 
 def _worst_batches(batches: Sequence[Batch], found: Agreement) -> Iterator[Batch]:
