@@ -20,6 +20,10 @@ class BudgetError(ThinnerError):
     """The budget is malformed or out of reach."""
 
 
+class PrecisionError(ThinnerError):
+    """int8 does not suit the model."""
+
+
 class OutputExistsError(ThinnerError, FileExistsError):
     """Writing would overwrite something."""
 

@@ -66,11 +66,11 @@ def test_a_product_in_forward_that_rounding_ruins_stays_in_float(quantized):
     assert error(run(x), model(x)) < 0.1 and len(report.unquantized) == 1
 
 
-def test_a_model_that_int8_cannot_serve_is_refused(quantized):
-    model = Written()
-    model.first.requires_grad_(False)
-    with pytest.raises(thinner.ThinnerError, match="int8 does not keep"):
-        quantized(model, noise(64, 16), ignore=["first", "last"])
+def test_a_model_that_int8_cannot_serve_stays_in_float(quantized):
+    report, run = quantized(model := Written(), noise(64, 16), ignore=["first", "last"])
+    x = torch.randn(9, 16)
+    assert error(run(x), model(x)) < 1e-4 and report.precision is None
+    assert "It is in float, since int8 does not keep this model's answers" in report.verdict
 
 
 def test_a_layer_that_is_said_to_be_in_float_runs_in_float(quantized, tmp_path):

@@ -26,6 +26,7 @@ from thinner.metrics.words import WordErrorRate, are_texts
 from thinner.outputs import Outputs
 from thinner.progress import track
 from thinner.state import device_of, digest_tensors, evaluating, sandbox, seeded, unwrap
+from thinner.streams import repeatable
 from thinner.uncertainty import ratio_error
 
 MetricSpec: TypeAlias = str | Metric | Callable[[nn.Module, Any], float] | None
@@ -103,7 +104,7 @@ class Judge:
         """Give a function's score a standard error from its values on parts of the data, if it can."""
         if callable(self.metric) and isinstance(self.data, list | tuple | torch.utils.data.DataLoader):
             with suppress(Exception), seeded(0):
-                batches = list(self.data)
+                batches = repeatable(iter(self.data))
                 folds = [batches[i::_FOLDS] for i in range(min(_FOLDS, len(batches)))]
                 values = [Judge(fold, self.metric).score(model).value for fold in folds]
                 return score.model_copy(

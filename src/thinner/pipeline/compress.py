@@ -14,7 +14,7 @@ from thinner.calibration.sample import some_of
 from thinner.cost.budgets import Cost, Counted
 from thinner.cost.energy import Energy
 from thinner.edits.folding import fold_norms
-from thinner.errors import check_count
+from thinner.errors import BudgetError, PrecisionError, check_count
 from thinner.graph import Graph
 from thinner.handover import Portable
 from thinner.kinds import OutputSpec
@@ -26,6 +26,7 @@ from thinner.pipeline.meet import meet
 from thinner.pipeline.method import Approach, MethodSpec
 from thinner.pipeline.opening import Opening
 from thinner.pipeline.recover import recover
+from thinner.pipeline.result import Result
 from thinner.pipeline.sparse_job import SparseJob, check_sparse
 from thinner.pipeline.venue import Venue
 from thinner.pruning import Evidence, check_criterion, score_groups
@@ -93,7 +94,7 @@ def compress(
         runtime: "eager", "compile", "onnxruntime" or one of its providers, the file that `profile` wrote on
             another machine, or `timer(model, example) -> seconds`. "sparse" meets a `speedup` with zeros
             in the weights, and compiles the result for them.
-        precision: "int8" also quantizes the result, for ONNX Runtime.
+        precision: "int8" also quantizes the result for ONNX Runtime, unless that would ruin its answers.
         threads: The threads to time with. By default, as many as torch uses.
         workload: What to time in place of one forward pass: "generate", `Generate(tokens)`, or
             `workload(model, example)`.
@@ -175,37 +176,58 @@ def compress(
                 budgets, judge, command
             )
             return results if is_several(speedup) else results[0]
-        menu = approach.menu(graph, round_to, shims)
-        gauge = Meter(meter, original, example) if meter else None
-        cost = fit_energy(menu, gauge, seed, shims) if gauge else _cost(kind, graph, venue, timed)
-        if timed and not isinstance(cost, Timed):
-            menu = replace(menu, pays=cache(Space(menu, venue.cost(graph)).pays))
-        handover = Portable(menu) if portable else None
-        shrinker = Shrinker(
-            handover.menu if handover else menu,
-            cost,
-            sample,
-            counted,
-            repaired=refit,
-            shims=shims,
-            seed=seed,
-            scorer=partial(score_groups, criterion, evidence) if criterion else None,
-            wider=menu if handover else None,
-        )
-        workshop = partial(approach.workshop, shrinker, data, loss)
-        job = Job(
-            shrinker,
-            venue,
-            recover=partial(_recover, shrinker, data, device),
-            checkpoint=Path(checkpoint) if checkpoint else None,
-            strategy=partial(Search, approach.strategy, workshop) if approach.strategy else None,
-            meter=gauge,
-            portable=handover,
-        )
-        results = meet(budgets, job, steps, judge, modes_of(unwrap(model)))
+
+        def results_in(venue: Venue) -> list[Result]:
+            menu = approach.menu(graph, round_to, shims)
+            gauge = Meter(meter, original, example) if meter else None
+            cost = fit_energy(menu, gauge, seed, shims) if gauge else _cost(kind, graph, venue, timed)
+            if timed and not isinstance(cost, Timed):
+                menu = replace(menu, pays=cache(Space(menu, venue.cost(graph)).pays))
+            handover = Portable(menu) if portable else None
+            shrinker = Shrinker(
+                handover.menu if handover else menu,
+                cost,
+                sample,
+                counted,
+                repaired=refit,
+                shims=shims,
+                seed=seed,
+                scorer=partial(score_groups, criterion, evidence) if criterion else None,
+                wider=menu if handover else None,
+            )
+            workshop = partial(approach.workshop, shrinker, data, loss)
+            job = Job(
+                shrinker,
+                venue,
+                recover=partial(_recover, shrinker, data, device),
+                checkpoint=Path(checkpoint) if checkpoint else None,
+                strategy=partial(Search, approach.strategy, workshop) if approach.strategy else None,
+                meter=gauge,
+                portable=handover,
+            )
+            return meet(budgets, job, steps, judge, modes_of(unwrap(model)))
+
+        results = _in_float_if_need_be(results_in, venue)
     for result in results:
         result.report.command = command
     return results if is_several(given[kind]) else results[0]
+
+
+def _in_float_if_need_be(results_in: Callable[[Venue], list[Result]], venue: Venue) -> list[Result]:
+    """Do the job, and do it again in float if int8 turns out not to suit the model."""
+    try:
+        return results_in(venue)
+    except PrecisionError as error:
+        if venue.foreign:
+            raise PrecisionError(f"{error} Measure the other machine's table without precision.") from None
+        reason = str(error)
+    try:
+        results = results_in(replace(venue, runtime=replace(venue.runtime, int8=False)))
+    except BudgetError as error:
+        raise BudgetError(f"{reason} In float, {error}") from None
+    for result in results:
+        result.report.instead_of_int8 = reason
+    return results
 
 
 def _recover(

@@ -9,7 +9,7 @@ from torch import nn
 
 from thinner.calibration.agreement import Agreement
 from thinner.cost.latency import Times, ratio_of
-from thinner.errors import BudgetError
+from thinner.errors import BudgetError, PrecisionError
 from thinner.handover import Portable
 from thinner.metrics import Judge, Score
 from thinner.pipeline.notes import notes_on, parts_of
@@ -18,7 +18,7 @@ from thinner.pipeline.resume import SavedDesign
 from thinner.pipeline.sparing import layers_to_spare
 from thinner.pipeline.venue import Venue
 from thinner.ranks import agree
-from thinner.report import SHORTFALL, Part
+from thinner.report import NOTICEABLE, SHORTFALL, Part
 from thinner.runtimes import Served, Timed
 from thinner.shrinking import Design, Outline, Shrinker, Shrunk
 from thinner.shrinking.settle import settle
@@ -79,10 +79,12 @@ class Job:
         if share == 1:
             return self._finished(Candidate(clone(self.shrinker.graph.model), share))
         search = self.strategy(steps, self._checkpoint(trial)) if self.strategy else None
-        shrunk, notes = self._metered(search.make if search else self._planned, share)
+        saved = None if search or self.meter else self._saved(share, steps, trial)
+        planned = partial(self._planned, saved.load(self.shrinker.menu) if saved else None)
+        shrunk, notes = self._metered(search.make if search else planned, share)
         found = self._refitted(shrunk, share)
         found.notes.extend(notes)
-        return self._finished(self._trained(found, steps, trial, search))
+        return self._finished(self._trained(found, steps, trial, search, saved))
 
     def at_speed(self, pace: Pace, request: float, steps: int = 0, trial: int = 0) -> Candidate:
         """The best model that is so much faster."""
@@ -91,8 +93,7 @@ class Job:
             pace.leave_in_float(self.venue.floats, self._outline(1), self.shrinker.space())
             pace.floor = self.shrinker.space(self.shrinker.grains[-1]).floor()
         search = self.strategy(steps) if self.strategy else None
-        checkpoint = self._checkpoint(trial) if steps else None
-        saved = SavedDesign(checkpoint, request) if checkpoint else None
+        saved = self._saved(request, steps, trial)
         if saved and not search and (design := saved.load(self.shrinker.menu)):
             shrunk = self.shrinker.build(self.shrinker.outline(lambda: design))
             fitted = self._refitted(shrunk, self.shrinker.space().share(design))
@@ -100,12 +101,7 @@ class Job:
             fitted, finished = self._fast_enough(pace, request, search)
             if not steps:
                 return finished
-        if saved:
-            saved.save(fitted.design)
-        trained = self._trained(fitted, steps, trial, search)
-        if saved:
-            saved.remove()
-        return self._finished(trained)
+        return self._finished(self._trained(fitted, steps, trial, search, saved))
 
     def within_drop(
         self, judge: Judge, before: Score, max_drop: float, steps: int, budget: int = 0
@@ -175,7 +171,13 @@ class Job:
     def _checkpoint(self, trial: int) -> Path | None:
         return Path(f"{self.checkpoint}.{trial}") if self.checkpoint and trial else self.checkpoint
 
-    def _planned(self, share: float) -> Shrunk:
+    def _saved(self, request: float, steps: int, trial: int) -> SavedDesign | None:
+        checkpoint = self._checkpoint(trial)
+        return SavedDesign(checkpoint, request, self.venue) if checkpoint and steps else None
+
+    def _planned(self, design: Design | None, share: float) -> Shrunk:
+        if design:
+            return self.shrinker.build(self.shrinker.outline(lambda: design))
         return self.shrinker.build(self._outline(share), share)
 
     def _metered(self, make: Callable[[float], Shrunk], share: float) -> tuple[Shrunk, list[str]]:
@@ -211,12 +213,18 @@ class Job:
         notes += notes_on(shrunk, self.shrinker, share)
         return Candidate(model, share, agreement, parts_of(shrunk), notes, design=shrunk.design)
 
-    def _trained(self, found: Candidate, steps: int, trial: int, search: Search | None) -> Candidate:
+    def _trained(
+        self, found: Candidate, steps: int, trial: int, search: Search | None, saved: SavedDesign | None
+    ) -> Candidate:
         if search and search.spent:
             found.notes.append(f"Of the {steps:,} steps, the method's search took {search.spent:,}.")
             steps -= search.spent
         recover = partial(search.finish, self.recover) if search else self.recover
+        if saved:
+            saved.save(found.design)
         training = recover(found.model, steps, self._checkpoint(trial)) if steps or search else None
+        if saved:
+            saved.remove()
         return replace(found, training=training, agreement=None) if training else found
 
     def _finished(self, found: Candidate) -> Candidate:
@@ -233,4 +241,17 @@ class Job:
         if not self.venue.runtime.int8:
             return found
         floats = [names[name] for name in self.venue.floats if name in names]
-        return replace(found, served=self.venue.serve(model, floats, lost=lost), agreement=None)
+        served = self.venue.serve(model, floats, lost=lost)
+        if served.repaired and isinstance(self.shrinker.cost, Timed) and not self.venue.foreign:
+            self._check_gain(model, served)
+        return replace(found, served=served, agreement=None)
+
+    def _check_gain(self, model: nn.Module, served: Served) -> None:
+        """Give up an int8 file that had to leave so much in float that it gains nothing."""
+        in_float = self.venue.runtime.serve(model, self.venue.example, check=False)
+        ours, theirs = (ratio_of(*self.venue.race(each, precise=False))[1] for each in (served, in_float))
+        if ours < NOTICEABLE * theirs:
+            raise PrecisionError(
+                f"int8 keeps this model's answers only with parts left in float, and then runs at "
+                f"{ours / theirs:.2f}x the speed of float."
+            )

@@ -6,7 +6,7 @@ from typing import Any
 
 from thinner.errors import ThinnerError
 from thinner.exporting import Written
-from thinner.exporting.formats import input_shapes, open_session
+from thinner.exporting.formats import conditions_of, input_shapes, open_session
 from thinner.pipeline.export import export_with
 from thinner.report import Exported
 
@@ -21,15 +21,16 @@ class Quantized:
 
     def export(self, path: Path, *, overwrite: bool = False, **options: Any) -> Exported:
         """Write the file as it is."""
-        if path.suffix.lower() != ".onnx" or any(options.values()):
+        if path.suffix.lower() != ".onnx" or any(value for key, value in options.items() if key != "data"):
             raise ThinnerError(
                 "An int8 result exports the very .onnx file that was timed and scored, so it takes no other "
-                "format, opset or names. For those, export its float model with thinner.export."
+                "format, opset, axes or names. For those, export its float model with thinner.export."
             )
 
         def write(draft: Path) -> Written:
             draft.write_bytes(self.content)
             session = open_session(self.content)
-            return Written(input_shapes(session), [output.name for output in session.get_outputs()], [], 0.0)
+            names = [output.name for output in session.get_outputs()]
+            return Written(input_shapes(session), names, [], 0.0, conditions_of(session))
 
         return export_with(write, path, overwrite)

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -16,6 +17,7 @@ from thinner.calibration.agreement import Agreement, agreements
 from thinner.calibration.sample import Sample
 from thinner.cost.latency import Times, ratio_of
 from thinner.errors import DataError, MissingExtraError, ThinnerError
+from thinner.exporting.capture import input_names
 from thinner.handover.companions import Companions
 from thinner.handover.config import has_config
 from thinner.metrics import Judge, is_meaningful
@@ -29,6 +31,8 @@ from thinner.report import Exported, Report, Scores, Speedup
 from thinner.runtimes import Served
 from thinner.state import digest
 
+_CHECKED = 8
+
 
 @dataclass(frozen=True, repr=False)
 class Result:
@@ -39,6 +43,8 @@ class Result:
     example: Batch
     """The input on which the report's MACs and latency were taken."""
     quantized: Quantized | None = None
+    samples: Sequence[Batch] = ()
+    """A few of the held-out samples, on which an export is checked."""
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the model and the report to a new folder."""
@@ -64,6 +70,7 @@ class Result:
     def export(self, path: str | os.PathLike[str], *, overwrite: bool = False, **options: Any) -> Exported:
         """Write the model as ONNX or .pt2, with the options of `thinner.export`, or else its int8 file."""
         if not self.quantized:
+            options.setdefault("data", self.samples or None)
             return export(self.model, self.example, path, overwrite=overwrite, **options)
         return self._int8().export(Path(path), overwrite=overwrite, **options)
 
@@ -133,7 +140,14 @@ def compare(
         ],
         **fields,
     )
-    return Result(small, report, example, quantized)
+    names = set(input_names(small, example))
+    batches = [batch.plain for batch in sample.held_out[:2] if names <= set(input_names(small, batch))]
+    return Result(small, report, example, quantized, [_few_of(batch, sample) for batch in batches])
+
+
+def _few_of(batch: Batch, sample: Sample) -> Batch:
+    """A batch is cut down only if its rows are samples, which then have their positions."""
+    return batch.rows(slice(_CHECKED)).map(torch.clone) if sample.positions else batch
 
 
 def _add_generation(latency: Any, first_ms: float, workload: Any) -> None:

@@ -100,6 +100,8 @@ class Report(Printable):
     """If set, `after`, `speedup`, `agreement` and `metric` are those of the quantized file."""
     unquantized: list[str] = Field(default_factory=list)
     """The layers that the quantized file leaves in float."""
+    instead_of_int8: str | None = None
+    """Why the result is in float, if int8 was asked for."""
     portable: bool = False
     """Whether the model works without thinner."""
     curve: list[Point] = Field(default_factory=list)

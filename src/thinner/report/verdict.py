@@ -23,7 +23,7 @@ _LEADS = {"mostly gone": "Most of the quality is gone", "much lost": "Much of th
 
 
 class Verdict(NamedTuple):
-    """The outcome in two sentences."""
+    """The outcome in a few sentences."""
 
     text: str
     bad: bool
@@ -49,6 +49,8 @@ def verdict(report: Report) -> Verdict:
         f"The model keeps {kept(report, 'macs'):.1%} of the MACs and {kept(report, 'parameters'):.1%} of the "
         "parameters."
     )
+    if report.instead_of_int8:
+        size += f" It is in float, since {report.instead_of_int8}"
     answers, worst = _answers(report), _worst(report.agreement)
     if loss := _LEADS.get(quality(report)):
         rest = f"{lead}. " if lead else ""

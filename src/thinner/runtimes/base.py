@@ -27,6 +27,8 @@ class Served:
     """A quantized model, which only this file holds."""
     floats: Sequence[str] = ()
     """The layers that the file leaves in float."""
+    repaired: bool = False
+    """Whether some are there because a first file was far off."""
 
 
 class Data(NamedTuple):

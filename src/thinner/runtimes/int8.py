@@ -21,6 +21,7 @@ from onnxruntime import quantization
 from thinner.errors import ThinnerError, brief
 from thinner.exporting.formats import open_session
 from thinner.runtimes import rewrites
+from thinner.runtimes.onnx import run_on
 
 Feed: TypeAlias = dict[str, np.ndarray]
 Range: TypeAlias = tuple[np.ndarray, np.ndarray]
@@ -169,7 +170,7 @@ def _ranges(model: onnx.ModelProto, nodes: list[onnx.NodeProto], feeds: Sequence
     session, random = open_session(model.SerializeToString()), np.random.default_rng(0)
     kept: dict[str, list[np.ndarray]] = {name: [] for name in names}
     for feed in feeds:
-        for name, array in zip(names, session.run(names, feed), strict=True):
+        for name, array in zip(names, run_on(session, feed), strict=True):
             flat = array.ravel()
             kept[name].append(flat[random.integers(len(flat), size=_KEPT_VALUES)])
     return {name: _best_range(np.concatenate(parts)) for name, parts in kept.items()}

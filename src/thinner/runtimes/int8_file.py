@@ -1,7 +1,7 @@
 """Making an int8 file, and holding it to its float model on held-out samples.
 
 A file that is far off is made again with the tensors whose rounding does the damage left in float. If that
-does not help either, it is refused.
+does not help either, there is no int8 file.
 """
 
 import tempfile
@@ -18,8 +18,7 @@ from thinner.batches import Batch
 from thinner.calibration.agreement import Agreement, agreements
 from thinner.calibration.sample import rows_are_independent, some_of
 from thinner.edits.folding import fold_norms
-from thinner.errors import ThinnerError
-from thinner.exporting import write
+from thinner.errors import PrecisionError
 from thinner.progress import track
 from thinner.runtimes.base import Data, Served
 from thinner.runtimes.equalize import equalize
@@ -83,15 +82,17 @@ class Int8File:
 
     def _graph(self, model: nn.Module, batches: Sequence[Batch]) -> Int8Graph:
         with tempfile.TemporaryDirectory() as scratch:
-            check = bool(self.data) and not self.exact
-            written = write(model, self.example, path := Path(scratch, "model.onnx"), check=check)
+            path, samples = Path(scratch, "model.onnx"), batches[:1] if self.data else ()
+            written = self.runtime.write(model, self.example, path, check=bool(self.data), samples=samples)
             feeds = [feed for batch in batches for feed in feeds_of(self.model, batch, written.inputs)]
             return Int8Graph(path, feeds, self.floats, self.exact)
 
     def _open(self, graph: Int8Graph) -> Served:
         quantized = graph.quantized(by_row=self.by_row)
         module = self.runtime.open(content := quantized.SerializeToString(), self.model, self.example)
-        return Served(module, module.stopwatch(self.example), content, float_layers(quantized))
+        return Served(
+            module, module.stopwatch(self.example), content, float_layers(quantized), bool(self.exact)
+        )
 
     def _depends_on_neighbours(self, served: Served, data: Data) -> bool:
         """Whether samples are served far worse in a batch, where they share the linear layers' ranges."""
@@ -150,11 +151,11 @@ def _copy_weights(source: nn.Module, target: nn.Module) -> None:
         target.get_parameter(name).detach().copy_(weight)
 
 
-def _refusal(found: Agreement, served: Served) -> ThinnerError:
+def _refusal(found: Agreement, served: Served) -> PrecisionError:
     figure = (
         f"R² is {found.r2:.3g}" if found.top1 is None else f"{found.top1:.1f}% of predictions are the same"
     )
-    return ThinnerError(
+    return PrecisionError(
         f"int8 does not keep this model's answers: against its float form, {figure} on held-out samples, "
-        f"with {len(served.floats)} layers left in float. Pass runtime='onnxruntime' and no precision."
+        f"with {len(served.floats)} layers left in float."
     )

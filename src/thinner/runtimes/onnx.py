@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from thinner.batches import Batch
 from thinner.cost.kernels import Kernel
 from thinner.cost.latency import Stopwatch, seconds_of
 from thinner.errors import DataError, ThinnerError, brief, require
-from thinner.exporting import write
+from thinner.exporting import Written, write
 from thinner.exporting.capture import input_names
 from thinner.exporting.formats import CPU, input_shapes, open_session
 from thinner.outputs import walk
@@ -29,6 +29,8 @@ class OnnxRuntime(Runtime):
     """It times the very file that `export` writes."""
 
     provider: str = CPU
+    fixed_axes: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """For each shape of example, the axes that the first checked file had to fix."""
 
     @property
     def version(self) -> str:
@@ -39,8 +41,18 @@ class OnnxRuntime(Runtime):
 
     def serve(self, model: nn.Module, example: Batch, *, check: bool = True) -> Served:
         with tempfile.TemporaryDirectory() as scratch:
-            write(model, example, path := Path(scratch, "model.onnx"), check=check)
+            self.write(model, example, path := Path(scratch, "model.onnx"), check=check)
             return Served(model, self.open(path, model, example).stopwatch(example))
+
+    def write(
+        self, model: nn.Module, example: Batch, path: Path, *, check: bool, samples: Sequence[Batch] = ()
+    ) -> Written:
+        """Export with the axes that held for the first model, since looking for them takes several traces."""
+        known = self.fixed_axes.get(example.shapes)
+        written = write(model, example, path, samples=samples, fixed_axes=known, check=check)
+        if check:
+            self.fixed_axes.setdefault(example.shapes, written.fixed_axes)
+        return written
 
     def quantize(
         self, model: nn.Module, example: Batch, floats: Collection[str], data: Data | None
@@ -85,7 +97,7 @@ class OnnxModule(nn.Module):
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         batch = Batch(args, kwargs)
-        runs = [self.session.run(None, feed) for feed in feeds_of(self, batch, self.inputs)]
+        runs = [run_on(self.session, feed) for feed in feeds_of(self, batch, self.inputs)]
         arrays = (np.concatenate(parts) if parts[1:] else parts[0] for parts in zip(*runs, strict=True))
         return _shaped_like(self.template, [torch.from_numpy(a).to(batch.tensors[0].device) for a in arrays])
 
@@ -104,6 +116,18 @@ def feeds_of(model: nn.Module, batch: Batch, inputs: dict[str, list[int | None]]
     if size is None or size >= batch.size:
         return [arrays]
     return [{n: a[start : start + size] for n, a in arrays.items()} for start in range(0, batch.size, size)]
+
+
+def run_on(session: Any, feed: dict[str, Any]) -> list[np.ndarray]:
+    """Run a file on some of the data, which may have sizes that the file does not take."""
+    try:
+        return session.run(None, feed)
+    except Exception as error:
+        shapes = ", ".join(str(list(array.shape)) for array in feed.values())
+        raise DataError(
+            f"The exported file takes {input_shapes(session)}, and fails on a batch of {shapes} "
+            f"({brief(error)}). Bring the data to the size of the example."
+        ) from error
 
 
 def _shaped_like(template: Any, tensors: list[Tensor]) -> Any:

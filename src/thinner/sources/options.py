@@ -5,6 +5,7 @@ import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -17,6 +18,8 @@ from pydantic import (
 )
 
 from thinner.errors import ThinnerError
+
+MOST_CLASSES, LONGEST_SIDE = 1_000_000, 8192
 
 
 def split_numbers(value: Any) -> Any:
@@ -37,6 +40,19 @@ def _character(value: Any) -> Any:
     return {"tab": "\t", r"\t": "\t", "none": ""}.get(value, value) if isinstance(value, str) else value
 
 
+def _check_classes(names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    """A single number stands for that many classes."""
+    if names and len(names) == 1 and names[0].isdecimal() and float(names[0]) > MOST_CLASSES:
+        raise ValueError(f"the limit is {MOST_CLASSES:,} classes")
+    return names
+
+
+def _check_size(sides: tuple[int, ...] | None) -> tuple[int, ...] | None:
+    if sides and max(sides) > LONGEST_SIDE:
+        raise ValueError(f"the limit is {LONGEST_SIDE:,} pixels a side")
+    return sides
+
+
 _Numbers, _Names, _Character = map(BeforeValidator, (split_numbers, split_names, _character))
 
 
@@ -55,7 +71,7 @@ class Options(BaseModel):
     std: Annotated[tuple[PositiveFloat, ...] | None, _Numbers] = Field(
         default=None, description="What pixels are then divided by: 0.229,0.224,0.225."
     )
-    size: Annotated[tuple[PositiveInt, ...] | None, _Numbers] = Field(
+    size: Annotated[tuple[PositiveInt, ...] | None, _Numbers, AfterValidator(_check_size)] = Field(
         default=None, max_length=2, description="Scale and centre-crop images: 224, or HEIGHTxWIDTH."
     )
     sample_rate: PositiveInt | None = Field(
@@ -69,7 +85,7 @@ class Options(BaseModel):
         ge=2,
         description="Tokens in a window of plain text (256), or at which to cut a row (512).",
     )
-    classes: Annotated[tuple[str, ...] | None, _Names] = Field(
+    classes: Annotated[tuple[str, ...] | None, _Names, AfterValidator(_check_classes)] = Field(
         default=None,
         description="Class names in the order of the outputs: cat,dog, or a file with one a line.",
     )
