@@ -98,6 +98,7 @@ class Course:
             loss=None,
             held_out=unseen,
             train_mode=False,
+            origin=self.original,
         )
 
     def tuning(self, fresh: Sequence[nn.Parameter] = (), rates: Rates = USUAL) -> TrainingOptions:

@@ -73,7 +73,15 @@ class Trainer:
         if last > first:
             options = settings.model_copy(update=stage)
             with _keeping_up(model, settings.steps):
-                summary = fit(model, self.data, options, hooks=hooks, loss=self.loss, train_mode=train_mode)
+                summary = fit(
+                    model,
+                    self.data,
+                    options,
+                    hooks=hooks,
+                    loss=self.loss,
+                    train_mode=train_mode,
+                    origin=self.backbone.model,
+                )
             self.stages.append(summary)
 
     @property

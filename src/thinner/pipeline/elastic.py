@@ -160,6 +160,7 @@ def _train(
             loss=loss,
             held_out=sample.unseen,
             train_mode=False,
+            origin=original,
         )
 
 
