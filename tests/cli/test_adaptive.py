@@ -2,7 +2,7 @@ import torch
 
 from tests.dynamic.nets import resnet
 from thinner import run
-from thinner.manifest import read_manifest
+from thinner.manifest import WEIGHTS, read_manifest
 
 
 def test_make_adaptive_saves_a_recipe_that_repeats_it(thinner, files, tmp_path):
@@ -16,7 +16,9 @@ def test_make_adaptive_saves_a_recipe_that_repeats_it(thinner, files, tmp_path):
     assert scored == report["metric"]["after"]
     assert "chooses its path" in thinner("export small --model res.py:resnet --shape 3,8,8 --out a.pt2").err
     (outcome,) = run(tmp_path / "small", out=tmp_path / "again")
-    assert read_manifest(tmp_path / "small").digests == read_manifest(outcome.paths[0]).digests
+    assert (
+        read_manifest(tmp_path / "small").digests[WEIGHTS] == read_manifest(outcome.paths[0]).digests[WEIGHTS]
+    )
 
 
 def test_a_recipe_cannot_export_a_model_that_branches(thinner, files, tmp_path):

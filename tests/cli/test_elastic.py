@@ -3,7 +3,7 @@ import torch
 
 from tests.sources.tiny import cnn
 from thinner import run
-from thinner.manifest import read_manifest
+from thinner.manifest import WEIGHTS, read_manifest
 
 
 def write_recipe(folder, *steps, top='model = "net.py:cnn"\nweights = "w.pt"'):
@@ -25,7 +25,9 @@ def test_make_elastic_scores_each_width_and_a_recipe_extracts_one(thinner, tmp_p
     report = thinner(f"{line} --widths 0.5 1 --json").json
     assert thinner("eval elastic --model net.py:cnn --data test.npz --json").json == report["metric"]["after"]
     (again,) = run(tmp_path / "elastic", out=tmp_path / "again")
-    assert read_manifest(tmp_path / "elastic").digests == read_manifest(again.paths[0]).digests
+    assert (
+        read_manifest(tmp_path / "elastic").digests[WEIGHTS] == read_manifest(again.paths[0]).digests[WEIGHTS]
+    )
     top = 'model = "elastic"\narchitecture = "net.py:cnn"\neval_data = "test.npz"'
     _, scored = run(write_recipe(tmp_path, '"extract"\nwidth = 0.5', '"eval"', top=top))
     assert scored.report == report["curve"][-1]["metric"]

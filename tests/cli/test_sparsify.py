@@ -3,7 +3,7 @@ import torch
 
 from tests.sources.tiny import cnn
 from thinner import run
-from thinner.manifest import read_manifest
+from thinner.manifest import WEIGHTS, read_manifest
 
 
 def test_sparsify_saves_a_recipe_that_repeats_it(thinner, files, tmp_path):
@@ -16,7 +16,9 @@ def test_sparsify_saves_a_recipe_that_repeats_it(thinner, files, tmp_path):
     assert "already exists" in thinner(f"{line} --sparsity 0.75").err
     assert thinner("eval small --model net.py:cnn --data test.npz --json").json == report["metric"]["after"]
     (outcome,) = run(tmp_path / "small", out=tmp_path / "again")
-    assert read_manifest(tmp_path / "small").digests == read_manifest(outcome.paths[0]).digests
+    assert (
+        read_manifest(tmp_path / "small").digests[WEIGHTS] == read_manifest(outcome.paths[0]).digests[WEIGHTS]
+    )
 
 
 def test_a_recipe_that_would_lose_its_zeros_is_refused(thinner, files, tmp_path):

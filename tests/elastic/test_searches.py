@@ -26,7 +26,7 @@ from thinner.state import named_tensors, seeded
 from thinner.strategies import Proposal
 
 X = images()[0]
-QUICK = [AutoSlim(bins=4), OnceForAll(measured=8, generations=2), TAS(), FGNAS()]
+QUICK = [AutoSlim(bins=4), OnceForAll(measured=8, generations=2), TAS(), FGNAS(strength=1000)]
 
 
 def workshop(ways, resource="macs"):
