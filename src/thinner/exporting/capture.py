@@ -95,7 +95,7 @@ class _SizeLimit(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        sizes = result.shape if isinstance(result, Tensor) else ()
+        sizes: Sequence[Any] = result.shape if isinstance(result, Tensor) else ()
         for formula in {size.node.expr for size in sizes if isinstance(size, torch.SymInt)} - self.seen:
             self.seen.add(formula)
             self.terms += sum(1 for _ in sympy.preorder_traversal(formula))

@@ -22,7 +22,7 @@ _ROUNDED = {
 _LONG, _DOUBLE = ir.DataType.INT64, ir.DataType.DOUBLE
 
 
-def add_guards(graph: ir.Graph, guards: Guards, names: Sequence[str]) -> None:
+def add_guards(graph: Any, guards: Guards, names: Sequence[str]) -> None:
     """Fix the fixed axes, and have every output wait for a test of the free ones.
 
     ONNX has no assertion. Each test reshapes a single 1 to two values if it fails, which no runtime can do,

@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from onnxscript import INT64
-from onnxscript import opset18 as op
+from onnxscript import INT64, opset18
 from onnxscript.function_libs.torch_lib.tensor_typing import TFloat, TInt
+
+op: Any = opset18
+"""Its annotations leave out the plain numbers that it takes while a graph is built."""
 
 _GATES = {"lstm": [0, 3, 1, 2], "gru": [1, 0, 2], "rnn_tanh": [0], "rnn_relu": [0]}
 """Where torch keeps each of ONNX's gates."""
@@ -32,7 +34,7 @@ def _recurrent(
     directions, count = 2 if both else 1, 4 if biased else 2
     if len(weights) != layers * directions * count:
         raise NotImplementedError("ONNX has no LSTM with proj_size. Export it as .pt2.")
-    width = weights[1].shape[1]
+    width = weights[1].shape[1]  # type: ignore[index]
     rows = op.Constant(value_ints=[gate * width + row for gate in _GATES[kind] for row in range(width)])
     options: dict[str, Any] = {"hidden_size": width, "direction": "bidirectional" if both else "forward"}
     if kind == "gru":
@@ -56,7 +58,7 @@ def _grouped_product(x: TFloat, weights: TFloat, ends: TInt) -> TFloat:
     """Each run of rows times the matrix of its expert. Rows past the last run give zeros."""
     ends = op.Cast(ends, to=INT64.dtype)
     start, parts = op.Constant(value_ints=[0]), []
-    for expert in range(weights.shape[0]):
+    for expert in range(weights.shape[0]):  # type: ignore[index]
         end = op.Gather(ends, [expert])
         parts.append(op.MatMul(op.Slice(x, start, end, [0]), op.Gather(weights, expert)))
         start = end

@@ -104,19 +104,10 @@ class _Recurrence(TorchFunctionMode):
         return x.transpose(0, 1) if batch_first else x, lengths
 
     def _run_packed(
-        self,
-        kind: str,
-        data: Tensor,
-        key: Tensor,
-        hidden: Any,
-        weights: list[Tensor],
-        biased: bool,
-        layers: int,
-        dropout: float,
-        training: bool,
-        both: bool,
+        self, kind: str, data: Tensor, key: Tensor, hidden: Any, weights: list[Tensor], *options: Any
     ) -> tuple[Tensor, ...]:
         """Each layer and direction runs alone. Backwards, each sequence is reversed within its length."""
+        biased, layers, _dropout, _training, both = options
         lengths, shape = self.packed[key]
         x, lengths = data.unflatten(0, shape), lengths.to(data.device)
         torch._check(x.shape[2] == weights[0].shape[1])
@@ -141,18 +132,8 @@ class _Recurrence(TorchFunctionMode):
         return x.flatten(0, 1), *(torch.cat(states) for states in zip(*lasts, strict=True))
 
 
-def _run(
-    kind: str,
-    x: Tensor,
-    hidden: Any,
-    weights: list[Tensor],
-    biased: bool,
-    layers: int,
-    dropout: float,
-    training: bool,
-    both: bool,
-    batch_first: bool,
-) -> tuple[Tensor, ...]:
+def _run(kind: str, x: Tensor, hidden: Any, weights: list[Tensor], *options: Any) -> tuple[Tensor, ...]:
+    biased, layers, _dropout, _training, both, batch_first = options
     x = x.transpose(0, 1) if batch_first else x
     torch._check(x.shape[2] == weights[0].shape[1])
     for state in _states(hidden):
