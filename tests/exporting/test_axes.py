@@ -105,6 +105,13 @@ def test_what_only_the_tracer_assumed_is_no_condition(tmp_path, suffix, side):
         assert not exported.conditions and answers(opened(path), model, torch.rand(3, 2, 21, 1))
 
 
+def test_a_reshape_over_the_batch_takes_one_sample(tmp_path):
+    model = Calls(lambda x: x.transpose(0, 1).contiguous().flatten(0, 1).view(x.shape[1], x.shape[0] * 2, 2))
+    exported = thinner.export(model, torch.rand(1, 5, 4), path := tmp_path / "model.onnx")
+    assert exported.inputs == {"x": [None, None, 4]} and not exported.conditions
+    assert all(answers(opened(path), model, torch.rand(rows, 9, 4)) for rows in (1, 3))
+
+
 @both_formats
 def test_inputs_that_the_code_ties_must_agree(tmp_path, suffix):
     class Pair(nn.Module):

@@ -196,7 +196,28 @@ def _assumptions(environment: Any) -> Iterable[tuple[sympy.Basic, bool]]:
     ]
     for condition, by_torch in found:
         for part in sympy.And.make_args(environment.replace(condition)):
-            yield part, by_torch
+            yield _plain(part), by_torch
+
+
+def _plain(condition: sympy.Basic) -> sympy.Basic:
+    """A reshape asks whether b is 1 as `a % (a * b) != 0`, `a != a * b` or `a < a * b`. Ask it plainly."""
+    if isinstance(condition, sympy.Lt | sympy.Gt):
+        factor = _factor(condition.lts, condition.gts)
+        return condition if factor is None else sympy.Gt(factor, 1)
+    if not isinstance(condition, sympy.Ne):
+        return condition
+    if isinstance(condition.lhs, Mod | PythonMod) and condition.rhs == 0:
+        factor = _factor(*condition.lhs.args)
+    else:
+        factor = _factor(*condition.args) or _factor(*reversed(condition.args))
+    return condition if factor is None else sympy.Ne(factor, 1)
+
+
+def _factor(part: sympy.Expr, whole: sympy.Expr) -> sympy.Expr | None:
+    """The other factors of a product that has `part` among its own."""
+    ratio = whole / part
+    is_factor = set(sympy.Mul.make_args(ratio)) <= set(sympy.Mul.make_args(whole))
+    return ratio if is_factor and ratio.is_integer and ratio.free_symbols else None
 
 
 def _is_about_one(condition: sympy.Basic) -> bool:
