@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from collections import deque
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -225,3 +226,12 @@ for limit in (100, 100_000):
 def test_a_write_that_fails_is_a_clear_error(tmp_path):
     done = subprocess.run([sys.executable, "-c", FULL_DISK, tmp_path], capture_output=True, text=True)
     assert not done.returncode and done.stdout.count("Free some space") == 4 and not list(tmp_path.iterdir())
+
+
+def test_large_weights_go_beside_the_file_where_the_manual_says(tmp_path, monkeypatch):
+    exporter = pytest.importorskip("torch.onnx._internal.exporter._onnx_program")
+    manual = (Path(__file__).parents[2] / "docs" / "export.md").read_text(encoding="utf-8")
+    assert f"past {exporter._LARGE_MODEL_THRESHOLD // 2**20} MiB" in manual
+    monkeypatch.setattr(exporter, "_LARGE_MODEL_THRESHOLD", 1000)
+    exported = thinner.export(model := nn.Linear(64, 64), torch.rand(1, 64), path := tmp_path / "model.onnx")
+    assert exported.files == [str(path), f"{path}.data"] and answers(opened(path), model, torch.rand(3, 64))
