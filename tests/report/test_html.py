@@ -4,8 +4,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from tests.report.samples import HOSTILE, SAMPLES, agreement, bare, curve, point, resnet, speedup
-from thinner.report import Part, Report
+from tests.report.samples import HOSTILE, SAMPLES, agreement, bare, curve, point, resnet, score, speedup
+from thinner.report import Part, Report, Scores
 from thinner.report.chart import Axis, Chart
 
 
@@ -122,3 +122,14 @@ def test_a_flat_or_broken_curve_is_drawn(top1, dots):
 def test_ticks_are_round():
     assert Axis(0.88, 3.3).ticks() == [1, 1.5, 2, 2.5, 3]
     assert Axis(-13, 24).ticks() == [-10, 0, 10, 20]
+
+
+@pytest.mark.parametrize(
+    ("after", "quality"), [(77, "kept"), (65, "much lost"), (20, "mostly gone"), (90, "kept")]
+)
+def test_the_labels_decide_on_the_quality_and_a_loss_comes_before_a_missed_speed(after, quality):
+    before, after = (score(value).model_copy(update={"chance": 10}) for value in (79, after))
+    report = bare(metric=Scores(before=before, after=after, on="eval_data"), requested=3)
+    assert report.quality == quality and "The request of 3x was missed" in report.verdict
+    assert report.verdict.startswith("The request") == (quality == "kept")
+    assert ('class="tiles slow lossy"' in report.to_html()) == (quality != "kept")

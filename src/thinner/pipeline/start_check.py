@@ -71,7 +71,7 @@ def check_labels(judge: Judge, outputs: Outputs, *, learns: bool = False, steers
             raise DataError(
                 f"The original scores only {score}, so its output seems not to be class scores, or it is at "
                 "chance on these labels. Check the labels and the scale of the inputs, pass your own "
-                "metric(model, eval_data), or declare the output as 'logits' in outputs."
+                "metric(model, data), or declare the output as 'logits' in outputs."
             )
         return
     _check_order(score, "eval_data")
@@ -114,7 +114,7 @@ def _check_order(score: Score, source: str) -> None:
 def _escape(source: str) -> str:
     if source == "data":
         return "Or pass the inputs without labels."
-    return "For an output that this metric does not suit, pass another or your own metric(model, eval_data)."
+    return "For an output that this metric does not suit, pass another or your own metric(model, data)."
 
 
 def _check_scale(original: nn.Module, batch: Batch) -> None:

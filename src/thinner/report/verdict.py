@@ -26,7 +26,9 @@ class Verdict(NamedTuple):
     """The outcome in a few sentences."""
 
     text: str
-    bad: bool
+    slow: bool
+    """Whether the speed is bad news."""
+    lossy: bool
 
 
 def quality(report: Report) -> Quality:
@@ -54,9 +56,9 @@ def verdict(report: Report) -> Verdict:
     answers, worst = _answers(report), _worst(report.agreement)
     if loss := _LEADS.get(quality(report)):
         rest = f"{lead}. " if lead else ""
-        return Verdict(f"{loss}: {answers}{worst}, while {speed}. {rest}{size}", bad=True)
+        return Verdict(f"{loss}: {answers}{worst}, while {speed}. {rest}{size}", slow, lossy=True)
     first = f"{lead}: {speed}" if lead else speed[0].upper() + speed[1:]
-    return Verdict(f"{first}, and {answers}{worst}.{'' if report.outcome else ' ' + size}", bad=slow)
+    return Verdict(f"{first}, and {answers}{worst}.{'' if report.outcome else ' ' + size}", slow, lossy=False)
 
 
 def _speed(report: Report) -> tuple[str, str, bool]:
@@ -109,11 +111,11 @@ def _metric(metric: Scores) -> str:
 
 def _agreement(agreement: Agreement) -> str:
     where = f" in {agreement.output!r}" if agreement.output else ""
+    alike = likeness(agreement)
+    figure = f"{alike.figure} ({alike.interval})" if alike.interval else alike.figure
     if agreement.top1 is not None:
-        reach = " ({:.1f} to {:.1f})".format(*agreement.interval) if agreement.interval else ""
-        return f"{agreement.top1:.1f}%{reach} of the predictions{where} stay the same"
-    reach = " ({:.4f} to {:.4f})".format(*agreement.interval) if agreement.interval else ""
-    text = f"R² against the original{where} is {likeness(agreement).figure}{reach}"
+        return f"{figure} of the predictions{where} stay the same"
+    text = f"R² against the original{where} is {figure}"
     if agreement.rank_correlation is not None:
         return f"{text}, with a rank correlation of {agreement.rank_correlation:.4f}"
     return text if agreement.cosine is None else f"{text}, with a mean cosine of {agreement.cosine:.4f}"

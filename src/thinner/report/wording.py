@@ -24,6 +24,7 @@ class Likeness(NamedTuple):
     value: float
     figure: str
     perfect: float
+    interval: str
 
 
 def kept(report: Report, figure: str) -> float:
@@ -44,10 +45,11 @@ def change(metric: Scores) -> str:
 
 def likeness(agreement: Agreement) -> Likeness:
     """The share of equal predictions for logits, and R² for values."""
-    if agreement.top1 is not None:
-        return Likeness("same predictions", agreement.top1, f"{agreement.top1:.1f}%", perfect=100)
-    r2 = agreement.r2 or 0.0
-    return Likeness("R²", r2, f"{r2:.4f}", perfect=1)
+    top1, r2 = agreement.top1, agreement.r2 or 0.0
+    interval = " to ".join(f"{end:.{4 if top1 is None else 1}f}" for end in agreement.interval or ())
+    if top1 is None:
+        return Likeness("R²", r2, f"{r2:.4f}", 1, interval)
+    return Likeness("same predictions", top1, f"{top1:.1f}%", 100, interval)
 
 
 def comparison(report: Report) -> Table:

@@ -59,7 +59,7 @@ def _switch(model: onnx.ModelProto, tensor: str, x: str, y: str, ends: Range | N
         first = helper.make_node("DynamicQuantizeLinear", [x], [steps, scale, zero])
     else:
         size = np.array(max((ends[1] - ends[0]) / 255, 1e-30), np.float32)
-        constants = {scale: size, zero: np.array((-ends[0] / size).round(), np.uint8)}
+        constants: dict[str, Any] = {scale: size, zero: np.array((-ends[0] / size).round(), np.uint8)}
         model.graph.initializer.extend(map(numpy_helper.from_array, constants.values(), constants))
         first = helper.make_node("QuantizeLinear", [x, scale, zero], [steps])
     return [
