@@ -55,7 +55,12 @@ def test_paths_typed_in_full_are_not_saved_and_the_recipe_still_runs(thinner, fi
     assert f"--model {home}/net.py:cnn" in run.out and not naming("alice", "small")
     assert "~/net.py:cnn" in thinner("eval small --data test.npz").err
     assert thinner(f"run {tmp_path}/small --out {home}/again").status == 0
-    assert not naming("alice", home / "again" / "1-compress")
+    assert not naming("alice", home / "again")
+
+
+def test_a_search_names_no_home(thinner, files, home, clock):
+    line = f"search net.py:cnn --data train.npz --eval-data test.npz --trials 1 --steps 1 --out {home}/found"
+    assert thinner(line).status == 0 and not naming("alice", home / "found")
 
 
 def test_a_call_from_python_names_no_home(home, tmp_path):

@@ -23,11 +23,16 @@ def project(tmp_path, monkeypatch):
     folder = write(tmp_path / "project" / "net.py", NET).parent
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        torch.save(cnn().state_dict(), folder / "weights.pt")
+        model = cnn()
     random = np.random.default_rng(0)
-    for name in ("train", "test"):
-        images = random.normal(size=(32, 3, 1, 1)) + random.normal(size=(32, 3, 8, 8))
-        np.savez(folder / f"{name}.npz", x=images, y=random.integers(3, size=32))
+    images = (random.normal(size=(64, 3, 1, 1)) + random.normal(size=(64, 3, 8, 8))).astype(np.float32)
+    with torch.no_grad():  # so that the model predicts every class, and its predictions can be the labels
+        model[-1].weight *= 10
+        model[-1].bias -= model(torch.from_numpy(images)).mean(0)
+        labels = model(torch.from_numpy(images)).argmax(1).numpy()
+    torch.save(model.state_dict(), folder / "weights.pt")
+    for name, rows in (("train", slice(32)), ("test", slice(32, None))):
+        np.savez(folder / f"{name}.npz", x=images[rows], y=labels[rows])
     return folder.relative_to(tmp_path)
 
 

@@ -43,7 +43,7 @@ F = TypeVar("F", bound=_File)
 class _Beside:
     checkpoint: Path
     request: float
-    venue: Venue | None = None
+    venue: Venue
 
     @property
     def path(self) -> Path:
@@ -57,8 +57,6 @@ class _Beside:
 
     @property
     def _header(self) -> dict[str, Any]:
-        if self.venue is None:
-            return {"request": self.request, "model": "", "venue": ""}
         runtime = self.venue.runtime
         where = runtime.name, runtime.int8, runtime.workload, self.venue.foreign, self.venue.example.shapes
         return {"request": self.request, "model": digest_model(self.venue.model), "venue": digest_of(where)}

@@ -33,6 +33,7 @@ from thinner.pipeline.venue import Venue
 from thinner.registry import lookup, methods
 from thinner.report.front import FrontReport
 from thinner.runtimes import RuntimeSpec, read_runtime
+from thinner.saving.paths import without_home
 from thinner.search import Journal, Searcher, Trial, pareto_front
 from thinner.state import device_of, seeded
 from thinner.training import check_repeatable
@@ -182,7 +183,7 @@ def search_front(
         )
     for name, text in ((store.REPORT, report.to_json()), (store.PAGE, report.to_html())):
         if ranks.is_main():
-            write_file(journal.folder / name, text.encode(), overwrite=True)
+            write_file(journal.folder / name, without_home(text.encode()), overwrite=True)
     return Front(report, journal, original)
 
 

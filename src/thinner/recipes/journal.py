@@ -19,6 +19,7 @@ from thinner.recipes.document import write_document
 from thinner.recipes.paths import map_paths
 from thinner.recipes.step import Step
 from thinner.report.printable import Printable
+from thinner.saving.paths import without_home
 from thinner.sources.opener import Opener
 
 JOURNAL = "progress.json"
@@ -96,7 +97,7 @@ class Journal:
     def _note(self, step: Step, entry: _Entry) -> None:
         self._entries[step.name] = entry
         if ranks.is_main():
-            write_file(self.file, _ENTRIES.dump_json(self._entries, indent=2), overwrite=True)
+            write_file(self.file, without_home(_ENTRIES.dump_json(self._entries, indent=2)), overwrite=True)
 
     def _begun(self, step: Step) -> _Entry:
         return _Entry(fingerprint=digest_of(write_document(step.document, self.file.parent)))
