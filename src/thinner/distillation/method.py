@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from thinner.distillation import losses
 from thinner.distillation.lesson import Lesson, Pair
 from thinner.errors import ThinnerError
+from thinner.kinds import Kind
 from thinner.training import Terms
 from thinner.training.options import Options
 
@@ -53,7 +54,9 @@ class Method(Options):
         """
         if lesson.outputs.finds_objects:
             return lesson.outputs.damage(lesson.student, lesson.teacher)
-        values = {name: kind for name, kind in lesson.outputs.kinds.items() if kind != "logits"}
+        values: dict[str, Kind] = {
+            name: kind for name, kind in lesson.outputs.kinds.items() if kind != "logits"
+        }
         errors = replace(lesson.outputs, kinds=values).errors(lesson.student, lesson.teacher)
         parts = [
             losses.kd(lesson.student[name], lesson.teacher[name], self.temperature)

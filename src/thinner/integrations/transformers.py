@@ -87,7 +87,7 @@ class TrainerHooks(TrainerCallback):
         return type(output)(**{**output, "loss": loss})
 
 
-def _counted_labels(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+def _counted_labels(model: Any, inputs: dict[str, Any]) -> Tensor:
     """The labels that the Trainer counts. A causal model has no prediction for the first token."""
     if "shift_labels" in inputs:
         return inputs["shift_labels"]
