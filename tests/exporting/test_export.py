@@ -202,6 +202,13 @@ def test_suppressed_boxes(tmp_path):
     assert all(answers(opened(path), model, x) for x in (torch.rand(90, 6), torch.zeros(4, 6)))
 
 
+@pytest.mark.parametrize("shape", [(5, 4), (2, 5, 4), (2, 3, 2, 5, 4)])
+def test_attention_with_any_number_of_axes(tmp_path, shape):
+    model = Calls(lambda x: nn.functional.scaled_dot_product_attention(x, x, x, x[..., :1].mT, scale=0.3))
+    thinner.export(model, torch.randn(shape), path := tmp_path / "model.onnx")
+    assert answers(opened(path), model, torch.randn(7, *shape[1:]))
+
+
 def test_a_mixture_of_experts(tmp_path):
     model = transformer("MixtralForCausalLM", num_local_experts=3, num_key_value_heads=2).eval()
     thinner.export(model, torch.tensor([[3, 4, 5, 6]]), path := tmp_path / "model.onnx")

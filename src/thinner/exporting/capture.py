@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from thinner.batches import Batch
+from thinner.exporting.attention import FourAxisAttention
 from thinner.exporting.axes import Axes
 from thinner.exporting.detection import branchless_nms
 from thinner.exporting.recurrent import whole_sequences
@@ -76,7 +77,11 @@ class _Traced(Flat):
     limited = True
 
     def forward(self, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
-        with _SizeLimit() if self.limited else nullcontext(), whole_sequences(self.model):
+        with (
+            _SizeLimit() if self.limited else nullcontext(),
+            FourAxisAttention(),
+            whole_sequences(self.model),
+        ):
             return super().forward(*tensors)
 
 
