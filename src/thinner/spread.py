@@ -10,8 +10,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-_FEWEST_ROWS = 8
-"""Fewer rows show no spread, and their size stands in for it."""
+_FEWEST_ROWS = 4
+"""Fewer rows show only one spread for all the columns, and a single row has only its size."""
 _ROUNDING = 1e-12
 """A column whose variance is under this share of its squared size is constant."""
 _MANY_COLUMNS, _FAINTEST = 32, 0.1
@@ -36,18 +36,32 @@ class Spread:
         """Measure it on an output's values in several batches."""
         tensors = [t.detach().float().cpu() for t in tensors if t.numel()] or [torch.ones(1)]
         axes = (-1, 1) if all(t.ndim > 2 for t in tensors) else (-1,)
-        tables = {axis: _rows(tensors, axis) for axis in axes}
+        centred = _without_fixed_pattern(tensors)
+        tables = {axis: _rows(centred, axis) for axis in axes}
         axis = min(tables, key=lambda axis: _description_length(tables[axis]))
-        variance, scale = _scales(tables[axis])
+        variance, scale = _scales(_rows(tensors, axis), tables[axis].var(0, correction=0).double())
         weights = 1 / scale / (variance / scale).mean()
         return cls(axis, weights.clamp(max=1e30).float(), min(1 / float(variance.mean()), 1e30))
 
+    def fits(self, tensor: Tensor) -> bool:
+        """Whether a tensor has the columns that were measured."""
+        return tensor.ndim > 1 and tensor.shape[self.axis] == len(self.by_column)
+
     def weights(self, like: Tensor) -> Tensor:
         """The weights in a shape that broadcasts against a tensor of this output."""
-        if like.ndim < 2 or like.shape[self.axis] != len(self.by_column):
+        if not self.fits(like):
             return like.new_tensor(self.pooled)
         trailing = like.ndim - 1 - self.axis % like.ndim
         return self.by_column.to(like).reshape(-1, *[1] * trailing)
+
+
+def _without_fixed_pattern(tensors: list[Tensor]) -> list[Tensor]:
+    """Take off what all samples share at each position, such as a grid of coordinates or a mean pose."""
+    alike = len({t.shape[1:] for t in tensors}) == 1 and tensors[0].ndim > 2
+    if not alike or (count := sum(map(len, tensors))) < _FEWEST_ROWS:
+        return tensors
+    mean = torch.cat(tensors).mean(0)
+    return [(t - mean) * math.sqrt(count / (count - 1)) for t in tensors]
 
 
 def _rows(tensors: list[Tensor], axis: int) -> Tensor:
@@ -66,13 +80,12 @@ def _description_length(rows: Tensor) -> float:
     return fit + 2 * math.log(rows.numel()) / len(rows)
 
 
-def _scales(rows: Tensor) -> tuple[Tensor, Tensor]:
+def _scales(rows: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
     """Each column's variance, and the squared scale on which it counts. The two differ for faint columns."""
-    variance, mean = (moment.double() for moment in torch.var_mean(rows, 0, correction=0))
-    size = variance + mean.square()
+    size = variance + rows.mean(0).double().square()
     constant = variance <= _ROUNDING * size
     if len(rows) < _FEWEST_ROWS or constant.all():
-        whole = torch.full_like(size, float(size.mean()) or 1.0)
+        whole = torch.full_like(size, float((size if constant.all() else variance).mean()) or 1.0)
         return whole, whole
     scale = torch.where(constant, size.clamp(min=variance.mean()), variance)
     # A probability or a rectified feature may not have fired in the sample, so those share one scale.

@@ -81,3 +81,32 @@ def test_pixels_on_another_scale_are_refused(no_long_work, trained_on, given):
 def test_darker_or_brighter_images_pass(contrast):
     result = thinner.compress(normalising(1, 0), [x * contrast for x in unlabelled(2)], macs=0.9)
     assert result.report.agreement.r2 > 0.9
+
+
+def test_rare_classes_in_another_order_are_refused_whatever_the_metric(no_long_work):
+    torch.manual_seed(0)
+    masks = torch.randint(1, 4, (16, 8, 8)) * (torch.rand(16, 8, 8) < 0.08)
+    images, model = nn.functional.one_hot(masks, 4).movedim(-1, 1).float(), nn.Conv2d(4, 4, 1)
+    model.weight.data = 9 * torch.eye(4)[..., None, None]
+    wrong = [(images, torch.tensor([0, 2, 3, 1])[masks])]
+    for metric in ("top-1", "miou"):
+        with pytest.raises(thinner.ThinnerError, match=r"\{1: 3, 2: 1, 3: 2\}"):
+            thinner.compress(model, [images], max_drop=1, eval_data=wrong, metric=metric)
+
+
+def test_a_regressors_own_labels_are_checked_but_a_scorers_units_are_its_own(monkeypatch):
+    monkeypatch.setattr("thinner.pipeline.start_check.is_fresh", lambda model: False)
+    model, data = mlp(8, 32, 1), noise(64, 8)
+    with pytest.raises(thinner.ThinnerError, match="chance on the labels of data"):
+        thinner.compress(model, [(x * 500, model(x).detach()) for x in data], macs=0.5)
+    assert (
+        thinner.compress(model, [(x, model(x).detach() / 9) for x in data], macs=0.9).report.quality == "kept"
+    )
+
+
+def test_outliers_and_single_rows_are_not_another_scale():
+    model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 2))
+    torch.optim.swa_utils.update_bn(data := noise(64, 8), model)
+    data[0][:3, 0] = 3000
+    for some in (data, [data[1][:2]]):
+        assert thinner.compress(model.eval(), some, macs=0.9).report.after.macs < 160

@@ -114,3 +114,31 @@ def test_a_regressor_with_an_offset_is_held_to_its_r2():
     assert result.report.metric.after.name == "r2" and 0.95 <= truth < 0.99
     assert result.report.metric.after.value == pytest.approx(truth, abs=1e-4)
     assert result.report.agreement.r2 == pytest.approx(truth, abs=0.04)
+
+
+def test_what_all_samples_share_at_a_position_is_no_spread():
+    torch.manual_seed(0)
+    pose = 100 * torch.rand(21, 2)
+    assert agreement(pose + noise(128, 21, 2)[0], lambda x: pose.expand_as(x)).r2 == pytest.approx(
+        0, abs=0.03
+    )
+
+
+def test_one_dead_column_is_named():
+    found = agreement(noise(128, 6)[0], lambda x: x * (torch.arange(6) != 4))
+    assert found.r2 > 0.8 and found.worst_column[0] == 4 and found.kept < 0.1
+
+
+def test_a_few_samples_do_not_hide_behind_an_offset():
+    assert agreement(290 + noise(3, 1)[0], lambda x: x.mean(0).expand_as(x)).r2 == pytest.approx(0, abs=1e-3)
+
+
+def test_a_rare_class_that_was_not_held_out_still_counts():
+    model, x = mlp(8, 32, 2), torch.cat(noise(64, 8, batches=16))
+    margin = model(x).diff().flatten().detach()
+    model[2].bias.data[1] -= margin.quantile(0.99)
+    blind = mlp(8, 32, 2)
+    blind[2].bias.data[1] -= 100
+    options = {"outputs": {"output": "logits"}, "steps": 1, "learning_rate": 1e-9}
+    report = thinner.distill(model, blind, list(x.split(64)), **options).report
+    assert report.agreement.top1 > 98 and report.quality == "mostly gone"

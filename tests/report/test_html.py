@@ -128,8 +128,18 @@ def test_ticks_are_round():
     ("after", "quality"), [(77, "kept"), (65, "much lost"), (20, "mostly gone"), (90, "kept")]
 )
 def test_the_labels_decide_on_the_quality_and_a_loss_comes_before_a_missed_speed(after, quality):
-    before, after = (score(value).model_copy(update={"chance": 10}) for value in (79, after))
+    before, after = (score(value).model_copy(update={"chance": 10, "perfect": 100}) for value in (79, after))
     report = bare(metric=Scores(before=before, after=after, on="eval_data"), requested=3)
     assert report.quality == quality and "The request of 3x was missed" in report.verdict
     assert report.verdict.startswith("The request") == (quality == "kept")
     assert ('class="tiles slow lossy"' in report.to_html()) == (quality != "kept")
+
+
+def test_a_metric_does_not_hide_a_ruined_head_or_a_noisy_image():
+    same = score(90).model_copy(update={"chance": 10, "perfect": 100})
+    head = agreement(12).model_copy(update={"output": "b_logits", "kept": 0.3})
+    assert (
+        bare(metric=Scores(before=same, after=same, on="eval_data"), agreement=head).quality == "mostly gone"
+    )
+    psnr = Scores(before=score(33.9, "psnr"), after=score(25.7, "psnr"), on="eval_data")
+    assert bare(metric=psnr).quality == "mostly gone"

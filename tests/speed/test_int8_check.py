@@ -131,3 +131,12 @@ def test_zeros_survive_the_rounding(quantized, tmp_path):
     tensors = map(onnx.numpy_helper.to_array, onnx.load(tmp_path / "model.onnx").graph.initializer)
     weights = [tensor for tensor in tensors if tensor.ndim == 2]
     assert sum((w == 0).sum() for w in weights) >= 0.79 * sum(w.size for w in weights)
+
+
+def test_rare_peaks_are_not_clipped(quantized):
+    model = nn.Sequential(nn.Conv2d(4, 8, 1), nn.ReLU(), nn.Conv2d(8, 1, 1))
+    data = noise(64, 4, 16, 16, batches=16)
+    for x in data[::4]:
+        x[0, :, 3, 3] = 200
+    _, run = quantized(model, data)
+    assert float(run(data[0][:1])[0, 0, 3, 3]) == pytest.approx(model(data[0])[0, 0, 3, 3].item(), rel=0.1)

@@ -15,12 +15,18 @@ from thinner.batches import Batch
 from thinner.calibration.probe import temperature
 from thinner.outputs import Outputs
 from thinner.progress import track
+from thinner.spread import Spread
 from thinner.state import evaluating, sandbox, seeded
 from thinner.uncertainty import Interval, around, rank_correlation, ratio_error, wilson
 
 _WORST = 3
 _FEW_ERRORS = 2
 """Added to the errors that chance would make, so that one or two on a rare class do not decide `kept`."""
+_FAR_WORSE = 0.75
+"""An output or a column that keeps under this share of the usual is named."""
+_FEW_COLUMNS = 32
+_FEW_OTHERS, _RARE = 8, 0.1
+"""Answers are one-sided if under so many of them, and under this share, are not the commonest."""
 
 
 class Worst(BaseModel):
@@ -48,12 +54,16 @@ class Agreement(BaseModel):
     """For vectors, the mean cosine to the original's."""
     rank_correlation: float | None = None
     """For a single score, Spearman's correlation with the original's."""
+    worst_column: tuple[int, float] | None = None
+    """Of a few columns of values, the index and the R² of one that is far worse than their mean."""
     kept: float = 1.0
     """The same on one scale for every kind of output: 1 is the original, and 0 is no better than guessing."""
     worst: list[Worst] = Field(default_factory=list)
     samples: int
     softened: float = Field(default=0.0, exclude=True)
     """The damage with softened logits. It rests on all samples, not on a few flips, so it suits choices."""
+    one_sided: bool = Field(default=False, exclude=True, repr=False)
+    """Whether nearly all the original's answers were one class, so that the others were hardly tried."""
     damages: list[float] = Field(default_factory=list, exclude=True, repr=False)
     """Of each sample, in the order in which they were compared."""
 
@@ -92,6 +102,7 @@ def agreements(
                         tally.add_classes(got[name], want[name], weights.get(name), batch)
                     else:
                         tally.add_values(got[name], want[name])
+                        tally.add_columns(errors[name], outputs.spreads.get(name))
     return [_pooled(by_output) for by_output in tallies]
 
 
@@ -127,6 +138,10 @@ class _Tally:
             a, b = (t.flatten(1) if t.ndim > 3 else t.flatten(0, -2) for t in (got, want))
             self.values["cosines"].append(F.cosine_similarity(a, b).cpu())
 
+    def add_columns(self, errors: Tensor, spread: Spread | None) -> None:
+        if spread and spread.fits(errors) and 1 < len(spread.by_column) <= _FEW_COLUMNS:
+            self.values["columns"].append(errors.movedim(spread.axis, 0).flatten(1).sum(1)[None].cpu())
+
     @property
     def total(self) -> float:
         return sum(self.sizes) or 1.0
@@ -139,31 +154,42 @@ class _Tally:
             samples=len(self.sizes),
             softened=self.softened / self.total,
         )
-        sizes = np.array(self.sizes)
         if self.hits:
-            share = min(sum(self.hits) / self.total, 1.0)
-            low, high = wilson(share, ratio_error(np.array(self.hits), sizes), len(sizes))
-            found.top1, found.interval = 100 * share, (100 * low, 100 * high)
-            by_chance = self.total - sum(n * self.theirs[c] for c, n in self.ours.items()) / self.total
-            found.kept = 1 - (1 - share) * self.total / (by_chance + _FEW_ERRORS)  # Cohen's kappa
+            self._fill_in_classes(found)
         else:
-            found.r2 = found.kept = 1 - found.damage
-            if reach := around(found.r2, ratio_error(np.array(self.errors), sizes), len(sizes)):
-                found.interval = reach[0], min(reach[1], 1.0)
-            values = {name: torch.cat(parts).numpy() for name, parts in self.values.items()}
-            if len(values.get("cosines", ())):
-                found.cosine = float(values["cosines"].mean())
-            elif "ours" in values:
-                found.rank_correlation = rank_correlation(values["ours"], values["theirs"])
+            self._fill_in_values(found)
         found.kept = max(found.kept, 0.0) if found.damage < math.inf else 0.0
         return found
+
+    def _fill_in_classes(self, found: Agreement) -> None:
+        share = min(sum(self.hits) / self.total, 1.0)
+        low, high = wilson(share, ratio_error(np.array(self.hits), np.array(self.sizes)), found.samples)
+        found.top1, found.interval = 100 * share, (100 * low, 100 * high)
+        by_chance = self.total - sum(n * self.theirs[c] for c, n in self.ours.items()) / self.total
+        found.kept = 1 - (1 - share) * self.total / (by_chance + _FEW_ERRORS)  # Cohen's kappa
+        others = self.total - max(self.theirs.values(), default=0)
+        found.one_sided = others < min(_FEW_OTHERS, _RARE * self.total)
+
+    def _fill_in_values(self, found: Agreement) -> None:
+        found.r2 = found.kept = 1 - found.damage
+        if reach := around(found.r2, ratio_error(np.array(self.errors), np.array(self.sizes)), found.samples):
+            found.interval = reach[0], min(reach[1], 1.0)
+        values = {name: torch.cat(parts).numpy() for name, parts in self.values.items()}
+        if len(values.get("cosines", ())):
+            found.cosine = float(values["cosines"].mean())
+        elif len(values.get("ours", ())) > 2:
+            found.rank_correlation = rank_correlation(values["ours"], values["theirs"])
+        if "columns" in values:
+            each = 1 - values["columns"].sum(0) * values["columns"].shape[1] / self.total
+            if each.min() < _FAR_WORSE * found.r2:
+                found.worst_column, found.kept = (int(each.argmin()), float(each.min())), float(each.min())
 
 
 def _pooled(tallies: dict[str, _Tally]) -> Agreement:
     """The damage of all the outputs, with the figures of the first or, if one is far worse, of that one."""
     each = {name: tally.agreement() for name, tally in tallies.items()}
     first, least = next(iter(each)), min(each, key=lambda name: each[name].kept)
-    name = least if each[least].kept < 0.75 * each[first].kept else first
+    name = least if each[least].kept < _FAR_WORSE * each[first].kept else first
     with np.errstate(invalid="ignore"):
         damages = np.mean([np.divide(t.errors, np.maximum(t.sizes, 1e-9)) for t in tallies.values()], 0)
     return each[name].model_copy(

@@ -9,7 +9,7 @@ from torch import Tensor
 _MOST_CLASSES = 4096
 """Past so many labels or answers, no other order of the labels is looked for."""
 _CLEAR_GAIN = 0.1
-"""Another order of the labels must win at least this share of the predictions."""
+"""Another order of the labels must win at least this share of the predictions, or mend half the errors."""
 
 
 @dataclass
@@ -34,6 +34,11 @@ class Confusion:
     def labels(self) -> list[int]:
         """Those that occur."""
         return sorted({label for label, _ in self.counts})
+
+    @property
+    def answers_are_labels(self) -> bool:
+        """Whether no answer lies beyond the labels, as the largest entry of an embedding mostly does."""
+        return max(answer for _, answer in self.counts) <= max(self.labels)
 
     @property
     def chance(self) -> float:
@@ -67,6 +72,7 @@ class Confusion:
         best = linear_sum_assignment(table, maximize=True)[1]
         theirs = table[np.arange(len(labels)), best]
         moved = (2 * theirs > table.sum(1)) & (theirs - own > 2 * np.sqrt(theirs + own))
-        if moved.sum() < 2 or (theirs - own)[moved].sum() < _CLEAR_GAIN * self.total:
+        gain = (theirs - own).sum()
+        if moved.sum() < 2 or gain < min(_CLEAR_GAIN * self.total, (self.total - own.sum()) / 2):
             return {}
         return {label: answers[to] for label, to in zip(labels, best, strict=True) if label != answers[to]}

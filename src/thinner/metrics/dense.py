@@ -16,7 +16,7 @@ from thinner.metrics.metric import Metric, counted_outputs, torchmetrics
 from thinner.outputs import Outputs
 from thinner.state import is_finite
 
-_VOID = 255
+VOID = 255
 """How a mask of bytes marks a pixel that does not count."""
 _IDENTICAL = 100.0
 """The PSNR of two equal images, in dB."""
@@ -49,7 +49,7 @@ class MeanIoU(Metric):
     def record(self, prediction: Tensor, target: Tensor) -> Tensor:
         classes, target = len(prediction), target.to(prediction.device)
         chosen = F.interpolate(prediction[None], target.shape, mode="bilinear")[0].argmax(0)
-        counted = (target != IGNORED) & ((target != _VOID) | (classes > _VOID))
+        counted = (target != IGNORED) & ((target != VOID) | (classes > VOID))
         chosen, target = chosen[counted], target[counted]
         if (wrong := target[(target < 0) | (target >= classes)]).numel():
             raise DataError(f"Label {int(wrong[0])} is not one of the model's classes, 0 to {classes - 1}.")
@@ -60,7 +60,7 @@ class MeanIoU(Metric):
     def value(self, records: list[Tensor]) -> float:
         intersection, union = torch.stack(records).sum(0).double()
         if not union.any():
-            raise DataError(f"Every pixel is labelled {_VOID} or {IGNORED}, so there is nothing to score.")
+            raise DataError(f"Every pixel is labelled {VOID} or {IGNORED}, so there is nothing to score.")
         return 100 * float((intersection / union)[union > 0].mean())
 
 

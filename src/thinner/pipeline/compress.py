@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from thinner.batches import Batch
-from thinner.calibration.sample import some_of
 from thinner.cost.budgets import Cost, Counted
 from thinner.cost.energy import Energy
 from thinner.edits.folding import fold_norms
@@ -39,9 +38,6 @@ from thinner.state import copy_on, device_of, freezing, modes_of, seeded, unwrap
 from thinner.strategies import Meter, Search, fit_energy
 from thinner.training import TrainingSummary, check_repeatable
 from thinner.training.labels import Loss
-
-_INT8_SAMPLES = 256
-"""An int8 model's rounding is fitted to so many samples."""
 
 
 def compress(
@@ -167,8 +163,7 @@ def compress(
                 criterion, has_data=True, has_labels=are_labelled(sample.fitting), has_loss=bool(loss)
             )
         fold = None if portable else partial(fold_norms, batches=graph.batches, protected=graph.protected)
-        int8_data = Data(some_of(sample.fitting, _INT8_SAMPLES), counted, sample.held_out)
-        venue = Venue(engine, original, example, int8_data, table, fold)
+        venue = Venue(engine, original, example, Data(sample, counted), table, fold)
         venue.check()
         evidence = Evidence(graph, sample.fitting, counted, loss, seed)
         if isinstance(engine, Sparse):

@@ -81,4 +81,4 @@ def comparable(graph: Graph, sample: Sample, outputs: OutputSpec) -> tuple[Sampl
     """The sample and the outputs on which others can be compared with the graph's model, in eval mode."""
     if picks(graph.traces[0]) and not callable(outputs):
         sample = sample.held_to(graph.model)
-    return sample, Outputs.of(graph.model, sample.fitting, outputs)
+    return sample, Outputs.of(graph.model, sample.fitting + sample.unseen, outputs)

@@ -21,6 +21,7 @@ from thinner.exporting.capture import input_names
 from thinner.handover.companions import Companions
 from thinner.handover.config import has_config
 from thinner.metrics import Judge, is_meaningful
+from thinner.metrics.score import TOP1
 from thinner.outputs import Outputs
 from thinner.pipeline.export import export
 from thinner.pipeline.measure import latency_of, size_of
@@ -32,6 +33,7 @@ from thinner.runtimes import Served
 from thinner.state import digest
 
 _CHECKED = 8
+_ONE_SIDED = "The held-out samples are nearly all of one class, so the agreement is on the fitted ones too."
 
 
 @dataclass(frozen=True, repr=False)
@@ -116,12 +118,16 @@ def compare(
     scored, (low, median, high) = served.model if served else small, ratio_of(*times)
     low, high = low / (doubt := venue.doubt), high * doubt
     agreement = agreement or agreements(original, [scored], sample.held_out, outputs)[0]
+    agreement = agreement.with_worst(sample.positions)
+    if agreement.one_sided and sample.unseen:
+        wider = agreements(original, [scored], sample.fitting + sample.unseen, outputs)[0]
+        agreement, notes = wider.model_copy(update={"worst": agreement.worst}), [_ONE_SIDED, *(notes or [])]
     library, release = runtime.version.split()[:2]
     report = Report(
         before=before,
         after=after,
         speedup=Speedup(median=median, low=low, high=high),
-        agreement=agreement.with_worst(sample.positions),
+        agreement=agreement,
         metric=metric or _held_out_scores(original, scored, sample, outputs),
         precision="int8" if quantized else None,
         unquantized=list(served.floats) if served else [],
@@ -166,7 +172,8 @@ def _held_out_scores(
         scores = Scores(before=judge.score(original), after=judge.score(small), on="held-out samples")
     except (DataError, MissingExtraError):  # labels that suit no metric at hand
         return None
-    return scores if is_meaningful(scores.before, outputs) else None
+    says_nothing = scores.before.name == TOP1 and (scores.before.is_at_chance or scores.before.skill is None)
+    return scores if is_meaningful(scores.before, outputs) and not says_nothing else None
 
 
 def _own_version() -> str:

@@ -16,7 +16,8 @@ NOTICEABLE = 1.05
 """A smaller speed-up counts as none."""
 SHORTFALL = 0.97
 """A requested speed-up counts as met from this share of it, as timings do not repeat more closely."""
-_MOST = 0.5
+_MOST, _NEXT_TO_NOTHING = 0.5, 0.2
+"""Agreement under the second share is believed whatever the metric says, unless that has improved."""
 _MUCH_OF_METRIC, _MUCH_OF_AGREEMENT = 0.9, 0.75
 """Agreement falls faster than a metric, since the answers that change first were often wrong anyway."""
 _LEADS = {"mostly gone": "Most of the quality is gone", "much lost": "Much of the quality is lost"}
@@ -34,14 +35,28 @@ class Verdict(NamedTuple):
 def quality(report: Report) -> Quality:
     """How much is left of the original's lead over guessing: by the labels or else by agreement."""
     metric, share, much = report.metric, report.agreement.kept, _MUCH_OF_AGREEMENT
+    if metric and _has_improved(metric) and not _hides_a_loss(report.agreement):
+        return "kept"
     if metric and (by_metric := metric.after.kept_of(metric.before)) is not None:
-        share, much = by_metric, much if metric.after.is_agreement else _MUCH_OF_METRIC
-        if report.agreement.output and report.agreement.r2 is not None:  # one that the metric may not see
-            share = share if report.agreement.kept >= _MOST else report.agreement.kept
-    elif metric and metric.after.higher_is_better is not None and not metric.after.is_agreement:
-        gain = -metric.after.drop_from(metric.before)
-        share = 1.0 if gain > 2 * (metric.after.standard_error or float("inf")) else share
+        if share >= _NEXT_TO_NOTHING and not _hides_a_loss(report.agreement):
+            share, much = by_metric, much if metric.after.is_agreement else _MUCH_OF_METRIC
+    elif (
+        metric and metric.after.higher_is_better and metric.before.value > 0 and metric.before.chance is None
+    ):
+        share = share if metric.after.is_agreement else min(share, metric.after.value / metric.before.value)
     return "mostly gone" if share < _MOST else "much lost" if share < much else "kept"
+
+
+def _has_improved(metric: Scores) -> bool:
+    """Whether the new model is surely the better, as one that was trained may be."""
+    if not metric.interval or metric.after.higher_is_better is None:
+        return False
+    return metric.interval[0] > 0 if metric.after.higher_is_better else metric.interval[1] < 0
+
+
+def _hides_a_loss(agreement: Agreement) -> bool:
+    """Whether one of several outputs or columns is ruined, which a metric may not see."""
+    return bool(agreement.output or agreement.worst_column) and agreement.kept < _MOST
 
 
 def verdict(report: Report) -> Verdict:
@@ -95,8 +110,9 @@ def _answers(report: Report) -> str:
     if not metric:
         return _agreement(agreement)
     tells = metric.interval and metric.after.kept_of(metric.before) is not None
-    hidden = agreement.output and agreement.kept < _MOST
-    return _metric(metric) if tells and not hidden else f"{_metric(metric)} and {_agreement(agreement)}"
+    if tells and agreement.kept >= _MOST:
+        return _metric(metric)
+    return f"{_metric(metric)} and {_agreement(agreement)}"
 
 
 def _metric(metric: Scores) -> str:
@@ -112,10 +128,13 @@ def _metric(metric: Scores) -> str:
 def _agreement(agreement: Agreement) -> str:
     where = f" in {agreement.output!r}" if agreement.output else ""
     alike = likeness(agreement)
-    figure = f"{alike.figure} ({alike.interval})" if alike.interval else alike.figure
+    figure = f"{alike.figure} ({alike.interval or 'too few samples to judge'})"
     if agreement.top1 is not None:
-        return f"{figure} of the predictions{where} stay the same"
+        rare = ", but few of the rarer ones" if agreement.kept < _MOST and agreement.top1 > 80 else ""
+        return f"{figure} of the predictions{where} stay the same{rare}"
     text = f"R² against the original{where} is {figure}"
+    if agreement.worst_column:
+        return "{} but {:.4f} in column {}".format(text, *agreement.worst_column[::-1])
     if agreement.rank_correlation is not None:
         return f"{text}, with a rank correlation of {agreement.rank_correlation:.4f}"
     return text if agreement.cosine is None else f"{text}, with a mean cosine of {agreement.cosine:.4f}"

@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 from torch import nn
 
 from thinner.batches import Batch
+from thinner.calibration.sample import Sample
 from thinner.cost.kernels import Kernel
 from thinner.cost.latency import Stopwatch
 from thinner.outputs import Outputs
@@ -34,9 +35,8 @@ class Served:
 class Data(NamedTuple):
     """What an int8 model is fitted to, and what its file is checked on."""
 
-    batches: Sequence[Batch]
+    sample: Sample
     outputs: Outputs
-    held_out: Sequence[Batch]
     lost: float = 0.0
     """The damage that the float model has already. Its rounding may add half as much."""
 

@@ -5,7 +5,7 @@ does not help either, there is no int8 file.
 """
 
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
@@ -28,8 +28,8 @@ from thinner.runtimes.rounding import round_weights
 from thinner.runtimes.sensitivity import Simulation
 from thinner.state import clone
 
-_RANGE_SAMPLES, _TRIAL_SAMPLES = 64, 16
-"""So many samples set the ranges of activations, and so many show what each tensor's rounding does."""
+_WEIGHT_SAMPLES, _RANGE_SAMPLES, _TRIAL_SAMPLES = 256, 64, 16
+"""So many samples fit the rounded weights, set the ranges of activations, and show what rounding one does."""
 _MOST_DIVERGENCE, _MOST_ERROR, _MOST_CHANGED = 0.1, 0.02, 0.3
 """A file is far off past this KL divergence of logits or 1 - R² of values, or if it keeps so much less."""
 _MARGIN = 0.6
@@ -57,21 +57,22 @@ class Int8File:
         folded = clone(fold_norms(self.model, [self.example]))
         if not (data := self.data):
             return self._open(self._graph(folded, [self.example]))
-        batches = some_of(data.batches, _RANGE_SAMPLES)
+        fitting = some_of(data.sample.fitting, _WEIGHT_SAMPLES)
+        batches = some_of(fitting, _RANGE_SAMPLES)
         equalize(folded, batches)
-        round_weights(rounded := clone(folded), data.batches, data.outputs, self.floats)
+        round_weights(rounded := clone(folded), fitting, data.outputs, self.floats)
         graph = self._graph(rounded, batches)
         served = self._open(graph)
         if graph.dynamic and self._depends_on_neighbours(served, data):
             self.by_row = True
             served = self._open(graph)
         for attempt in range(1, _ATTEMPTS + 1):
-            found = agreements(self.model, [served.model], data.held_out, data.outputs)[0]
-            if (excess := _excess(found, data.lost / 2)) <= 1:
+            found, checked = self._compared(served, data)
+            if (excess := _excess(found, data.lost)) <= 1:
                 return served
             if attempt == _ATTEMPTS:
                 break
-            self.exact += self._harmful(graph, found, excess, data)
+            self.exact += self._harmful(graph, _worst_batches(checked, found), excess, data)
             for name in graph.modules_at(self.exact):  # a layer in float has no use for rounded weights
                 _copy_weights(folded.get_submodule(name), rounded.get_submodule(name))
             graph = self._graph(rounded, batches)
@@ -94,9 +95,21 @@ class Int8File:
             module, module.stopwatch(self.example), content, float_layers(quantized), bool(self.exact)
         )
 
+    def _compared(self, served: Served, data: Data) -> tuple[Agreement, list[Batch]]:
+        """The file against its float model, and the batches that this was taken on.
+
+        Rare large values or a rare class may be missing from the held-out samples. Then all the others count.
+        """
+        batches = data.sample.held_out
+        found = agreements(self.model, [served.model], batches, data.outputs)[0]
+        if _excess(found, data.lost) <= 1 and data.sample.unseen and (found.top1 is None or found.one_sided):
+            batches = data.sample.fitting
+            found = agreements(self.model, [served.model], batches, data.outputs)[0]
+        return found, batches
+
     def _depends_on_neighbours(self, served: Served, data: Data) -> bool:
         """Whether samples are served far worse in a batch, where they share the linear layers' ranges."""
-        batch = max(data.held_out, key=lambda batch: batch.size)
+        batch = max(data.sample.held_out, key=lambda batch: batch.size)
         file = cast(OnnxModule, served.model)
         any_batch_size = all(shape[0] is None for shape in file.inputs.values() if shape)
         if batch.size < 2 or not any_batch_size or not rows_are_independent(self.model, batch):
@@ -108,13 +121,10 @@ class Int8File:
         )
         return bool(np.log(np.abs(together / alone)).mean() > np.log(_NEIGHBOURS))
 
-    def _harmful(self, graph: Int8Graph, found: Agreement, excess: float, data: Data) -> list[str]:
+    def _harmful(self, graph: Int8Graph, batches: list[Batch], excess: float, data: Data) -> list[str]:
         """The fewest tensors without whose rounding the file should pass, and no fewer than are exact now."""
         simulation = Simulation(graph)
-        trial, batches = (
-            OnnxModule(simulation, self.model, self.example),
-            list(_worst_batches(data.held_out, found)),
-        )
+        trial = OnnxModule(simulation, self.model, self.example)
         select = data.outputs.select
         wanted, damage = [select(batch.run(trial), batch) for batch in batches], dict[str, float]()
         for name in track(simulation.tensors, "Finding what int8 hurts"):
@@ -129,21 +139,17 @@ class Int8File:
         return order[: max(count, len(self.exact))]
 
 
-def _excess(found: Agreement, allowed: float) -> float:
-    """How many times as far from its float model a file is as it may be, if so much damage is `allowed`."""
-    if found.r2 is not None:
-        return (1 - found.r2) / max(_MOST_ERROR, min(allowed, _MOST_CHANGED))
-    return max(found.damage / max(_MOST_DIVERGENCE, allowed), (1 - found.kept) / _MOST_CHANGED)
+def _excess(found: Agreement, lost: float) -> float:
+    """How many times as far off a file is as it may be, beside a float model that has `lost` so much."""
+    error, limit = (found.damage, _MOST_DIVERGENCE) if found.r2 is None else (1 - found.r2, _MOST_ERROR)
+    return max(error / max(limit, lost / 2), (1 - found.kept) / _MOST_CHANGED)
 
 
-def _worst_batches(batches: Sequence[Batch], found: Agreement) -> Iterator[Batch]:
+def _worst_batches(batches: Sequence[Batch], found: Agreement) -> list[Batch]:
     """A few samples, in the batches that hold the most damage."""
     each = np.split(np.array(found.damages), np.cumsum([batch.size for batch in batches])[:-1])
-    count = 0
-    for index in np.argsort([-part.mean() for part in each]):
-        yield batches[index]
-        if (count := count + batches[index].size) >= _TRIAL_SAMPLES:
-            return
+    ranked = [batches[index] for index in np.argsort([-part.mean() for part in each])]
+    return ranked[: 1 + sum(count < _TRIAL_SAMPLES for count in accumulate(b.size for b in ranked))]
 
 
 def _copy_weights(source: nn.Module, target: nn.Module) -> None:
@@ -156,6 +162,6 @@ def _refusal(found: Agreement, served: Served) -> PrecisionError:
         f"R² is {found.r2:.3g}" if found.top1 is None else f"{found.top1:.1f}% of predictions are the same"
     )
     return PrecisionError(
-        f"int8 does not keep this model's answers: against its float form, {figure} on held-out samples, "
+        f"int8 does not keep this model's answers: against its float form, {figure}, "
         f"with {len(served.floats)} layers left in float."
     )
