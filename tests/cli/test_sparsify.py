@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from tests.sources.tiny import cnn
-from thinner import run
+from thinner import load, run
+from thinner.graph.zeros import share_of_zeros
 from thinner.manifest import WEIGHTS, read_manifest
 
 
@@ -21,12 +22,10 @@ def test_sparsify_saves_a_recipe_that_repeats_it(thinner, files, tmp_path):
     )
 
 
-def test_a_recipe_that_would_lose_its_zeros_is_refused(thinner, files, tmp_path):
-    steps = ['verb = "sparsify"\nsparsity = 0.5\nsteps = 4\nmethod = { id = "rigl", every = 2 }']
-    steps.append('verb = "compress"\nmacs = 0.5')
-    for order, status in ((steps, 1), (steps[::-1], 0)):
-        (tmp_path / "r.toml").write_text(
-            "\n[[step]]\n".join(['model = "net.py:cnn"\ndata = "train.npz"', *order])
-        )
-        done = thinner("run r.toml --check")
-        assert done.status == status and ("fill in the zeros" in done.err) == bool(status)
+def test_zeros_stay_through_a_recipe(thinner, files, tmp_path):
+    steps = ['verb = "sparsify"\nsparsity = 0.6', 'verb = "compress"\nmacs = 0.7']
+    (tmp_path / "r.toml").write_text(
+        "\n[[step]]\n".join(['model = "net.py:cnn"\ndata = "train.npz"', *steps])
+    )
+    *_, outcome = run(tmp_path / "r.toml", out=tmp_path / "out")
+    assert share_of_zeros(load(outcome.paths[0], cnn())) > 0.5

@@ -110,3 +110,10 @@ def test_outliers_and_single_rows_are_not_another_scale():
     data[0][:3, 0] = 3000
     for some in (data, [data[1][:2]]):
         assert thinner.compress(model.eval(), some, macs=0.9).report.after.macs < 160
+
+
+def test_an_untrained_model_may_try_out_a_script_but_not_pass_for_a_trained_one():
+    model, data = mlp(32, 64, 3), [(x, torch.arange(60) % 3) for x in noise(60, 32)]
+    assert "which is chance" in thinner.compress(model, data, macs=0.5, eval_data=data[:1]).report.verdict
+    with pytest.raises(thinner.ThinnerError, match="at or under chance"):
+        thinner.compress(model, data, macs=0.5, eval_data=data)

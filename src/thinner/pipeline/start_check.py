@@ -21,6 +21,8 @@ from thinner.training.optimizer import is_fresh
 
 _SCORED, _FEWEST = 256, 16
 """So many of the data's own labels are checked. Fewer than the second figure show nothing."""
+_DRY_RUN = 100
+"""An untrained model on fewer samples is someone trying out a script, who has no quality to lose."""
 _BATCHES = 16
 """So many batches of `eval_data` show the order of its classes, if its metric is another than top-1."""
 _NO_SKILL, _SOME_SKILL = 0.02, 0.4
@@ -57,7 +59,9 @@ def check_labels(judge: Judge, outputs: Outputs, *, learns: bool = False, steers
     """
     if judge.original is None or (score := judge.score(judge.original)).is_agreement:
         return
-    strict = steers or (not learns and (score.samples or 0) >= _FEWEST)
+    samples, no_worse = score.samples or 0, (score.skill or 0) >= -3 * score.skill_error
+    is_dry_run = samples < _DRY_RUN and no_worse and is_fresh(judge.original)
+    strict = not is_dry_run and (steers or (not learns and samples >= _FEWEST))
     if not _is_about_the_output(score, outputs):
         if strict:
             raise DataError(

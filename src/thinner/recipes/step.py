@@ -68,11 +68,6 @@ class Step:
             raise ThinnerError(
                 f"{earlier.name} makes several models. Give it one budget, or make it the last."
             )
-        refits = (
-            self.verb in (VERBS["compress"], VERBS["distill"]) and self.options.get("runtime") != "sparse"
-        )
-        if refits and earlier.verb is VERBS["sparsify"] and self.opener.model == str(earlier.out):
-            raise ThinnerError(f"This would fill in the zeros of {earlier.name}. Swap the two steps.")
         branches = earlier.verb is VERBS["make_adaptive"] and earlier.options.get("method") != "se"
         if branches and self.opener.model == str(earlier.out) and self.verb is not VERBS["eval"]:
             raise ThinnerError(f"{earlier.name} makes a model that branches, which only eval may follow.")
