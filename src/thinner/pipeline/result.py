@@ -172,7 +172,8 @@ def _held_out_scores(
         scores = Scores(before=judge.score(original), after=judge.score(small), on="held-out samples")
     except (DataError, MissingExtraError):  # labels that suit no metric at hand
         return None
-    says_nothing = scores.before.name == TOP1 and (scores.before.is_at_chance or scores.before.skill is None)
+    guesses = all(score.is_at_chance or score.skill is None for score in (scores.before, scores.after))
+    says_nothing = scores.before.name == TOP1 and guesses
     return scores if is_meaningful(scores.before, outputs) and not says_nothing else None
 
 
