@@ -59,8 +59,11 @@ def check_labels(judge: Judge, outputs: Outputs, *, learns: bool = False, steers
     """
     if judge.original is None or (score := judge.score(judge.original)).is_agreement:
         return
-    samples, no_worse = score.samples or 0, (score.skill or 0) >= -3 * score.skill_error
-    is_dry_run = samples < _DRY_RUN and no_worse and is_fresh(judge.original)
+    samples, is_flipped = (
+        score.samples or 0,
+        score.name == TOP1 and (score.skill or 0) < -3 * score.skill_error,
+    )
+    is_dry_run = samples < _DRY_RUN and not is_flipped and is_fresh(judge.original)
     strict = not is_dry_run and (steers or (not learns and samples >= _FEWEST))
     if not _is_about_the_output(score, outputs):
         if strict:
