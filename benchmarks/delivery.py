@@ -6,6 +6,7 @@ afresh. With `--files`, the results stay, and `--again` only times them.
 """
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -133,7 +134,7 @@ def main() -> None:
             else:
                 with other_work((os.cpu_count() or 1) if options.busy else 0):
                     row = make(name, runtime, options.device, folder)
-            afresh = time_afresh(runtime, options.device, folder)
+            afresh = statistics.median(time_afresh(runtime, options.device, folder) for _ in range(3))
             results.add(
                 **row
                 | keys

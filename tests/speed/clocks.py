@@ -28,6 +28,7 @@ def clock(monkeypatch, tmp_path):
     monkeypatch.setenv("THINNER_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("thinner.cost.latency._SECONDS", 0)
     monkeypatch.setattr("thinner.cost.latency._CALLS", 1)
+    monkeypatch.setattr("thinner.pipeline.venue._OWN_CORE", 0)
     monkeypatch.setattr(Eager, "_time", lambda self, model, example, device: by_flops(model, example))
     for runtime in (Eager, OnnxRuntime):
         monkeypatch.setattr(runtime, "time_kernel", kernel_times)

@@ -189,7 +189,7 @@ def _name(workload: Any) -> str:
 
 
 def _crowded_notes(venue: Venue) -> list[str]:
-    if venue.doubt == 1:
+    if venue.doubt == 1 or not (venue.runtime.crowded or venue.disturbed):
         return []
     how = (
         "so one thread was timed" if venue.runtime.crowded else "which disturbs the timing of several threads"

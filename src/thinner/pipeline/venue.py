@@ -1,5 +1,6 @@
 """The original in its runtime, against which smaller models are timed."""
 
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,6 +21,8 @@ from thinner.runtimes.workload import Generate, Tally, tally
 
 _FEWER_THREADS = 1.25
 """The factor by which a speed-up on one thread may differ from that on several."""
+_OWN_CORE, _SHARED_CACHES = 0.8, 1.05
+"""With under this share of a core, other work also empties the caches, which moves a ratio by this factor."""
 
 
 @dataclass
@@ -37,6 +40,8 @@ class Venue:
     """The modules that an int8 model leaves in float."""
     disturbed: bool = field(default=False, init=False)
     """Whether the threads of the last timing had to share their cores."""
+    waited: bool = field(default=False, init=False)
+    """Whether it spent much of its time waiting for a core."""
 
     @cached_property
     def original(self) -> Served:
@@ -111,8 +116,11 @@ class Venue:
     def race(self, served: Served, *, precise: bool = True) -> Times:
         """The original's times and the other's, taken in turn by the main process."""
         stopwatches = self.original.stopwatch, served.stopwatch
+        start, used = time.perf_counter(), time.process_time()
         times = time_in_turn(stopwatches, precise=precise) if is_main() else np.empty(0)
-        self.disturbed = agree(is_main() and self._on_cpu and not cores_are_free(self.runtime.threads))
+        waited = time.process_time() - used < _OWN_CORE * (time.perf_counter() - start)
+        disturbed = is_main() and self._on_cpu and not cores_are_free(self.runtime.threads)
+        self.waited, self.disturbed = agree((waited, disturbed))
         return agree(times)
 
     @property
@@ -120,7 +128,9 @@ class Venue:
         """The factor by which other work may have put the last ratio off, beyond its own scatter."""
         if self.disturbed:
             return self.runtime.threads
-        return _FEWER_THREADS if self.runtime.crowded and self._on_cpu else 1
+        if not self._on_cpu:
+            return 1
+        return _FEWER_THREADS if self.runtime.crowded else _SHARED_CACHES if self.waited else 1
 
     @property
     def _on_cpu(self) -> bool:
