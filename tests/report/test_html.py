@@ -143,3 +143,9 @@ def test_a_metric_does_not_hide_a_ruined_head_or_a_noisy_image():
     )
     psnr = Scores(before=score(33.9, "psnr"), after=score(25.7, "psnr"), on="eval_data")
     assert bare(metric=psnr).quality == "mostly gone"
+
+
+def test_a_rise_in_the_callers_own_metric_does_not_excuse_a_ruined_model():
+    flipped = Scores(before=score(0, "accuracy"), after=score(48, "accuracy"), on="eval_data")
+    ruined = agreement(52).model_copy(update={"kept": 0.04})
+    assert bare(metric=flipped, agreement=ruined).quality == "mostly gone"

@@ -34,17 +34,24 @@ class Verdict(NamedTuple):
 
 def quality(report: Report) -> Quality:
     """How much is left of the original's lead over guessing: by the labels or else by agreement."""
-    metric, share, much = report.metric, report.agreement.kept, _MUCH_OF_AGREEMENT
-    if metric and _has_improved(metric) and not _hides_a_loss(report.agreement):
-        return "kept"
-    if metric and (by_metric := metric.after.kept_of(metric.before)) is not None:
-        if share >= _NEXT_TO_NOTHING and not _hides_a_loss(report.agreement):
-            share, much = by_metric, much if metric.after.is_agreement else _MUCH_OF_METRIC
-    elif (
-        metric and metric.after.higher_is_better and metric.before.value > 0 and metric.before.chance is None
-    ):
-        share = share if metric.after.is_agreement else min(share, metric.after.value / metric.before.value)
+    share, much = _share_left(report)
     return "mostly gone" if share < _MOST else "much lost" if share < much else "kept"
+
+
+def _share_left(report: Report) -> tuple[float, float]:
+    """That share, and the one under which much is lost."""
+    metric, agreement = report.metric, report.agreement.kept
+    if not metric or _hides_a_loss(report.agreement):
+        return agreement, _MUCH_OF_AGREEMENT
+    before, after = metric.before, metric.after
+    # A caller's own metric may be upside down, so without training its rise excuses nothing.
+    if _has_improved(metric) and (before.chance is not None or report.training):
+        return 1.0, _MUCH_OF_METRIC
+    if (by_metric := after.kept_of(before)) is not None and agreement >= _NEXT_TO_NOTHING:
+        return by_metric, _MUCH_OF_AGREEMENT if after.is_agreement else _MUCH_OF_METRIC
+    if before.chance is None and after.higher_is_better and before.value > 0 and not after.is_agreement:
+        return min(agreement, after.value / before.value), _MUCH_OF_AGREEMENT
+    return agreement, _MUCH_OF_AGREEMENT
 
 
 def _has_improved(metric: Scores) -> bool:
