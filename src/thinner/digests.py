@@ -10,7 +10,7 @@ import sysconfig
 from collections.abc import Iterator
 from enum import Enum
 from functools import cache, lru_cache, partial
-from hashlib import file_digest, sha256
+from hashlib import sha256
 from numbers import Number
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from thinner.files import sha256_of
 from thinner.state import digest, digest_tensors
 
 _LENGTH = 16
@@ -170,8 +171,7 @@ class _Walk:
 @lru_cache(maxsize=2**16)
 def _digest_file(file: Path, *stamp: int) -> str:
     """A file is read again only if its stamp has changed."""
-    with file.open("rb") as stream:
-        return file_digest(stream, "sha256").hexdigest()[:_LENGTH]
+    return sha256_of(file)[:_LENGTH]
 
 
 def _hashed(text: str) -> str:

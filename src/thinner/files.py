@@ -1,5 +1,6 @@
 """Writing a file so that it appears whole or not at all."""
 
+import hashlib
 import os
 import tempfile
 from collections.abc import Callable
@@ -11,6 +12,12 @@ from platformdirs import user_cache_path
 from thinner.errors import OutputExistsError, ThinnerError, brief
 
 T = TypeVar("T")
+
+
+def sha256_of(file: Path) -> str:
+    """The digest of a file's bytes."""
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def cache_folder() -> Path:

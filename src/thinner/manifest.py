@@ -1,6 +1,5 @@
 """A saved folder's plan.json, and reading the folder's files as data that nobody has vouched for."""
 
-import hashlib
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from pydantic_core import from_json
 from thinner.edits.base import Strict
 from thinner.edits.plan import Plan, check_edit_count
 from thinner.errors import ThinnerError
+from thinner.files import sha256_of
 from thinner.nn import Subnet
 from thinner.packing import Packing
 from thinner.saving.folder import lies_inside, restore
@@ -140,15 +140,9 @@ def file_inside(folder: str | os.PathLike[str], name: str, digest: str | None = 
             f"{path} is a link to a file outside its folder, and is not followed. "
             "If you trust it, copy the folder with the files themselves: cp -rL."
         )
-    if digest and digest_of(path) != digest:
+    if digest and sha256_of(path) != digest:
         raise damaged(path, f"it is cut short, changed, or from another result than its {MANIFEST}")
     return path
-
-
-def digest_of(file: Path) -> str:
-    """A file's SHA-256."""
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def damaged(file: Path, why: str) -> ThinnerError:

@@ -16,7 +16,7 @@ from thinner.batches import as_example
 from thinner.edits.limits import within_limits
 from thinner.edits.plan import Edit, Plan, apply_edits, plan_of, shape_difference, shapes_of, unplanned_change
 from thinner.errors import OutputExistsError, ThinnerError, brief
-from thinner.files import check_writable
+from thinner.files import check_writable, sha256_of
 from thinner.graph.inputs import describe_inputs, inputs_of, set_inputs
 from thinner.manifest import (
     FORMAT,
@@ -24,7 +24,6 @@ from thinner.manifest import (
     Manifest,
     check_size,
     damaged,
-    digest_of,
     file_inside,
     first_problem,
     own_files,
@@ -137,7 +136,7 @@ def _stale_files(folder: Path, names: Collection[str]) -> list[str]:
     return [
         name
         for name, digest in (own_files(folder) or {}).items()
-        if name not in names and (folder / name).is_file() and digest in (None, digest_of(folder / name))
+        if name not in names and (folder / name).is_file() and digest in (None, sha256_of(folder / name))
     ]
 
 
@@ -168,7 +167,7 @@ def _write_model(draft: Path, model: nn.Module, inputs: Any, source: dict[str, A
     tensors, packed = _packed(model)
     more, fields = _other_state(model, inputs)
     save_file(_unshared(tensors | more), draft / WEIGHTS)
-    digests = {name: digest_of(draft / name) for name in files_in(draft)}
+    digests = {name: sha256_of(draft / name) for name in files_in(draft)}
     (draft / MANIFEST).write_bytes(
         _manifest_of(model, source=source, digests=digests, packed=packed, **fields)
     )

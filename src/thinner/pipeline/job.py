@@ -95,8 +95,8 @@ class Job:
         search = self.strategy(steps) if self.strategy else None
         saved = self._saved(request, steps, trial)
         if saved and not search and (design := saved.load(self.shrinker.menu)):
-            shrunk = self.shrinker.build(self.shrinker.outline(lambda: design))
-            fitted = self._refitted(shrunk, self.shrinker.space().share(design))
+            share = self.shrinker.space().share(design)
+            fitted = self._refitted(self._planned(design, share), share)
         else:
             fitted, finished = self._fast_enough(pace, request, search)
             if not steps:
