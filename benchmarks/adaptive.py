@@ -111,7 +111,7 @@ def scored(task: Any, model: nn.Module, test: Labelled) -> Row:
 
 
 @torch.no_grad()
-def race(models: dict[str, nn.Module], inputs: list[Inputs]) -> dict[str, float]:
+def time_pair(models: dict[str, nn.Module], inputs: list[Inputs]) -> dict[str, float]:
     """Each model's mean seconds. They take every input in turn, after one to warm up."""
     seconds = dict.fromkeys(models, 0.0)
     for index, one in enumerate([inputs[0], *inputs]):
@@ -160,7 +160,7 @@ def main() -> None:
     torch.set_num_threads(1)
     found, inputs = results.find(task=name), rows(task.test[case.seen :])[: options.timed]
     models = {row["method"]: thinner.load(options.files / name / row["method"], task.model) for row in found}
-    seconds = race(models, inputs)
+    seconds = time_pair(models, inputs)
     for row in found:
         mean = seconds[row["method"]]
         results.add(**row | {"ms": 1000 * mean, "speedup": seconds[ORIGINAL] / mean})

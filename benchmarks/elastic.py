@@ -22,7 +22,7 @@ from benchmarks.cost import count_macs
 from benchmarks.images import read_images
 from benchmarks.results import Results, Row, markdown_table
 from benchmarks.tasks import Cifar, load_task
-from thinner.cost.latency import ratio_of, seconds_of, time_in_turn
+from thinner.core.timing import ratio_of, seconds_of, time_in_turn
 from thinner.elastic import Slimmable, USNet, extract, switch
 from thinner.evolution import Evolution
 from thinner.strategies import Evolve

@@ -21,7 +21,7 @@ import thinner
 from benchmarks import dense_rivals, serving
 from benchmarks.arguments import add_names
 from benchmarks.results import markdown_table
-from thinner.cost.latency import seconds_of, time_in_turn
+from thinner.core.timing import seconds_of, time_in_turn
 from thinner.kernels import Layer
 from thinner.kernels.dsc import altered
 from thinner.kernels.layer import fill
@@ -35,7 +35,7 @@ MODELS = {"resnet50": ("resnet50.a1_in1k", True), "vit": ("vit_base_patch16_224"
 """Each model's name in timm, and whether it has its trained weights."""
 
 
-def race(works: dict) -> dict:
+def time_pair(works: dict) -> dict:
     """The median seconds of each."""
     times = time_in_turn([partial(seconds_of, work, CPU) for work in works.values()])
     return dict(zip(works, np.median(times, axis=1), strict=True))
@@ -90,7 +90,7 @@ def layer_row(module: nn.Module, x: torch.Tensor, sparsities: list[float]) -> di
         works[f"{sparsity:.0%}"] = ours[best]
         works[f"{sparsity:.0%}, plain tensors"] = partial(compiled, x)
         works[f"{sparsity:.0%}, torch's CSR"] = dense_rivals.csr_layer(module, weight, x)
-    times = race(works)
+    times = time_pair(works)
     return {name: min(times[path] for path in dense) / times[name] for name in works if name not in dense}
 
 
@@ -127,7 +127,7 @@ def whole(name: str, options) -> str:
         fast = thinner.compile_sparse(sparse, x)
         more[f"{sparsity:.0%}"] = [f"{time.perf_counter() - start:.1f}", f"{fast.sparse_report.error:.0e}"]
         works[f"{sparsity:.0%}"] = partial(fast, x)
-    times = race(works)
+    times = time_pair(works)
     best = min(times[path] for path in dense)
     lines = [
         [way, f"{1000 * t:.1f}", f"{best / t:.2f}", *more.get(way, ["", ""])] for way, t in times.items()
@@ -148,7 +148,7 @@ def peak_rate() -> float:
     code.store(address, sum((total.get() for total in totals), factor))
     loop = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(target.load(code.finish(), host))
     scratch = torch.zeros(host.lanes)
-    return turns * sums * host.lanes / race({"": lambda: loop(turns, scratch.zero_().data_ptr())})[""]
+    return turns * sums * host.lanes / time_pair({"": lambda: loop(turns, scratch.zero_().data_ptr())})[""]
 
 
 def peak(options) -> str:
@@ -170,7 +170,7 @@ def peak(options) -> str:
     }
     cases |= {("none", Choice(kernel=k, run=4)): at[0] for k in ("sparse-panel", "winograd")}
     cases["none", rival := Choice(kernel="dense-onednn")] = at[0]
-    times, rate = race({key: alone(layer, key[1], shape) for key, layer in cases.items()}), peak_rate()
+    times, rate = time_pair({key: alone(layer, key[1], shape) for key, layer in cases.items()}), peak_rate()
     lines = [
         [
             choice,

@@ -14,7 +14,7 @@ import thinner
 from benchmarks.architectures import Architecture, Inputs, call
 from benchmarks.results import Results, Row, markdown_table
 from benchmarks.trial import ENOUGH, command_line, removed, seconds
-from thinner.edits import plan_of
+from thinner.graph.edits import plan_of
 
 TOLERANCE = 1e-6
 SIDE = 64

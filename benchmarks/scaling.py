@@ -13,7 +13,7 @@ import thinner
 from benchmarks.cifar_resnet import ResNet
 from benchmarks.results import markdown_table
 from benchmarks.trial import seconds
-from thinner.batches import as_example
+from thinner.core.batches import as_example
 from thinner.graph import record
 
 IMAGE, TOKENS = torch.randn(1, 3, 32, 32), torch.randint(1000, (1, 12))

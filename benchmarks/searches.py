@@ -25,7 +25,7 @@ from benchmarks.arguments import add_names, benchmark_parser
 from benchmarks.images import TrainingLoader, read_images
 from benchmarks.results import Results, Row, markdown_table
 from benchmarks.tasks import Cifar, load_task
-from thinner.cost.counts import count_macs
+from thinner.graph.cost.counts import count_macs
 from thinner.search import Lemonade, NeuroCell, Proposal, Trial
 from thinner.search.searcher import children_of
 

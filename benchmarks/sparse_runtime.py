@@ -11,7 +11,7 @@ import thinner
 from benchmarks import dense_rivals, serving
 from benchmarks.arguments import add_names, benchmark_parser
 from benchmarks.cost import timed
-from benchmarks.kernels import race
+from benchmarks.kernels import time_pair
 from benchmarks.results import Results, cell, markdown_table
 from benchmarks.speed import Bench, Case
 from benchmarks.tasks import TASKS, ImageNetSample
@@ -51,7 +51,7 @@ def time_all(name: str, bench: Bench, results: Results) -> None:
         model = opened(bench, tool)
         in_onnx = isinstance(model, serving.Session)
         works[tool] = model.work(bench.example) if in_onnx else serving.eager_work(model, bench.example)
-    times = race(works)
+    times = time_pair(works)
     for row in rows:
         results.add(
             **row | {"ms": 1000 * times[row["tool"]], "speedup": times["original"] / times[row["tool"]]}

@@ -23,9 +23,9 @@ from benchmarks.architectures import Architecture, Inputs, call, read_list
 from benchmarks.arguments import add_names
 from benchmarks.oracle import TOLERANCE, Oracle
 from benchmarks.results import Results, Row
-from thinner.edits import apply_edits, plan_of
-from thinner.errors import brief
-from thinner.state import clone
+from thinner.core.errors import brief
+from thinner.core.state import clone
+from thinner.graph.edits import apply_edits, plan_of
 
 RATIO = 0.3
 ENOUGH = 0.15
@@ -104,9 +104,9 @@ def faults(architecture: Architecture, model: nn.Module, small: nn.Module) -> tu
     checks = {name: (use, oracle.error) for name, use in uses(architecture, model)}
     checks["training"] = partial(train_step, inputs=architecture.inputs(2)), lambda use: use(small) or 0.0
     applied, found = [], []
-    for name, (use, judge) in checks.items():
+    for name, (use, evaluator) in checks.items():
         try:
-            problem = f"off by {error:.0e}" if (error := judge(use)) > TOLERANCE else ""
+            problem = f"off by {error:.0e}" if (error := evaluator(use)) > TOLERANCE else ""
         except Exception as failure:
             problem = brief(failure)
             try:

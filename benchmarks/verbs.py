@@ -20,12 +20,12 @@ import transformers
 import thinner
 from benchmarks.arguments import add_names, benchmark_parser
 from benchmarks.results import Results, cell, markdown_table
+from thinner.core.state import clone
 from thinner.sources.data import open_data
 from thinner.sources.example import example_from
 from thinner.sources.opener import Opener
 from thinner.sources.options import flag
 from thinner.sources.saved import save_result
-from thinner.state import clone
 
 SAMPLES, STEPS = 32, 4
 _CALLED = "import sys, thinner.cli; thinner.cli.main(sys.argv[1:])"

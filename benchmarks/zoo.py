@@ -14,8 +14,8 @@ from benchmarks.architectures import Architecture, call
 from benchmarks.oracle import TOLERANCE
 from benchmarks.results import Results, Row, cell, markdown_table
 from benchmarks.trial import command_line, cut, oracle_for, seconds, tally
-from thinner.batches import as_example
-from thinner.cost.counts import count_macs
+from thinner.core.batches import as_example
+from thinner.graph.cost.counts import count_macs
 
 BUDGET = 0.7
 

@@ -16,7 +16,7 @@ import psutil
 import pytest
 import torch
 
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 
 IMPORT_SECONDS = 20
 """The CPU time that the process gets for its imports before the system kills it."""

@@ -9,4 +9,4 @@ os.environ["THINNER_CACHE"] = _cache.name
 # A job in the background starts with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-pytest_plugins = ["tests.speed.clocks"]
+pytest_plugins = ["tests.backends.clocks"]

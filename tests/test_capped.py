@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.capped import refusal
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 
 
 def refuse(work=lambda: None):

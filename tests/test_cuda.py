@@ -5,11 +5,11 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import thinner
-from tests.compress.models import Net, digits, same_state, sentences, trained
-from tests.compress.test_objects import pictures, two_stage
+from tests.compression.generation.models import t5
+from tests.compression.generation.test_tables import wordy
+from tests.compression.models import Net, digits, same_state, sentences, trained
+from tests.compression.test_objects import pictures, two_stage
 from tests.dynamic.nets import LOGITS, images, resnet
-from tests.generation.models import t5
-from tests.generation.test_tables import wordy
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -11,21 +11,21 @@ from torch import nn
 from torch.testing import assert_close
 
 import thinner
-from tests.compress.models import noise, same_state, sentences, trained, transformer, unlabelled
+from tests.compression.models import noise, same_state, sentences, trained, transformer, unlabelled
 from tests.dynamic import nets as dynamic
 from tests.elastic.models import elastic, images, varied
 from tests.formats.nets import Net
 from tests.morphism import models as morphism
 from tests.multitask import nets as multitask
-from thinner.batches import Batch
-from thinner.dynamic.dial import survey, with_setting
+from thinner.core.batches import Batch
+from thinner.core.outputs import walk
+from thinner.core.state import clone, digest, seeded
+from thinner.dynamic.threshold import survey, with_setting
 from thinner.elastic import extract, switch
-from thinner.manifest import read_manifest
+from thinner.graph.saving.manifest import read_manifest
 from thinner.multitask import Joint
 from thinner.nn import Compiled, Shim
 from thinner.nn.routers import router_of
-from thinner.outputs import walk
-from thinner.state import clone, digest, seeded
 
 THREADS = 4
 HEADS = {"colour": 3, "bright": 2}

@@ -27,10 +27,10 @@ from benchmarks.kinds.language import Chat, Speech, Translation
 from benchmarks.kinds.vision import Detection, SuperResolution
 from benchmarks.results import Results, cell, markdown_table
 from benchmarks.tasks import call
-from thinner.batches import as_example
 from thinner.calibration.sample import draw
-from thinner.outputs import Outputs, walk
-from thinner.pipeline.recover import recover
+from thinner.core.batches import as_example
+from thinner.core.outputs import Outputs, walk
+from thinner.distillation.recover import recover
 
 KINDS: dict[str, type[Kind]] = {
     "chat": Chat,

@@ -5,89 +5,89 @@ from typing import TYPE_CHECKING, Any
 
 # Names load on first use, so that `thinner --help` need not import torch.
 _HOMES = {
-    "Batch": "batches",
-    "Distiller": "distillation",
-    "Generate": "runtimes.workload",
-    "Hook": "training",
-    "MeanAveragePrecision": "metrics",
-    "PeakSignalNoiseRatio": "metrics",
-    "WordErrorRate": "metrics",
-    "Pruner": "structured",
-    "Run": "training",
-    "Sparsifier": "sparsity",
-    "Tap": "distillation",
-    "Tasks": "multitask",
-    "train_jointly": "multitask",
-    "ThinnerError": "errors",
-    "explain": "pipeline.explain",
-    "export": "pipeline.export",
-    "methods": "registry",
-    "analyze": "pipeline.analyze",
-    "compile_sparse": "pipeline.compile_sparse",
-    "compress": "pipeline.compress",
-    "distill": "pipeline.distill",
-    "make_elastic": "pipeline.elastic",
-    "maximize": "evolution",
-    "make_adaptive": "pipeline.adapt",
-    "recalibrate": "pipeline.adapt",
-    "measure": "pipeline.measure",
-    "evaluate": "metrics",
-    "save": "store",
-    "load": "store",
-    "Result": "pipeline.result",
-    "op_rule": "graph",
-    "profile": "pipeline.profile",
-    "prune": "pipeline.prune",
-    "run": "recipes",
-    "autogrow": "pipeline.autogrow",
-    "deepen": "pipeline.morph",
-    "morph": "pipeline.morph",
-    "widen": "pipeline.morph",
-    "search_front": "pipeline.search",
-    "show_progress": "progress",
-    "sparsify": "pipeline.sparsify",
+    "Batch": "thinner.core.batches",
+    "Distiller": "thinner.distillation",
+    "Generate": "thinner.backends.workload",
+    "Hook": "thinner.training",
+    "MeanAveragePrecision": "thinner.calibration.metrics",
+    "PeakSignalNoiseRatio": "thinner.calibration.metrics",
+    "WordErrorRate": "thinner.calibration.metrics",
+    "Pruner": "thinner.structured",
+    "Run": "thinner.training",
+    "Sparsifier": "thinner.sparsity",
+    "Tap": "thinner.distillation",
+    "Tasks": "thinner.multitask",
+    "train_jointly": "thinner.multitask",
+    "ThinnerError": "thinner.core.errors",
+    "explain": "thinner.explanations.explain",
+    "export": "thinner.backends.export.verb",
+    "methods": "thinner.registry",
+    "analyze": "thinner.compression.analyze",
+    "compile_sparse": "thinner.sparsity.compile_sparse",
+    "compress": "thinner.compression.compress",
+    "distill": "thinner.distillation.distill",
+    "make_elastic": "thinner.elastic.make_elastic",
+    "maximize": "thinner.evolution",
+    "make_adaptive": "thinner.dynamic.adapt",
+    "recalibrate": "thinner.dynamic.adapt",
+    "measure": "thinner.backends.measure",
+    "evaluate": "thinner.calibration.metrics",
+    "save": "thinner.graph.saving.store",
+    "load": "thinner.graph.saving.store",
+    "Result": "thinner.report.result",
+    "op_rule": "thinner.graph",
+    "profile": "thinner.compression.profile",
+    "prune": "thinner.pruning.prune",
+    "run": "thinner.recipes",
+    "autogrow": "thinner.morphism.growing",
+    "deepen": "thinner.morphism.verbs",
+    "morph": "thinner.morphism.verbs",
+    "widen": "thinner.morphism.verbs",
+    "search_front": "thinner.search.search_front",
+    "show_progress": "thinner.core.progress",
+    "sparsify": "thinner.sparsity.sparsify",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
-    from thinner.batches import Batch as Batch
+    from thinner.backends.export.verb import export as export
+    from thinner.backends.measure import measure as measure
+    from thinner.backends.workload import Generate as Generate
+    from thinner.calibration.metrics import MeanAveragePrecision as MeanAveragePrecision
+    from thinner.calibration.metrics import PeakSignalNoiseRatio as PeakSignalNoiseRatio
+    from thinner.calibration.metrics import WordErrorRate as WordErrorRate
+    from thinner.calibration.metrics import evaluate as evaluate
+    from thinner.compression.analyze import analyze as analyze
+    from thinner.compression.compress import compress as compress
+    from thinner.compression.profile import profile as profile
+    from thinner.core.batches import Batch as Batch
+    from thinner.core.errors import ThinnerError as ThinnerError
+    from thinner.core.progress import show_progress as show_progress
     from thinner.distillation import Distiller as Distiller
     from thinner.distillation import Tap as Tap
-    from thinner.errors import ThinnerError as ThinnerError
+    from thinner.distillation.distill import distill as distill
+    from thinner.dynamic.adapt import make_adaptive as make_adaptive
+    from thinner.dynamic.adapt import recalibrate as recalibrate
+    from thinner.elastic.make_elastic import make_elastic as make_elastic
     from thinner.evolution import maximize as maximize
+    from thinner.explanations.explain import explain as explain
     from thinner.graph import op_rule as op_rule
-    from thinner.metrics import MeanAveragePrecision as MeanAveragePrecision
-    from thinner.metrics import PeakSignalNoiseRatio as PeakSignalNoiseRatio
-    from thinner.metrics import WordErrorRate as WordErrorRate
-    from thinner.metrics import evaluate as evaluate
+    from thinner.graph.saving.store import load as load
+    from thinner.graph.saving.store import save as save
+    from thinner.morphism.growing import autogrow as autogrow
+    from thinner.morphism.verbs import deepen as deepen
+    from thinner.morphism.verbs import morph as morph
+    from thinner.morphism.verbs import widen as widen
     from thinner.multitask import Tasks as Tasks
     from thinner.multitask import train_jointly as train_jointly
-    from thinner.pipeline.adapt import make_adaptive as make_adaptive
-    from thinner.pipeline.adapt import recalibrate as recalibrate
-    from thinner.pipeline.analyze import analyze as analyze
-    from thinner.pipeline.autogrow import autogrow as autogrow
-    from thinner.pipeline.compile_sparse import compile_sparse as compile_sparse
-    from thinner.pipeline.compress import compress as compress
-    from thinner.pipeline.distill import distill as distill
-    from thinner.pipeline.elastic import make_elastic as make_elastic
-    from thinner.pipeline.explain import explain as explain
-    from thinner.pipeline.export import export as export
-    from thinner.pipeline.measure import measure as measure
-    from thinner.pipeline.morph import deepen as deepen
-    from thinner.pipeline.morph import morph as morph
-    from thinner.pipeline.morph import widen as widen
-    from thinner.pipeline.profile import profile as profile
-    from thinner.pipeline.prune import prune as prune
-    from thinner.pipeline.result import Result as Result
-    from thinner.pipeline.search import search_front as search_front
-    from thinner.pipeline.sparsify import sparsify as sparsify
-    from thinner.progress import show_progress as show_progress
+    from thinner.pruning.prune import prune as prune
     from thinner.recipes import run as run
     from thinner.registry import methods as methods
-    from thinner.runtimes.workload import Generate as Generate
+    from thinner.report.result import Result as Result
+    from thinner.search.search_front import search_front as search_front
     from thinner.sparsity import Sparsifier as Sparsifier
-    from thinner.store import load as load
-    from thinner.store import save as save
+    from thinner.sparsity.compile_sparse import compile_sparse as compile_sparse
+    from thinner.sparsity.sparsify import sparsify as sparsify
     from thinner.structured import Pruner as Pruner
     from thinner.training import Hook as Hook
     from thinner.training import Run as Run
@@ -96,7 +96,7 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'thinner' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"thinner.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from thinner.errors import ThinnerError, suggest
+from thinner.core.errors import ThinnerError, suggest
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ Need: TypeAlias = Literal["data", "loss", "labels", "steps", "meter"]
 
 _PACKAGES = (
     "pruning",
-    "lowrank",
+    "transforms.lowrank",
     "strategies",
     "distillation",
     "multitask",

@@ -2,7 +2,7 @@ import torch
 
 from tests.dynamic.nets import resnet
 from thinner import run
-from thinner.manifest import WEIGHTS, read_manifest
+from thinner.graph.saving.manifest import WEIGHTS, read_manifest
 
 
 def test_make_adaptive_saves_a_recipe_that_repeats_it(thinner, files, tmp_path):

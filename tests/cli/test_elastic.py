@@ -3,7 +3,7 @@ import torch
 
 from tests.sources.tiny import cnn
 from thinner import run
-from thinner.manifest import WEIGHTS, read_manifest
+from thinner.graph.saving.manifest import WEIGHTS, read_manifest
 
 
 def write_recipe(folder, *steps, top='model = "net.py:cnn"\nweights = "w.pt"'):

@@ -11,7 +11,7 @@ import torch
 from tests.sources.tiny import cnn, save_transformer, write
 from thinner import compress
 from thinner.cli import main
-from thinner.saving.paths import short_command
+from thinner.graph.saving.paths import short_command
 
 MODULES = [
     {"path": "", "type": "sentence_transformers.models.Transformer"},

@@ -3,8 +3,8 @@ import torch
 
 from tests.sources.tiny import cnn
 from thinner import load, run
+from thinner.graph.saving.manifest import WEIGHTS, read_manifest
 from thinner.graph.zeros import share_of_zeros
-from thinner.manifest import WEIGHTS, read_manifest
 
 
 def test_sparsify_saves_a_recipe_that_repeats_it(thinner, files, tmp_path):

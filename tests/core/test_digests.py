@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from thinner.digests import digest_model, digest_of
+from thinner.core.digests import digest_model, digest_of
 
 SCRIPT = """
 import torch
-from thinner.digests import digest_of
+from thinner.core.digests import digest_of
 
 NAMES = {"a", "b", "c"}
 

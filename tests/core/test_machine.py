@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import thinner
-from thinner import memory, state
+from thinner.core import memory, state
 
 V1 = {
     "memory.limit_in_bytes": "1000",

@@ -3,8 +3,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from thinner.batches import Batch
-from thinner.outputs import Outputs, walk
+from thinner.core.batches import Batch
+from thinner.core.outputs import Outputs, walk
 
 SURE, LABELS = 9 * torch.eye(12), torch.arange(12)
 FEATURES = torch.randn(12, 64, generator=torch.Generator().manual_seed(0))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import thinner
-from thinner.batches import read_batches
+from thinner.core.batches import read_batches
 
 X, CLASSES = torch.linspace(-1, 1, 24).view(4, 6), torch.tensor([0, 2, 1, 2])
 

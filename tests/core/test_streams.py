@@ -6,8 +6,8 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import thinner
-from thinner import streams
 from thinner.calibration.sample import draw
+from thinner.core import streams
 
 NUMBERS = torch.arange(130_000.0)[:, None]
 

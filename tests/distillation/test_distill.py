@@ -7,7 +7,7 @@ from torch import nn
 import thinner
 from tests.training.tiny import accuracy, cnn, has_hooks, images, mlp, same, sentences, weights
 from thinner import ThinnerError
-from thinner.state import seeded
+from thinner.core.state import seeded
 from thinner.training import TrainingOptions, fit
 
 DATA = images(8)

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import thinner
 from tests.training.tiny import bert, cnn, has_hooks, images, same, sentences, weights
 from thinner import Distiller, Run
-from thinner.batches import read_batches
+from thinner.core.batches import read_batches
 from thinner.training import TrainingOptions, fit
 
 IDS = [method.id for method in thinner.methods("distillation")]

@@ -6,9 +6,9 @@ from tests.distillation.test_distill import Sure, teacher
 from tests.training.tiny import accuracy, bert, cnn, has_hooks, images, same, sentences, weights
 from thinner import prune
 from thinner.calibration.sample import draw
-from thinner.outputs import Outputs
-from thinner.pipeline.recover import recover
-from thinner.state import clone, seeded
+from thinner.core.outputs import Outputs
+from thinner.core.state import clone, seeded
+from thinner.distillation.recover import recover
 
 INPUTS = [x for x, _ in images()]
 

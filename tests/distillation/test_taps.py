@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from tests.training.tiny import bert, cnn, images, sentences
 from thinner import Tap, ThinnerError
-from thinner.batches import as_example
+from thinner.core.batches import as_example
 from thinner.distillation.lesson import Pair
 from thinner.distillation.pairing import choose_taps, named_taps
 from thinner.distillation.taps import Taps

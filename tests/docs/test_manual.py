@@ -5,12 +5,12 @@ import re
 import pytest
 
 import thinner
+from tests.backends.clocks import by_flops
 from tests.docs import stage
-from tests.speed.clocks import by_flops
 from thinner import registry
+from thinner.backends.onnxruntime.backend import OnnxRuntime
+from thinner.core.state import seeded
 from thinner.graph.rules.table import RULES
-from thinner.runtimes.onnx import OnnxRuntime
-from thinner.state import seeded
 
 PAGES = [stage.ROOT / "README.md", stage.ROOT / "CONTRIBUTING.md", *sorted(stage.ROOT.glob("docs/**/*.md"))]
 

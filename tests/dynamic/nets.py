@@ -5,13 +5,13 @@ from torch import nn
 
 import thinner
 from thinner.calibration.sample import draw
+from thinner.core.outputs import Outputs
+from thinner.core.state import clone, seeded
 from thinner.dynamic.choose import attach, read_method
 from thinner.dynamic.site import Site
-from thinner.edits.folding import fold_norms
 from thinner.graph import Graph
+from thinner.graph.edits.folding import fold_norms
 from thinner.nn.routers import router_of
-from thinner.outputs import Outputs
-from thinner.state import clone, seeded
 
 LOGITS = {"output": "logits"}
 

@@ -8,19 +8,19 @@ import torch
 import torch.nn.functional as F
 
 from tests.dynamic.nets import images, resnet, routed, stirred
-from thinner.batches import Batch
-from thinner.cost.counts import count_macs
+from thinner.core.batches import Batch
+from thinner.core.state import seeded
 from thinner.dynamic import InferenceGraph
-from thinner.dynamic.aig import GateTutor
+from thinner.dynamic.aig import InferenceGraphHook
 from thinner.dynamic.blockdrop import bounded, reinforce, reward
 from thinner.dynamic.cascade import regret
-from thinner.dynamic.channels import BoostingTutor
-from thinner.dynamic.dial import settle, with_setting
-from thinner.dynamic.exits import ExitTutor, spliced
-from thinner.dynamic.pixels import PixelTutor, bernoulli_kl
+from thinner.dynamic.channels import BoostingHook
+from thinner.dynamic.exits import ExitHook, spliced
+from thinner.dynamic.pixels import PixelHook, bernoulli_kl
+from thinner.dynamic.threshold import settle, with_setting
+from thinner.graph.cost.counts import count_macs
 from thinner.nn.routers import router_of
 from thinner.nn.routers.exits import doubt
-from thinner.state import seeded
 
 
 def tutored(kind, model, method=None, progress=0.0, rate=0.5):
@@ -42,7 +42,7 @@ def test_a_closed_gate_is_the_identity():
 
 def test_gates_start_mostly_open_and_get_gradient():
     model = routed(resnet(), images(), "aig")
-    tutor = tutored(GateTutor, model, InferenceGraph(evenness=1))
+    tutor = tutored(InferenceGraphHook, model, InferenceGraph(evenness=1))
     with seeded(0):
         model(images(200)).square().sum().backward()
     gates = torch.stack(list(tutor.seen.values())).detach()
@@ -87,7 +87,7 @@ def test_skipping_channels_equals_masking_them():
     model[1][0].conv1.register_forward_hook(lambda _, __, y: live.append(y.flatten(2).any(2)))
     skipped = model(x)
     assert live[0].sum(1).max() == 3 and len(live[0].unique(dim=0)) > 1
-    tutored(BoostingTutor, model, progress=1, rate=0.3)
+    tutored(BoostingHook, model, progress=1, rate=0.3)
     torch.testing.assert_close(skipped, model(x))
 
 
@@ -101,7 +101,7 @@ def test_the_first_block_gets_the_mean_gradient_of_the_heads():
     want = torch.autograd.grad(sum(y.square().sum() for y in (*heads[1:], plain)) / 4, weight)[0]
     assert len(router.heads) == len(hooks)
 
-    tutor = tutored(ExitTutor, model)
+    tutor = tutored(ExitHook, model)
     output = model(x)
     assert torch.equal(output, plain)
     got = torch.autograd.grad(sum(y.square().sum() for y in (*tutor.seen.values(), output)), weight)[0]
@@ -153,7 +153,7 @@ def plain(conv, x):
 
 def test_a_pixel_mask_is_binary_and_gets_gradient():
     model, x = routed(resnet(), images(), "pag"), torch.randn(4, 8, 6, 6)
-    tutored(PixelTutor, model)
+    tutored(PixelHook, model)
     with seeded(0):
         y = model[1][0].conv1(x)
     computed, passed = ((y - other).abs().amax(1) < 1e-5 for other in (plain(model[1][0].conv1, x), x))

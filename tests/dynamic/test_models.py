@@ -9,10 +9,10 @@ from torch import nn
 
 import thinner
 from tests.dynamic.nets import LOGITS, Encoder, images, resnet, routed, sentences, stirred
-from thinner.batches import Batch
-from thinner.dynamic.dial import survey, with_setting
+from thinner.core.batches import Batch
+from thinner.core.state import seeded
+from thinner.dynamic.threshold import survey, with_setting
 from thinner.nn.routers import router_of
-from thinner.state import seeded
 
 
 def clock(model, example):

@@ -11,10 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import thinner
 from tests.dynamic.nets import LOGITS, images, resnet, routed, stirred
-from thinner.batches import Batch
-from thinner.dynamic.dial import survey, with_setting
+from thinner.core.batches import Batch
+from thinner.core.state import digest, seeded
+from thinner.dynamic.threshold import survey, with_setting
 from thinner.nn.routers import router_of
-from thinner.state import digest, seeded
 
 IDS = [method.id for method in thinner.methods("dynamic")]
 SKIPPING = [method.id for method in thinner.methods("dynamic") if method.implementation.skips]

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import thinner
-from tests.compress.models import Block, noise
-from thinner.state import seeded
+from tests.compression.models import Block, noise
+from thinner.core.state import seeded
 
 
 class Varied(nn.Module):

@@ -8,21 +8,22 @@ from torch import nn
 from torch.testing import assert_close
 
 import thinner
-from tests.compress.models import mlp, noise, same_state
+from tests.compression.models import mlp, noise, same_state
 from tests.elastic.models import images, varied
 from thinner.calibration.sample import draw
-from thinner.cost.budgets import Counted
-from thinner.cost.counts import count_macs
-from thinner.elastic import FGNAS, TAS, AutoSlim, ElasticWorkshop, OnceForAll
+from thinner.compression.parts import PrunableParts
+from thinner.compression.shrinker import Shrinker
+from thinner.core.outputs import Outputs
+from thinner.core.state import named_tensors, seeded
+from thinner.elastic import FGNAS, TAS, AutoSlim, ElasticContext, OnceForAll
 from thinner.elastic.autoslim import slimming
 from thinner.elastic.fgnas import Operations, binary, folded
 from thinner.elastic.gates import Gated
 from thinner.elastic.offer import Shape
 from thinner.elastic.tas import Transformable, _pooling
 from thinner.graph import Graph
-from thinner.outputs import Outputs
-from thinner.shrinking import Menu, Shrinker
-from thinner.state import named_tensors, seeded
+from thinner.graph.cost.budgets import Counted
+from thinner.graph.cost.counts import count_macs
 from thinner.strategies import Proposal
 
 X = images()[0]
@@ -33,8 +34,8 @@ def workshop(ways, resource="macs"):
     sample = draw(model := varied(), images())
     graph, first = Graph(model, sample.example), sample.fitting[0]
     outputs = Outputs.infer(first.run(model), first)
-    shrinker = Shrinker(Menu.of(graph, ways), Counted(graph, resource), sample, outputs)
-    return ElasticWorkshop(ways, shrinker, images(), None, 0)
+    shrinker = Shrinker(PrunableParts.of(graph, ways), Counted(graph, resource), sample, outputs)
+    return ElasticContext(ways, shrinker, images(), None, 0)
 
 
 def test_each_round_of_slimming_is_the_best_of_all_single_steps():
@@ -51,12 +52,12 @@ def test_each_round_of_slimming_is_the_best_of_all_single_steps():
 
 
 def test_a_one_hot_choice_of_tas_is_the_plain_subnet():
-    shop = workshop(TAS.ways)
-    hook = Transformable(TAS(), shop, model := shop.thawed(), 0.5)
+    context = workshop(TAS.ways)
+    hook = Transformable(TAS(), context, model := context.thawed(), 0.5)
     hook.attach()
     hook.choose([[4, 0]] * len(hook.sizes), torch.eye(2)[[0] * len(hook.sizes)], [torch.tensor([1.0, 0])])
-    shop.offer = shop.offer.shaped(Shape(shop.skipped([1])))
-    plain = shop.outline(
+    context.offer = context.offer.shaped(Shape(context.skipped([1])))
+    plain = context.outline(
         Proposal({group: sizes[4] for group, sizes in hook.sizes.items()}, hook.scores)
     ).model
     assert_close(model(X), plain.train()(X))
@@ -70,8 +71,8 @@ def test_tas_pools_channels_as_torch_does():
 
 
 def test_the_cost_of_tas_is_an_expectation_whose_sign_flips_across_the_band():
-    shop = workshop(TAS.ways)
-    hook = Transformable(TAS(), shop, shop.thawed(), 0.5)
+    context = workshop(TAS.ways)
+    hook = Transformable(TAS(), context, context.thawed(), 0.5)
     hook.widths.data[:] = -1e4
     hook.widths.data[:, [1, 5]] = torch.tensor([0.5, 0.0])
     expected, odds, depths = 0, hook.widths[0, [1, 5]].softmax(0).tolist(), hook.depths[0].softmax(0).tolist()
@@ -80,8 +81,8 @@ def test_the_cost_of_tas_is_an_expectation_whose_sign_flips_across_the_band():
             group: sizes[(1, 5)[pick]] for (group, sizes), pick in zip(hook.sizes.items(), picks, strict=True)
         }
         chance = depths[depth] * torch.tensor(odds)[picks].prod()
-        expected += chance * shop.offer.shaped(Shape(shop.skipped([1 - depth]))).cost(sizes)
-    likeliest = shop.offer.cost(hook.likeliest()[1])
+        expected += chance * context.offer.shaped(Shape(context.skipped([1 - depth]))).cost(sizes)
+    likeliest = context.offer.cost(hook.likeliest()[1])
     for factor, sign in ((0.9, 1), (1, 0), (1.1, -1)):
         hook.share, hook.widths.grad = factor * likeliest, None
         assert_close(term := hook.cost_term(), sign * 2 * expected.log())
@@ -103,21 +104,21 @@ def test_folding_a_kernel_keeps_its_sum():
 
 @pytest.mark.parametrize("resource", ["macs", "params"])
 def test_the_resource_of_fgnas_is_the_count_of_the_network_that_it_exports(resource):
-    shop = workshop(FGNAS.ways, resource)
-    hook = Operations(shop, model := shop.thawed(), 1.0, 1.0)
+    context = workshop(FGNAS.ways, resource)
+    hook = Operations(context, model := context.thawed(), 1.0, 1.0)
     with seeded(0):
         for logits in hook.logits.values():
             logits.data.normal_(0.2)
     hook.share = float(hook.resource().detach()) + 1e-6
-    small = shop.build(hook.proposal()).model
+    small = context.build(hook.proposal()).model
 
     def count(model):
-        macs = count_macs(model, shop.graph.batches[0])
+        macs = count_macs(model, context.graph.batches[0])
         return macs if resource == "macs" else sum(p.numel() for p in model.parameters())
 
     assert count(small) / count(varied()) == pytest.approx(hook.share, abs=1e-5)
     assert len({layer.kernel_size for layer in small.left.layers}) > 1
-    Gated(shop.graph, model, shop.norms, hook.current)
+    Gated(context.graph, model, context.norms, hook.current)
     assert_close(small.train()(X), model(X))
 
 

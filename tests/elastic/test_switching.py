@@ -11,14 +11,14 @@ from torch.testing import assert_close
 
 import thinner
 from benchmarks.cifar_resnet import Block
-from tests.compress.models import digits, mlp, noise, same_state, sentences, trained, transformer
+from tests.compression.generation.models import prompts, t5
+from tests.compression.models import digits, mlp, noise, same_state, sentences, trained, transformer
 from tests.elastic.models import elastic, images, varied
-from tests.generation.models import prompts, t5
 from thinner import ThinnerError
-from thinner.batches import Batch
+from thinner.core.batches import Batch
+from thinner.core.state import seeded
 from thinner.elastic import OnceForAll, Sharing, USNet, extract, layout_of, recalibrate, switch
 from thinner.elastic.subnets import switch_of
-from thinner.state import seeded
 
 X = images()[0]
 SUBNETS = {

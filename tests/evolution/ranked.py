@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import thinner
-from thinner import ranks
+from thinner.core import distributed
 
 
 def search(checkpoint=None):
@@ -22,4 +22,4 @@ def search(checkpoint=None):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    np.savez(folder / f"rank{ranks.world()[0]}.npz", **search(folder / "trials"))
+    np.savez(folder / f"rank{distributed.world()[0]}.npz", **search(folder / "trials"))

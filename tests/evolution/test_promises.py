@@ -12,10 +12,10 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import thinner
-from tests.compress.models import Net, mlp, noise, same_state, trained, unlabelled
+from tests.compression.models import Net, mlp, noise, same_state, trained, unlabelled
 from tests.evolution import ranked
 from tests.evolution.test_rules import bowl, evolved
-from tests.training.test_ranks import free_port
+from tests.training.test_distributed import free_port
 from thinner import ThinnerError, maximize
 from thinner.evolution import XNES
 from thinner.strategies import Evolve

@@ -10,11 +10,11 @@ from torch.testing import assert_close
 
 from tests.explanations.shapes import SIDE, Planted, batch, drawn, to_tensor, write_concepts
 from thinner import ThinnerError
+from thinner.core.state import seeded
 from thinner.explanations import Concepts, empirical_rf, fgvis, minimal_image, netdissect, segment
 from thinner.explanations.looking import log_probabilities
 from thinner.explanations.masks import Bounds, shuffled
 from thinner.explanations.units import as_maps
-from thinner.state import seeded
 
 IMAGES, LABELS = batch()
 SHAPES = torch.stack([torch.from_numpy(drawn(index)[1]) for index in range(len(IMAGES))])

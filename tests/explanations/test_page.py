@@ -14,7 +14,7 @@ import thinner
 from tests.explanations.shapes import NAMES, Planted, batch, drawn, to_tensor, write_concepts
 from thinner import ThinnerError
 from thinner.cli import main
-from thinner.state import digest
+from thinner.core.state import digest
 
 DATA = [batch(12)]
 HOSTILE = "<img src=x onerror=\"a('&')\">"
@@ -110,7 +110,7 @@ def test_names_stay_text_and_nothing_is_touched(tmp_path):
     ],
 )
 def test_bad_input_is_refused_before_any_picture(given, message, monkeypatch):
-    monkeypatch.setattr("thinner.pipeline.explain.Galleries", None)
+    monkeypatch.setattr("thinner.explanations.explain.Galleries", None)
     with pytest.raises(ThinnerError, match=message):
         thinner.explain(**{"model": Planted(), "data": DATA} | given)
 

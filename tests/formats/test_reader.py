@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import thinner
 from tests.formats.nets import Net, Residual
-from thinner import manifest
-from thinner.edits import plan
+from thinner.graph.edits import plan
+from thinner.graph.saving import manifest
 
 HERE = Path(__file__).parent
 ORIGINALS = {"1": Net, "2": Residual}

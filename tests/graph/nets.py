@@ -6,10 +6,10 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.oracle import TOLERANCE, Oracle
-from thinner.batches import as_example
-from thinner.edits import cut_safely, plan_of
+from thinner.core.batches import as_example
+from thinner.core.state import clone
 from thinner.graph import Cut, Graph
-from thinner.state import clone
+from thinner.graph.edits import cut_safely, plan_of
 
 
 class Net(nn.Module):

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import thinner
 from tests.graph.nets import Judged, Net, graph_of, weight
-from thinner.errors import DataError
+from thinner.core.errors import DataError
 from thinner.graph import record
 from thinner.graph.rules import RULES
 

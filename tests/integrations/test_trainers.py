@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from tests.training.tiny import bert, cnn, has_hooks, images, same, sentences, weights
 from thinner import Distiller, Hook, Pruner, Run, Sparsifier, ThinnerError, compress
-from thinner.state import seeded
+from thinner.core.state import seeded
 
 lightning = pytest.importorskip("lightning")
 transformers = pytest.importorskip("transformers")

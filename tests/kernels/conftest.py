@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
+from thinner.backends.pytorch import Eager
 from thinner.kernels.native import installer, tuning
 from thinner.nn import Compiled
-from thinner.runtimes.pytorch import Eager
 
 
 @pytest.fixture

@@ -14,11 +14,11 @@ from torch.nn.utils import prune
 
 import thinner
 from thinner import ThinnerError, compile_sparse
+from thinner.backends.pytorch import Eager
+from thinner.core.outputs import same_outputs
+from thinner.core.state import digest, named_tensors
 from thinner.kernels.native import installer, ops, tuning
 from thinner.nn import Compiled
-from thinner.outputs import same_outputs
-from thinner.runtimes.pytorch import Eager
-from thinner.state import digest, named_tensors
 
 pytestmark = pytest.mark.usefixtures("no_clock")
 

@@ -9,17 +9,16 @@ from torch import nn
 
 import thinner
 from thinner import ThinnerError
+from thinner.backends.pytorch import Eager
 from thinner.cli import main
-from thinner.cost.counts import count_macs
+from thinner.core.outputs import same_outputs
+from thinner.core.state import digest
+from thinner.graph.cost.counts import count_macs
 from thinner.kernels import Layer
 from thinner.kernels.native import tuning
 from thinner.nn import Compiled
 from thinner.nn.sparse import Choice
-from thinner.outputs import same_outputs
-from thinner.pipeline import sparse_job
-from thinner.runtimes.pytorch import Eager
-from thinner.sparsity import FixedMasks
-from thinner.state import digest
+from thinner.sparsity import FixedMasks, sparse_job
 from thinner.training import TrainingOptions
 
 SLOWER = 2
@@ -92,7 +91,7 @@ def test_recovery_keeps_the_zeros_and_resumes(data, tmp_path, monkeypatch):
         patch.setattr(FixedMasks, "after_step", interrupt)
         thinner.compress(mlp(), data, **options)
     assert (tmp_path / "run.sizes").exists()
-    monkeypatch.setattr("thinner.pipeline.pace.Pace.search", None)
+    monkeypatch.setattr("thinner.compression.speedup.SpeedupSearch.search", None)
     assert thinner.compress(mlp(), data, **options).report.after.macs == whole.report.after.macs
     assert not list(tmp_path.glob("run*"))
 

@@ -6,7 +6,7 @@ from torch import nn
 from benchmarks.cifar_resnet import Block
 from tests.graph import nets
 from tests.graph.nets import conv
-from thinner.state import seeded
+from thinner.core.state import seeded
 
 
 class Net(nets.Net):

@@ -6,8 +6,8 @@ import thinner
 from tests.graph.nets import conv
 from tests.morphism.models import gap, images, labelled, lively, resnet, weights
 from thinner import Batch
-from thinner.cost.counts import count_macs
-from thinner.state import digest
+from thinner.core.state import digest
+from thinner.graph.cost.counts import count_macs
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 import thinner
 from tests.morphism.models import gap, images, labelled, mixed, resnet
+from thinner.core.state import clone, digest
 from thinner.morphism import AutoGrow
-from thinner.state import clone, digest
 from thinner.training import Hook, TrainingOptions, fit
 
 

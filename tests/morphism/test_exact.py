@@ -8,9 +8,9 @@ from torch.testing import assert_close
 import thinner
 from tests.graph.nets import Net, conv
 from tests.morphism.models import gap, images, labelled, lively, mixed, resnet, weights
-from thinner.edits import plan_of
+from thinner.core.state import digest, modes_of
+from thinner.graph.edits import plan_of
 from thinner.morphism import Net2Wider
-from thinner.state import digest, modes_of
 
 EXACT = [method.id for method in thinner.methods("morphism") if method.implementation.exact]
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from benchmarks.cifar_resnet import Block
-from thinner.state import seeded
+from thinner.core.state import seeded
 
 
 class Net(nn.Module):

@@ -10,12 +10,12 @@ from torch.testing import assert_close
 
 from tests.multitask.nets import X, batches, colour, net
 from thinner import Tasks
+from thinner.core.state import seeded
 from thinner.multitask.adaptation import FineTune, make_adaptation
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.piggyback import Mask
 from thinner.multitask.tailored import choose_paths, expected_cost
 from thinner.multitask.wrappers import Added
-from thinner.state import seeded
 
 
 @cache

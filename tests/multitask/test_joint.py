@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import thinner
 from tests.multitask.nets import Net, X, batches, both, bright, colour, net
 from thinner import ThinnerError, train_jointly
+from thinner.core.state import digest, named_tensors, seeded
 from thinner.multitask import DynamicWeightAverage, Joint, cluster_tasks, decathlon
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.clusters import best_partition
@@ -19,7 +20,6 @@ from thinner.multitask.cross_domain import cluster_rows
 from thinner.multitask.dwa import task_weights
 from thinner.multitask.joint import Design
 from thinner.multitask.structure import shrink_rows, shrink_spectrum
-from thinner.state import digest, named_tensors, seeded
 
 METHODS = [method.id for method in thinner.methods("multitask")]
 HEADS = {"colour": 3, "bright": 2}

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import thinner
+from thinner.core.state import seeded
 from thinner.multitask.backbone import Backbone
-from thinner.state import seeded
 
 
 def transformer(kind):

@@ -15,8 +15,8 @@ import thinner
 from benchmarks.cifar_resnet import resnet20
 from tests.multitask.nets import Net, X, batches, bright, colour, net
 from thinner import Tasks, ThinnerError
+from thinner.core.state import digest, named_tensors, seeded
 from thinner.multitask import Headed
-from thinner.state import digest, named_tensors, seeded
 
 METHODS = ["head", "fine-tune", *(method.id for method in thinner.methods("adaptation"))]
 FUSING = [method for method in METHODS if method != "nettailor"]

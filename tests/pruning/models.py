@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from thinner.batches import as_example, read_batches
+from thinner.core.batches import as_example, read_batches
 from thinner.graph import Graph
 from thinner.pruning import Evidence, score_groups
 

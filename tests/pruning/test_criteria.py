@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 import thinner
 from tests.pruning.models import cnn, evidence_of, labelled_images, mlp, scores
-from thinner.edits import cut_safely
 from thinner.graph import Cut
+from thinner.graph.edits import cut_safely
 from thinner.pruning import criteria
 from thinner.pruning.surgeon import compensate
 

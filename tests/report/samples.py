@@ -2,10 +2,11 @@
 
 import random
 
+from thinner.backends.measurement import Latency, Measurement, Speedup
 from thinner.calibration.agreement import Agreement
+from thinner.calibration.metrics import Score
 from thinner.graph import Reason
-from thinner.metrics import Score
-from thinner.report import GroupInfo, Latency, Measurement, Part, Point, Report, Scores, Speedup
+from thinner.report import GroupInfo, Part, Point, Report, Scores
 from thinner.training import TrainingSummary
 
 HOSTILE = "\"'></title></style></pre><blink id=planted>[/bold]{{ 7 * 7 }}&amp;$x$" + "W" * 90

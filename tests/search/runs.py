@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import thinner
-from tests.speed.clocks import by_flops
+from tests.backends.clocks import by_flops
+from thinner.core.state import digest, seeded
 from thinner.search import Lemonade
-from thinner.state import digest, seeded
 
 
 def mlp():

@@ -7,17 +7,17 @@ from torch import nn
 from benchmarks.cifar_resnet import ResNet
 from tests.graph.nets import graph_of
 from tests.morphism.models import gap, images, labelled, resnet
+from thinner.backends import read_runtime
+from thinner.backends.harness import LatencyHarness
+from thinner.calibration.context import ModelContext
+from thinner.calibration.metrics import Score
+from thinner.core.state import seeded
 from thinner.graph import Graph
-from thinner.metrics import Score
-from thinner.pipeline.nursery import Nursery
-from thinner.pipeline.opening import Opening
-from thinner.pipeline.venue import Venue
-from thinner.report.front import _labels
-from thinner.runtimes import read_runtime
 from thinner.search import Child, Lemonade, NeuroCell, Size, Timing, Trial, pareto_front
 from thinner.search.lemonade import rarity
 from thinner.search.neuro_cell import find_cells
-from thinner.state import seeded
+from thinner.search.report import _labels
+from thinner.search.trial_runner import TrialRunner
 
 
 def trial(number, score, size, speedup=1):
@@ -73,12 +73,12 @@ def test_lemonade_grows_as_often_as_growth_has_paid():
 
 
 def test_a_sketch_has_the_architecture_of_the_fitted_child():
-    opening = Opening.of(resnet(), labelled(), 32, 0)
-    venue = Venue(read_runtime(None)[0], opening.original, opening.example)
+    opening = ModelContext.of(resnet(), labelled(), 32, 0)
+    harness = LatencyHarness(read_runtime(None)[0], opening.original, opening.example)
     analyze = partial(Graph, example=opening.example)
-    nursery = Nursery(Lemonade(), venue, analyze, set(), [], opening.sample, opening.outputs, None, 0)
+    runner = TrialRunner(Lemonade(), harness, analyze, set(), [], opening.sample, opening.outputs, None, 0)
     for seed in range(6):
-        sketch, fitted = (nursery.build(opening.original, seed, sketch=flag) for flag in (True, False))
+        sketch, fitted = (runner.build(opening.original, seed, sketch=flag) for flag in (True, False))
         assert sketch.changes == fitted.changes and repr(sketch.model) == repr(fitted.model)
 
 

@@ -12,11 +12,11 @@ import torch
 
 import thinner
 from tests.search.runs import loader, mlp, outcome, search
-from tests.training.test_ranks import free_port
+from tests.training.test_distributed import free_port
 from tests.training.test_resuming import Noisy
-from thinner.pipeline.nursery import Nursery
+from thinner.core.state import digest
 from thinner.search import Lemonade, NeuroCell
-from thinner.state import digest
+from thinner.search.trial_runner import TrialRunner
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -28,7 +28,7 @@ def trained(monkeypatch):
     class Seeds(list):
         stop = None
 
-    seeds, train = Seeds(), Nursery.train
+    seeds, train = Seeds(), TrialRunner.train
 
     def spy(self, model, teacher, seed):
         if len(seeds) == seeds.stop:
@@ -37,7 +37,7 @@ def trained(monkeypatch):
         seeds.append(seed)
         train(self, model, teacher, seed)
 
-    monkeypatch.setattr(Nursery, "train", spy)
+    monkeypatch.setattr(TrialRunner, "train", spy)
     return seeds
 
 

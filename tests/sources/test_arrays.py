@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from tests.sources.tiny import batches, labels_of, loaded_cnn
-from thinner.errors import DataError
+from thinner.core.errors import DataError
 from thinner.sources.loaded import Loaded
 from thinner.sources.options import Options
 

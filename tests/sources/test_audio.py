@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from tests.sources.tiny import batches, labels_of, loaded_cnn, save_listener, state_length, tone, write
-from thinner.errors import DataError
+from thinner.core.errors import DataError
 from thinner.sources import audio
 from thinner.sources.huggingface import describe_tokenizer, rebuild_tokenizer
 from thinner.sources.loaded import Loaded

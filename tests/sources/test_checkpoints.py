@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from tests.sources.tiny import cnn, write
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 from thinner.sources.checkpoints import load_weights
 
 

@@ -3,8 +3,8 @@ import torch
 
 import thinner
 from tests.sources.tiny import save_transformer, write_photos
-from thinner.batches import Batch
 from thinner.calibration.targets import answered
+from thinner.core.batches import Batch
 from thinner.sources.data import open_data
 from thinner.sources.models import open_model
 from thinner.sources.options import Options

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from tests.sources.tiny import batches, save_transformer, write
-from thinner.errors import DataError
+from thinner.core.errors import DataError
 from thinner.sources.models import open_model
 from thinner.sources.options import Options
 

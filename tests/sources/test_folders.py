@@ -14,7 +14,7 @@ from tests.sources.tiny import (
     write,
     write_parquet,
 )
-from thinner.errors import DataError
+from thinner.core.errors import DataError
 from thinner.sources.data import files_of, open_data
 from thinner.sources.files import find_files
 from thinner.sources.loaded import Loaded

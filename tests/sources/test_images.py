@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.sources.tiny import batches, labels_of, loaded_cnn, png, write, write_parquet
-from thinner.errors import DataError
+from thinner.core.errors import DataError
 from thinner.sources import parquet
 from thinner.sources.data import open_data
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tests.sources.tiny import labels_of, loaded_cnn, png, save_transformer, write, write_parquet
-from thinner.errors import DataError
+from thinner.core.errors import DataError
 from thinner.sources.data import open_data
 from thinner.sources.labels import match_labels
 from thinner.sources.loaded import Loaded

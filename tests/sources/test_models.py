@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.sources.tiny import batches, labels_of, png, save_transformer, write
-from thinner.errors import MissingExtraError, ThinnerError
+from thinner.core.errors import MissingExtraError, ThinnerError
 from thinner.sources.example import make_example
 from thinner.sources.models import build, open_model
 from thinner.sources.options import Options

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 import thinner
-from tests.compress.models import same_state
+from tests.compression.models import same_state
 from tests.sources.tiny import cnn, write
 from thinner.sources.models import build
 from thinner.sources.options import Options

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from tests.sources.tiny import write
-from thinner.errors import DataError
+from thinner.core.errors import DataError
 from thinner.sources.options import Options
 from thinner.sources.tables import TextTable
 

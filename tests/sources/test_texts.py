@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.sources.tiny import batches, labels_of, loaded_cnn, save_transformer, write
-from thinner.errors import DataError
+from thinner.core.errors import DataError
 from thinner.sources import texts
 from thinner.sources.huggingface import describe_tokenizer
 from thinner.sources.models import open_model

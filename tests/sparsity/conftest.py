@@ -5,5 +5,5 @@ import pytest
 @pytest.fixture
 def quick(monkeypatch):
     """No time goes into timing, and little into the last digits of a solution."""
-    monkeypatch.setattr("thinner.pipeline.venue.time_in_turn", lambda *_, **__: np.ones((2, 8)))
+    monkeypatch.setattr("thinner.backends.harness.time_in_turn", lambda *_, **__: np.ones((2, 8)))
     monkeypatch.setattr("thinner.sparsity.solver._MOST_ITERATIONS", 21)

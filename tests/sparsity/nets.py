@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import thinner
-from tests.compress.models import Net, digits
+from tests.compression.models import Net, digits
 
 
 def fresh(width=8):

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.compress.models import mlp, noise, trained, unlabelled
+from tests.compression.models import mlp, noise, trained, unlabelled
 from tests.sparsity.nets import sparsity_of, weights
-from thinner.batches import read_batches
 from thinner.calibration.statistics import gather
+from thinner.core.batches import read_batches
 from thinner.graph import Graph
 from thinner.pruning import Evidence
 from thinner.sparsity import Goal, Pattern, Request

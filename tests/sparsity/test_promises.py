@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import thinner
-from tests.compress.models import same_state, sentences, transformer
+from tests.compression.models import same_state, sentences, transformer
 from tests.sparsity.nets import Loop, fresh, labelled, sparsity_of, weights
 from thinner.sparsity import OneShot
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import thinner
-from tests.compress.models import digits, mlp, noise, same_state, trained, unlabelled
+from tests.compression.models import digits, mlp, noise, same_state, trained, unlabelled
 from tests.sparsity.nets import fresh, labelled, sparsity_of, weights
-from thinner.store import saved_bytes
+from thinner.graph.saving.store import saved_bytes
 
 pytestmark = pytest.mark.usefixtures("quick")
 

@@ -5,7 +5,7 @@ import torch
 from torch.distributions import Normal, kl_divergence
 
 from thinner import stochastic
-from thinner.state import seeded
+from thinner.core.state import seeded
 
 P = torch.tensor([0.5, 0.0, 0.2, 0.3])
 DRAWS = 20_000

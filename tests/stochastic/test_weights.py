@@ -9,8 +9,8 @@ from torch import nn
 from torch.distributions import MultivariateNormal, Normal, kl_divergence
 
 import thinner
-from tests.compress.models import same_state
-from thinner.batches import Batch
+from tests.compression.models import same_state
+from thinner.core.batches import Batch
 from thinner.graph import Graph
 from thinner.graph.layers import find_layers
 from thinner.stochastic import KernelPrior, WeightPrior

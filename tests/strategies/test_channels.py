@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from tests.compress.models import mlp, noise, trained, unlabelled
+from tests.compression.models import mlp, noise, trained, unlabelled
 from tests.strategies.shops import workshop
-from thinner.cost.counts import counts
-from thinner.cost.energy import Energy
+from thinner.graph.cost.counts import counts
+from thinner.graph.cost.energy import Energy
 from thinner.pruning.units import filters, outlets
 from thinner.strategies import EnergyAware, Proposal, WidthMultiplier
 from thinner.strategies.amc import _shapes, episode
@@ -34,29 +34,29 @@ def test_half_the_width_quarters_dense_and_halves_depthwise_macs():
     model = nn.Sequential(
         nn.Conv2d(3, 16, 1), nn.Conv2d(16, 16, 3, groups=16), nn.Conv2d(16, 32, 1), nn.Conv2d(32, 4, 1)
     )
-    shop = workshop(model.eval(), noise(8, 3, 6, 6))
-    half = {group: width // 2 for group, width in shop.offer.whole.items()}
-    sizes = WidthMultiplier().propose(shop, shop.offer.cost(half)).sizes
+    context = workshop(model.eval(), noise(8, 3, 6, 6))
+    half = {group: width // 2 for group, width in context.offer.whole.items()}
+    sizes = WidthMultiplier().propose(context, context.offer.cost(half)).sizes
     assert sizes == half
-    assert [count(sizes) / count({}) for count in counts(shop.graph, "macs")] == [0.5, 0.5, 0.25, 0.5]
+    assert [count(sizes) / count({}) for count in counts(context.graph, "macs")] == [0.5, 0.5, 0.25, 0.5]
 
 
 def test_netadapt_counts_the_consumer_and_picks_as_enumeration_does():
     model = mlp(10, 20, 30, 5)
-    shop = workshop(model, noise(32, 10))
-    whole = shop.offer.whole
+    context = workshop(model, noise(32, 10))
+    whole = context.offer.whole
     # Of 950 MACs, a unit of the first group takes 10 + 30, and one of the second 20 + 5.
-    narrowed = list(attempts(shop.offer, whole, 190 / 950))
+    narrowed = list(attempts(context.offer, whole, 190 / 950))
     assert [list(sizes.values()) for sizes in narrowed] == [[15, 30], [20, 22]]
     errors, removed = [], []
     for index, count in ((0, 5), (2, 8)):
         masked = mlp(10, 20, 30, 5)
         removed.append(masked[index].weight.norm(dim=1).argsort()[:count])
         masked[index + 2].weight[:, removed[-1]] = 0
-        errors.append(shop.error(masked))
-    best = best_of(shop, Proposal(whole, magnitudes(shop.graph, whole, filters, 2)), narrowed, 0, 0)
+        errors.append(context.error(masked))
+    best = best_of(context, Proposal(whole, magnitudes(context.graph, whole, filters, 2)), narrowed, 0, 0)
     assert best.sizes == narrowed[errors.index(min(errors))]
-    assert shop.error(shop.build(best).model) == pytest.approx(min(errors), rel=1e-3)
+    assert context.error(context.build(best).model) == pytest.approx(min(errors), rel=1e-3)
 
 
 def test_the_order_follows_energy_where_macs_disagree():
@@ -70,9 +70,9 @@ def test_the_order_follows_energy_where_macs_disagree():
         nn.ReLU(),
         nn.Linear(512, 32),
     )
-    shop = workshop(model.eval(), noise(4, 8, 16, 16))
-    assert by_energy(shop.shrinker.cost, shop.offer.whole)[-1].name == "5"
-    assert by_energy(Energy(shop.graph), shop.offer.whole)[-1].name == "0"
+    context = workshop(model.eval(), noise(4, 8, 16, 16))
+    assert by_energy(context.shrinker.cost, context.offer.whole)[-1].name == "5"
+    assert by_energy(Energy(context.graph), context.offer.whole)[-1].name == "0"
 
 
 def test_each_restored_unit_lowers_the_error_most():
@@ -85,9 +85,9 @@ def test_each_restored_unit_lowers_the_error_most():
 
 
 def test_the_refit_of_energy_aware_lowers_the_error():
-    shop = workshop(mlp(12, 48, 6), noise(128, 12))
-    proposal = EnergyAware().propose(shop, 0.5)
-    assert shop.error(shop.build(proposal).model) < shop.error(shop.outline(proposal).model)
+    context = workshop(mlp(12, 48, 6), noise(128, 12))
+    proposal = EnergyAware().propose(context, 0.5)
+    assert context.error(context.build(proposal).model) < context.error(context.outline(proposal).model)
 
 
 @pytest.mark.parametrize(("s", "y"), [(2.0, 0.0), (3.4, 0.1), (6.0, 0.6), (0.5, 0.0)])
@@ -112,13 +112,13 @@ def test_admm_reaches_the_budget_by_itself_and_its_duals_stay_positive(share):
             super().after_step()
             duals.extend([*self.y, self.z])
 
-    shop = workshop(trained(), unlabelled(2), steps=60)
-    hook = Watched({g: outlets(shop.graph, g) for g in shop.offer.whole}, shop.shrinker.cost, share)
-    shop.train(shop.thawed(), 60, [hook], optimizer=lambda weights: torch.optim.Adam(weights, 1e-4))
+    context = workshop(trained(), unlabelled(2), steps=60)
+    hook = Watched({g: outlets(context.graph, g) for g in context.offer.whole}, context.shrinker.cost, share)
+    context.train(context.thawed(), 60, [hook], optimizer=lambda weights: torch.optim.Adam(weights, 1e-4))
     assert min(duals) >= 0 and max(duals) > 0
-    assert cost_at(shop.shrinker.cost, dict(zip(shop.offer.whole, hook.live, strict=True))) == pytest.approx(
-        share, abs=0.04
-    )
+    assert cost_at(
+        context.shrinker.cost, dict(zip(context.offer.whole, hook.live, strict=True))
+    ) == pytest.approx(share, abs=0.04)
 
 
 @pytest.mark.parametrize("act", [lambda state: 1.0, lambda state: 0.0, lambda state: float(torch.rand(()))])
@@ -138,17 +138,17 @@ def test_the_agent_learns_from_the_last_reward():
 
 
 def test_with_binary_gammas_the_penalty_is_twice_an_interior_layer():
-    shop = workshop(mlp(10, 20, 30, 5), noise(32, 10))
+    context = workshop(mlp(10, 20, 30, 5), noise(32, 10))
     gammas = {
         group: (torch.arange(n) < k).float()
-        for (group, n), k in zip(shop.offer.whole.items(), (7, 12), strict=True)
+        for (group, n), k in zip(context.offer.whole.items(), (7, 12), strict=True)
     }
-    assert 950 * float(penalty(shop.shrinker.cost, gammas)) == pytest.approx(10 * 7 + 2 * 7 * 12 + 12 * 5)
+    assert 950 * float(penalty(context.shrinker.cost, gammas)) == pytest.approx(10 * 7 + 2 * 7 * 12 + 12 * 5)
 
 
 def test_the_penalty_drives_gammas_down():
-    shop = workshop(trained(), unlabelled(2), steps=30)
-    model = shop.thawed()
-    hook = ScalePenalty(shop.graph, model, shop.offer.whole, shop.shrinker.cost, 1.0)
-    shop.train(model, 30, [hook])
+    context = workshop(trained(), unlabelled(2), steps=30)
+    model = context.thawed()
+    hook = ScalePenalty(context.graph, model, context.offer.whole, context.shrinker.cost, 1.0)
+    context.train(model, 30, [hook])
     assert model.blocks[0].bn1.weight.abs().mean() < 0.8 * trained().blocks[0].bn1.weight.abs().mean()

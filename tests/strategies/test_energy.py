@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import thinner
-from tests.compress.models import mlp, noise, trained, unlabelled
+from tests.compression.models import mlp, noise, trained, unlabelled
 from thinner.strategies.ecc_energy import bilinear
 
 

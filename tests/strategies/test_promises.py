@@ -5,7 +5,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import thinner
-from tests.compress.models import (
+from tests.compression.models import (
     Net,
     digits,
     mlp,
@@ -121,8 +121,8 @@ def test_a_strategy_of_ones_own():
     class Uniform(Strategy):
         way = "rank"
 
-        def propose(self, shop, share):
-            return Proposal(shop.offer.scaled(shop.offer.whole, share))
+        def propose(self, context, share):
+            return Proposal(context.offer.scaled(context.offer.whole, share))
 
     parts = thinner.compress(mlp(40, 40, 40), noise(32, 40), macs=0.5, method=Uniform()).report.parts
     assert [part.after for part in parts] == [10, 10]

@@ -9,17 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.compress.models import mlp, noise
+from tests.compression.models import mlp, noise
 from tests.strategies.shops import workshop
-from thinner.batches import as_example
 from thinner.calibration.moments import Moments
+from thinner.core.batches import as_example
 from thinner.graph import Graph
 from thinner.graph.layers import find_layers
-from thinner.lowrank import CP, Tucker2, analyse, factorize
-from thinner.lowrank.tucker import tucker2
 from thinner.strategies import VBMF
 from thinner.strategies.enc import at_level, mapped, measured, neighbours, ranked, spectral
 from thinner.strategies.vbmf import signal_rank
+from thinner.transforms.lowrank import CP, Tucker2, analyse, factorize
+from thinner.transforms.lowrank.tucker import tucker2
 
 
 @pytest.fixture(autouse=True)
@@ -87,8 +87,8 @@ def test_enc_map_favours_flat_spectra_and_takes_the_highest_level():
     model = mlp(32, 32, 32)
     model[0].weight.copy_(torch.eye(32))
     model[2].weight.copy_((0.7 ** torch.arange(32)).diag())
-    shop = workshop(model, noise(64, 32), "rank")
-    offer, curves = shop.offer, spectral(shop)
+    context = workshop(model, noise(64, 32), "rank")
+    offer, curves = context.offer, spectral(context)
     sizes = mapped(offer, curves, 0.5)
     flat, steep = sizes.values()
     assert flat > 2 * steep and offer.cost(sizes) <= 0.5
@@ -98,8 +98,8 @@ def test_enc_map_favours_flat_spectra_and_takes_the_highest_level():
 
 @pytest.mark.parametrize("metric", ["combined", "spectral", "measured"])
 def test_enc_search_equals_enumeration(metric):
-    shop = workshop(mlp(30, 40, 50, 20), noise(64, 30), "rank")
-    offer, curves = shop.offer, (spectral(shop), measured(shop))
+    context = workshop(mlp(30, 40, 50, 20), noise(64, 30), "rank")
+    offer, curves = context.offer, (spectral(context), measured(context))
     moves = neighbours(offer, mapped(offer, curves[0], 0.5))
 
     def merit(sizes):

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import thinner
-from tests.compress.models import digits
-from thinner.state import seeded
+from tests.compression.models import digits
+from thinner.core.state import seeded
 
 IDS = [method.id for method in thinner.methods("structured")]
 KEEPING = [id for id in IDS if "scratch" not in id]

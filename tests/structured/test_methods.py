@@ -11,11 +11,11 @@ from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
 
 import thinner
-from tests.compress.models import Net, digits, mlp, noise, same_state, trained, transformer
+from tests.compression.models import Net, digits, mlp, noise, same_state, trained, transformer
 from tests.structured.loops import Tangle, size, step, train, unit
-from thinner.edits import plan_of
+from thinner.core.state import named_tensors, seeded
+from thinner.graph.edits import plan_of
 from thinner.optim import NAG, group_threshold
-from thinner.state import named_tensors, seeded
 from thinner.structured import GrOWL, Scratch, reinitialise
 from thinner.structured.bayes import information
 

@@ -11,12 +11,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
 import thinner
-from tests.compress.models import Net, digits, mlp, noise, same_state, sentences, trained, transformer
+from tests.compression.models import Net, digits, mlp, noise, same_state, sentences, trained, transformer
 from tests.structured.loops import IDS, KEEPING, Tangle, size, step, train
 from tests.training.tiny import accuracy, has_hooks
 from thinner import ThinnerError
-from thinner.edits import plan_of
-from thinner.state import is_finite
+from thinner.core.state import is_finite
+from thinner.graph.edits import plan_of
 from thinner.structured import SSS
 
 

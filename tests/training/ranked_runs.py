@@ -10,7 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tests.distillation.test_recover import damaged, run
 from tests.training.tiny import cnn, images, mlp, weights
-from thinner import Distiller, Pruner, Run, Sparsifier, ranks
+from thinner import Distiller, Pruner, Run, Sparsifier
+from thinner.core import distributed
 from thinner.training import NonFiniteError, TrainingOptions, fit
 
 SGD = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
@@ -30,7 +31,7 @@ def divided():
 
 
 def sharded():
-    rank, size = ranks.world()
+    rank, size = distributed.world()
     model = mlp()
     data = [(x[rank::size], y[rank::size]) for x, y in images()]
     fit(model, data, TrainingOptions(steps=4, optimizer=SGD))
@@ -38,7 +39,7 @@ def sharded():
 
 
 def own_loop():
-    rank, size = ranks.world()
+    rank, size = distributed.world()
     student, data = cnn(2), images()
     model = DistributedDataParallel(student) if size > 1 else student
     optimizer, hook = SGD(model.parameters()), Distiller(cnn(), data[0][0], "fitnet", taps="module.early")
@@ -52,7 +53,7 @@ def own_loop():
 
 def masked(method):
     """Each process has rows and a random state of its own."""
-    rank, size = ranks.world()
+    rank, size = distributed.world()
     plain, data = mlp(), images()
     model = DistributedDataParallel(plain) if size > 1 else plain
     optimizer, hook = SGD(model.parameters()), Sparsifier(data[0][0], 0.8, method, data=data)
@@ -66,7 +67,7 @@ def masked(method):
 
 
 def pruned(method):
-    rank, size = ranks.world()
+    rank, size = distributed.world()
     plain, data = cnn(), images()
     model = DistributedDataParallel(plain) if size > 1 else plain
     optimizer, hook = SGD(model.parameters()), Pruner(data[0][0], method, macs=0.6)
@@ -104,5 +105,5 @@ def results(folder):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     agreed = {"pruned": [pruned(method) for method in ("vib", "ssl", "c-sgd", "aofp")]}
-    torch.save(results(folder) | agreed, folder / f"rank{ranks.world()[0]}.pt")
+    torch.save(results(folder) | agreed, folder / f"rank{distributed.world()[0]}.pt")
     torch.distributed.destroy_process_group()

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from thinner.state import seeded
+from thinner.core.state import seeded
 
 
 class Block(nn.Module):

@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
-from thinner.batches import Batch
 from thinner.calibration.probe import temperature
-from thinner.outputs import Outputs
-from thinner.progress import track
-from thinner.spread import Spread
-from thinner.state import evaluating, sandbox, seeded
-from thinner.uncertainty import Interval, around, rank_correlation, ratio_error, wilson
+from thinner.core.batches import Batch
+from thinner.core.outputs import Outputs
+from thinner.core.progress import track
+from thinner.core.spread import Spread
+from thinner.core.state import evaluating, sandbox, seeded
+from thinner.core.uncertainty import Interval, around, rank_correlation, ratio_error, wilson
 
 _WORST = 3
 _FEW_ERRORS = 2

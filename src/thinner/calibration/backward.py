@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.autograd.graph import allow_mutation_on_saved_tensors
 from torch.overrides import TorchFunctionMode
 
-from thinner.batches import Batch
 from thinner.calibration.taps import Tap, Taps
-from thinner.errors import ThinnerError, brief
+from thinner.core.batches import Batch
+from thinner.core.errors import ThinnerError, brief
+from thinner.core.outputs import Outputs
 from thinner.graph.layers import Layer
-from thinner.outputs import Outputs
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from thinner.batches import Batch
-from thinner.errors import DataError
-from thinner.state import evaluating, sandbox
+from thinner.core.batches import Batch
+from thinner.core.errors import DataError
+from thinner.core.state import evaluating, sandbox
 
 _SAMPLES, _FEWEST_VALUES, _MOST_VALUES = 64, 16, 16_384
 """So many samples are run. Each channel needs the second figure of values, and keeps the third of a batch."""

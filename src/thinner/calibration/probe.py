@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from thinner.errors import DataError
-from thinner.outputs import Outputs
-from thinner.state import is_finite
+from thinner.core.errors import DataError
+from thinner.core.outputs import Outputs
+from thinner.core.state import is_finite
 
 _SIGN_ROWS = 256
 _GUESSED_SHARE = 0.05
@@ -76,5 +76,5 @@ def temperature(logits: Tensor) -> float:
     """
     logits = logits.reshape(-1, logits.shape[-1])[:_SIGN_ROWS]
     goal = 0.5 + 0.5 / logits.shape[-1]
-    ladder = (1.25**step for step in range(40))
-    return next((t for t in ladder if (logits / t).softmax(-1).amax(-1).mean() <= goal), 1.0)
+    removal_order = (1.25**step for step in range(40))
+    return next((t for t in removal_order if (logits / t).softmax(-1).amax(-1).mean() <= goal), 1.0)

@@ -17,15 +17,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.data import BatchSampler, DataLoader
 
-from thinner.batches import Batch, read_batches
 from thinner.calibration.selection import Held
 from thinner.calibration.targets import answered, completed, generates, lacks_targets, started
-from thinner.errors import DataError, ThinnerError
-from thinner.outputs import are_close, walk
-from thinner.progress import track
-from thinner.ranks import agree
-from thinner.state import check_device, device_of, evaluating, seeded
-from thinner.streams import MOST_SAMPLES, EndlessDataError
+from thinner.core.batches import Batch, read_batches
+from thinner.core.distributed import broadcast
+from thinner.core.errors import DataError, ThinnerError
+from thinner.core.outputs import are_close, walk
+from thinner.core.progress import track
+from thinner.core.state import check_device, device_of, evaluating, seeded
+from thinner.core.streams import MOST_SAMPLES, EndlessDataError
 
 _HELD_OUT = 1 / 8
 _LENGTH_STEP = 8
@@ -113,8 +113,8 @@ def draw(model: nn.Module, data: Iterable[Any], samples: int = 1024, seed: int =
         first.check_finite("The data")
         by_row = rows_are_independent(model, first.to(device))
         drawn, capped, stopped_at = _reservoir(chain([first], batches), samples, by_row, random)
-        pieces = [piece.to(device) for piece in agree([d.piece.to(torch.device("cpu")) for d in drawn])]
-        positions = agree(_positions(drawn, indices) if by_row else [])
+        pieces = [piece.to(device) for piece in broadcast([d.piece.to(torch.device("cpu")) for d in drawn])]
+        positions = broadcast(_positions(drawn, indices) if by_row else [])
 
         example = max(pieces, key=_values)
         stacked = by_row and not first.images

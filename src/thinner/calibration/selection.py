@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
+from thinner.core.output_spec import CANDIDATES
+from thinner.core.outputs import joined, walk
 from thinner.graph import Trace, Value
 from thinner.graph.trace import flatten
-from thinner.kinds import CANDIDATES
-from thinner.outputs import joined, walk
 
 _PICKS = {"index", "index_select", "masked_select", "gather"}
 _KEEPS_ROWS = {

@@ -18,22 +18,22 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor, nn
 
-from thinner.batches import Batch
 from thinner.calibration.backward import Backward
+from thinner.calibration.disk_moments import DiskMoments
 from thinner.calibration.moments import Gram, Moments, damp, definite
 from thinner.calibration.probe import Probe
-from thinner.calibration.shelf import Shelf
 from thinner.calibration.tables import TableSums
 from thinner.calibration.taps import choose_rows, input_rows, output_rows, pooled_rows, positions
-from thinner.errors import DataError, ThinnerError
+from thinner.core.batches import Batch
+from thinner.core.distributed import all_reduce, share
+from thinner.core.errors import DataError, ThinnerError
+from thinner.core.memory import free_memory
+from thinner.core.outputs import Outputs
+from thinner.core.progress import track
+from thinner.core.state import device_of, differentiating, evaluating, is_finite, sandbox, seeded
 from thinner.graph import Group, Member
 from thinner.graph.layers import Layer
 from thinner.graph.tables import Table
-from thinner.memory import free_memory
-from thinner.outputs import Outputs
-from thinner.progress import track
-from thinner.ranks import add_up, share
-from thinner.state import device_of, differentiating, evaluating, is_finite, sandbox, seeded
 
 _FEWEST_ROWS, _ROWS_PER_INPUT = 16_384, 5
 _PLAIN, _PLAIN_IF_DENSE = 0.3, 0.8
@@ -62,7 +62,7 @@ class Statistics:
     @property
     def in_memory(self) -> bool:
         """False for a large model, whose moments are best taken one at a time and not held."""
-        return not isinstance(self.moments, Shelf)
+        return not isinstance(self.moments, DiskMoments)
 
 
 def rows_wanted(layer: Layer) -> int:
@@ -88,7 +88,7 @@ def gather(
         return Statistics({}, {}, {})
     parts = _parts(model, [layer for layer in layers if not isinstance(layer, Table)])
     on_disk = sum(_size([layer]) for part in parts for layer in part)  # there, no two share their A
-    moments: Any = Shelf(on_disk, device_of(model)) if parts[1:] else {}
+    moments: Any = DiskMoments(on_disk, device_of(model)) if parts[1:] else {}
     tables = [layer for layer in layers if isinstance(layer, Table)]
     with sandbox(model), evaluating(model), differentiating(model, ()), torch.inference_mode(False):
         backward = backward or Backward.suited(model, layers, outputs, batches[0])
@@ -194,7 +194,9 @@ class _LayerSums:
         self.inputs[first].add(pooled_rows(layer, x, maps), weight, ones=maps.flatten(2).sum(2).flatten())
 
     def finish(self) -> dict[Layer, Moments]:
-        add_up(tensor for gram in (*self.inputs.values(), *self.gradients.values()) for tensor in gram.sums)
+        all_reduce(
+            tensor for gram in (*self.inputs.values(), *self.gradients.values()) for tensor in gram.sums
+        )
         moments = {}
         for first in self.sharers:  # each sum is let go as soon as it has been used
             gram, covariances = self.inputs.pop(first), {}
@@ -257,7 +259,7 @@ class _GateSums:
             )
 
     def finish(self) -> dict[Group, Tensor]:
-        add_up(self.totals.values())
+        all_reduce(self.totals.values())
         return {group: total / self.samples for group, total in self.totals.items()}
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from thinner.calibration.moments import Gram, Moments, damp, definite
+from thinner.core.distributed import all_reduce
 from thinner.graph.layers import Layer
-from thinner.ranks import add_up
 
 _EVEN = 0.1
 """The share of w that all tokens get alike, since the sample misses most of the rare ones."""
@@ -43,7 +43,9 @@ class TableSums:
 
     def finish(self) -> dict[Layer, Moments]:
         """The moments of the tables on which anything depends."""
-        add_up([*self.tokens.values(), *(tensor for gram in self.features.values() for tensor in gram.sums)])
+        all_reduce(
+            [*self.tokens.values(), *(tensor for gram in self.features.values() for tensor in gram.sums)]
+        )
         moments = {}
         for table, gram in self.features.items():
             if shares := [use / use.sum() for use in self.tokens[table] if use.sum() > 0]:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinner.batches import MASK, Batch
-from thinner.errors import DataError, brief
-from thinner.state import device_of, evaluating
+from thinner.core.batches import MASK, Batch
+from thinner.core.errors import DataError, brief
+from thinner.core.state import device_of, evaluating
 
 TOKENS = "decoder_input_ids"
 _LONGEST = 64

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from thinner.batches import Batch
 from thinner.calibration.backward import Backward
 from thinner.calibration.probe import Probe
 from thinner.calibration.sample import some_of
-from thinner.outputs import walk
-from thinner.progress import track
-from thinner.ranks import agree
-from thinner.state import differentiating, evaluating, sandbox, seeded
+from thinner.core.batches import Batch
+from thinner.core.distributed import broadcast
+from thinner.core.outputs import walk
+from thinner.core.progress import track
+from thinner.core.state import differentiating, evaluating, sandbox, seeded
 
 K = TypeVar("K", bound=Hashable)
 
@@ -61,7 +61,7 @@ def try_out(
             size, project = batch.size, partial(probe.project, generator=generator)
             backward.gradients(batch, lambda layer, x, compute: compute() + anchor, project, [anchor])
     samples = sum(batch.size for batch in batches)
-    return {key: total / samples for key, total in zip(trials, agree(totals), strict=True)}
+    return {key: total / samples for key, total in zip(trials, broadcast(totals), strict=True)}
 
 
 def _first(nest: Any) -> Tensor:

@@ -21,7 +21,7 @@ from thinner.cli.options import (
     read_shape,
 )
 from thinner.cli.running import Answer
-from thinner.errors import BudgetError
+from thinner.core.errors import BudgetError
 from thinner.sources.opener import Opener
 from thinner.sources.options import split_numbers
 

@@ -11,7 +11,7 @@ from thinner.cli.compress import compress
 from thinner.cli.evaluate import evaluate
 from thinner.cli.making import eval_command, unused_folder
 from thinner.cli.running import Answer
-from thinner.errors import OutputExistsError
+from thinner.core.errors import OutputExistsError
 from thinner.sources.opener import Opener
 
 log = logging.getLogger(__name__)

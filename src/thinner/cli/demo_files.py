@@ -12,8 +12,8 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 from thinner.cli import demo_model
-from thinner.progress import track
-from thinner.state import seeded
+from thinner.core.progress import track
+from thinner.core.state import seeded
 
 _STEPS, _HELD_OUT = 120, 500
 

@@ -8,7 +8,7 @@ from typer import Option
 from thinner.cli.making import make
 from thinner.cli.options import EvalData, Ignore, Out, Outputs, Overwrite, Resume, Seed, read_names
 from thinner.cli.running import Answer
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 from thinner.sources.opener import Opener
 from thinner.sources.options import split_numbers
 

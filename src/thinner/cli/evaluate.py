@@ -8,7 +8,7 @@ from typer import Option
 
 import thinner
 from thinner.cli.running import Answer
-from thinner.errors import DataError
+from thinner.core.errors import DataError
 from thinner.sources.opener import Opener
 
 
@@ -23,7 +23,7 @@ def evaluate(
     original_weights: Annotated[Path | None, Option(help="The checkpoint of --original.")] = None,
 ) -> Answer:
     """Score a model or a saved result against labels, or by its agreement with the original."""
-    from thinner.manifest import is_saved
+    from thinner.graph.saving.manifest import is_saved
     from thinner.sources.data import open_data
     from thinner.sources.files import find_files
     from thinner.sources.saved import as_served

@@ -10,7 +10,7 @@ from typer import Option
 
 import thinner
 from thinner.cli.running import Answer
-from thinner.files import check_free
+from thinner.core.files import check_free
 from thinner.sources.opener import Opener
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def explain(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the page.")] = False,
 ) -> Answer:
     """Write a page that shows what an image classifier looks at, and what compression changed."""
-    from thinner.manifest import is_saved
+    from thinner.graph.saving.manifest import is_saved
     from thinner.sources.data import files_of, open_data
     from thinner.sources.files import find_files
     from thinner.sources.images import image_batcher

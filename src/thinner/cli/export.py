@@ -7,7 +7,7 @@ from typer import Option
 
 from thinner.cli.options import Shape, read_shape
 from thinner.cli.running import Answer
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 from thinner.sources.opener import Opener
 from thinner.sources.options import split_names, split_numbers
 

@@ -20,8 +20,8 @@ def make(
     overwrite: bool,
 ) -> Answer:
     """Check the options, call the verb, and save each result with the recipe that repeats it."""
-    from thinner import store
-    from thinner.manifest import is_saved, read_manifest
+    from thinner.graph.saving import store
+    from thinner.graph.saving.manifest import is_saved, read_manifest
     from thinner.recipes.document import one_step
     from thinner.recipes.step import Step
     from thinner.recipes.work import reports_of

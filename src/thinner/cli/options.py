@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 from thinner.sources.options import split_names, split_numbers
 
 

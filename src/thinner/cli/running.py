@@ -17,8 +17,8 @@ from rich.console import Console
 
 from thinner.cli.opening import opener_parameters
 from thinner.cli.spelling import respell
-from thinner.errors import ThinnerError
-from thinner.progress import show_progress
+from thinner.core.errors import ThinnerError
+from thinner.core.progress import show_progress
 from thinner.sources.opener import Opener
 
 command_line: ContextVar[str] = ContextVar("command_line", default="")

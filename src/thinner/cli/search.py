@@ -9,7 +9,7 @@ import thinner
 from thinner.cli.making import eval_command
 from thinner.cli.options import Ignore, Outputs, Runtime, Shape, Threads, read_names, read_shape
 from thinner.cli.running import Answer
-from thinner.errors import BudgetError
+from thinner.core.errors import BudgetError
 from thinner.sources.opener import Opener
 
 
@@ -38,7 +38,7 @@ def search(
         raise BudgetError("A search needs a limit. Pass --trials 40, --minutes 30, or both.")
     sizes = read_shape(shape)
 
-    from thinner import store
+    from thinner.graph.saving import store
     from thinner.sources.data import files_of, open_data, warn_of_overlap
     from thinner.sources.example import example_from
     from thinner.sources.files import find_files

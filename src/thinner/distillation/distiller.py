@@ -7,18 +7,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from thinner.batches import Batch, as_example
-from thinner.digests import digest_of
+from thinner.core.batches import Batch, as_example
+from thinner.core.digests import digest_of
+from thinner.core.errors import ThinnerError
+from thinner.core.output_spec import OutputSpec
+from thinner.core.outputs import Outputs, walk
+from thinner.core.state import device_of, evaluating, seeded, unwrap
 from thinner.distillation.lesson import Lesson, Pair
 from thinner.distillation.method import Method
 from thinner.distillation.pairing import TapSpec, choose_taps, named_taps
 from thinner.distillation.taps import Tap, Taps
-from thinner.errors import ThinnerError
 from thinner.graph import record
-from thinner.kinds import OutputSpec
-from thinner.outputs import Outputs, walk
 from thinner.registry import lookup
-from thinner.state import device_of, evaluating, seeded, unwrap
 from thinner.training import Hook, Run, Soap, Terms
 from thinner.training.optimizer import default_rate
 

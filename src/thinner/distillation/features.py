@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from thinner.core.outputs import relative_error
 from thinner.distillation import losses
 from thinner.distillation.lesson import Lesson, Pair
 from thinner.distillation.method import FeatureMethod, need_positions, perceptron
-from thinner.outputs import relative_error
 from thinner.registry import register
 from thinner.training import Terms
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from thinner.batches import Batch
-from thinner.outputs import Outputs
+from thinner.core.batches import Batch
+from thinner.core.outputs import Outputs
 
 
 @dataclass(frozen=True)

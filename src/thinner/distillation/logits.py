@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from thinner.batches import IGNORED
+from thinner.core.batches import IGNORED
+from thinner.core.errors import DataError, ThinnerError
 from thinner.distillation import losses
 from thinner.distillation.lesson import Lesson
 from thinner.distillation.method import Method
-from thinner.errors import DataError, ThinnerError
 from thinner.registry import register
 from thinner.training import Terms
 from thinner.training.labels import class_rows, classes_last

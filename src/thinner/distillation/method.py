@@ -8,10 +8,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from thinner.core.errors import ThinnerError
+from thinner.core.output_spec import Kind
 from thinner.distillation import losses
 from thinner.distillation.lesson import Lesson, Pair
-from thinner.errors import ThinnerError
-from thinner.kinds import Kind
 from thinner.training import Terms
 from thinner.training.options import Options
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import TypeAlias
 
+from thinner.core.errors import ThinnerError, suggest
 from thinner.distillation.taps import Tap
-from thinner.errors import ThinnerError, suggest
 from thinner.graph import Call, Trace, Value
 from thinner.graph.features import channel_axis, feature_of, has_weights, in_flight, is_activation
 from thinner.graph.trace import TRANSPARENT

@@ -5,10 +5,10 @@ from typing import ClassVar, Literal
 from pydantic import Field
 from torch import Tensor, nn
 
+from thinner.core.errors import DataError
 from thinner.distillation import losses
 from thinner.distillation.lesson import Lesson, Pair
 from thinner.distillation.method import FeatureMethod
-from thinner.errors import DataError
 from thinner.registry import register
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
+from thinner.core.outputs import Outputs
 from thinner.distillation.distiller import Distiller
-from thinner.outputs import Outputs
 from thinner.training.labels import Task, classes_last, label_loss, scores_of
 
 _LOG_SCALES = (math.log(1e-3), math.log(1e3))

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from thinner.core.errors import ThinnerError
 from thinner.distillation import losses
 from thinner.distillation.lesson import Lesson, Pair, pool_alike
 from thinner.distillation.method import FeatureMethod, perceptron, regressor
-from thinner.errors import ThinnerError
 from thinner.registry import register
 from thinner.training import Terms
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from thinner.errors import ThinnerError
-from thinner.outputs import walk
+from thinner.core.errors import ThinnerError
+from thinner.core.outputs import walk
 
 _RELUS = {"relu", "relu_", "relu6", "hardtanh", "hardtanh_"}
 

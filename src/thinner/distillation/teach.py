@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from thinner.batches import Batch
 from thinner.calibration.sample import Sample
+from thinner.core.batches import Batch
 from thinner.distillation.distiller import Distiller
 from thinner.distillation.scoring import HeldOutScore
 from thinner.training import Hook, TrainingOptions, TrainingSummary, fit

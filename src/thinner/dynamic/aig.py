@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import nn
 
-from thinner.batches import Batch
-from thinner.dynamic.method import BOLD, Course, Method, Tutor, blend
+from thinner.core.batches import Batch
+from thinner.dynamic.method import BOLD, GateHook, Method, RouterTraining, blend
 from thinner.dynamic.site import Site
 from thinner.nn.routers import BlockGates, router_of
 from thinner.nn.routers.station import Pending
@@ -45,12 +45,12 @@ class InferenceGraph(Method):
         for gate, start in zip(gates, odds.tolist(), strict=True):
             nn.init.constant_(gate.scores.bias, start)
 
-    def train(self, course: Course) -> TrainingSummary:
+    def train(self, course: RouterTraining) -> TrainingSummary:
         fresh = list(router_of(course.model).parameters())
-        return course.teach(GateTutor(self, course), fresh=fresh, rates=BOLD)
+        return course.teach(InferenceGraphHook(self, course), fresh=fresh, rates=BOLD)
 
 
-class GateTutor(Tutor):
+class InferenceGraphHook(GateHook):
     """Draws the gates, and keeps their rates near the target."""
 
     def relaxed(self, index: int, call: Pending) -> Any:

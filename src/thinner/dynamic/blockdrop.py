@@ -7,14 +7,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from thinner.batches import Batch
-from thinner.dynamic.method import BOLD, SOFT_WEIGHT, Course, Method, Tutor, blend
+from thinner.core.batches import Batch
+from thinner.core.state import evaluating
+from thinner.dynamic.method import BOLD, SOFT_WEIGHT, GateHook, Method, RouterTraining, blend
 from thinner.dynamic.site import Site
 from thinner.nn.routers import BlockPolicy, router_of
 from thinner.nn.routers.exits import scores_in
 from thinner.nn.routers.station import Pending
 from thinner.registry import register
-from thinner.state import evaluating
 from thinner.training import Terms, TrainingSummary
 
 _BOUND = 0.8
@@ -51,9 +51,9 @@ class BlockDrop(Method):
         policy.scores.bias.detach().copy_(odds)
         site.standardize({first.module: policy})
 
-    def train(self, course: Course) -> TrainingSummary:
+    def train(self, course: RouterTraining) -> TrainingSummary:
         fresh = list(router_of(course.model).parameters())
-        return course.teach(PolicyTutor(self, course), fresh=fresh, rates=BOLD)
+        return course.teach(PolicyHook(self, course), fresh=fresh, rates=BOLD)
 
 
 def bounded(logits: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ def reinforce(chances: Tensor, kept: Tensor, advantage: Tensor) -> Tensor:
     return -(advantage * chances.where(kept.bool(), 1 - chances).log().sum(1)).mean()
 
 
-class PolicyTutor(Tutor):
+class PolicyHook(GateHook):
     """The training pass takes the greedy choice. A second pass, without gradients, takes a sampled one."""
 
     sampling = False

@@ -7,11 +7,11 @@ from typing import Annotated, ClassVar
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
+from thinner.core.errors import ThinnerError
 from thinner.distillation.teach import teach
-from thinner.dynamic.method import Course, Method
+from thinner.dynamic.method import Method, RouterTraining
 from thinner.dynamic.site import Site
-from thinner.edits.plan import graft, plan_of
-from thinner.errors import ThinnerError
+from thinner.graph.edits.plan import graft, plan_of
 from thinner.nn.routers import Cascade, router_of
 from thinner.nn.routers.base import NAME
 from thinner.nn.routers.exits import MOST_STAGES, doubt
@@ -51,7 +51,7 @@ class BoostedCascade(Method):
         for number, copy in enumerate(copies):
             graft(site.model, f"{NAME}.stages.{number}", copy, shared)
 
-    def train(self, course: Course) -> TrainingSummary:
+    def train(self, course: RouterTraining) -> TrainingSummary:
         stages, options, runs = router_of(course.model).stages, course.options, []
         for number, stage in enumerate(stages):
             steps = max(1, (options.steps + number) // len(stages))

@@ -6,9 +6,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
 from thinner.distillation.teach import teach
-from thinner.dynamic.method import BOLD, Course, Method, Tutor
+from thinner.dynamic.method import BOLD, GateHook, Method, RouterTraining
 from thinner.dynamic.readers import KEEP_ZEROS, next_convolution
 from thinner.dynamic.site import NoPlaceError, Site
 from thinner.graph import Op
@@ -45,7 +45,7 @@ class SqueezeExcitation(Method):
             for parameter in site.model.get_submodule(name).parameters():
                 parameter.detach().mul_(2)
 
-    def train(self, course: Course) -> TrainingSummary:
+    def train(self, course: RouterTraining) -> TrainingSummary:
         loss = label_loss if course.outputs.logits else None
         lesson = course.model, course.data, course.sample, course.options
         return teach(course.distiller(), *lesson, loss=loss, train_mode=False)
@@ -94,11 +94,11 @@ class FeatureBoosting(Method):
             for parameter in site.model.get_submodule(name).parameters():
                 parameter.detach().div_(gain.view(-1, *[1] * (parameter.ndim - 1)))
 
-    def train(self, course: Course) -> TrainingSummary:
-        return course.teach(BoostingTutor(self, course), rates=BOLD)
+    def train(self, course: RouterTraining) -> TrainingSummary:
+        return course.teach(BoostingHook(self, course), rates=BOLD)
 
 
-class BoostingTutor(Tutor):
+class BoostingHook(GateHook):
     """Computes every channel, and masks those that would be skipped."""
 
     def relaxed(self, index: int, call: Pending) -> Tensor:

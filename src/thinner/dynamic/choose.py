@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
+from thinner.core.errors import ThinnerError, brief
+from thinner.core.outputs import are_close, outputs_on, same_outputs, walk
 from thinner.dynamic.aig import InferenceGraph
 from thinner.dynamic.cascade import BoostedCascade
-from thinner.dynamic.dial import with_setting
 from thinner.dynamic.exit_points import exit_stations
 from thinner.dynamic.exits import MultiExit, reads_tokens
 from thinner.dynamic.method import Method
 from thinner.dynamic.site import NoPlaceError, Site
-from thinner.errors import ThinnerError, brief
+from thinner.dynamic.threshold import with_setting
 from thinner.nn.routers import router_of
-from thinner.outputs import are_close, outputs_on, same_outputs, walk
 from thinner.registry import lookup, methods
 
 

@@ -5,14 +5,14 @@ from typing import Any
 from pydantic import Field
 from torch import Tensor
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
+from thinner.core.outputs import relative_error
 from thinner.distillation.distiller import make_method
-from thinner.dynamic.method import Course, Method, Tutor
+from thinner.dynamic.method import GateHook, Method, RouterTraining
 from thinner.dynamic.site import NoPlaceError, Site
 from thinner.graph import Call
 from thinner.nn.routers import Capacity, Station, router_of
 from thinner.nn.routers.station import Pending
-from thinner.outputs import relative_error
 from thinner.registry import register
 from thinner.training import Run, Terms, TrainingSummary
 
@@ -45,12 +45,12 @@ class DynamicCapacity(Method):
         sizes = {"stride": _stride(row), "grid": self.grid, "margin": self.margin}
         site.route(Capacity, [Station(call.module) for call in row], widths=[x[1], self.width, y[1]], **sizes)
 
-    def train(self, course: Course) -> TrainingSummary:
+    def train(self, course: RouterTraining) -> TrainingSummary:
         fresh = list(router_of(course.model).parameters())
-        return course.teach(HintTutor(self, course), recipe=make_method("kd", {}), fresh=fresh)
+        return course.teach(HintHook(self, course), recipe=make_method("kd", {}), fresh=fresh)
 
 
-class HintTutor(Tutor):
+class HintHook(GateHook):
     """Draws the coarse vectors to the fine ones that replace them."""
 
     def setup(self, run: Run) -> None:

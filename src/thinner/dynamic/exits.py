@@ -6,15 +6,15 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
+from thinner.core.progress import track
 from thinner.distillation.losses import kd
 from thinner.dynamic.exit_points import exit_stations
-from thinner.dynamic.method import Course, Method, Tutor
+from thinner.dynamic.method import GateHook, Method, RouterTraining
 from thinner.dynamic.site import Site, read
 from thinner.nn.routers import Exits, router_of
 from thinner.nn.routers.exits import scores_in
 from thinner.nn.routers.station import Pending
-from thinner.progress import track
 from thinner.registry import register
 from thinner.training import Terms, TrainingOptions, TrainingSummary, fit
 
@@ -50,16 +50,16 @@ class MultiExit(Method):
         router = site.route(Exits, exit_stations(site, self.exits), width=self.width, classes=site.classes())
         site.standardize(_heads_by_module(router), on_output=True)
 
-    def train(self, course: Course) -> TrainingSummary:
+    def train(self, course: RouterTraining) -> TrainingSummary:
         if reads_tokens(course.sample.example) if self.frozen is None else self.frozen:
             return self._train_heads(course)
-        return course.teach(ExitTutor(self, course), fresh=list(router_of(course.model).parameters()))
+        return course.teach(ExitHook(self, course), fresh=list(router_of(course.model).parameters()))
 
     def loss(self, heads: Tensor, last: Tensor) -> Tensor:
         """The sum over the heads, which are along axis 1."""
         return heads.shape[1] * kd(heads.float(), last[:, None].expand_as(heads).float(), self.temperature)
 
-    def _train_heads(self, course: Course) -> TrainingSummary:
+    def _train_heads(self, course: RouterTraining) -> TrainingSummary:
         heads = _Heads(router_of(course.model))
         fitting, held_out = (
             _features(course, part) for part in (course.sample.fitting, course.sample.held_out)
@@ -95,7 +95,7 @@ def scale_gradient(x: Tensor, factor: float) -> Tensor:
     return x.detach() + factor * (x - x.detach())
 
 
-class ExitTutor(Tutor):
+class ExitHook(GateHook):
     """Runs every head on every row."""
 
     def relaxed(self, index: int, call: Pending) -> Any:
@@ -144,7 +144,7 @@ def _heads_by_module(router: Exits) -> dict[str, Any]:
     return {router.stations[at].module: head for at, head in zip(router.places, router.heads, strict=True)}
 
 
-def _features(course: Course, batches: list[Batch]) -> Batch:
+def _features(course: RouterTraining, batches: list[Batch]) -> Batch:
     """What each head reads, labelled with the model's own logits."""
     if reads_tokens(batches[0]) and batches[0].tensors[0].ndim == 2:
         batches = [*batches, *map(spliced, batches)]

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from thinner.calibration.sample import Sample
+from thinner.core.outputs import Outputs
 from thinner.distillation import Distiller
 from thinner.distillation import Method as Recipe
 from thinner.distillation.features import Recovery
@@ -15,13 +16,12 @@ from thinner.distillation.teach import largest_batch
 from thinner.dynamic.site import Site
 from thinner.nn.routers import router_of
 from thinner.nn.routers.station import Pending
-from thinner.outputs import Outputs
 from thinner.stochastic import st_gumbel
 from thinner.training import Hook, Run, Soap, TrainingOptions, TrainingSummary, fit
 from thinner.training.layout import takes_channels_last
 from thinner.training.optimizer import FRESH_RATE, TUNING_RATE
 from thinner.training.options import Options
-from thinner.training.stride import Stride
+from thinner.training.rate_scale import LearningRateScale
 
 OPEN = 0.85
 """A gate starts with this chance of being open."""
@@ -55,13 +55,13 @@ class Method(Options):
         """Give the site's model a router that leaves its function as it is, or raise a NoPlaceError."""
         raise NotImplementedError
 
-    def train(self, course: "Course") -> TrainingSummary:
+    def train(self, course: "RouterTraining") -> TrainingSummary:
         """Train the course's model in place."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Course:
+class RouterTraining:
     """The training of a model with a router. The original's outputs stand in for labels."""
 
     model: nn.Module
@@ -104,7 +104,7 @@ class Course:
     def tuning(self, fresh: Sequence[nn.Parameter] = (), rates: Rates = USUAL) -> TrainingOptions:
         """The options, with what suits a trained model where the caller has set nothing."""
         example = self.sample.example
-        stride = Stride.of(self.original, self.data, example)
+        stride = LearningRateScale.of(self.original, self.data, example)
         if given := self.options.learning_rate:
             rates = Rates(given, given * rates.fresh / rates.own)
         else:
@@ -122,10 +122,10 @@ def _optimizer(rates: Rates, longest: int, fresh: set[nn.Parameter], parameters:
     return Soap([{"params": own, "lr": rates.own}, {"params": new, "lr": rates.fresh}], longest=longest)
 
 
-class Tutor(Hook):
+class GateHook(Hook):
     """Takes a router's place in training passes, with a form of it that gradients pass through."""
 
-    def __init__(self, method: Any, course: Course) -> None:
+    def __init__(self, method: Any, course: RouterTraining) -> None:
         self.method, self.course, self.target = method, course, course.rate
         self.router = router_of(course.model)
         self.seen: dict[int, Tensor] = {}

@@ -9,8 +9,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from thinner.batches import Batch
-from thinner.dynamic.method import OPEN, Course, Method, Tutor
+from thinner.core.batches import Batch
+from thinner.dynamic.method import OPEN, GateHook, Method, RouterTraining
 from thinner.dynamic.readers import KEEP_SCALE, next_convolution
 from thinner.dynamic.site import NoPlaceError, Site
 from thinner.graph import Op
@@ -43,8 +43,8 @@ class PixelGating(Method):
     def attach(self, site: Site) -> None:
         _attach(site, [])
 
-    def train(self, course: Course) -> TrainingSummary:
-        return course.teach(PixelTutor(self, course), fresh=list(router_of(course.model).gates.parameters()))
+    def train(self, course: RouterTraining) -> TrainingSummary:
+        return course.teach(PixelHook(self, course), fresh=list(router_of(course.model).gates.parameters()))
 
 
 @register("multipool", "dynamic", paper=_PAPER, needs=("data", "steps"))
@@ -65,7 +65,7 @@ class MultiPool(PixelGating):
         _attach(site, self.dilations)
 
 
-class PixelTutor(Tutor):
+class PixelHook(GateHook):
     """Computes every branch at every pixel, and mixes them."""
 
     def relaxed(self, index: int, call: Pending) -> Tensor:

@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
+from thinner.core.outputs import outputs_on
 from thinner.nn.routers import Station
-from thinner.outputs import outputs_on
 
 _PLAIN = Tensor | int | float | str | None
 

@@ -12,23 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinner.batches import MASK, Batch
 from thinner.calibration.sample import Sample
+from thinner.core.batches import MASK, Batch
+from thinner.core.errors import ThinnerError
+from thinner.core.outputs import Outputs, outputs_on, relative_error, walk
+from thinner.core.state import clone
 from thinner.distillation.teach import largest_batch
 from thinner.dynamic.ports import find_stations
-from thinner.edits import apply_edits
-from thinner.edits.blocks import droppable, outermost
-from thinner.edits.primitives import Drop
-from thinner.edits.routing import Route
-from thinner.errors import ThinnerError
 from thinner.graph import Call, Graph, Op, Trace
 from thinner.graph.blocks import Block, find_blocks
+from thinner.graph.edits import apply_edits
+from thinner.graph.edits.blocks import droppable, outermost
+from thinner.graph.edits.primitives import Drop
+from thinner.graph.edits.routing import Route
 from thinner.graph.features import channel_axis
 from thinner.graph.layers import read_product
 from thinner.nn.routers import Features, Router, Station, router_of
 from thinner.nn.routers.reader import Reader
-from thinner.outputs import Outputs, outputs_on, relative_error, walk
-from thinner.state import clone
 
 _PROBED = 32
 _LEAST_ODDS, _MOST_ODDS = -0.5, 5.5

@@ -1,10 +1,10 @@
 """Elastic networks, whose subnets share one set of weights, and the searches among subnets."""
 
 from thinner.elastic.autoslim import AutoSlim
+from thinner.elastic.context import ElasticContext, ElasticStrategy
 from thinner.elastic.fgnas import FGNAS
 from thinner.elastic.ofa import OnceForAll
-from thinner.elastic.regimens import Regimen, Sharing, Slimmable, USNet
-from thinner.elastic.shop import ElasticStrategy, ElasticWorkshop
+from thinner.elastic.samplers import Sharing, Slimmable, SubnetSampler, USNet
 from thinner.elastic.subnets import extract, layout_of, recalibrate, switch
 from thinner.elastic.tas import TAS
 
@@ -12,12 +12,12 @@ __all__ = [
     "FGNAS",
     "TAS",
     "AutoSlim",
+    "ElasticContext",
     "ElasticStrategy",
-    "ElasticWorkshop",
     "OnceForAll",
-    "Regimen",
     "Sharing",
     "Slimmable",
+    "SubnetSampler",
     "USNet",
     "extract",
     "layout_of",

@@ -7,13 +7,13 @@ from itertools import pairwise
 import numpy as np
 from pydantic import Field
 
+from thinner.core.progress import track
+from thinner.elastic.context import ElasticContext, ElasticStrategy
 from thinner.elastic.followers import Choices
 from thinner.elastic.offer import Shape
-from thinner.elastic.regimens import USNet
-from thinner.elastic.shop import ElasticStrategy, ElasticWorkshop
+from thinner.elastic.samplers import USNet
 from thinner.nn import Subnet, Switch
 from thinner.nn.switch import nearest
-from thinner.progress import track
 from thinner.registry import register
 from thinner.strategies import Proposal
 from thinner.strategies.evolve import least_damage_first
@@ -41,18 +41,18 @@ class AutoSlim(ElasticStrategy, USNet):
     def drawn(self, switch: Switch) -> Subnet:
         return switch.whole._replace(widths=tuple(map(random.choice, switch.layout.groups.values())))
 
-    def search(self, shop: ElasticWorkshop, share: float) -> Proposal:
-        choices = shop.choices(self.least, share)
-        shop.share_weights(net := self.supernet(shop.shrinker, choices, ()), self)
+    def search(self, context: ElasticContext, share: float) -> Proposal:
+        choices = context.choices(self.least, share)
+        context.share_weights(net := self.supernet(context.shrinker, choices, ()), self)
 
         def error(sizes: Sizes) -> float:
             with net.switch.at(net.switch.whole._replace(widths=tuple(sizes[group] for group in net.orders))):
-                return shop.error(net.model)
+                return context.error(net.model)
 
         rounds = track(slimming(choices, self.bins, error), "Slimming")
-        sizes = next(sizes for sizes in rounds if shop.offer.cost(sizes) <= share)
-        scores = {**least_damage_first(shop.shrinker), **net.scores}
-        return shop.proposal(Shape(), sizes, scores, net.weights(), share)
+        sizes = next(sizes for sizes in rounds if context.offer.cost(sizes) <= share)
+        scores = {**least_damage_first(context.shrinker), **net.scores}
+        return context.proposal(Shape(), sizes, scores, net.weights(), share)
 
 
 def slimming(choices: Choices, bins: int, error: Callable[[Sizes], float]) -> Iterator[Sizes]:

@@ -7,16 +7,16 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from thinner.batches import Batch
-from thinner.edits.replaceable import replaceable
+from thinner.core.batches import Batch
+from thinner.core.state import device_of, named_tensors
+from thinner.elastic.context import ElasticContext, ElasticStrategy
 from thinner.elastic.gates import Gated, Gates
 from thinner.elastic.offer import Mix, Shape
 from thinner.elastic.parts import Conv
-from thinner.elastic.shop import ElasticStrategy, ElasticWorkshop
 from thinner.elastic.sorting import harmless
 from thinner.graph import Group
+from thinner.graph.edits.replaceable import replaceable
 from thinner.registry import register
-from thinner.state import device_of, named_tensors
 from thinner.strategies import Proposal
 from thinner.strategies.evolve import least_damage_first
 from thinner.training import Hook, Run, Terms
@@ -45,20 +45,20 @@ class FGNAS(ElasticStrategy):
 
     strength: float = Field(default=100.0, gt=0)
 
-    def search(self, shop: ElasticWorkshop, share: float) -> Proposal:
-        model = shop.thawed()
-        shop.learn(model, hook := Operations(shop, model, share, self.strength))
+    def search(self, context: ElasticContext, share: float) -> Proposal:
+        model = context.thawed()
+        context.learn(model, hook := Operations(context, model, share, self.strength))
         return hook.proposal()
 
 
 class Operations(Hook):
     """The gates on `model`, a copy of the original. Each unit has a row of them, widest kernel first."""
 
-    def __init__(self, shop: ElasticWorkshop, model: nn.Module, share: float, strength: float) -> None:
-        self.shop, self.model, self.share, self.strength = shop, model, share, strength
-        self.convs, scores = _sole_makers(shop), least_damage_first(shop.shrinker)
+    def __init__(self, context: ElasticContext, model: nn.Module, share: float, strength: float) -> None:
+        self.context, self.model, self.share, self.strength = context, model, share, strength
+        self.convs, scores = _sole_makers(context), least_damage_first(context.shrinker)
         self.logits: dict[Group, nn.Parameter] = {}
-        for group in shop.offer.whole:
+        for group in context.offer.whole:
             start = torch.full(
                 (group.width, len(self.convs[group].sizes) if group in self.convs else 1), -0.1
             )
@@ -66,7 +66,7 @@ class Operations(Hook):
             self.logits[group] = nn.Parameter(start.to(device_of(model)))
 
     def setup(self, run: Run) -> None:
-        self.run, self._gated = run, Gated(self.shop.graph, self.model, self.shop.norms, self.current)
+        self.run, self._gated = run, Gated(self.context.graph, self.model, self.context.norms, self.current)
         self.optimizer = torch.optim.Adam(self.logits.values(), min(_TRAVEL / run.steps, _FASTEST))
 
     def finish(self) -> None:
@@ -105,7 +105,7 @@ class Operations(Hook):
         for group, conv in self.convs.items():
             area = (torch.tensor(conv.sizes) / conv.sizes[0]) ** conv.dimensions
             areas[conv.name] = (counts[group] * area).sum() / counts[group].sum().clamp(min=1)
-        return self.shop.offer.smooth({group: count.sum() for group, count in counts.items()}, areas)
+        return self.context.offer.smooth({group: count.sum() for group, count in counts.items()}, areas)
 
     @torch.no_grad()
     def proposal(self) -> Proposal:
@@ -119,7 +119,7 @@ class Operations(Hook):
             kernels[conv] = Mix(sizes.tolist(), group)
         widths = {group: int((score > 0).sum()) for group, score in scores.items()}
         weights = named_tensors(self.model) | self.current()[1]
-        return self.shop.proposal(Shape(kernels=kernels), widths, scores, weights, self.share)
+        return self.context.proposal(Shape(kernels=kernels), widths, scores, weights, self.share)
 
 
 def binary(logits: Tensor) -> Tensor:
@@ -147,13 +147,13 @@ def folded(weight: Tensor, size: int) -> Tensor:
     return F.pad(weight, [margin] * 2 * (weight.ndim - 2))
 
 
-def _sole_makers(shop: ElasticWorkshop) -> dict[Group, Conv]:
+def _sole_makers(context: ElasticContext) -> dict[Group, Conv]:
     """The dense convolutions that alone make a group, and nothing else."""
-    graph, convs, found = shop.graph, {conv.name: conv for conv in shop.convs(1)}, {}
-    for layer in replaceable(graph, [layer for layer in shop.shrinker.menu.layers if layer.name in convs]):
+    graph, convs, found = context.graph, {conv.name: conv for conv in context.convs(1)}, {}
+    for layer in replaceable(graph, [layer for layer in context.shrinker.menu.layers if layer.name in convs]):
         for group in graph.groups_on(layer.outputs):
             if (
-                group in shop.offer.whole
+                group in context.offer.whole
                 and group.width == len(layer.outputs)
                 and len(group.with_role("produces")) == 1
             ):

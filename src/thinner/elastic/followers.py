@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from torch import nn
 
-from thinner.edits import cut_safely, plan_of
-from thinner.edits.primitives import SetSize, as_size
 from thinner.graph import Axis, Cut, Graph, Group, Reason
 from thinner.graph.couple import owner
+from thinner.graph.edits import cut_safely, plan_of
+from thinner.graph.edits.primitives import SetSize, as_size
 
 Choices: TypeAlias = Mapping[Group, Sequence[int]]
 """The widths that each group can take, largest first."""

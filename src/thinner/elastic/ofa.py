@@ -9,20 +9,20 @@ import numpy as np
 import torch.nn.functional as F
 from pydantic import Field
 
+from thinner.compression.shrinker import Shrinker
+from thinner.core.progress import track
+from thinner.elastic.context import ElasticContext, ElasticStrategy
 from thinner.elastic.followers import Choices
 from thinner.elastic.offer import Mix, Shape
 from thinner.elastic.parts import Conv, find_convs, find_resolutions, find_stages
-from thinner.elastic.regimens import Regimen
-from thinner.elastic.shop import ElasticStrategy, ElasticWorkshop
+from thinner.elastic.samplers import SubnetSampler
 from thinner.elastic.supernet import Supernet
 from thinner.evolution import SimpleGA
 from thinner.evolution.base import Array
 from thinner.nn import Subnet, Switch
 from thinner.nn.switch import nearest
-from thinner.progress import track
 from thinner.pruning.units import outlets
 from thinner.registry import register
-from thinner.shrinking import Shrinker
 from thinner.strategies import Proposal
 from thinner.strategies.weights import magnitudes
 
@@ -39,7 +39,7 @@ _WORST = 1e4
     paper="Once for All: Train One Network and Specialize it for Efficient Deployment, Cai 2020",
     needs=("data", "steps"),
 )
-class OnceForAll(ElasticStrategy, Regimen):
+class OnceForAll(ElasticStrategy, SubnetSampler):
     """Shrink progressively, first kernels, then depth, then width; and evolve a subnet on a predictor.
 
     A smaller kernel is the centre of the next larger one times a learned matrix. A stage keeps its first
@@ -91,22 +91,24 @@ class OnceForAll(ElasticStrategy, Regimen):
             for _ in range(self.sampled)
         ]
 
-    def search(self, shop: ElasticWorkshop, share: float) -> Proposal:
-        choices, graph = shop.choices(self.least, share), shop.graph
-        scores, convs = magnitudes(graph, choices, outlets, 1), shop.convs(_LEAST_KERNEL)
-        shop.share_weights(net := Supernet.of(graph, choices, scores, stages=shop.stages, convs=convs), self)
-        genome = Genome(shop, net, convs, share)
+    def search(self, context: ElasticContext, share: float) -> Proposal:
+        choices, graph = context.choices(self.least, share), context.graph
+        scores, convs = magnitudes(graph, choices, outlets, 1), context.convs(_LEAST_KERNEL)
+        context.share_weights(
+            net := Supernet.of(graph, choices, scores, stages=context.stages, convs=convs), self
+        )
+        genome = Genome(context, net, convs, share)
 
         def error(subnet: Subnet) -> float:
             with net.switch.at(subnet):
-                return min(shop.error(net.model), _WORST)
+                return min(context.error(net.model), _WORST)
 
-        best = self._evolve(genome, error, shop.shrinker.seed)
+        best = self._evolve(genome, error, context.shrinker.seed)
         weights = net.weights()
         for conv, size in zip(convs, best.kernels, strict=True):
             small = net.switch.shrunk(conv.name, weights[key := f"{conv.name}.weight"], size).detach()
             weights[key] = F.pad(small, [(conv.sizes[0] - size) // 2] * 2 * conv.dimensions)
-        return shop.proposal(
+        return context.proposal(
             genome.shape(best), genome.widths(best), {**scores, **net.scores}, weights, share
         )
 
@@ -130,24 +132,24 @@ class OnceForAll(ElasticStrategy, Regimen):
 class Genome:
     """A gene from 0 to 1 for each group, stage and kernel. The widths shift together to fit the budget."""
 
-    def __init__(self, shop: ElasticWorkshop, net: Supernet, convs: Sequence[Conv], share: float) -> None:
-        self.shop, self.groups, self.convs, self.share = shop, list(net.orders), convs, share
+    def __init__(self, context: ElasticContext, net: Supernet, convs: Sequence[Conv], share: float) -> None:
+        self.context, self.groups, self.convs, self.share = context, list(net.orders), convs, share
         self.sizes = list(net.switch.layout.groups.values())
-        self.options = [*(range(len(stage) + 1) for stage in shop.stages), *(conv.sizes for conv in convs)]
+        self.options = [*(range(len(stage) + 1) for stage in context.stages), *(conv.sizes for conv in convs)]
         self.length = len(self.groups) + len(self.options)
 
     def decode(self, genes: Array) -> Subnet:
         """The widest subnet within the budget that the genes describe."""
         shares, rest = np.split(genes, [len(self.groups)])
         picks = [o[min(int(x * len(o)), len(o) - 1)] for o, x in zip(self.options, rest, strict=True)]
-        stages = len(self.shop.stages)
+        stages = len(self.context.stages)
 
         def shifted(by: float) -> Subnet:
             pairs = zip(self.sizes, shares + by, strict=True)
             widths = tuple(nearest(sizes, sizes[-1] + x * (sizes[0] - sizes[-1])) for sizes, x in pairs)
             return Subnet(widths, tuple(picks[:stages]), tuple(picks[stages:]))
 
-        offer, low, high = self.shop.offer.shaped(self.shape(shifted(0))), -1.0, 1.0
+        offer, low, high = self.context.offer.shaped(self.shape(shifted(0))), -1.0, 1.0
         for _ in range(_HALVINGS):
             middle = (low + high) / 2
             low, high = (
@@ -157,16 +159,16 @@ class Genome:
 
     def widths(self, subnet: Subnet) -> dict:
         """Of every group on offer."""
-        return self.shop.offer.whole | dict(zip(self.groups, subnet.widths, strict=True))
+        return self.context.offer.whole | dict(zip(self.groups, subnet.widths, strict=True))
 
     def shape(self, subnet: Subnet) -> Shape:
         """Its skipped blocks and smaller kernels."""
         kernels = zip(self.convs, subnet.kernels, strict=True)
-        return Shape(self.shop.skipped(subnet.skips), {c: Mix([n]) for c, n in kernels if n < c.sizes[0]})
+        return Shape(self.context.skipped(subnet.skips), {c: Mix([n]) for c, n in kernels if n < c.sizes[0]})
 
     def features(self, subnet: Subnet) -> Array:
         """The share that each group loses and its square, and each other gene's option as a one-hot code."""
-        drops = self.shop.offer.shaped(self.shape(subnet)).design({}).drops
+        drops = self.context.offer.shaped(self.shape(subnet)).design({}).drops
         lost = [
             0 if drops(g.name) else 1 - n / g.width for g, n in zip(self.groups, subnet.widths, strict=True)
         ]

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinner.cost.budgets import Charge, Cost
+from thinner.compression.config import CompressionConfig
+from thinner.compression.parts import PrunableParts
 from thinner.elastic.parts import Conv
 from thinner.graph import Group, Op
 from thinner.graph.blocks import Block
-from thinner.shrinking import Design, Menu
+from thinner.graph.cost.budgets import Charge, Cost
 from thinner.strategies.offer import Offer, Sizes, cost_at, slopes
 
 Part: TypeAlias = Block | str
@@ -57,7 +58,7 @@ class Shape:
 class ShapedOffer(Offer):
     """An offer of widths for one `shape`, which may change any of `parts`."""
 
-    def __init__(self, menu: Menu, cost: Cost, parts: Sequence[Part]) -> None:
+    def __init__(self, menu: PrunableParts, cost: Cost, parts: Sequence[Part]) -> None:
         super().__init__(menu, cost)
         self.shape = Shape()
         charges: dict[tuple[Part, ...], list[Charge]] = defaultdict(list)
@@ -73,7 +74,7 @@ class ShapedOffer(Offer):
         twin.shape = shape
         return twin
 
-    def design(self, sizes: Sizes) -> Design:
+    def design(self, sizes: Sizes) -> CompressionConfig:
         return replace(super().design(sizes), dropped=tuple(self.shape.dropped))
 
     def cost(self, sizes: Sizes) -> float:

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from thinner.edits import plan_of
-from thinner.edits.blocks import drop, outermost
-from thinner.edits.elastic import MOST_TAPS
-from thinner.edits.plan import Edit
-from thinner.edits.primitives import Drop, SetSize, Slice
+from thinner.core.outputs import outputs_on, walk
+from thinner.core.state import clone
 from thinner.graph import Graph
 from thinner.graph.blocks import Block
 from thinner.graph.couple import owner
+from thinner.graph.edits import plan_of
+from thinner.graph.edits.blocks import drop, outermost
+from thinner.graph.edits.elastic import MOST_TAPS
+from thinner.graph.edits.plan import Edit
+from thinner.graph.edits.primitives import Drop, SetSize, Slice
 from thinner.nn import Rescale
 from thinner.nn.switch import padding_for
-from thinner.outputs import outputs_on, walk
-from thinner.state import clone
 
 Stage = dict[Block, Drop]
 """The blocks that a stage can run without, the last first to go, with the edits that drop them."""

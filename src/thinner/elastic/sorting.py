@@ -6,9 +6,9 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from thinner.core.outputs import outputs_on, same_outputs
+from thinner.core.state import clone, named_tensors
 from thinner.graph import Graph, Group
-from thinner.outputs import outputs_on, same_outputs
-from thinner.state import clone, named_tensors
 
 Orders: TypeAlias = Mapping[Group, Tensor]
 """For each place in a group, the unit that moves there."""

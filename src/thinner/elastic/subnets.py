@@ -8,17 +8,17 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
-from thinner.batches import Batch
 from thinner.calibration.sample import draw
-from thinner.edits import Plan, apply_edits, plan_of
-from thinner.edits.elastic import Downscale
-from thinner.edits.plan import Edit, MakeElastic, set_plan
-from thinner.edits.primitives import SetSize, Slice
+from thinner.core.batches import Batch
+from thinner.core.errors import ThinnerError, check_count, suggest
+from thinner.core.state import clone, named_tensors, seeded, unwrap
 from thinner.elastic.parts import cropping
-from thinner.errors import ThinnerError, check_count, suggest
+from thinner.graph.edits import Plan, apply_edits, plan_of
+from thinner.graph.edits.elastic import Downscale
+from thinner.graph.edits.plan import Edit, MakeElastic, set_plan
+from thinner.graph.edits.primitives import SetSize, Slice
 from thinner.nn import Layout, Subnet, Switch
 from thinner.nn.switch import find_switch, nearest
-from thinner.state import clone, named_tensors, seeded, unwrap
 from thinner.training.batchnorm import recalibrate_batchnorm
 
 Width: TypeAlias = float | Mapping[str, float]

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from thinner.edits import apply_edits
-from thinner.edits.plan import MakeElastic
+from thinner.core.distributed import broadcast
+from thinner.core.errors import ThinnerError, brief
+from thinner.core.outputs import outputs_on, same_outputs
+from thinner.core.state import clone, named_tensors
 from thinner.elastic.followers import Choices, Followers, Trial, find_followers
 from thinner.elastic.parts import Conv, Stage, find_norms
 from thinner.elastic.sorting import harmless, reorder
 from thinner.elastic.subnets import switch_of
-from thinner.errors import ThinnerError, brief
 from thinner.graph import Axis, Graph, Group
+from thinner.graph.edits import apply_edits
+from thinner.graph.edits.plan import MakeElastic
 from thinner.nn import Follower, Layout, Switch
-from thinner.outputs import outputs_on, same_outputs
-from thinner.ranks import agree
-from thinner.state import clone, named_tensors
 from thinner.strategies.weights import Scores
 
 
@@ -58,7 +58,9 @@ class Supernet:
             kernels={conv.name: list(conv.sizes) for conv in convs},
             resolutions=list(resolutions),
         )
-        orders = harmless(graph, {g: agree(scores[g].argsort(descending=True, stable=True)) for g in choices})
+        orders = harmless(
+            graph, {g: broadcast(scores[g].argsort(descending=True, stable=True)) for g in choices}
+        )
         reorder(named_tensors(model := clone(graph.model)), orders)
         apply_edits(model, [MakeElastic(layout=layout, stages=[list(stage.values()) for stage in stages])])
         return cls(model, {group: orders.get(group, torch.arange(group.width)) for group in choices})

@@ -12,14 +12,14 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
+from thinner.core.state import device_of, named_tensors
+from thinner.elastic.context import ElasticContext, ElasticStrategy
 from thinner.elastic.gates import Gated, Gates
 from thinner.elastic.offer import Shape
-from thinner.elastic.shop import ElasticStrategy, ElasticWorkshop
 from thinner.nn import Bypass
 from thinner.nn.switch import nearest
 from thinner.registry import register
-from thinner.state import device_of, named_tensors
 from thinner.stochastic.gumbel import gumbel_softmax
 from thinner.strategies import Proposal
 from thinner.strategies.evolve import least_damage_first
@@ -57,31 +57,31 @@ class TAS(ElasticStrategy):
     """The least share that a group keeps, unless the budget needs less."""
     pooled: bool = False
 
-    def search(self, shop: ElasticWorkshop, share: float) -> Proposal:
-        model = shop.thawed()
-        shop.learn(model, hook := Transformable(self, shop, model, share))
-        return shop.proposal(*hook.likeliest(), hook.scores, named_tensors(model), share)
+    def search(self, context: ElasticContext, share: float) -> Proposal:
+        model = context.thawed()
+        context.learn(model, hook := Transformable(self, context, model, share))
+        return context.proposal(*hook.likeliest(), hook.scores, named_tensors(model), share)
 
 
 class Transformable(Hook):
     """Holds the distributions, and runs `model`, a copy of the original, under samples from them."""
 
-    def __init__(self, options: TAS, shop: ElasticWorkshop, model: nn.Module, share: float) -> None:
-        self.options, self.shop, self.model, self.share = options, shop, model, share
-        self.scores, device = least_damage_first(shop.shrinker), device_of(model)
-        choices = shop.choices(options.least, share)
+    def __init__(self, options: TAS, context: ElasticContext, model: nn.Module, share: float) -> None:
+        self.options, self.context, self.model, self.share = options, context, model, share
+        self.scores, device = least_damage_first(context.shrinker), device_of(model)
+        choices = context.choices(options.least, share)
         self.sizes = {
             g: [nearest(n, x) for x in np.linspace(n[0], n[-1], _CANDIDATES)] for g, n in choices.items()
         }
         self.places = {g: self.scores[g].argsort(stable=True).flip(0).argsort().to(device) for g in choices}
-        start = shop.offer.scaled(shop.offer.whole, share)
+        start = context.offer.scaled(context.offer.whole, share)
         away = [[(size - start[g]) / g.width for size in sizes] for g, sizes in self.sizes.items()]
         self.widths = nn.Parameter(-8 * torch.tensor(away, device=device).square())
         """The logits of each group's sizes. They start highest at the uniform width that meets the budget."""
-        self.depths = [nn.Parameter(torch.linspace(-1, 0, len(s) + 1, device=device)) for s in shop.stages]
+        self.depths = [nn.Parameter(torch.linspace(-1, 0, len(s) + 1, device=device)) for s in context.stages]
         """The logits of how many of a stage's optional blocks run."""
         self.gates: Gates = {}
-        self.blends = [Blend() for _ in shop.stages]
+        self.blends = [Blend() for _ in context.stages]
 
     def setup(self, run: Run) -> None:
         self.run = run
@@ -93,9 +93,9 @@ class Transformable(Hook):
         """Run the model under `gates` and `blends`, until `finish`."""
         self._attached = ExitStack()
         self._attached.callback(
-            Gated(self.shop.graph, self.model, self.shop.norms, lambda: (self.gates, {})).detach
+            Gated(self.context.graph, self.model, self.context.norms, lambda: (self.gates, {})).detach
         )
-        for blend, stage in zip(self.blends, self.shop.stages, strict=True):
+        for blend, stage in zip(self.blends, self.context.stages, strict=True):
             for handle in blend.attach([self.model.get_submodule(block.name) for block in stage]):
                 self._attached.enter_context(handle)
 
@@ -124,28 +124,28 @@ class Transformable(Hook):
         """The second pass gives gradients to the distributions alone."""
         self.choose(*self._sample())
         logits = [self.widths, *self.depths]
-        other = self.shop.calibration[self.run.step % len(self.shop.calibration)]
-        loss = self.shop.loss_on(self.model, other) + self.cost_term()
+        other = self.context.calibration[self.run.step % len(self.context.calibration)]
+        loss = self.context.loss_on(self.model, other) + self.cost_term()
         pairs = zip(logits, torch.autograd.grad(loss, logits, materialize_grads=True), strict=True)
         return terms | {"architecture": torch.stack([((x - x.detach()) * g).sum() for x, g in pairs]).sum()}
 
     def cost_term(self) -> Tensor:
         """ln E[cost], times `strength` and the side of the band on which the likeliest network lies."""
         shape, widths = self.likeliest()
-        excess = self.shop.offer.shaped(shape).cost(widths) / self.share - 1
+        excess = self.context.offer.shaped(shape).cost(widths) / self.share - 1
         sign = (excess > self.options.band) - (excess < -self.options.band)
         means = (self.widths.softmax(1).cpu() * torch.tensor([*self.sizes.values()])).sum(1)
         running: dict[Any, Tensor] = {}
-        for stage, logits in zip(self.shop.stages, self.depths, strict=True):
+        for stage, logits in zip(self.context.stages, self.depths, strict=True):
             running |= dict(zip(stage, 1 - logits.softmax(0).cpu().cumsum(0), strict=False))
-        expected = self.shop.offer.smooth(dict(zip(self.sizes, means, strict=True)), running)
+        expected = self.context.offer.smooth(dict(zip(self.sizes, means, strict=True)), running)
         return sign * self.options.strength * expected.log()
 
     def likeliest(self) -> tuple[Shape, Sizes]:
         """The most probable depths and widths."""
         skips = [len(logits) - 1 - int(logits.argmax()) for logits in self.depths]
         picks = zip(self.sizes.items(), self.widths.argmax(1).tolist(), strict=True)
-        return Shape(self.shop.skipped(skips)), {group: sizes[pick] for (group, sizes), pick in picks}
+        return Shape(self.context.skipped(skips)), {group: sizes[pick] for (group, sizes), pick in picks}
 
     def choose(self, picks: Sequence[Sequence[int]], shares: Tensor, depths: Sequence[Tensor]) -> None:
         """Mix each group's picked candidates in these shares, and each stage's depths in those."""

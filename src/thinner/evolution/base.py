@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import Field
 from torch import Tensor
 
-from thinner.errors import ThinnerError, check_count
+from thinner.core.errors import ThinnerError, check_count
 from thinner.registry import lookup
 from thinner.training.options import Options
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from thinner import ranks
-from thinner.errors import ThinnerError, check_count
+from thinner.core import distributed
+from thinner.core.errors import ThinnerError, check_count
+from thinner.core.progress import track
 from thinner.evolution.base import Array, DivergedError, Evolution, as_vector, evolution_of
 from thinner.evolution.trials import Trials
-from thinner.progress import track
 from thinner.training.replicas import true_everywhere
 
 log = logging.getLogger(__name__)
@@ -67,8 +67,8 @@ def maximize(
         raise ThinnerError(f"f must be a function from a point to a number; got {f!r:.80}.")
     check_count("evaluations", evaluations, 1)
     kind = evolution_of(method or ("snes" if len(as_vector("x0", x0)) > _MOST_FOR_CMA else "cma-es"))
-    search = kind(x0, sigma, bounds=bounds, seed=ranks.agree(seed), **options)
-    if not true_everywhere(search.settings == ranks.agree(search.settings)):
+    search = kind(x0, sigma, bounds=bounds, seed=distributed.broadcast(seed), **options)
+    if not true_everywhere(search.settings == distributed.broadcast(search.settings)):
         raise ThinnerError("The processes differ in x0, sigma, bounds or the method. Give them all the same.")
     trials = Trials(f, search, vectorized, None if checkpoint is None else Path(checkpoint))
     trials.run(search.mean[None])

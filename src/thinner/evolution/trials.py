@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from thinner import ranks
-from thinner.digests import digest_of
-from thinner.errors import OutputExistsError, ThinnerError, brief
+from thinner.core import distributed
+from thinner.core.digests import digest_of
+from thinner.core.errors import OutputExistsError, ThinnerError, brief
+from thinner.core.files import check_writable, write_file
 from thinner.evolution.base import Array, Evolution
-from thinner.files import check_writable, write_file
 
 _PATIENCE = 100
 """The search stops if so many first trials all fail."""
@@ -37,7 +37,7 @@ class Trials:
         self.cause: str | None = None
         """Why the first failure failed."""
         self._error: Exception | None = None
-        self._saved, changed = ranks.on_main(partial(_read, file, search, f)) if file else ([], False)
+        self._saved, changed = distributed.on_main(partial(_read, file, search, f)) if file else ([], False)
         self._repeated = _spread_over(self._saved) if changed else set()
 
     def run(self, points: Array) -> Array:
@@ -46,15 +46,15 @@ class Trials:
         for value in self._saved[start : start + len(points)]:
             point = points[len(self.values) - start]
             if len(self.values) in self._repeated:
-                ranks.on_main(partial(self._check_repeats, point, value))
+                distributed.on_main(partial(self._check_repeats, point, value))
             self._note(point, value)
-        processes = ranks.world()[1]
+        processes = distributed.world()[1]
         turn = processes if self.file and not self.vectorized else len(points)
         for first in range(len(self.values) - start, len(points), turn):
             some = points[first : first + turn]
             pieces = np.array_split(some, min(processes, len(some)) if self.vectorized else len(some))
-            outcomes = [outcome for part in ranks.spread(self._attempt, pieces) for outcome in part]
-            if self.file and ranks.is_main():
+            outcomes = [outcome for part in distributed.spread(self._attempt, pieces) for outcome in part]
+            if self.file and distributed.is_main():
                 _append(self.file, outcomes)
             for point, outcome in zip(some, outcomes, strict=True):
                 self._note(point, outcome)

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinner.decoding import IMAGE_SUFFIXES, decode, in_mode, upright, upright_size
-from thinner.errors import DataError, require, suggest
+from thinner.core.errors import DataError, require, suggest
+from thinner.core.image_io import IMAGE_SUFFIXES, decode, in_mode, upright, upright_size
 
 _LAYOUT = "It must hold images/NAME.png, and masks/CONCEPT/NAME.png for each concept that an image shows."
 _LOSSY = (".jpg", ".jpeg", ".jfif", ".webp", ".avif")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from thinner.errors import DataError, ThinnerError
+from thinner.core.errors import DataError, ThinnerError
+from thinner.core.progress import track
 from thinner.explanations.concepts import Concepts
 from thinner.explanations.looking import as_images, looking, rows_for
 from thinner.explanations.units import choose_layer, enlarged, unit_maps
-from thinner.progress import track
 from thinner.registry import register
 
 DETECTOR = 0.04

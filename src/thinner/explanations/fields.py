@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from thinner.errors import check_count
+from thinner.core.errors import check_count
 from thinner.explanations.looking import as_images, looking, rows_for
 from thinner.explanations.minimal import PAPER
 from thinner.explanations.units import check_unit, choose_layer, enlarged, unit_maps

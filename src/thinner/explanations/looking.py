@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinner.batches import Batch
-from thinner.errors import DataError, ThinnerError
-from thinner.state import device_of, differentiating, dtype_of, evaluating, sandbox, unwrap
+from thinner.core.batches import Batch
+from thinner.core.errors import DataError, ThinnerError
+from thinner.core.state import device_of, differentiating, dtype_of, evaluating, sandbox, unwrap
 from thinner.training.labels import scores_of
 
 _VALUES = 1_500_000

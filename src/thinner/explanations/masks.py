@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from thinner.errors import ThinnerError, check_count
+from thinner.core.errors import ThinnerError, check_count
+from thinner.core.progress import track
 from thinner.explanations.looking import (
     as_background,
     as_images,
@@ -18,7 +19,6 @@ from thinner.explanations.looking import (
     looking,
     rows_for,
 )
-from thinner.progress import track
 from thinner.registry import register
 
 Game: TypeAlias = Literal["deletion", "preservation"]
@@ -115,7 +115,7 @@ def _play(
 ) -> Tensor:
     bounds, sign = Bounds(), -1 if deleting else 1
 
-    def judge(mask: Tensor) -> tuple[Tensor, Tensor]:
+    def evaluator(mask: Tensor) -> tuple[Tensor, Tensor]:
         """The probability of the class, and its log-odds, whose gradient does not fade near 0 or 1."""
         with torch.enable_grad(), bounds:
             scores = log_probabilities(model, torch.lerp(reference, images, mask.to(images.dtype)))
@@ -123,13 +123,13 @@ def _play(
             return own.detach().exp()[..., None, None], (own[:, 0] - others.logsumexp(1)).sum()
 
     mask = torch.ones_like(images, dtype=torch.promote_types(images.dtype, torch.float32))
-    aim = judge(mask)[0] * (DELETED if deleting else PRESERVED)
+    aim = evaluator(mask)[0] * (DELETED if deleting else PRESERVED)
     best, lowest = mask, torch.full_like(aim, torch.inf)
     price, course = torch.full_like(aim, _FIRST_PRICE), torch.zeros_like(mask)
     for step in track(range(steps), "Finding masks"):
         if step and step % -(-steps // _ROUNDS) == 0 and (stuck := lowest >= _MISSED).any():
-            judge(mask.where(stuck, 1))
-        probability, odds = judge(variable := mask.clone().requires_grad_())
+            evaluator(mask.where(stuck, 1))
+        probability, odds = evaluator(variable := mask.clone().requires_grad_())
         short = sign * (aim - probability)
         cost = torch.where(short > 0, _MISSED + short, sign * mask.mean(_EACH, keepdim=True))
         best, lowest = mask.where(cost < lowest, best), lowest.minimum(cost)

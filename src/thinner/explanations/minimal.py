@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from thinner.errors import DataError, check_count
+from thinner.core.errors import DataError, check_count
 from thinner.explanations.looking import as_background, as_images, choose_classes, log_probabilities, looking
 from thinner.registry import register
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from thinner.errors import require
+from thinner.core.errors import require
 
 _LONGEST, _LOSSLESS_UP_TO = 320, 96
 _FIRE = torch.tensor([[0.35, 0.05, 0.55], [0.9, 0.2, 0.3], [1.0, 0.65, 0.05], [1.0, 1.0, 0.75]])

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from thinner.batches import IGNORED, Batch, read_batches
-from thinner.errors import DataError, ThinnerError
+from thinner.core.batches import IGNORED, Batch, read_batches
+from thinner.core.errors import DataError, ThinnerError
+from thinner.core.progress import track
 from thinner.explanations.looking import as_images, log_probabilities
-from thinner.progress import track
 from thinner.training.labels import class_rows
 
 POOL = 256

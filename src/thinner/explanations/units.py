@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from thinner.batches import Batch
-from thinner.errors import ThinnerError, suggest
+from thinner.core.batches import Batch
+from thinner.core.errors import ThinnerError, suggest
+from thinner.core.outputs import walk
 from thinner.explanations.looking import rows_for
 from thinner.graph import record
 from thinner.graph.features import feature_of, is_activation
-from thinner.outputs import walk
 
 _MOST_EXTRA_TOKENS = 8
 

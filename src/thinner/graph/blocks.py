@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
+from thinner.core.state import first_names
 from thinner.graph.channels import Graph
 from thinner.graph.layers import sole_reader
 from thinner.graph.trace import Call, Op, Value
-from thinner.state import first_names
 
 _MOST_SUMS = 3
 """A decoder layer with cross-attention has so many. More make a stage, whose blocks go one by one."""

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from thinner.batches import Batch
-from thinner.errors import ThinnerError, suggest
+from thinner.core.batches import Batch
+from thinner.core.errors import ThinnerError, suggest
+from thinner.core.state import check_device, device_of, named_tensors
 from thinner.graph.couple import Coupling
 from thinner.graph.groups import Group, find_groups
 from thinner.graph.inputs import describe_inputs, set_inputs
@@ -18,7 +19,6 @@ from thinner.graph.runs import generations, record_runs
 from thinner.graph.trace import Value
 from thinner.nn.routers import check_static
 from thinner.nn.switch import refuse_elastic
-from thinner.state import check_device, device_of, named_tensors
 
 
 class Graph:

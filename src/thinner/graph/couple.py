@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable
 import numpy as np
 from torch import Tensor, nn
 
-from thinner.errors import ThinnerError, brief
+from thinner.core.errors import ThinnerError, brief
+from thinner.core.state import named_tensors
 from thinner.graph.flow import Facts, Flow
 from thinner.graph.labels import Axis, Labels, Reason
 from thinner.graph.rules import rule_for
 from thinner.graph.trace import Op, Trace, Value
-from thinner.state import named_tensors
 
 
 class _Axes(dict[Value, list[Axis]]):

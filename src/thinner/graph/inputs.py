@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from thinner.batches import Batch
-from thinner.nests import encode
+from thinner.core.batches import Batch
+from thinner.core.nests import encode
 
 _ATTRIBUTE = "_thinner_inputs"
 _MOST_SETTINGS = 16

@@ -12,11 +12,11 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
+from thinner.core.state import sandbox, seeded
 from thinner.graph.rules import op_name, rule_for
 from thinner.graph.trace import Site
 from thinner.nn.shim import integers, rank_of
-from thinner.state import sandbox, seeded
 
 _ESCAPES = frozenset({"numpy", "tolist", "__array__", "__dlpack__", "data_ptr"})
 _MEASURES = frozenset({"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__"})

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
+from thinner.core.outputs import walk
+from thinner.core.state import named_tensors
 from thinner.graph.intercept import Interceptor, defaults, execute
 from thinner.graph.trace import Call, Op, Source, Trace, Value, flatten, is_templated, storage_of
-from thinner.outputs import walk
-from thinner.state import named_tensors
 
 _PACKING = ("_pack_padded_sequence", "_pad_packed_sequence")
 """Ops whose integer results count positions, whatever the data."""

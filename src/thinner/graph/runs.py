@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinner.batches import MASK, Batch
-from thinner.errors import DataError
+from thinner.core.batches import MASK, Batch
+from thinner.core.errors import DataError
+from thinner.core.outputs import outputs_on
 from thinner.graph.recorder import record
 from thinner.graph.trace import Trace
-from thinner.outputs import outputs_on
 
 _CACHES = ("cache", "past_key_values", "cache_params")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
 
 Source: TypeAlias = Literal["input", "parameter", "buffer", "constant", "op"]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
 
 _HOUSEKEEPING = ("_", "set_", "reset", "init", "load_", "resize_", "tie_", "freeze", "unfreeze")
 """The beginnings of the names of methods that are private, or that change a model and do not run it."""

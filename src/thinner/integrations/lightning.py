@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from thinner.batches import read_batches
-from thinner.errors import ThinnerError, require
-from thinner.state import digest
+from thinner.core.batches import read_batches
+from thinner.core.errors import ThinnerError, require
+from thinner.core.state import digest
 from thinner.training import Hook, Run
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from thinner.batches import IGNORED, read_batches
-from thinner.errors import ThinnerError, require
+from thinner.core.batches import IGNORED, read_batches
+from thinner.core.errors import ThinnerError, require
 from thinner.training import Hook, Run
 from thinner.training.checkpoint import save_state
 from thinner.training.hooks import total

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 from thinner.nn.sparse import Compiled, Program, Step
 
 _IN_TORCH = ("relu", "relu6", "gelu", "silu", "sigmoid", "hardsigmoid", "hardswish")

@@ -10,13 +10,13 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from thinner.core.state import named_tensors
 from thinner.graph import Call, Trace, Value
 from thinner.graph.layers import read_product
 from thinner.graph.trace import TRANSPARENT
 from thinner.kernels.layer import Layer
 from thinner.kernels.lowering import Lowering, Uncovered, evaluate, is_flat_linear
 from thinner.nn.sparse import Choice, Program
-from thinner.state import named_tensors
 
 
 @dataclass(frozen=True, eq=False)

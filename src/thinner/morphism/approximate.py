@@ -8,23 +8,26 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from thinner.batches import Batch
 from thinner.calibration.moments import Moments
 from thinner.calibration.sample import Sample
-from thinner.cost.budgets import Counted
-from thinner.edits.blocks import outermost
+from thinner.compression.config import CompressionConfig, Rank
+from thinner.compression.parts import PrunableParts
+from thinner.compression.refit import settle
+from thinner.compression.shrinker import Shrinker
+from thinner.compression.sliced import SlicedModel
+from thinner.compression.space import whole_of
+from thinner.core.batches import Batch
+from thinner.core.outputs import Outputs
 from thinner.graph import Graph, Group
 from thinner.graph.blocks import Block, find_blocks, is_sum
+from thinner.graph.cost.budgets import Counted
+from thinner.graph.edits.blocks import outermost
 from thinner.graph.layers import Layer, find_layers
-from thinner.lowrank import Separable, analyse, factorize
 from thinner.morphism.layerwise import factor_of, plain_layers
 from thinner.morphism.morphism import Morphism, Site, usable
-from thinner.outputs import Outputs
 from thinner.pruning import Evidence, score_groups
 from thinner.registry import register
-from thinner.shrinking import Design, Menu, Outline, Rank, Shrinker
-from thinner.shrinking.settle import settle
-from thinner.shrinking.space import whole_of
+from thinner.transforms.lowrank import Separable, analyse, factorize
 
 LEMONADE = "Efficient Multi-objective Neural Architecture Search via Lamarckian Evolution, Elsken 2019"
 
@@ -71,25 +74,25 @@ class ApproxMorph(Morphism):
 
     def fit(self, graph: Graph, sites: Sequence[Site], sample: Sample, outputs: Outputs) -> nn.Module:
         design = self._design(sites)
-        menu = Menu(graph, find_layers(graph), list(design.widths), list(design.ranks), blocks=())
+        menu = PrunableParts(graph, find_layers(graph), list(design.widths), list(design.ranks), blocks=())
         shrinker = Shrinker(menu, Counted(graph, "params"), sample, outputs, shims=self.shims)
         for site in sites if self.how != "remove" else ():
-            if site.part not in shrinker.ladders and site.part not in shrinker.forms:
+            if site.part not in shrinker.removal_orders and site.part not in shrinker.forms:
                 site.refusal = "no output that counts depends on it"
-        outline = self._outline(graph, sites, lambda group: shrinker.ladders[group].order)
+        outline = self._outline(graph, sites, lambda group: shrinker.removal_orders[group].order)
         return settle(shrinker, shrinker.build(outline)).model
 
-    def _design(self, sites: Sequence[Site]) -> Design:
+    def _design(self, sites: Sequence[Site]) -> CompressionConfig:
         parts = [site.part for site in usable(sites)]
         if self.how == "prune":
-            return Design(widths={g: g.width - max(1, int(self.share * g.width)) for g in parts})
+            return CompressionConfig(widths={g: g.width - max(1, int(self.share * g.width)) for g in parts})
         if self.how == "remove":
-            return Design(dropped=outermost([block for block in parts if not block.frozen]))
-        return Design(ranks={layer: Rank(Separable, self._rank(layer)) for layer in parts})
+            return CompressionConfig(dropped=outermost([block for block in parts if not block.frozen]))
+        return CompressionConfig(ranks={layer: Rank(Separable, self._rank(layer)) for layer in parts})
 
-    def _outline(self, graph: Graph, sites: Sequence[Site], order: Callable[[Group], Tensor]) -> Outline:
+    def _outline(self, graph: Graph, sites: Sequence[Site], order: Callable[[Group], Tensor]) -> SlicedModel:
         """The cut or the removal, at the sites where it verifies."""
-        outline = Outline.of(graph, lambda: self._design(sites), order, shims=self.shims)
+        outline = SlicedModel.of(graph, lambda: self._design(sites), order, shims=self.shims)
         for site in usable(sites):
             if self.how == "prune":
                 site.refusal = str(site.part.frozen or "")

@@ -7,13 +7,13 @@ import torch
 from pydantic import Field
 from torch import nn
 
-from thinner import ranks
-from thinner.batches import as_example
-from thinner.errors import ThinnerError
+from thinner.core import distributed
+from thinner.core.batches import as_example
+from thinner.core.errors import ThinnerError
+from thinner.core.state import clone, drop_caches, evaluating, seeded
 from thinner.graph import Graph
 from thinner.morphism.stages import Stage, find_stages
 from thinner.registry import register
-from thinner.state import clone, drop_caches, evaluating, seeded
 from thinner.training import Hook, Run
 from thinner.training.options import Options
 from thinner.training.replicas import average_gradients
@@ -91,7 +91,7 @@ class AutoGrow(Hook):
             return
         drop_caches(model := self._run.model)
         with evaluating(model):
-            self.scores.append(ranks.agree(float(self.score(model))))
+            self.scores.append(distributed.broadcast(float(self.score(model))))
         if self._has_stalled():
             self.growing.pop()
         if self.growing:

@@ -5,9 +5,9 @@ from typing import Any, Literal
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from thinner.edits import Factor
-from thinner.edits.growing import Insert, Row
 from thinner.graph import Graph, Op, Value
+from thinner.graph.edits import Factor
+from thinner.graph.edits.growing import Insert, Row
 from thinner.graph.layers import VIEWS, Layer
 from thinner.morphism.layerwise import Layerwise, centred
 from thinner.morphism.wider import NET2NET

@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import Field
 
-from thinner.edits import Factor
-from thinner.edits.growing import Branch, Enlarge
 from thinner.graph import Graph
+from thinner.graph.edits import Factor
+from thinner.graph.edits.growing import Branch, Enlarge
 from thinner.graph.layers import Layer
 from thinner.morphism.deeper import NEURO_CELL
 from thinner.morphism.layerwise import Layerwise

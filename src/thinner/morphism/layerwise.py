@@ -8,15 +8,15 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from thinner.batches import Batch
-from thinner.edits import Factor, apply_edits
-from thinner.edits.plan import Edit
-from thinner.edits.replaceable import replaceable
+from thinner.core.batches import Batch
+from thinner.core.outputs import outputs_on, same_outputs
+from thinner.core.state import clone, differentiating, drop_caches
 from thinner.graph import Graph
+from thinner.graph.edits import Factor, apply_edits
+from thinner.graph.edits.plan import Edit
+from thinner.graph.edits.replaceable import replaceable
 from thinner.graph.layers import Layer, find_layers
 from thinner.morphism.morphism import Morphism, Site
-from thinner.outputs import outputs_on, same_outputs
-from thinner.state import clone, differentiating, drop_caches
 from thinner.training.batchnorm import match_batchnorm
 
 _PLAIN = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 from torch import nn
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
 from thinner.graph import Graph
 from thinner.graph.layers import read_product
 from thinner.morphism.deeper import NEURO_CELL, Net2Deeper

@@ -8,13 +8,13 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from thinner.edits import apply_edits
-from thinner.edits.growing import Append, Row
+from thinner.core.outputs import outputs_on, same_outputs
+from thinner.core.state import clone
 from thinner.graph import Call, Graph
 from thinner.graph.blocks import is_sum
+from thinner.graph.edits import apply_edits
+from thinner.graph.edits.growing import Append, Row
 from thinner.morphism.layerwise import centred
-from thinner.outputs import outputs_on, same_outputs
-from thinner.state import clone
 
 
 @dataclass(frozen=True)

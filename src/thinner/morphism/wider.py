@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import nn
 
-from thinner.batches import Batch
-from thinner.edits import cut_safely
+from thinner.core.batches import Batch
 from thinner.graph import Graph, Group, Growth
+from thinner.graph.edits import cut_safely
 from thinner.morphism.morphism import Morphism, Site
 from thinner.registry import register
 

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from thinner.edits.plan import apply_edits
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
+from thinner.core.state import clone, named_tensors
+from thinner.graph.edits.plan import apply_edits
 from thinner.graph.layers import Layer
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.trainer import Trainer
 from thinner.multitask.wrappers import Added, Around
 from thinner.registry import lookup
-from thinner.state import clone, named_tensors
 from thinner.training.options import Options
 
 

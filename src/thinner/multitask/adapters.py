@@ -8,15 +8,15 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
-from thinner.edits.plan import apply_edits
-from thinner.edits.primitives import AddBias
+from thinner.core.state import in_mode
+from thinner.graph.edits.plan import apply_edits
+from thinner.graph.edits.primitives import AddBias
 from thinner.graph.layers import Layer
 from thinner.multitask.adaptation import LayerAdaptation
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.trainer import Trainer
 from thinner.multitask.wrappers import Added
 from thinner.registry import register
-from thinner.state import in_mode
 
 _SHARE = 1 / 9
 """A 1x1 adapter's share of a 3x3 layer's weights. A low-rank one takes no more of its layer's."""

@@ -13,19 +13,19 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from thinner.batches import Batch, as_example
-from thinner.edits.heads import MOST_OUTPUTS, NewHead
-from thinner.edits.plan import apply_edits
-from thinner.edits.replaceable import replaceable
-from thinner.errors import ThinnerError, check_count, suggest
+from thinner.core.batches import Batch, as_example
+from thinner.core.errors import ThinnerError, check_count, suggest
+from thinner.core.outputs import outputs_on
+from thinner.core.state import check_weights, clone, device_of
 from thinner.graph import Graph, record
+from thinner.graph.edits.heads import MOST_OUTPUTS, NewHead
+from thinner.graph.edits.plan import apply_edits
+from thinner.graph.edits.replaceable import replaceable
 from thinner.graph.layers import Layer, find_layers
 from thinner.graph.links import Link, find_links
 from thinner.multitask.heads import describe_head, find_head
 from thinner.multitask.relay import add_relay
 from thinner.multitask.wrappers import Headed
-from thinner.outputs import outputs_on
-from thinner.state import check_weights, clone, device_of
 from thinner.training.layout import takes_channels_last
 from thinner.training.optimizer import TUNING_RATE, default_rate
 

@@ -10,11 +10,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from thinner.batches import IGNORED, Batch
-from thinner.errors import DataError, ThinnerError, check_count
+from thinner.core.batches import IGNORED, Batch
+from thinner.core.errors import DataError, ThinnerError, check_count
+from thinner.core.outputs import outputs_on, walk
 from thinner.multitask.backbone import Backbone, Head
 from thinner.multitask.sharing import NEEDS, JointMethod
-from thinner.outputs import outputs_on, walk
 from thinner.registry import register
 
 Examples: TypeAlias = tuple[Tensor, Tensor]

@@ -11,7 +11,7 @@ from scipy.spatial.distance import squareform
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
 from thinner.graph.layers import Layer
 from thinner.multitask.backbone import Backbone, Head
 from thinner.multitask.sharing import NEEDS, JointMethod, Stage

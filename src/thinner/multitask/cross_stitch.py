@@ -9,8 +9,8 @@ from greenlet import getcurrent, greenlet
 from pydantic import Field
 from torch import Tensor, nn
 
-from thinner.batches import Batch
-from thinner.errors import ThinnerError
+from thinner.core.batches import Batch
+from thinner.core.errors import ThinnerError
 from thinner.graph.links import Link
 from thinner.multitask.backbone import Backbone, Head
 from thinner.multitask.relay import add_relay, relaying

@@ -6,8 +6,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from thinner import ranks
-from thinner.batches import Batch
+from thinner.core import distributed
+from thinner.core.batches import Batch
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.mtan import PAPER
 from thinner.multitask.sharing import NEEDS, HardSharing, Stage
@@ -45,7 +45,7 @@ class DynamicWeightAverage(Hook):
     def after_step(self) -> None:
         if self.run.step % (self.period or max(1, self.run.steps // _PERIODS)):
             return
-        ranks.add_up(self.sums.values())
+        distributed.all_reduce(self.sums.values())
         means = {name: (total / count).cpu() for name, (total, count) in self.sums.items()}
         if names := [name for name in means if name in self.means]:
             earlier, later = (torch.stack([part[name] for name in names]) for part in (self.means, means))

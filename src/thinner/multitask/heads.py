@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from thinner.edits.base import Factor
-from thinner.errors import ThinnerError, suggest
+from thinner.core.errors import ThinnerError, suggest
 from thinner.graph import Call, Trace
+from thinner.graph.edits.base import Factor
 from thinner.graph.features import channel_axis, is_activation
 from thinner.graph.layers import VIEWS, Window, read_product
 from thinner.nn import Factorized

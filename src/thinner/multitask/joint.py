@@ -10,18 +10,18 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from thinner import store
-from thinner.batches import Batch
-from thinner.edits.base import Strict
-from thinner.errors import ThinnerError
-from thinner.manifest import MANIFEST, first_problem, read_manifest
+from thinner.core.batches import Batch
+from thinner.core.errors import ThinnerError
+from thinner.core.state import clone, seeded
+from thinner.graph.edits.base import Strict
+from thinner.graph.saving import store
+from thinner.graph.saving.manifest import MANIFEST, first_problem, read_manifest
 from thinner.multitask.backbone import Backbone, Head
 from thinner.multitask.names import check_new, index_of
 from thinner.multitask.relay import has_relay, relaying, remove_relays
 from thinner.multitask.sharing import JointMethod
 from thinner.multitask.wrappers import Around, take_arguments_of
 from thinner.registry import lookup
-from thinner.state import clone, seeded
 from thinner.training import TrainingSummary
 
 

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinner.batches import Batch
-from thinner.errors import DataError, ThinnerError, brief
+from thinner.core.batches import Batch
+from thinner.core.errors import DataError, ThinnerError, brief
+from thinner.core.outputs import outputs_on
+from thinner.core.state import clone, seeded
 from thinner.multitask.backbone import Head
 from thinner.multitask.joint import Design, Joint, check_heads, open_backbone
 from thinner.multitask.names import index_of
 from thinner.multitask.trainer import Trainer, check_labels, labelled_sample
 from thinner.multitask.wrappers import Around
-from thinner.outputs import outputs_on
 from thinner.registry import lookup
-from thinner.state import clone, seeded
 from thinner.training import Hook, Terms, TrainingOptions
 from thinner.training.labels import Loss, label_loss
 from thinner.training.stream import derive_seed, endless

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from thinner.errors import ThinnerError, suggest
+from thinner.core.errors import ThinnerError, suggest
 
 LONGEST = 200
 

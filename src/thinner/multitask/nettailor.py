@@ -8,16 +8,16 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from thinner.batches import Batch
-from thinner.errors import ThinnerError
+from thinner.core.batches import Batch
+from thinner.core.errors import ThinnerError
+from thinner.core.outputs import relative_error
+from thinner.core.state import evaluating
 from thinner.graph.links import Link
 from thinner.multitask.adaptation import Adaptation
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.tailored import Paths, Tailored, choose_paths
 from thinner.multitask.trainer import Trainer
-from thinner.outputs import relative_error
 from thinner.registry import register
-from thinner.state import evaluating
 from thinner.training import Hook, Run, Terms
 
 

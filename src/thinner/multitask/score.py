@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 from thinner.registry import register
 
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Protocol, Self
 from pydantic import Field
 from torch import nn
 
-from thinner.batches import Batch
-from thinner.errors import ThinnerError, suggest
+from thinner.core.batches import Batch
+from thinner.core.errors import ThinnerError, suggest
 from thinner.multitask.backbone import Backbone, Head
 from thinner.registry import register
 from thinner.training import Hook

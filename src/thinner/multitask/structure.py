@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.sharing import NEEDS, HardSharing, Stage
 from thinner.registry import register

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 from thinner.graph.links import Link
 from thinner.multitask.relay import add_relay, relaying
 from thinner.multitask.wrappers import Added, Around, conv_norm, pool, take_arguments_of

@@ -16,10 +16,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from thinner.edits.base import Strict
-from thinner.errors import ThinnerError, brief
-from thinner.manifest import damaged, first_problem
-from thinner.state import digest_tensors
+from thinner.core.errors import ThinnerError, brief
+from thinner.core.state import digest_tensors
+from thinner.graph.edits.base import Strict
+from thinner.graph.saving.manifest import damaged, first_problem
 
 Packed: TypeAlias = dict[str, Tensor]
 

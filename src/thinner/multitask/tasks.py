@@ -9,17 +9,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from thinner import ranks
-from thinner.errors import ThinnerError, check_count
-from thinner.files import write_file
-from thinner.manifest import damaged
+from thinner.core import distributed
+from thinner.core.errors import ThinnerError, check_count
+from thinner.core.files import write_file
+from thinner.core.state import digest_tensors, seeded
+from thinner.graph.saving.manifest import damaged
 from thinner.multitask.adaptation import Adaptation, make_adaptation
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.names import check_new, index_of
 from thinner.multitask.task_file import Entry, TaskFile, encode, pack, unpack
 from thinner.multitask.trainer import Trainer, check_labels, labelled_sample
 from thinner.multitask.wrappers import take_arguments_of
-from thinner.state import digest_tensors, seeded
 from thinner.training import TrainingOptions, TrainingSummary
 from thinner.training.labels import Loss, label_loss
 
@@ -129,7 +129,7 @@ class Tasks(nn.Module):
         """Write one task to a safetensors file, without the backbone, and return the file's size."""
         entry = self._entries[index_of(name, self.names)]
         content = encode(entry, _recipe(entry).own_tensors(self[name], self._backbone))
-        if ranks.is_main():
+        if distributed.is_main():
             write_file(Path(file), content, overwrite=overwrite)
         return len(content)
 

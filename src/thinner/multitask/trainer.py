@@ -10,12 +10,12 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
-from thinner.batches import Batch, read_batches
 from thinner.calibration.sample import draw
-from thinner.errors import DataError
+from thinner.core.batches import Batch, read_batches
+from thinner.core.errors import DataError
+from thinner.core.state import evaluating, sandbox
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.wrappers import Added
-from thinner.state import evaluating, sandbox
 from thinner.training import Hook, Soap, TrainingOptions, TrainingSummary, check_repeatable, fit
 from thinner.training.labels import Loss, Task
 from thinner.training.optimizer import FRESH_RATE

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from thinner.state import device_of, dtype_of
+from thinner.core.state import device_of, dtype_of
 from thinner.training.optimizer import FRESH_RATE
 
 

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
+from thinner.core.state import drop_caches, named_tensors
 from thinner.nn.replica import Replica, find_links, rebound
-from thinner.state import drop_caches, named_tensors
 
 Change: TypeAlias = tuple[nn.Module, str, Any]
 """A module, the name of a tensor, a child or an attribute of it, and what stands there during a call."""

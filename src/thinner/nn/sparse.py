@@ -7,7 +7,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
 from torch import Tensor, nn
 
-from thinner.errors import ThinnerError, require
+from thinner.core.errors import ThinnerError, require
 
 Activation: TypeAlias = Literal[
     "identity",

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 from thinner.nn.overlay import STATISTICS, Change, Overlay
 from thinner.nn.rescale import Rescale
 

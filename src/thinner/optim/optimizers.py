@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 from thinner.optim.proximal import Prox, soft_threshold
 from thinner.registry import register
 from thinner.training.optimizer import Elementary

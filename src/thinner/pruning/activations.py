@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
+from thinner.core.progress import track
 from thinner.graph import Graph, Group, Op
 from thinner.graph.intercept import Interceptor, defaults
 from thinner.graph.trace import flatten
-from thinner.progress import track
 from thinner.pruning.units import Place, Site, places, places_read
 
 _RECTIFIERS = {"relu", "relu6", "hardtanh", "leaky_relu", "prelu", "elu", "gelu", "silu", "mish", "hardswish"}

@@ -9,27 +9,27 @@ from torch import Tensor
 
 from thinner.calibration.consumers import Consumer, consumers
 from thinner.calibration.statistics import Statistics
+from thinner.core.progress import track
 from thinner.graph import Graph, Group
 from thinner.graph.layers import Layer
-from thinner.progress import track
 from thinner.pruning import surgeon
 
 
-class Ladder(NamedTuple):
+class RemovalOrder(NamedTuple):
     """A group's units in the order of removal, and the damage that each removal adds."""
 
     order: Tensor
     damage: Tensor
 
 
-def ladders(
+def removal_orders(
     graph: Graph,
     groups: Sequence[Group],
     statistics: Statistics,
     *,
     scores: Mapping[Group, Tensor] | None = None,
     repaired: bool = True,
-) -> dict[Group, Ladder]:
+) -> dict[Group, RemovalOrder]:
     """Order by `scores` or else greedily. The damage is what remains after the consumers are `repaired`."""
     readers = consumers(graph, statistics.moments)
     uses = Counter(layer for group in groups for layer, _ in readers.get(group, ()))
@@ -49,7 +49,7 @@ def ladders(
         if group in statistics.gates:
             gates = statistics.gates[group].cpu()
             order = gates.argsort(stable=True) if order is None else order
-            found[group] = Ladder(order, gates[order])
+            found[group] = RemovalOrder(order, gates[order])
         elif group in readers:
             if order is None:
                 order, damage = surgeon.greedy([view(*consumer) for consumer in readers[group]])
@@ -59,7 +59,7 @@ def ladders(
                 damage = torch.stack([_unrepaired(graph, statistics, c, order) for c in readers[group]]).sum(
                     0
                 )
-            found[group] = Ladder(order.cpu(), damage.cpu())
+            found[group] = RemovalOrder(order.cpu(), damage.cpu())
     return found
 
 

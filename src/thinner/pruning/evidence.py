@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from thinner.batches import Batch
 from thinner.calibration.consumers import Consumer, consumers
 from thinner.calibration.statistics import Statistics, gather
-from thinner.errors import DataError, ThinnerError, brief
+from thinner.core.batches import Batch
+from thinner.core.errors import DataError, ThinnerError, brief
+from thinner.core.outputs import Outputs
+from thinner.core.state import evaluating, named_tensors, sandbox, seeded
 from thinner.graph import Graph, Group
 from thinner.graph.layers import Layer, find_layers
-from thinner.outputs import Outputs
 from thinner.pruning.activations import Readings, places_active, watch
 from thinner.pruning.gradients import Objective, backward, weighted_gradients
 from thinner.pruning.units import filters, outlets, unit_rows
-from thinner.state import evaluating, named_tensors, sandbox, seeded
 from thinner.training.labels import Loss, Task, label_loss
 
 T = TypeVar("T")

@@ -7,12 +7,12 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
-from thinner.batches import Batch
-from thinner.errors import DataError
+from thinner.core.batches import Batch
+from thinner.core.errors import DataError
+from thinner.core.progress import track
+from thinner.core.state import differentiating, evaluating, is_finite, named_tensors, sandbox, seeded
 from thinner.graph import Group, Member
-from thinner.progress import track
 from thinner.pruning.units import along
-from thinner.state import differentiating, evaluating, is_finite, named_tensors, sandbox, seeded
 
 Objective: TypeAlias = Callable[[Batch], Tensor]
 """Runs the model on a batch and returns one number."""

@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from thinner.errors import DataError, ThinnerError
+from thinner.core.errors import DataError, ThinnerError
+from thinner.core.progress import track
+from thinner.core.state import seeded
 from thinner.graph import Group
-from thinner.progress import track
 from thinner.pruning.evidence import PASS_DATA, PASS_LOSS, Evidence
 from thinner.registry import Method, lookup
-from thinner.state import seeded
 
 Criterion: TypeAlias = Callable[[Group, Evidence], Any]
 """Gives each unit of a group a score, as a tensor, array or list. The lowest goes first."""

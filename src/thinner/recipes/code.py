@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from thinner.digests import digest_file, is_library
+from thinner.core.digests import digest_file, is_library
 
 _imported: dict[Path, dict[Path, str]] = {}
 """For each file that a recipe has run in this process, the digests that its imports had then."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import tomlkit
 
-from thinner.errors import ThinnerError, suggest
+from thinner.core.errors import ThinnerError, suggest
 from thinner.recipes.keys import VERBS, Table
 from thinner.recipes.paths import for_folder, from_folder
 from thinner.sources.opener import Opener

@@ -9,17 +9,18 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from rich.console import RenderableType
 from rich.text import Text
 
-from thinner import ranks, store
-from thinner.digests import digest_file, digest_model, digest_of
-from thinner.errors import OutputExistsError
-from thinner.files import write_file
-from thinner.manifest import MANIFEST, is_saved
+from thinner.core import distributed
+from thinner.core.digests import digest_file, digest_model, digest_of
+from thinner.core.errors import OutputExistsError
+from thinner.core.files import write_file
+from thinner.core.printable import Printable
+from thinner.graph.saving import store
+from thinner.graph.saving.manifest import MANIFEST, is_saved
+from thinner.graph.saving.paths import without_home
 from thinner.recipes.code import imports_of
 from thinner.recipes.document import write_document
 from thinner.recipes.paths import map_paths
 from thinner.recipes.step import Step
-from thinner.report.printable import Printable
-from thinner.saving.paths import without_home
 from thinner.sources.opener import Opener
 
 JOURNAL = "progress.json"
@@ -63,7 +64,7 @@ class Journal:
         self._models: dict[Opener, str] = {}
         try:
             self._entries = _ENTRIES.validate_json(
-                ranks.agree(self.file.read_bytes() if self.file.is_file() else b"{}")
+                distributed.broadcast(self.file.read_bytes() if self.file.is_file() else b"{}")
             )
         except ValidationError as error:
             raise OutputExistsError(
@@ -96,7 +97,7 @@ class Journal:
 
     def _note(self, step: Step, entry: _Entry) -> None:
         self._entries[step.name] = entry
-        if ranks.is_main():
+        if distributed.is_main():
             write_file(self.file, without_home(_ENTRIES.dump_json(self._entries, indent=2)), overwrite=True)
 
     def _begun(self, step: Step) -> _Entry:

@@ -11,18 +11,18 @@ from typing import Annotated, Any, TypeAlias, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, PositiveInt
 from torch import nn
 
+from thinner.backends.export.verb import export
+from thinner.calibration.metrics import evaluate
+from thinner.compression.compress import compress
+from thinner.distillation.distill import distill
+from thinner.dynamic.adapt import make_adaptive
 from thinner.elastic import extract
-from thinner.metrics import evaluate
-from thinner.pipeline.adapt import make_adaptive
-from thinner.pipeline.compress import compress
-from thinner.pipeline.distill import distill
-from thinner.pipeline.elastic import make_elastic
-from thinner.pipeline.export import export
-from thinner.pipeline.morph import morph, widen
-from thinner.pipeline.prune import prune
-from thinner.pipeline.sparsify import sparsify
+from thinner.elastic.make_elastic import make_elastic
+from thinner.morphism.verbs import morph, widen
+from thinner.pruning.prune import prune
 from thinner.sources.opener import Opener
 from thinner.sources.options import Options, split_numbers
+from thinner.sparsity.sparsify import sparsify
 from thinner.training import TrainingOptions
 
 Table: TypeAlias = dict[str, Any]

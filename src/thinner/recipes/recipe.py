@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 from thinner.recipes.document import read_document
 from thinner.recipes.keys import SHARED, SOURCE, TOP, VERBS, Table
 from thinner.recipes.paths import CODE

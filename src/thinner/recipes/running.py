@@ -6,16 +6,17 @@ import shlex
 from functools import cache, partial
 from pathlib import Path
 
-from thinner import ranks, store
-from thinner.errors import OutputExistsError
-from thinner.files import check_free, check_writable
+from thinner.core import distributed
+from thinner.core.errors import OutputExistsError
+from thinner.core.files import check_free, check_writable
+from thinner.core.state import seeded
+from thinner.graph.saving import store
 from thinner.recipes.code import forget_changed_modules
 from thinner.recipes.journal import Journal, Outcome
 from thinner.recipes.recipe import Recipe, blaming
 from thinner.recipes.step import Step
 from thinner.recipes.work import arguments_of, perform
 from thinner.sources.opener import Opener
-from thinner.state import seeded
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ def run(
         with blaming(file):
             check_writable(recipe.out / "step")
             journal = Journal(recipe.out)
-        outcomes = ranks.agree(_finished(recipe, journal))
+        outcomes = distributed.broadcast(_finished(recipe, journal))
         pending = [step for step in recipe.steps if step.name not in outcomes]
         replacing = {step.name: overwrite or journal.was_cut_short(step) for step in pending}
         for step in pending:

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from thinner.errors import BudgetError, ThinnerError
-from thinner.pipeline.budget import is_several
+from thinner.compression.budget import is_several
+from thinner.core.errors import BudgetError, ThinnerError
 from thinner.recipes.keys import BUDGETS, VERBS, Table, Verb
 from thinner.sources.files import Files
 from thinner.sources.opener import Opener

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from thinner.errors import ThinnerError, suggest
+from thinner.core.errors import ThinnerError, suggest
 from thinner.recipes.keys import Table
 from thinner.recipes.paths import CODE
 from thinner.registry import lookup

@@ -3,16 +3,16 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from thinner import ranks
-from thinner.batches import as_example
-from thinner.metrics import evaluate
-from thinner.pipeline.export import export
-from thinner.pipeline.measure import size_of
-from thinner.pipeline.result import Result
+from thinner.backends.export.verb import export
+from thinner.backends.measure import size_of
+from thinner.calibration.metrics import evaluate
+from thinner.core import distributed
+from thinner.core.batches import as_example
 from thinner.recipes.document import write_document
 from thinner.recipes.journal import Outcome
 from thinner.recipes.keys import Table
 from thinner.recipes.step import Step
+from thinner.report.result import Result
 from thinner.sources.data import files_of, open_data, warn_of_overlap
 from thinner.sources.example import example_from, make_example
 from thinner.sources.export import export_named
@@ -95,7 +95,7 @@ class _Work:
     def export(self) -> list[Any]:
         step, exported = self.step, None
         given = tuple(self.arguments[name] for name in ("model", "example", "data") if name in self.arguments)
-        if ranks.is_main():
+        if distributed.is_main():
             options = step.options | {"overwrite": self.overwrite}
             exported = export_named(step.opener.model, lambda: given, step.targets[0], **options)
-        return [ranks.agree(exported)]
+        return [distributed.broadcast(exported)]

@@ -7,8 +7,8 @@ from pydantic import BaseModel
 from rich.console import RenderableType
 from rich.text import Text
 
+from thinner.core.printable import Printable, Table
 from thinner.graph import Reason
-from thinner.report.printable import Printable, Table
 
 _LISTED = 3
 

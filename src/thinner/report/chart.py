@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from thinner.metrics import Score
-from thinner.report.measurement import Speedup
+from thinner.backends.measurement import Speedup
+from thinner.calibration.metrics import Score
 from thinner.report.wording import likeness
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from pydantic import BaseModel
 from rich.console import RenderableType
 from rich.text import Text
 
-from thinner.report.measurement import Speedup
-from thinner.report.printable import Printable, Table
+from thinner.backends.measurement import Speedup
+from thinner.core.printable import Printable, Table
 
 
 class LayerKernel(BaseModel):

@@ -7,17 +7,17 @@ from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, computed_f
 from rich.console import RenderableType
 from rich.text import Text
 
+from thinner.backends.measurement import Measurement, Speedup
 from thinner.calibration.agreement import Agreement
-from thinner.metrics import Score
+from thinner.calibration.metrics import Score
+from thinner.core.printable import Printable
+from thinner.core.uncertainty import Interval
 from thinner.report import wording
 from thinner.report.analysis import GroupInfo, frozen_table
 from thinner.report.compiled import Compilation
-from thinner.report.measurement import Measurement, Speedup
 from thinner.report.page import render
-from thinner.report.printable import Printable
 from thinner.report.verdict import Quality, quality, verdict
 from thinner.training import TrainingSummary
-from thinner.uncertainty import Interval
 
 
 class Part(BaseModel):

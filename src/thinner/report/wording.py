@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from rich.filesize import decimal
 
 from thinner.calibration.agreement import Agreement
-from thinner.report.printable import Table
+from thinner.core.printable import Table
 
 if TYPE_CHECKING:
     from thinner.report.summary import Part, Report, Scores

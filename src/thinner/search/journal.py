@@ -6,10 +6,11 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from torch import nn
 
-from thinner import ranks, store
-from thinner.errors import OutputExistsError, ThinnerError
-from thinner.files import check_writable, write_file
-from thinner.manifest import first_problem
+from thinner.core import distributed
+from thinner.core.errors import OutputExistsError, ThinnerError
+from thinner.core.files import check_writable, write_file
+from thinner.graph.saving import store
+from thinner.graph.saving.manifest import first_problem
 from thinner.search.trials import Proposal, Timing, Trial
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ class Journal:
         check_writable(self.file)
         check_writable(self.times_file)
         theirs = [path for path in folder.glob("[!.]*") if path != self.times_file]
-        if ranks.agree(bool(theirs) and not self.file.is_file()):
+        if distributed.broadcast(bool(theirs) and not self.file.is_file()):
             raise OutputExistsError(f"{folder} holds other files than a search's. Choose another folder.")
         self.times = _read(_TIMES, self.times_file, {})
         """By architecture."""
@@ -51,14 +52,14 @@ class Journal:
             )
         self.extend([])
         trials = self._trials()
-        if not all(ranks.spread(Path.is_file, [self.file] * ranks.world()[1])):
+        if not all(distributed.spread(Path.is_file, [self.file] * distributed.world()[1])):
             raise ThinnerError(f"Not every process sees {self.folder}. Choose a folder that they all share.")
         sound = {n: trial for n, trial in trials.items() if not trial.error}
         if sound.keys() - {0}:
             return trials
-        for number in trials.keys() - sound.keys() if ranks.is_main() else ():
+        for number in trials.keys() - sound.keys() if distributed.is_main() else ():
             self._entry(number).unlink()
-        return ranks.agree(sound)
+        return distributed.broadcast(sound)
 
     @property
     def proposals(self) -> list[Proposal]:
@@ -68,7 +69,7 @@ class Journal:
     def extend(self, proposals: list[Proposal]) -> None:
         """Note a generation before it is tried."""
         self._record.proposals += proposals
-        if ranks.is_main():
+        if distributed.is_main():
             write_file(self.file, self._record.model_dump_json(indent=1).encode(), overwrite=True)
 
     def note(self, trial: Trial) -> None:
@@ -89,7 +90,9 @@ class Journal:
         return store.load(self.path(number), start)
 
     def _trials(self) -> dict[int, Trial]:
-        numbers = ranks.agree([n for n in range(len(self.proposals) + 1) if self._entry(n).is_file()])
+        numbers = distributed.broadcast(
+            [n for n in range(len(self.proposals) + 1) if self._entry(n).is_file()]
+        )
         return {n: _read(TypeAdapter(Trial), self._entry(n), Trial(number=n)) for n in numbers}
 
     def _only_failed(self) -> bool:
@@ -98,7 +101,7 @@ class Journal:
 
     def _forget(self, settings: dict[str, Any]) -> None:
         for number in self._trials():
-            if ranks.is_main():
+            if distributed.is_main():
                 self._entry(number).unlink()
         self._record = _Record(settings=settings)
 
@@ -108,7 +111,7 @@ class Journal:
 
 def _read(kind: TypeAdapter[T], file: Path, default: T) -> T:
     """As the main process sees it."""
-    if (content := ranks.agree(file.read_bytes() if file.is_file() else None)) is None:
+    if (content := distributed.broadcast(file.read_bytes() if file.is_file() else None)) is None:
         return default
     try:
         return kind.validate_json(content)

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 from torch import nn
 
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 from thinner.morphism import InsertSkip, Net2Deeper, Net2Wider, Site, SplitInBranches, WidenKernel
 from thinner.morphism.deeper import NEURO_CELL
 from thinner.registry import register

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from torch import nn
 
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 from thinner.graph import Graph
 from thinner.morphism import Morphism, Site, usable
 from thinner.search.trials import Proposal, Size, Trial

@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from pydantic import BaseModel, Field
 
-from thinner.metrics import Score
+from thinner.calibration.metrics import Score
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 

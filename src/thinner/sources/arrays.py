@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinner.batches import Batch
-from thinner.errors import DataError, brief, require, suggest
+from thinner.core.batches import Batch
+from thinner.core.errors import DataError, brief, require, suggest
 from thinner.sources.files import Files
 from thinner.sources.images import image_batcher
 from thinner.sources.loaded import Loaded

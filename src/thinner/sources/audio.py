@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from thinner.batches import Batch
-from thinner.errors import DataError
-from thinner.progress import track
+from thinner.core.batches import Batch
+from thinner.core.errors import DataError
+from thinner.core.progress import track
 from thinner.sources.files import Files
 from thinner.sources.loaded import Loaded, Task
 from thinner.sources.parquet import Table

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from thinner.errors import ThinnerError, brief
-from thinner.state import named_tensors
+from thinner.core.errors import ThinnerError, brief
+from thinner.core.state import named_tensors
 
 _KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
 """Where training scripts put the state dict, in order of preference."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from thinner.errors import DataError, suggest
+from thinner.core.errors import DataError, suggest
 from thinner.sources.options import Options, split_names
 
 MESSAGES = "messages"

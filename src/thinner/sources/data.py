@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from thinner.batches import Batch
 from thinner.calibration.targets import generates
-from thinner.errors import DataError
+from thinner.core.batches import Batch
+from thinner.core.errors import DataError
 from thinner.sources.arrays import npz_arrays
 from thinner.sources.audio import folder_audio, table_audio
 from thinner.sources.columns import CLIPS, MESSAGES, PAIRS, PLAIN, SCORED, key_of

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
-from thinner.errors import DataError, require
+from thinner.core.errors import DataError, require
 from thinner.sources.columns import Layout, is_input
 from thinner.sources.files import LONGEST_LINE, read_lines
 from thinner.sources.options import Options

@@ -8,9 +8,9 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from thinner.batches import Batch
-from thinner.errors import DataError, brief
-from thinner.progress import track
+from thinner.core.batches import Batch
+from thinner.core.errors import DataError, brief
+from thinner.core.progress import track
 from thinner.sources.loaded import Loaded
 from thinner.sources.parquet import Table
 from thinner.sources.samples import Samples

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinner.batches import Batch
 from thinner.calibration.targets import completed, started
-from thinner.errors import DataError, require
+from thinner.core.batches import Batch
+from thinner.core.errors import DataError, require
+from thinner.core.state import device_of, evaluating
 from thinner.sources.audio import rate_of, sound_batch
 from thinner.sources.images import PIXEL_MASK, image_batcher
 from thinner.sources.loaded import Loaded
 from thinner.sources.texts import example_text
-from thinner.state import device_of, evaluating
 
 _SECONDS = 5
 

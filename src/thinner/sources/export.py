@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from thinner.batches import Batch
+from thinner.backends.export.report import Exported
+from thinner.backends.export.verb import ROWS, export
+from thinner.backends.onnxruntime.quantized import Quantized
 from thinner.calibration.targets import completed
-from thinner.pipeline.export import ROWS, export
-from thinner.pipeline.quantized import Quantized
-from thinner.report import Exported
+from thinner.core.batches import Batch
 from thinner.sources.data import open_data
 from thinner.sources.example import example_from, make_example
 from thinner.sources.opener import Opener

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from thinner.errors import ThinnerError, brief, suggest
-from thinner.state import unwrap
+from thinner.core.errors import ThinnerError, brief, suggest
+from thinner.core.state import unwrap
 
 
 def call_factory(spec: str) -> nn.Module:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from thinner.decoding import IMAGE_SUFFIXES
-from thinner.errors import DataError
+from thinner.core.errors import DataError
+from thinner.core.image_io import IMAGE_SUFFIXES
 from thinner.sources.splits import Use, choose_splits, other_words, splits_of
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from thinner.errors import ThinnerError, brief, require
+from thinner.core.errors import ThinnerError, brief, require
 from thinner.sources.loaded import Loaded, Transform
 from thinner.sources.options import Options
 

@@ -15,9 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from thinner.batches import Batch
-from thinner.decoding import decode, in_mode, upright_size
-from thinner.errors import DataError, require
+from thinner.core.batches import Batch
+from thinner.core.errors import DataError, require
+from thinner.core.image_io import decode, in_mode, upright_size
 from thinner.sources.files import Files
 from thinner.sources.loaded import Loaded, Transform
 from thinner.sources.options import Options

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from thinner.errors import DataError, require, suggest
+from thinner.core.errors import DataError, require, suggest
 from thinner.sources.files import read_lines
 from thinner.sources.loaded import Loaded
 from thinner.sources.options import Options

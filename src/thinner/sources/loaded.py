@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from thinner.core.state import dtype_of
 from thinner.sources.options import Options
-from thinner.state import dtype_of
 
 Transform: TypeAlias = Callable[[Any], Tensor]
 """From a Pillow image to the model's input for that image."""

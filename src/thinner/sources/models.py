@@ -4,14 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from thinner.errors import ThinnerError, brief
+from thinner.core.errors import ThinnerError, brief
+from thinner.core.state import seeded
 from thinner.sources.checkpoints import load_weights
 from thinner.sources.factory import call_factory
 from thinner.sources.huggingface import open_hf
 from thinner.sources.loaded import Loaded
 from thinner.sources.options import Options
 from thinner.sources.vision import open_timm, open_torchvision
-from thinner.state import seeded
 
 HUBS = {"hf": open_hf, "timm": open_timm, "torchvision": open_torchvision}
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from thinner.errors import ThinnerError, brief
+from thinner.core.errors import ThinnerError, brief
 from thinner.sources.options import Options
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Opener:
 
     def open(self) -> "Loaded":
         """Load the model."""
-        from thinner.manifest import is_saved
+        from thinner.graph.saving.manifest import is_saved
         from thinner.sources.huggingface import open_tokenizer
         from thinner.sources.labels import with_class_list
         from thinner.sources.models import open_model
@@ -65,11 +65,11 @@ class Opener:
 def _device(name: str) -> Any:
     import torch
 
-    from thinner import ranks
-    from thinner.state import check_device
+    from thinner.core import distributed
+    from thinner.core.state import check_device
 
     check_device(name)
-    ranks.world()  # under torchrun, this gives each process its own GPU
+    distributed.world()  # under torchrun, this gives each process its own GPU
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:

@@ -17,7 +17,7 @@ from pydantic import (
     ValidationError,
 )
 
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 
 MOST_CLASSES, LONGEST_SIDE = 1_000_000, 8192
 

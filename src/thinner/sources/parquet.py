@@ -11,7 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from thinner.errors import DataError, brief, require
+from thinner.core.errors import DataError, brief, require
 from thinner.sources.columns import PLAIN, Columns, Layout, choose_columns
 from thinner.sources.files import path_beside
 from thinner.sources.options import Options

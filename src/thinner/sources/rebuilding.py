@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
-from thinner.edits.heads import MOST_OUTPUTS
-from thinner.errors import ThinnerError
-from thinner.manifest import MANIFEST, WEIGHTS, damaged, file_inside, read_manifest
+from thinner.core.errors import ThinnerError
+from thinner.graph.edits.heads import MOST_OUTPUTS
+from thinner.graph.saving.manifest import MANIFEST, WEIGHTS, damaged, file_inside, read_manifest
 
 T = TypeVar("T")
 

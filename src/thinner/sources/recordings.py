@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from thinner.errors import DataError, brief, require
+from thinner.core.errors import DataError, brief, require
 from thinner.sources.samples import Source
 
 MOST_HOURS = 24

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
 
 Source: TypeAlias = tuple[Path | io.BytesIO, str]
 """What holds an image or a recording, and its place for a message."""

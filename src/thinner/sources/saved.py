@@ -16,20 +16,26 @@ import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import nn
 
-from thinner import store
-from thinner.errors import MissingExtraError, ThinnerError, brief, require
-from thinner.handover.companions import Companions
-from thinner.handover.config import has_config
-from thinner.manifest import TOKENIZER, damaged, file_inside, first_problem, is_saved, read_manifest
-from thinner.runtimes.onnx import OnnxRuntime
-from thinner.saving.paths import short_command, short_path
+from thinner.backends.onnxruntime.backend import OnnxRuntime
+from thinner.core.errors import MissingExtraError, ThinnerError, brief, require
+from thinner.core.state import clone, device_of
+from thinner.graph.saving import store
+from thinner.graph.saving.companions import Companions, has_config
+from thinner.graph.saving.manifest import (
+    TOKENIZER,
+    damaged,
+    file_inside,
+    first_problem,
+    is_saved,
+    read_manifest,
+)
+from thinner.graph.saving.paths import short_command, short_path
 from thinner.sources.example import example_from
 from thinner.sources.huggingface import describe_tokenizer, rebuild_tokenizer
 from thinner.sources.loaded import Loaded
 from thinner.sources.models import HUBS, build
 from thinner.sources.options import Options
 from thinner.sources.rebuilding import rebuild
-from thinner.state import clone, device_of
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from thinner.errors import DataError
+from thinner.core.errors import DataError
 
 Use: TypeAlias = Literal["fitting", "evaluation", "inspection"]
 

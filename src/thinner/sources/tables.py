@@ -12,7 +12,7 @@ from shutil import rmtree
 from tempfile import mkdtemp
 from typing import Any, TypeAlias
 
-from thinner.errors import DataError, brief, require
+from thinner.core.errors import DataError, brief, require
 from thinner.sources.columns import MESSAGES, PLAIN, Columns, Layout, choose_columns, key_of
 from thinner.sources.delimited import Cells, read_delimited
 from thinner.sources.files import kind_of, read_lines

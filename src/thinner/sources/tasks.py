@@ -3,18 +3,18 @@
 import logging
 from typing import Any
 
-from thinner.batches import Batch
+from thinner.calibration.metrics import MetricSpec, WordErrorRate
+from thinner.calibration.metrics.detection import holds_boxes
+from thinner.calibration.metrics.score import PERPLEXITY, TOP1
+from thinner.calibration.metrics.words import are_texts
 from thinner.calibration.targets import generates, started
-from thinner.errors import DataError
-from thinner.kinds import ROOT
-from thinner.metrics import MetricSpec, WordErrorRate
-from thinner.metrics.detection import holds_boxes
-from thinner.metrics.score import PERPLEXITY, TOP1
-from thinner.metrics.words import are_texts
-from thinner.outputs import walk
+from thinner.core.batches import Batch
+from thinner.core.errors import DataError
+from thinner.core.output_spec import ROOT
+from thinner.core.outputs import walk
+from thinner.core.state import device_of, evaluating
 from thinner.sources.loaded import Loaded, Task
 from thinner.sources.values import are_binary
-from thinner.state import device_of, evaluating
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from thinner.batches import MASK, Batch
 from thinner.calibration.targets import start_token
-from thinner.errors import DataError, require
+from thinner.core.batches import MASK, Batch
+from thinner.core.errors import DataError, require
 from thinner.sources.files import Files, read_lines
 from thinner.sources.loaded import Loaded
 from thinner.sources.parquet import Table

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from thinner.batches import IGNORED, MASK
-from thinner.errors import DataError
+from thinner.core.batches import IGNORED, MASK
+from thinner.core.errors import DataError
 from thinner.sources.loaded import Loaded
 
 PADDED: dict[str, Any] = {"padding": True, "padding_side": "right", "return_tensors": "pt"}

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from thinner.errors import DataError
+from thinner.core.errors import DataError
 from thinner.sources.columns import CLIPS
 from thinner.sources.files import Files, kind_of, path_beside, read_lines
 from thinner.sources.options import Options

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinner.errors import DataError
+from thinner.core.errors import DataError
 from thinner.sources.labels import NO_LABEL
 from thinner.sources.samples import Samples
 

@@ -6,7 +6,7 @@ architecture, from the `config` of an earlier call if there was one.
 
 from typing import Any
 
-from thinner.errors import ThinnerError, require, suggest
+from thinner.core.errors import ThinnerError, require, suggest
 from thinner.sources.loaded import Loaded
 from thinner.sources.options import Options
 

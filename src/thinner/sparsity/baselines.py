@@ -7,9 +7,9 @@ from typing import ClassVar, Literal
 import numpy as np
 from torch import nn
 
-from thinner.edits import cut_safely
-from thinner.errors import BudgetError, ThinnerError
+from thinner.core.errors import BudgetError, ThinnerError
 from thinner.graph import Cut
+from thinner.graph.edits import cut_safely
 from thinner.pruning import score_groups
 from thinner.registry import register
 from thinner.sparsity.goal import Goal

@@ -10,12 +10,13 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from thinner import ranks
 from thinner.calibration.moments import definite
 from thinner.calibration.statistics import rows_wanted
 from thinner.calibration.taps import Taps, choose_rows, input_rows, positions
+from thinner.core import distributed
+from thinner.core.progress import track
+from thinner.core.state import clone, evaluating, is_finite, sandbox
 from thinner.graph.layers import Layer
-from thinner.progress import track
 from thinner.pruning import Evidence
 from thinner.registry import register
 from thinner.sparsity.distribution import Distribution
@@ -23,7 +24,6 @@ from thinner.sparsity.goal import Goal
 from thinner.sparsity.method import OneShot
 from thinner.sparsity.pattern import Pattern
 from thinner.sparsity.weights import Counts, precise, weight_of
-from thinner.state import clone, evaluating, is_finite, sandbox
 
 _COLUMNS = 128
 
@@ -152,10 +152,10 @@ def _summed_inputs(
             raise _Seen
         return y
 
-    for index, batch in ranks.share(evidence.batches):
+    for index, batch in distributed.share(evidence.batches):
         calls = Counter({layer: len(layer.ops) for layer in layers})
         generator = torch.Generator().manual_seed(evidence.seed + index)
         with sandbox(model), evaluating(model), suppress(_Seen), Taps(model, layers, tap):
             batch.run(model)
-    ranks.add_up(sums.values())
+    distributed.all_reduce(sums.values())
     return sums

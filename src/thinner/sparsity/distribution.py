@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import torch
 
-from thinner.allocate import Array, Term, allocate
+from thinner.compression.allocate import Array, Term, allocate
 from thinner.graph.layers import Layer
 from thinner.sparsity.pattern import Pattern, highest
 from thinner.sparsity.solver import Solver

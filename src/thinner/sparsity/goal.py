@@ -7,7 +7,7 @@ from functools import cached_property
 from numbers import Real
 from typing import Any, Self, TypeAlias
 
-from thinner.errors import BudgetError, ThinnerError, suggest
+from thinner.core.errors import BudgetError, ThinnerError, suggest
 from thinner.graph.layers import Layer, find_layers
 from thinner.pruning import Evidence
 from thinner.sparsity.distribution import Distribution, by_damage, by_rank, erdos_renyi

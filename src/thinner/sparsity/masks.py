@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from thinner.core.state import named_tensors
 from thinner.graph.layers import Layer
 from thinner.sparsity.pattern import Pattern
 from thinner.sparsity.weights import Counts, Scores, precise, size_of, upright
-from thinner.state import named_tensors
 from thinner.training import Hook, Run
 from thinner.training.optimizer import forget
 from thinner.training.replicas import copy_from_main

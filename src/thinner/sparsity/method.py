@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 from pydantic import Field
 from torch import nn
 
-from thinner.errors import DataError, ThinnerError
+from thinner.core.errors import DataError, ThinnerError
+from thinner.core.state import clone
 from thinner.pruning.evidence import PASS_DATA, PASS_LOSS
 from thinner.registry import lookup, methods
 from thinner.sparsity.distribution import Distribution
@@ -15,7 +16,6 @@ from thinner.sparsity.masks import Masks
 from thinner.sparsity.schedule import Curve, Schedule
 from thinner.sparsity.scores import Score
 from thinner.sparsity.weights import Counts, Scores
-from thinner.state import clone
 from thinner.training import Terms
 from thinner.training.options import Options
 

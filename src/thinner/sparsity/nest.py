@@ -6,7 +6,8 @@ from typing import ClassVar
 import torch
 from pydantic import Field
 
-from thinner.errors import DataError, ThinnerError
+from thinner.core.errors import DataError, ThinnerError
+from thinner.core.state import is_fresh
 from thinner.pruning.evidence import PASS_LOSS
 from thinner.registry import register
 from thinner.sparsity.goal import Goal
@@ -15,7 +16,6 @@ from thinner.sparsity.method import Training
 from thinner.sparsity.neurons import gaps_of
 from thinner.sparsity.schedule import Curve, Schedule
 from thinner.sparsity.weights import Scores
-from thinner.training.optimizer import is_fresh
 
 _GROWING = 0.25
 """The share of the schedule in which the network grows."""

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from thinner.calibration.taps import Taps
+from thinner.core.state import in_mode, sandbox, seeded
 from thinner.graph.layers import Layer
 from thinner.pruning import Evidence
 from thinner.sparsity.goal import Goal
 from thinner.sparsity.masks import Masks
 from thinner.sparsity.weights import Scores, precise, size_of, upright
-from thinner.state import in_mode, sandbox, seeded
 from thinner.training.optimizer import forget
 
 _BIRTH = 0.4

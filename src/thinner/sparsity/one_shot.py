@@ -2,13 +2,13 @@
 
 from torch import nn
 
+from thinner.core.state import clone
 from thinner.registry import register
 from thinner.sparsity.distribution import Distribution
 from thinner.sparsity.goal import Goal
 from thinner.sparsity.method import OneShot
 from thinner.sparsity.scores import Score
 from thinner.sparsity.weights import Counts, weight_of
-from thinner.state import clone
 
 
 @register(

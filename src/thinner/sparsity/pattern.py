@@ -7,7 +7,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 
 
 @dataclass(frozen=True)

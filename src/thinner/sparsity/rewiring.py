@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 from thinner.graph.layers import Layer
 from thinner.registry import register
 from thinner.sparsity.distribution import share_out

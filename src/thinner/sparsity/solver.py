@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from thinner.allocate import Array
 from thinner.calibration.backward import Backward
+from thinner.calibration.refit import Pair, refit
 from thinner.calibration.statistics import Statistics, gather
+from thinner.compression.allocate import Array
+from thinner.core.progress import track
+from thinner.core.state import clone
 from thinner.graph.layers import Layer
 from thinner.graph.zeros import sparse_weights
-from thinner.progress import track
 from thinner.pruning import Evidence
-from thinner.refit import Pair, refit
 from thinner.sparsity.curvature import Curvature, Side
 from thinner.sparsity.pattern import Pattern
 from thinner.sparsity.weights import Counts, count_at, precise, size_of
-from thinner.state import clone
 
 _LONGEST = 1024
 """Of a wider G only the diagonal is used."""

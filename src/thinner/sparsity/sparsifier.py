@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinner.batches import Batch, as_example
 from thinner.calibration.sample import Sample, draw, some_of
+from thinner.core.batches import Batch, as_example
+from thinner.core.outputs import Outputs
+from thinner.core.state import clone, seeded
 from thinner.graph import Graph
-from thinner.outputs import Outputs
 from thinner.pruning import Evidence
 from thinner.sparsity.goal import Goal, Request, SparsitySpec
 from thinner.sparsity.masks import FixedMasks, Masks
 from thinner.sparsity.method import Method, make_method
-from thinner.state import clone, seeded
 from thinner.training import Run, Terms
 from thinner.training.labels import Loss
 from thinner.training.stream import derive_seed

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Normal
 
-from thinner.batches import Batch, as_example
-from thinner.errors import ThinnerError, check_count
+from thinner.core.batches import Batch, as_example
+from thinner.core.errors import ThinnerError, check_count
+from thinner.core.state import check_weights, clone, digest, seeded, unwrap
 from thinner.graph import Graph
 from thinner.graph.layers import find_layers
 from thinner.registry import register
-from thinner.state import check_weights, clone, digest, seeded, unwrap
 from thinner.stochastic.gaussian import Decoder, Encoder, reparam, vae_loss
 from thinner.stochastic.weights import GaussianWeights
 from thinner.training import Hook, Run, Terms

@@ -1,6 +1,7 @@
 """Published ways to spend a budget. Each proposes sizes, which a workshop costs, builds and judges."""
 
 from thinner.strategies.amc import AMC
+from thinner.strategies.context import Proposal, StrategyContext
 from thinner.strategies.ecc import ECC
 from thinner.strategies.ecc_energy import Meter, fit_energy
 from thinner.strategies.enc import EncMap, EncSearch
@@ -11,7 +12,6 @@ from thinner.strategies.netadapt import NetAdapt
 from thinner.strategies.strategy import Search, Strategy
 from thinner.strategies.vbmf import VBMF
 from thinner.strategies.width_mult import WidthMultiplier
-from thinner.strategies.workshop import Proposal, Workshop
 
 __all__ = [
     "AMC",
@@ -27,7 +27,7 @@ __all__ = [
     "Proposal",
     "Search",
     "Strategy",
+    "StrategyContext",
     "WidthMultiplier",
-    "Workshop",
     "fit_energy",
 ]

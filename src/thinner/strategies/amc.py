@@ -9,15 +9,15 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from thinner.core.progress import track
 from thinner.graph import Group
-from thinner.progress import track
 from thinner.pruning.units import outlets
 from thinner.registry import register
+from thinner.strategies.context import Proposal, StrategyContext
 from thinner.strategies.ddpg import Agent
 from thinner.strategies.offer import Offer, Sizes
 from thinner.strategies.strategy import Strategy
 from thinner.strategies.weights import magnitudes
-from thinner.strategies.workshop import Proposal, Workshop
 
 _NOISE, _DECAY = 0.5, 0.95
 _WORST = 1e4
@@ -43,9 +43,9 @@ class AMC(Strategy):
     least: float = Field(default=0.2, gt=0, le=1)
     """The least share that a group keeps, unless the budget needs less."""
 
-    def propose(self, shop: Workshop, share: float) -> Proposal:
-        offer, exploring = shop.offer, self.episodes // 4
-        scores = magnitudes(shop.graph, offer.whole, outlets, 1)
+    def propose(self, context: StrategyContext, share: float) -> Proposal:
+        offer, exploring = context.offer, self.episodes // 4
+        scores = magnitudes(context.graph, offer.whole, outlets, 1)
         floors = {group: offer.nearest(group, self.least * group.width) for group in offer.whole}
         floors = floors if offer.cost(floors) <= share else offer.least
         shapes = _shapes(offer)
@@ -54,7 +54,7 @@ class AMC(Strategy):
             noise = _NOISE * max(_DECAY ** max(0, index - exploring), 0.02)
             sizes, states, actions = episode(offer, shapes, floors, share, partial(agent.act, noise=noise))
             if (key := tuple(sizes.values())) not in errors:
-                errors[key] = shop.error(shop.build(Proposal(sizes, scores)).model)
+                errors[key] = context.error(context.build(Proposal(sizes, scores)).model)
             agent.remember(states, actions, -errors[key] if errors[key] < inf else -_WORST)
             if index >= exploring:
                 agent.learn(len(states))

@@ -9,15 +9,15 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from thinner.cost.budgets import Cost
+from thinner.core.state import named_tensors
 from thinner.graph import Group, Member
+from thinner.graph.cost.budgets import Cost
 from thinner.pruning.units import outlets, unit_rows
 from thinner.registry import register
-from thinner.state import named_tensors
+from thinner.strategies.context import Proposal, StrategyContext
 from thinner.strategies.offer import cost_at, slopes
 from thinner.strategies.strategy import Strategy
 from thinner.strategies.weights import magnitudes
-from thinner.strategies.workshop import Proposal, Workshop
 from thinner.training import Hook, Run
 
 PAPER = (
@@ -43,12 +43,18 @@ class ECC(Strategy):
 
     learning_rate: float = Field(default=1e-4, gt=0)
 
-    def propose(self, shop: Workshop, share: float) -> Proposal:
-        model, groups = shop.thawed(), shop.offer.whole
-        hook = Constraint({group: outlets(shop.graph, group) for group in groups}, shop.shrinker.cost, share)
-        shop.train(model, shop.steps, [hook], optimizer=partial(torch.optim.Adam, lr=self.learning_rate))
-        sizes = shop.offer.scaled(dict(zip(groups, hook.live, strict=True)), share)
-        return Proposal(sizes, magnitudes(shop.graph, groups, outlets, 2) | hook.scores, named_tensors(model))
+    def propose(self, context: StrategyContext, share: float) -> Proposal:
+        model, groups = context.thawed(), context.offer.whole
+        hook = Constraint(
+            {group: outlets(context.graph, group) for group in groups}, context.shrinker.cost, share
+        )
+        context.train(
+            model, context.steps, [hook], optimizer=partial(torch.optim.Adam, lr=self.learning_rate)
+        )
+        sizes = context.offer.scaled(dict(zip(groups, hook.live, strict=True)), share)
+        return Proposal(
+            sizes, magnitudes(context.graph, groups, outlets, 2) | hook.scores, named_tensors(model)
+        )
 
 
 class Constraint(Hook):

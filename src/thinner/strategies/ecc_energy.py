@@ -11,17 +11,20 @@ import numpy as np
 from scipy.optimize import nnls
 from torch import Tensor, nn
 
-from thinner.batches import Batch
-from thinner.cost.budgets import Counted
-from thinner.cost.counts import counts
-from thinner.cost.energy import Energy
-from thinner.cost.kernels import Kernel, kernels_along
-from thinner.errors import ThinnerError
-from thinner.progress import track
-from thinner.ranks import agree, is_main
+from thinner.compression.config import CompressionConfig
+from thinner.compression.parts import PrunableParts
+from thinner.compression.sliced import SlicedModel
+from thinner.compression.space import SearchSpace
+from thinner.core.batches import Batch
+from thinner.core.distributed import broadcast, is_main
+from thinner.core.errors import ThinnerError
+from thinner.core.progress import track
+from thinner.core.state import clone
+from thinner.graph.cost.budgets import Counted
+from thinner.graph.cost.counts import counts
+from thinner.graph.cost.energy import Energy
+from thinner.graph.cost.kernels import Kernel, kernels_along
 from thinner.registry import register
-from thinner.shrinking import Design, Menu, Outline, Space
-from thinner.state import clone
 from thinner.strategies.ecc import PAPER
 
 _FEWEST, _PER_TERM = 24, 3
@@ -49,14 +52,16 @@ class Meter:
         return self._joules(model) / whole
 
     def _joules(self, model: nn.Module) -> float:
-        reading = agree(self.function(clone(model), self.example.map(Tensor.clone)) if is_main() else None)
+        reading = broadcast(
+            self.function(clone(model), self.example.map(Tensor.clone)) if is_main() else None
+        )
         if not 0 < (joules := float(reading) if hasattr(reading, "__float__") else nan) < inf:  # type: ignore[arg-type]
             raise ThinnerError(f"meter(model, example) must return joules, above 0; it returned {reading!r}.")
         return joules
 
 
 @register("ecc-energy", "cost", paper=PAPER, needs=("data", "meter"))
-def fit_energy(menu: Menu, meter: Meter, seed: int = 0, shims: bool = True) -> Energy:
+def fit_energy(menu: PrunableParts, meter: Meter, seed: int = 0, shims: bool = True) -> Energy:
     """Fit E(s) = a_0 + sum of a_j s_j s_j+1, with all a >= 0, to a meter's readings at random widths s.
 
     A layer's s_j s_j+1 is in proportion to its MACs, which also gives the term of a depthwise layer, of
@@ -64,10 +69,10 @@ def fit_energy(menu: Menu, meter: Meter, seed: int = 0, shims: bool = True) -> E
     least squares, where the paper descends.
     """
     graph, random = menu.graph, np.random.default_rng(seed)
-    whole = _macs(Outline.of(graph, Design))
+    whole = _macs(SlicedModel.of(graph, CompressionConfig))
     rows, readings, scale = [[*whole.values()]], [1.0], sum(whole.values()) or 1
     for _ in track(range(max(_FEWEST, _PER_TERM * (len(whole) + 1))), "Metering"):
-        outline = Outline.of(graph, partial(_draw, menu, random), shims=shims)
+        outline = SlicedModel.of(graph, partial(_draw, menu, random), shims=shims)
         rows.append([*_macs(outline).values()])
         readings.append(meter.share(outline.mock()))
     idle, rates = bilinear(np.array(rows) / scale, np.array(readings))
@@ -86,15 +91,15 @@ def bilinear(products: np.ndarray, energy: np.ndarray) -> tuple[float, np.ndarra
     return float(a[0]), a[1] + a[2:]
 
 
-def _draw(menu: Menu, random: np.random.Generator) -> Design:
-    space = Space(menu, Counted(menu.graph, "macs"))
+def _draw(menu: PrunableParts, random: np.random.Generator) -> CompressionConfig:
+    space = SearchSpace(menu, Counted(menu.graph, "macs"))
     choice: dict[Any, int] = {group: int(random.integers(len(w))) for group, w in space.widths.items()}
     for layer, ranks in space.ranks.items():
         choice[layer] = int(random.integers(len(ranks))) * (random.random() < 0.5)
     return space.design(choice)
 
 
-def _macs(outline: Outline) -> dict[Any, float]:
+def _macs(outline: SlicedModel) -> dict[Any, float]:
     """The MACs of each of the original's products, or of the factors in its place."""
     found = defaultdict[Any, float](float)
     for count in counts(outline.cut.graph, "macs"):

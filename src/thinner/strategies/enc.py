@@ -8,13 +8,13 @@ from typing import ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
+from thinner.core.progress import track
 from thinner.graph.layers import Layer
-from thinner.progress import track
 from thinner.registry import register
+from thinner.strategies.context import Proposal, StrategyContext
 from thinner.strategies.offer import Offer, Sizes
 from thinner.strategies.spectra import spectrum
 from thinner.strategies.strategy import Strategy
-from thinner.strategies.workshop import Proposal, Workshop
 
 _PAPER = "Efficient Neural Network Compression, Kim 2019"
 _PROBES = (0.1, 0.3, 0.6)
@@ -40,8 +40,8 @@ class EncMap(Strategy):
 
     way: ClassVar[str] = "rank"
 
-    def propose(self, shop: Workshop, share: float) -> Proposal:
-        return Proposal(mapped(shop.offer, (measured if self.measured else spectral)(shop), share))
+    def propose(self, context: StrategyContext, share: float) -> Proposal:
+        return Proposal(mapped(context.offer, (measured if self.measured else spectral)(context), share))
 
 
 @register("enc-search", "strategy", paper=_PAPER, needs=("data",))
@@ -60,33 +60,33 @@ class EncSearch(Strategy):
 
     way: ClassVar[str] = "rank"
 
-    def propose(self, shop: Workshop, share: float) -> Proposal:
-        curves = spectral(shop)
+    def propose(self, context: StrategyContext, share: float) -> Proposal:
+        curves = spectral(context)
         centre, probed = (
-            mapped(shop.offer, curves, share),
-            curves if self.metric == "spectral" else measured(shop),
+            mapped(context.offer, curves, share),
+            curves if self.metric == "spectral" else measured(context),
         )
-        moves = neighbours(shop.offer, centre)
-        top = ranked(shop.offer, moves, (curves, probed), share, self.metric)[: self.validated]
-        best = [Proposal(sizes) for sizes in top if shop.offer.cost(sizes) <= share] or [Proposal(centre)]
-        return min(track(best, "Validating"), key=lambda found: shop.error(shop.build(found).model))
+        moves = neighbours(context.offer, centre)
+        top = ranked(context.offer, moves, (curves, probed), share, self.metric)[: self.validated]
+        best = [Proposal(sizes) for sizes in top if context.offer.cost(sizes) <= share] or [Proposal(centre)]
+        return min(track(best, "Validating"), key=lambda found: context.error(context.build(found).model))
 
 
-def spectral(shop: Workshop) -> Curves:
+def spectral(context: StrategyContext) -> Curves:
     """y from the singular values."""
     curves = {}
-    for layer, ranks in shop.offer.sizes.items():
-        c = spectrum(shop, layer)[0].cumsum()
+    for layer, ranks in context.offer.sizes.items():
+        c = spectrum(context, layer)[0].cumsum()
         curves[layer] = (c[ranks - 1] - c[0] + 1e-300) / (c[-1] - c[0] + 1e-300)
     return curves
 
 
-def measured(shop: Workshop) -> Curves:
+def measured(context: StrategyContext) -> Curves:
     """y from the error with one layer cut, at a few ranks and along straight lines between them."""
-    offer, curves, base = shop.offer, {}, shop.error(shop.graph.model)
+    offer, curves, base = context.offer, {}, context.error(context.graph.model)
     for layer, ranks in track(offer.sizes.items(), "Measuring layers"):
         probes = sorted({offer.nearest(layer, share * ranks[1]) for share in _PROBES})
-        added = np.array([shop.error(shop.build(Proposal({layer: r})).model) - base for r in probes])
+        added = np.array([context.error(context.build(Proposal({layer: r})).model) - base for r in probes])
         kept = np.maximum.accumulate(np.exp(-added.clip(0)))
         curves[layer] = np.interp(ranks, [0, *probes, ranks[0]], [0, *kept, 1])
     return curves

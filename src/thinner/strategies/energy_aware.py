@@ -8,15 +8,15 @@ from pydantic import Field
 from torch import Tensor
 
 from thinner.calibration.consumers import Consumer, consumers
-from thinner.cost.budgets import Cost
-from thinner.cost.energy import Energy
 from thinner.graph import Group
+from thinner.graph.cost.budgets import Cost
+from thinner.graph.cost.energy import Energy
 from thinner.pruning.units import outlets
 from thinner.registry import register
+from thinner.strategies.context import Proposal, StrategyContext
 from thinner.strategies.offer import Sizes, slopes
 from thinner.strategies.strategy import Strategy
 from thinner.strategies.weights import magnitudes
-from thinner.strategies.workshop import Proposal, Workshop
 
 
 @register(
@@ -38,18 +38,18 @@ class EnergyAware(Strategy):
     excess: float = Field(default=0.1, ge=0, le=1)
     """The share of a group that is cut on top, and then restored."""
 
-    def propose(self, shop: Workshop, share: float) -> Proposal:
-        sizes = self._widths(shop, share)
-        scores = magnitudes(shop.graph, sizes, outlets, 1)
-        for group, readers in consumers(shop.graph, shop.shrinker.statistics.moments).items():
+    def propose(self, context: StrategyContext, share: float) -> Proposal:
+        sizes = self._widths(context, share)
+        scores = magnitudes(context.graph, sizes, outlets, 1)
+        for group, readers in consumers(context.graph, context.shrinker.statistics.moments).items():
             if count := group.width - sizes.get(group, group.width):
                 cut = scores[group].argsort(stable=True)[: count + ceil(self.excess * group.width)]
-                scores[group][restore(_overlaps(shop, readers), cut, count)] = -1
+                scores[group][restore(_overlaps(context, readers), cut, count)] = -1
         return Proposal(sizes, scores)
 
-    def _widths(self, shop: Workshop, share: float) -> Sizes:
-        offer, sizes, cost = shop.offer, dict(shop.offer.whole), shop.shrinker.cost
-        energy = cost if isinstance(cost, Energy) else Energy(shop.graph)
+    def _widths(self, context: StrategyContext, share: float) -> Sizes:
+        offer, sizes, cost = context.offer, dict(context.offer.whole), context.shrinker.cost
+        energy = cost if isinstance(cost, Energy) else Energy(context.graph)
         aims: dict[Group, float] = dict(sizes)
         while True:
             for group in by_energy(energy, sizes):
@@ -77,11 +77,11 @@ def restore(overlaps: Tensor, cut: Tensor, count: int) -> Tensor:
     return cut[out]
 
 
-def _overlaps(shop: Workshop, readers: Sequence[Consumer]) -> Tensor:
+def _overlaps(context: StrategyContext, readers: Sequence[Consumer]) -> Tensor:
     """P, whose sum over the pairs of some units is the squared error that losing them causes next."""
     found = []
     for layer, columns in readers:
-        covariance, flat = shop.shrinker.statistics.moments[layer].inputs, columns.flatten()
-        weight = layer.matrix(shop.graph.model)[:, flat].to(covariance)
+        covariance, flat = context.shrinker.statistics.moments[layer].inputs, columns.flatten()
+        weight = layer.matrix(context.graph.model)[:, flat].to(covariance)
         found.append(((weight.T @ weight) * covariance[flat][:, flat]).view(2 * columns.shape).sum((1, 3)))
     return torch.stack(found).sum(0).cpu()

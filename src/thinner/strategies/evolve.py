@@ -5,13 +5,13 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
+from thinner.compression.shrinker import Shrinker
+from thinner.core.progress import track
 from thinner.evolution.base import Array, Evolution, evolution_of
-from thinner.progress import track
 from thinner.pruning.units import outlets
-from thinner.shrinking import Shrinker
+from thinner.strategies.context import Proposal, StrategyContext
 from thinner.strategies.strategy import Strategy
 from thinner.strategies.weights import Scores, magnitudes
-from thinner.strategies.workshop import Proposal, Workshop
 
 
 class Evolve(Strategy):
@@ -31,19 +31,23 @@ class Evolve(Strategy):
     def model_post_init(self, _: object) -> None:
         evolution_of(self.method)([0.0], population=self.population)  # refuses before any long work
 
-    def propose(self, shop: Workshop, share: float) -> Proposal:
-        offer, scores, errors = shop.offer, least_damage_first(shop.shrinker), dict[tuple[int, ...], float]()
-        first = offer.whole if self.start == "uniform" else shop.shrinker.design(share).widths
+    def propose(self, context: StrategyContext, share: float) -> Proposal:
+        offer, scores, errors = (
+            context.offer,
+            least_damage_first(context.shrinker),
+            dict[tuple[int, ...], float](),
+        )
+        first = offer.whole if self.start == "uniform" else context.shrinker.design(share).widths
         widths = np.array([first.get(group, group.width) for group in offer.whole])
 
         def fitness(point: Array) -> float:
             sizes = offer.scaled(dict(zip(offer.whole, widths * 2**point, strict=True)), share)
             if (key := tuple(sizes.values())) not in errors:
-                errors[key] = shop.error(shop.build(Proposal(sizes, scores)).model)
+                errors[key] = context.error(context.build(Proposal(sizes, scores)).model)
             return -errors[key]
 
         search = evolution_of(self.method)(
-            0.0 * widths, self.sigma, bounds=(-4, 4), seed=shop.shrinker.seed, population=self.population
+            0.0 * widths, self.sigma, bounds=(-4, 4), seed=context.shrinker.seed, population=self.population
         )
         fitness(search.mean)
         for done in track(range(1, self.trials, self.population), "Evolving"):
@@ -55,5 +59,7 @@ class Evolve(Strategy):
 
 def least_damage_first(shrinker: Shrinker) -> Scores:
     """Each unit's place in the order in which the allocator would remove its group's."""
-    places = {group: ladder.order.argsort() for group, ladder in shrinker.ladders.items()}
+    places = {
+        group: removal_order.order.argsort() for group, removal_order in shrinker.removal_orders.items()
+    }
     return magnitudes(shrinker.graph, set(shrinker.menu.groups) - set(places), outlets, 1) | places

@@ -7,15 +7,15 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from thinner.batches import Batch
-from thinner.cost.budgets import Cost
+from thinner.core.batches import Batch
+from thinner.core.state import named_tensors
 from thinner.graph import Graph, Group, Member
+from thinner.graph.cost.budgets import Cost
 from thinner.pruning.units import outlets
 from thinner.registry import register
-from thinner.state import named_tensors
+from thinner.strategies.context import Proposal, StrategyContext
 from thinner.strategies.offer import slopes
 from thinner.strategies.strategy import Strategy
-from thinner.strategies.workshop import Proposal, Workshop
 from thinner.training import Hook, Run, Terms
 
 _ALIVE = 1e-3
@@ -41,10 +41,10 @@ class MorphNet(Strategy):
     strength: float = Field(default=0.25, gt=0)
     """The weight of the penalty, which starts at about 2."""
 
-    def propose(self, shop: Workshop, share: float) -> Proposal:
-        model, offer = shop.thawed(), shop.offer
-        hook = ScalePenalty(shop.graph, model, offer.whole, shop.shrinker.cost, self.strength)
-        shop.train(model, shop.steps, [hook])
+    def propose(self, context: StrategyContext, share: float) -> Proposal:
+        model, offer = context.thawed(), context.offer
+        hook = ScalePenalty(context.graph, model, offer.whole, context.shrinker.cost, self.strength)
+        context.train(model, context.steps, [hook])
         scales = {group: scale.detach().cpu() for group, scale in hook.scales().items()}
         threshold, widths = _ALIVE, alive(scales)
         while offer.cost({g: offer.nearest(g, n) for g, n in widths.items()}) > share:

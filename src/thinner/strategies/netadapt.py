@@ -7,14 +7,14 @@ from itertools import count
 import torch
 from pydantic import Field
 
-from thinner.progress import track
+from thinner.compression.sliced import SlicedModel
+from thinner.core.progress import track
 from thinner.pruning.units import filters
 from thinner.registry import register
-from thinner.shrinking import Outline
+from thinner.strategies.context import Proposal, StrategyContext
 from thinner.strategies.offer import Offer, Sizes
 from thinner.strategies.strategy import Strategy
 from thinner.strategies.weights import magnitudes, spread
-from thinner.strategies.workshop import Proposal, Workshop
 
 _HALVINGS = 10
 
@@ -38,11 +38,11 @@ class NetAdapt(Strategy):
     decay: float = Field(default=0.96, gt=0, le=1)
     """Each round asks for this share of what the last one did."""
 
-    def propose(self, shop: Workshop, share: float) -> Proposal:
-        offer, rounds = shop.offer, self.rounds or max(8, len(shop.offer.whole))
+    def propose(self, context: StrategyContext, share: float) -> Proposal:
+        offer, rounds = context.offer, self.rounds or max(8, len(context.offer.whole))
         first = (1 - share) / sum(self.decay**turn for turn in range(rounds))
-        tuning = shop.steps // (rounds * len(offer.whole))
-        current = Proposal(offer.whole, magnitudes(shop.graph, offer.whole, filters, 2))
+        tuning = context.steps // (rounds * len(offer.whole))
+        current = Proposal(offer.whole, magnitudes(context.graph, offer.whole, filters, 2))
         for turn in track(count(), "Adapting", rounds):
             if (cost := offer.cost(current.sizes)) <= share:
                 break
@@ -50,7 +50,7 @@ class NetAdapt(Strategy):
             options = (list(attempts(offer, current.sizes, saving / 2**k)) for k in range(_HALVINGS))
             if not (narrowed := next(filter(None, options), None)):  # measured times can be flat
                 return replace(current, sizes=offer.scaled(current.sizes, share))
-            current = best_of(shop, current, narrowed, tuning, turn)
+            current = best_of(context, current, narrowed, tuning, turn)
         return current
 
 
@@ -62,17 +62,19 @@ def attempts(offer: Offer, sizes: Sizes, saving: float) -> Iterator[Sizes]:
             yield sizes | {group: width}
 
 
-def best_of(shop: Workshop, current: Proposal, narrowed: list[Sizes], tuning: int, turn: int) -> Proposal:
+def best_of(
+    context: StrategyContext, current: Proposal, narrowed: list[Sizes], tuning: int, turn: int
+) -> Proposal:
     """The attempt with the least error after its tuning."""
 
-    def attempt(sizes: Sizes) -> tuple[float, Sizes, Outline]:
-        outline = shop.outline(Proposal(sizes, current.scores, current.weights))
-        shop.train(outline.model, tuning, turn=turn)
-        return shop.error(outline.model), sizes, outline
+    def attempt(sizes: Sizes) -> tuple[float, Sizes, SlicedModel]:
+        outline = context.outline(Proposal(sizes, current.scores, current.weights))
+        context.train(outline.model, tuning, turn=turn)
+        return context.error(outline.model), sizes, outline
 
     _, sizes, outline = min(map(attempt, narrowed), key=lambda found: found[0])
     weights = spread(outline.model, outline.cut)
-    scores = magnitudes(shop.graph, sizes, filters, 2, weights)
+    scores = magnitudes(context.graph, sizes, filters, 2, weights)
     for group, gone in outline.cut.removed.items():
         scores[group][torch.as_tensor(gone)] = -1
     return Proposal(sizes, scores, weights)

@@ -5,13 +5,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from thinner.allocate import Term
-from thinner.cost.budgets import Cost
+from thinner.compression.allocate import Term
+from thinner.compression.config import CompressionConfig, Rank
+from thinner.compression.parts import PrunableParts
+from thinner.compression.space import FINEST, ROUND, SearchSpace, whole_of
 from thinner.graph import Group
+from thinner.graph.cost.budgets import Cost
 from thinner.graph.layers import Layer
-from thinner.lowrank import Factorization
-from thinner.shrinking import Design, Menu, Rank, Space
-from thinner.shrinking.space import FINEST, ROUND, whole_of
+from thinner.transforms.lowrank import Factorization
 
 Sizes: TypeAlias = dict[Any, int]
 """A width for each group, or a rank for each layer. A layer at its full rank stays as it is."""
@@ -20,8 +21,8 @@ Sizes: TypeAlias = dict[Any, int]
 class Offer:
     """Each part's sizes, largest first. A layer takes the last of the menu's forms that suits it."""
 
-    def __init__(self, menu: Menu, cost: Cost) -> None:
-        self.space = Space(menu, cost, FINEST if cost.step == 1 else ROUND)
+    def __init__(self, menu: PrunableParts, cost: Cost) -> None:
+        self.space = SearchSpace(menu, cost, FINEST if cost.step == 1 else ROUND)
         self.sizes: dict[Any, np.ndarray] = dict(self.space.widths)
         self.forms: dict[Layer, type[Factorization]] = {}
         terms = {term.own: term for term in self.space.terms()}
@@ -35,10 +36,10 @@ class Offer:
         self.whole: Sizes = {part: int(sizes[0]) for part, sizes in self.sizes.items()}
         self.least: Sizes = {part: int(sizes[-1]) for part, sizes in self.sizes.items()}
 
-    def design(self, sizes: Sizes) -> Design:
+    def design(self, sizes: Sizes) -> CompressionConfig:
         """What some sizes stand for."""
         cut = {part: size for part, size in sizes.items() if size < self.whole[part]}
-        return Design(
+        return CompressionConfig(
             {part: size for part, size in cut.items() if part not in self.forms},
             {part: Rank(self.forms[part], size) for part, size in cut.items() if part in self.forms},
         )

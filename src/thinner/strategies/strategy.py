@@ -9,13 +9,13 @@ from typing import ClassVar, TypeAlias
 
 from torch import nn
 
-from thinner.errors import BudgetError
-from thinner.lowrank import Factorization, LowRank, SpatialSplit
-from thinner.ranks import is_main
-from thinner.shrinking import Shrunk
-from thinner.state import seeded
-from thinner.strategies.workshop import Frozen, Proposal, Workshop
+from thinner.compression.shrinker import Shrunk
+from thinner.core.distributed import is_main
+from thinner.core.errors import BudgetError
+from thinner.core.state import seeded
+from thinner.strategies.context import Frozen, Proposal, StrategyContext
 from thinner.training.options import Options, TrainingSummary
+from thinner.transforms.lowrank import Factorization, LowRank, SpatialSplit
 
 Recover: TypeAlias = Callable[..., TrainingSummary]
 """`recover(model, steps, checkpoint, hooks=())` trains a model in place to copy the original."""
@@ -30,12 +30,17 @@ class Strategy(Options):
     refits: ClassVar[bool] = True
     """Whether the model that is built may be refitted by least squares."""
 
-    def propose(self, shop: Workshop, share: float) -> Proposal:
+    def propose(self, context: StrategyContext, share: float) -> Proposal:
         """Sizes on offer that keep at most this share of the cost. The least of them do."""
         raise NotImplementedError
 
     def retrain(
-        self, shop: Workshop, recover: Recover, model: nn.Module, steps: int, checkpoint: Path | None
+        self,
+        context: StrategyContext,
+        recover: Recover,
+        model: nn.Module,
+        steps: int,
+        checkpoint: Path | None,
     ) -> TrainingSummary | None:
         """Spend the remaining steps on the model that was built, in place."""
         return recover(model, steps, checkpoint)
@@ -51,14 +56,14 @@ class Search:
     def __init__(
         self,
         strategy: Strategy,
-        workshop: Callable[..., Workshop],
+        workshop: Callable[..., StrategyContext],
         steps: int,
         checkpoint: Path | None = None,
     ) -> None:
         self.strategy, self.workshop, self.steps = strategy, workshop, steps
         self.checkpoint = Path(f"{checkpoint}.search") if checkpoint else None
         self.spent = 0
-        self._found: tuple[Workshop, Proposal] | None = None
+        self._found: tuple[StrategyContext, Proposal] | None = None
 
     def make(self, share: float) -> Shrunk:
         """A model that keeps at most this share of the cost."""
@@ -83,22 +88,22 @@ class Search:
             self.checkpoint.unlink(missing_ok=True)
 
     def _searched(self, share: float) -> Shrunk:
-        shop = self.workshop(allowed := (self.steps - self.spent + 1) // 2, self.checkpoint)
-        check_reach(shop.offer.cost(shop.offer.least), share)
+        context = self.workshop(allowed := (self.steps - self.spent + 1) // 2, self.checkpoint)
+        check_reach(context.offer.cost(context.offer.least), share)
         try:
-            with seeded(shop.shrinker.seed):
-                self._found = shop, self.strategy.propose(shop, share)
+            with seeded(context.shrinker.seed):
+                self._found = context, self.strategy.propose(context, share)
         finally:
-            self.spent += allowed - shop.steps
-        if (kept := shop.offer.cost(self._found[1].sizes)) > share:
+            self.spent += allowed - context.steps
+        if (kept := context.offer.cost(self._found[1].sizes)) > share:
             raise BudgetError(f"{type(self.strategy).__name__} kept {kept:.3f} of the cost, not {share:g}.")
-        return shop.build(self._found[1])
+        return context.build(self._found[1])
 
     def _corrected(self, share: float) -> Shrunk:
         assert self._found
-        shop, proposal = self._found
-        check_reach(shop.offer.cost(shop.offer.least), share)
-        return shop.build(replace(proposal, sizes=shop.offer.scaled(proposal.sizes, share)))
+        context, proposal = self._found
+        check_reach(context.offer.cost(context.offer.least), share)
+        return context.build(replace(proposal, sizes=context.offer.scaled(proposal.sizes, share)))
 
 
 def check_reach(least: float, share: float) -> None:

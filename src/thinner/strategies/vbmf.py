@@ -6,9 +6,9 @@ from typing import ClassVar
 import numpy as np
 
 from thinner.registry import register
+from thinner.strategies.context import Proposal, StrategyContext
 from thinner.strategies.spectra import spectrum
 from thinner.strategies.strategy import Strategy
-from thinner.strategies.workshop import Proposal, Workshop
 
 _VARIANCES = 512
 """So many noise variances are tried between the bounds. The objective has several minima."""
@@ -30,11 +30,12 @@ class VBMF(Strategy):
 
     way: ClassVar[str] = "rank"
 
-    def propose(self, shop: Workshop, share: float) -> Proposal:
+    def propose(self, context: StrategyContext, share: float) -> Proposal:
         ranks = {
-            layer: signal_rank(*spectrum(shop, layer)) or full for layer, full in shop.offer.whole.items()
+            layer: signal_rank(*spectrum(context, layer)) or full
+            for layer, full in context.offer.whole.items()
         }
-        return Proposal(shop.offer.scaled(ranks, share))
+        return Proposal(context.offer.scaled(ranks, share))
 
 
 def signal_rank(singular: np.ndarray, longer: int) -> int:

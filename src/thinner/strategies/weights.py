@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from thinner.core.state import named_tensors
 from thinner.graph import Cut, Graph, Group, Member
 from thinner.pruning.units import unit_rows
-from thinner.state import named_tensors
 
 Weights: TypeAlias = Mapping[str, Tensor]
 Scores: TypeAlias = Mapping[Group, Tensor]

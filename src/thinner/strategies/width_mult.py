@@ -2,9 +2,9 @@
 
 from thinner.pruning.units import filters
 from thinner.registry import register
+from thinner.strategies.context import Proposal, StrategyContext
 from thinner.strategies.strategy import Strategy
 from thinner.strategies.weights import magnitudes
-from thinner.strategies.workshop import Proposal, Workshop
 
 
 @register("width-mult", "strategy", paper="MobileNets, Howard 2017", needs=("data",))
@@ -14,6 +14,6 @@ class WidthMultiplier(Strategy):
     The paper trains the thinner network from scratch. Here it inherits the filters of largest L1 norm.
     """
 
-    def propose(self, shop: Workshop, share: float) -> Proposal:
-        whole = shop.offer.whole
-        return Proposal(shop.offer.scaled(whole, share), magnitudes(shop.graph, whole, filters, 1))
+    def propose(self, context: StrategyContext, share: float) -> Proposal:
+        whole = context.offer.whole
+        return Proposal(context.offer.scaled(whole, share), magnitudes(context.graph, whole, filters, 1))

@@ -7,13 +7,13 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from thinner import ranks
-from thinner.batches import Batch
+from thinner.compression.parts import PrunableParts
+from thinner.core import distributed
+from thinner.core.batches import Batch
 from thinner.graph import Group
 from thinner.graph.couple import owner
 from thinner.graph.trace import flatten
 from thinner.registry import register
-from thinner.shrinking import Menu
 from thinner.strategies.offer import cost_at
 from thinner.structured.channels import Channels, held, scale
 from thinner.structured.method import NEEDS, Pruning, Structured
@@ -44,7 +44,7 @@ class AOFP(Structured):
     examples: int = Field(default=16, ge=1)
     """So many rows of each batch take the side path."""
 
-    def suits(self, menu: Menu, group: Group) -> bool:
+    def suits(self, menu: PrunableParts, group: Group) -> bool:
         layers = (layer for layer in menu.layers if group in menu.graph.groups_on(layer.inputs))
         return super().suits(menu, group) and any(is_module(menu.graph, layer) for layer in layers)
 
@@ -85,7 +85,7 @@ class _Oracle(Pruning):
             tally = torch.cat(
                 [sum(self._pending, 0 * self.credit), self.credit.new_tensor([len(self._batches)])]
             )
-            ranks.add_up([tally])
+            distributed.all_reduce([tally])
             self.credit, self.passes = (
                 self.credit + tally[:-1].nan_to_num(0, 0, 0),
                 self.passes + float(tally[-1]),
@@ -122,7 +122,7 @@ class _Oracle(Pruning):
         mean, gain = _mean(x, reader.dim), self._gain(reader, y)
         size = (gain * (y - _mean(y, reader.dim))).square().sum().clamp(min=1e-30)
         random = torch.Generator().manual_seed(
-            derive_seed(self.run.step, ranks.world()[0], len(self._pending))
+            derive_seed(self.run.step, distributed.world()[0], len(self._pending))
         )
         credit = torch.zeros_like(self.credit)
         for start, width, units in parts:

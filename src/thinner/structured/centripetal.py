@@ -9,10 +9,10 @@ from pydantic import Field
 from sklearn.cluster import AgglomerativeClustering
 from torch import Tensor
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
+from thinner.core.distributed import broadcast
 from thinner.graph import Group
 from thinner.pruning.units import filters, unit_rows
-from thinner.ranks import agree
 from thinner.registry import register
 from thinner.strategies import Proposal
 from thinner.structured.channels import Channels, Slices
@@ -57,7 +57,7 @@ class _Centripetal(Pruning):
         found = torch.cat(
             [start + self._cluster(group, sizes[group]) for group, start in channels.starts.items()]
         )
-        self.leaders = agree(found).to(channels.device)
+        self.leaders = broadcast(found).to(channels.device)
         self._arrange()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

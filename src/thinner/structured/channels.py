@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinner.cost.budgets import Counted
+from thinner.core.distributed import broadcast
+from thinner.core.state import device_of
 from thinner.graph import Group, Member
+from thinner.graph.cost.budgets import Counted
 from thinner.pruning.units import along
-from thinner.ranks import agree
-from thinner.state import device_of
 from thinner.strategies.offer import Offer, cost_at, slopes
 from thinner.strategies.strategy import check_reach
 
@@ -91,7 +91,7 @@ class Channels:
 
     def choose(self, scores: Tensor) -> Tensor:
         """Which units go: those under one threshold for all groups, rounded to the widths on offer."""
-        scores = agree(scores.cpu())
+        scores = broadcast(scores.cpu())
         sizes = self.offer.scaled(self._cut(scores)[1], self.share)
         ranks = {group: part.argsort(stable=True).argsort() for group, part in self.split(scores).items()}
         return torch.cat([ranks[group] < group.width - sizes[group] for group in ranks]).to(self.device)

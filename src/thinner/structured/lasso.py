@@ -7,11 +7,11 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from thinner.core.distributed import broadcast
 from thinner.graph import Group, Member
 from thinner.optim import ISTA, owl_threshold
-from thinner.ranks import agree
 from thinner.registry import register
-from thinner.strategies import Workshop
+from thinner.strategies import StrategyContext
 from thinner.strategies.strategy import Recover
 from thinner.structured.channels import Channels, held
 from thinner.structured.clusters import Clusters, Tied, exemplars
@@ -84,14 +84,19 @@ class GrOWL(Penalty):
         return _Ordered(self, channels)
 
     def retrain(
-        self, shop: Workshop, recover: Recover, model: nn.Module, steps: int, checkpoint: Path | None
+        self,
+        context: StrategyContext,
+        recover: Recover,
+        model: nn.Module,
+        steps: int,
+        checkpoint: Path | None,
     ) -> TrainingSummary:
         """The refit has moved the tied slices apart, so they are clustered again."""
-        outlets = (member for group in shop.offer.whole for member in group.with_role("consumes"))
+        outlets = (member for group in context.offer.whole for member in group.with_role("consumes"))
         for name, axis in dict.fromkeys((member.tensor, member.axis) for member in outlets):
             weight = model.get_parameter(name)
             everything = torch.ones(weight.shape[axis], dtype=torch.bool)
-            Clusters(weight, axis, agree(exemplars(weight, axis, everything, self.preference))).pull(1)
+            Clusters(weight, axis, broadcast(exemplars(weight, axis, everything, self.preference))).pull(1)
         return recover(model, steps, checkpoint, hooks=[Tied()])
 
 
@@ -129,7 +134,7 @@ class _Ordered(Proximal):
         parts = list(held(self.outlets, self.tensors))
         if not self.leaders:
             kept = torch.cat([~self.choose(), self.choose().new_ones(1)])
-            self.leaders = agree(
+            self.leaders = broadcast(
                 [exemplars(w, at.axis, kept[at.units], self.method.preference) for at, w in parts]
             )
         if not self._clusters:

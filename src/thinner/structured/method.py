@@ -9,17 +9,17 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from thinner.batches import Batch
 from thinner.calibration.sample import some_of
+from thinner.compression.parts import PrunableParts
+from thinner.core.batches import Batch
+from thinner.core.state import named_tensors
 from thinner.distillation import Distiller
 from thinner.distillation.features import Recovery
 from thinner.distillation.teach import largest_batch
 from thinner.graph import Group
 from thinner.graph.layers import Layer
 from thinner.registry import Need
-from thinner.shrinking import Menu
-from thinner.state import named_tensors
-from thinner.strategies import Proposal, Strategy, Workshop
+from thinner.strategies import Proposal, Strategy, StrategyContext
 from thinner.strategies.offer import Offer
 from thinner.structured.channels import Channels
 from thinner.structured.readers import contributions, readers
@@ -41,7 +41,7 @@ class Structured(Strategy):
         """The method at work on these channels."""
         raise NotImplementedError
 
-    def suits(self, menu: Menu, group: Group) -> bool:
+    def suits(self, menu: PrunableParts, group: Group) -> bool:
         """Whether the method can work on a group. Most need weights that read it."""
         return bool(group.with_role("consumes"))
 
@@ -52,17 +52,17 @@ class Structured(Strategy):
     def prepare(self, model: nn.Module, protected: Collection[str]) -> None:
         """Make the cut model ready for further training, in place."""
 
-    def propose(self, shop: Workshop, share: float) -> Proposal:
-        hook, sample = self.begin(shop.offer, share), shop.shrinker.sample
-        faster = takes_channels_last(shop.graph.model, sample.example)
-        self.search(shop, hook, checkpoint=shop.checkpoint, keep_checkpoint=True, channels_last=faster)
+    def propose(self, context: StrategyContext, share: float) -> Proposal:
+        hook, sample = self.begin(context.offer, share), context.shrinker.sample
+        faster = takes_channels_last(context.graph.model, sample.example)
+        self.search(context, hook, checkpoint=context.checkpoint, keep_checkpoint=True, channels_last=faster)
         return hook.proposal(some_of(sample.fitting, _AVERAGED))
 
-    def search(self, shop: Workshop, hook: "Pruning", **options: Any) -> None:
+    def search(self, context: StrategyContext, hook: "Pruning", **options: Any) -> None:
         """Train a copy of the original under the hook, on the loss of recovery."""
-        example, outputs = largest_batch(shop.shrinker.sample), shop.shrinker.outputs
-        teacher = Distiller(shop.graph.model, example, Recovery(), outputs=outputs)
-        shop.train(shop.thawed(), shop.steps, [hook], teacher=teacher, **options)
+        example, outputs = largest_batch(context.shrinker.sample), context.shrinker.outputs
+        teacher = Distiller(context.graph.model, example, Recovery(), outputs=outputs)
+        context.train(context.thawed(), context.steps, [hook], teacher=teacher, **options)
 
 
 class Pruning(Hook):

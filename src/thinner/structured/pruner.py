@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinner.batches import Batch, as_example
-from thinner.cost.budgets import Counted
-from thinner.edits import freeze_unsafe
-from thinner.errors import BudgetError, ThinnerError, check_count
+from thinner.compression.parts import PrunableParts
+from thinner.core.batches import Batch, as_example
+from thinner.core.errors import BudgetError, ThinnerError, check_count
+from thinner.core.state import check_weights, clone, drop_caches, modes_of, seeded, set_modes
 from thinner.graph import Graph
+from thinner.graph.cost.budgets import Counted
+from thinner.graph.edits import freeze_unsafe
 from thinner.registry import lookup
-from thinner.shrinking import Menu
-from thinner.state import check_weights, clone, drop_caches, modes_of, seeded, set_modes
+from thinner.strategies.context import Frozen
 from thinner.strategies.offer import Offer
-from thinner.strategies.workshop import Frozen
 from thinner.structured.method import Pruning, Structured
 from thinner.training import Hook, Run, Terms
 
@@ -63,7 +63,10 @@ class Pruner(Hook):
             check_weights(model := clone(run.model).eval())
             graph = Graph(model, as_example(model, self.example), ignore=self.ignore)
             freeze_unsafe(graph, shims=self.shims)
-        menu, cost = Menu.of(graph, ["channels"], round_to=self.round_to), Counted(graph, self._resource)
+        menu, cost = (
+            PrunableParts.of(graph, ["channels"], round_to=self.round_to),
+            Counted(graph, self._resource),
+        )
         # Removing a channel from under a LayerNorm changes the others, which no training here prepares for.
         offer = Offer(replace(menu, groups=[group for group in menu.groups if group.exact]), cost)
         self.hook: Pruning = self.method.begin(offer, self.share)

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from thinner.batches import Batch
 from thinner.calibration.consumers import columns_of
 from thinner.calibration.taps import Taps, input_rows, positions
+from thinner.core.batches import Batch
+from thinner.core.distributed import broadcast
+from thinner.core.outputs import outputs_on
 from thinner.graph import Graph
 from thinner.graph.layers import Layer
-from thinner.outputs import outputs_on
-from thinner.ranks import agree
 from thinner.structured.channels import Channels, Slices, at_positions
 
 
@@ -77,7 +77,7 @@ def contributions(
         matrix, columns = layer.matrix(model), columns_of(layer, inputs[layer])
         mean = torch.stack(means[layer] or [matrix.new_zeros(matrix.shape[1])]).mean(0)
         shifts[layer] = matrix[:, columns].to(mean) @ mean[columns]
-    agreed = agree([shift.cpu() for shift in shifts.values()])
+    agreed = broadcast([shift.cpu() for shift in shifts.values()])
     return {
         layer: shift.to(chosen.device) for layer, shift in zip(shifts, agreed, strict=True) if shift.any()
     }

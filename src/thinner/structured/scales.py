@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from thinner.calibration.consumers import consumers
+from thinner.core.state import named_tensors
 from thinner.graph import Graph, Group, Op, Value
 from thinner.graph.layers import Layer
 from thinner.optim.proximal import ratio
-from thinner.state import named_tensors
 from thinner.structured.channels import Channels, Slices, held, scale
 from thinner.structured.gates import Draw, attach_gates
 from thinner.structured.readers import is_module

@@ -9,12 +9,12 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from thinner.batches import Batch
+from thinner.compression.parts import PrunableParts
+from thinner.core.batches import Batch
+from thinner.core.state import drop_caches, named_tensors, seeded
 from thinner.graph import Group
 from thinner.registry import register
-from thinner.shrinking import Menu
-from thinner.state import drop_caches, named_tensors, seeded
-from thinner.strategies import Workshop
+from thinner.strategies import StrategyContext
 from thinner.strategies.strategy import Recover
 from thinner.structured.channels import Channels
 from thinner.structured.method import NEEDS, Pruning, Structured
@@ -58,13 +58,20 @@ class _Afresh(Structured):
         reinitialise(model, protected)
 
     def retrain(
-        self, shop: Workshop, recover: Recover, model: nn.Module, steps: int, checkpoint: Path | None
+        self,
+        context: StrategyContext,
+        recover: Recover,
+        model: nn.Module,
+        steps: int,
+        checkpoint: Path | None,
     ) -> TrainingSummary | None:
-        shop.steps = round(steps / shop.share) if self.equal == "cost" else steps
-        faster = takes_channels_last(model, shop.shrinker.sample.example)
-        with seeded(derive_seed(shop.shrinker.seed, "afresh")):
-            self.prepare(model, shop.graph.protected)
-        return shop.train(model, shop.steps, turn=1, fresh=True, checkpoint=checkpoint, channels_last=faster)
+        context.steps = round(steps / context.share) if self.equal == "cost" else steps
+        faster = takes_channels_last(model, context.shrinker.sample.example)
+        with seeded(derive_seed(context.shrinker.seed, "afresh")):
+            self.prepare(model, context.graph.protected)
+        return context.train(
+            model, context.steps, turn=1, fresh=True, checkpoint=checkpoint, channels_last=faster
+        )
 
 
 @register("scratch", "structured", paper="Rethinking the Value of Network Pruning, Liu 2019", needs=NEEDS)
@@ -75,14 +82,14 @@ class Scratch(_Afresh):
     any labels, the original's outputs teach. It needs about as many steps as the original took.
     """
 
-    def suits(self, menu: Menu, group: Group) -> bool:
+    def suits(self, menu: PrunableParts, group: Group) -> bool:
         return True
 
     def hook(self, channels: Channels) -> Pruning:
         return _Uniform(self, channels)
 
-    def search(self, shop: Workshop, hook: Pruning, **options: Any) -> None:
-        hook.model = shop.graph.model
+    def search(self, context: StrategyContext, hook: Pruning, **options: Any) -> None:
+        hook.model = context.graph.model
 
 
 class _Uniform(Pruning):
@@ -105,9 +112,9 @@ class PruneFromScratch(_Afresh):
     def hook(self, channels: Channels) -> Pruning:
         return _GateSearch(self, channels)
 
-    def search(self, shop: Workshop, hook: Pruning, **options: Any) -> None:
-        reinitialise(model := shop.thawed(), shop.graph.protected)
-        shop.train(model, ceil(shop.steps / 4), [hook], fresh=True, **options)
+    def search(self, context: StrategyContext, hook: Pruning, **options: Any) -> None:
+        reinitialise(model := context.thawed(), context.graph.protected)
+        context.train(model, ceil(context.steps / 4), [hook], fresh=True, **options)
 
 
 class _GateSearch(Pruning):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from thinner import ranks
-from thinner.batches import Batch
-from thinner.state import evaluating
+from thinner.core import distributed
+from thinner.core.batches import Batch
+from thinner.core.state import evaluating
 
 
 def match_batchnorm(model: nn.Module, batches: Sequence[Batch]) -> None:
@@ -35,9 +35,9 @@ def match_batchnorm(model: nn.Module, batches: Sequence[Batch]) -> None:
     with evaluating(model), ExitStack() as stack:
         for module in sums:
             stack.enter_context(module.register_forward_pre_hook(accumulate))
-        for _, batch in ranks.share(batches):
+        for _, batch in distributed.share(batches):
             batch.run(model)
-        ranks.add_up(sums.values())
+        distributed.all_reduce(sums.values())
         for module, (count, first, second) in sums.items():
             if count[0] > 1:
                 _restate(module, first / count, (second / count - (first / count).square()).clamp(min=0))

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinner import ranks
-from thinner.state import drop_caches, evaluating, named_tensors
+from thinner.core import distributed
+from thinner.core.state import drop_caches, evaluating, named_tensors
 from thinner.training.replicas import copy_from_main
 
 
@@ -29,7 +29,7 @@ class Best:
             return
         drop_caches(self.model)
         with evaluating(self.model):
-            score = ranks.agree(float(self.score(self.model)))
+            score = distributed.broadcast(float(self.score(self.model)))
         self.first = score if self.first is None else self.first
         if (step or self.may_undo) and (self.lowest is None or score < self.lowest):
             tensors = {name: t.detach().to("cpu", copy=True) for name, t in named_tensors(self.model).items()}

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from thinner import ranks
-from thinner.errors import OutputExistsError, ThinnerError, brief
-from thinner.files import publish
+from thinner.core import distributed
+from thinner.core.errors import OutputExistsError, ThinnerError, brief
+from thinner.core.files import publish
 
 FORMAT = "thinner training checkpoint 2"
 
@@ -26,20 +26,20 @@ class Checkpoint:
 
     def load(self) -> dict[str, Any] | None:
         """The saved state in every process, or None for a fresh start."""
-        return ranks.on_main(self._read)
+        return distributed.on_main(self._read)
 
     def check(self, differences: list[str]) -> None:
         """Refuse the file if the main process has found it to be another run's."""
-        refuse_differences(self.path, ranks.agree(differences))
+        refuse_differences(self.path, distributed.broadcast(differences))
 
     def save(self, state: dict[str, Any]) -> None:
         """Replace the file in one move. If that fails, the earlier one stays."""
-        if ranks.is_main():
+        if distributed.is_main():
             save_state(self.path, {"format": FORMAT, "state": state})
 
     def remove(self) -> None:
         """Delete the file, once the run is over."""
-        if ranks.is_main():
+        if distributed.is_main():
             self.path.unlink(missing_ok=True)
 
     def _read(self) -> dict[str, Any] | None:

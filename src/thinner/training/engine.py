@@ -9,7 +9,7 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import GradientAccumulationPlugin, patch_environment
 from torch import nn
 
-from thinner.state import device_of
+from thinner.core.state import device_of
 from thinner.training.options import Precision
 
 _SINGLETONS = (PartialState, AcceleratorState, GradientState)

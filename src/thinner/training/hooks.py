@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from thinner.batches import Batch, read_batches
-from thinner.errors import ThinnerError
-from thinner.state import is_finite, unwrap
+from thinner.core.batches import Batch, read_batches
+from thinner.core.errors import ThinnerError
+from thinner.core.state import is_finite, unwrap
 from thinner.training.replicas import average_gradients, copy_from_main
 
 Terms: TypeAlias = dict[str, Tensor]

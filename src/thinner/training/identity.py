@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from thinner.batches import Batch
-from thinner.digests import digest_architecture, digest_code, digest_model, digest_of
-from thinner.state import device_of, digest
+from thinner.core.batches import Batch
+from thinner.core.digests import digest_architecture, digest_code, digest_model, digest_of
+from thinner.core.state import device_of, digest
 from thinner.training.hooks import Run
 from thinner.training.labels import Loss, label_loss
 from thinner.training.options import TrainingOptions

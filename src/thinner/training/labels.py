@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from thinner.batches import IGNORED, Batch
-from thinner.errors import DataError
-from thinner.outputs import walk
+from thinner.core.batches import IGNORED, Batch
+from thinner.core.errors import DataError
+from thinner.core.outputs import walk
 
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
 """From the model's output and the labels to one number."""

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from thinner.batches import Batch
-from thinner.state import device_of, evaluating
+from thinner.core.batches import Batch
+from thinner.core.state import device_of, evaluating
 
 
 def channels_last(batch: Batch) -> Batch:

@@ -11,11 +11,11 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from thinner import ranks
-from thinner.batches import Batch
-from thinner.errors import ThinnerError
-from thinner.progress import track
-from thinner.state import device_of, freezing, in_mode, seeded, unwrap
+from thinner.core import distributed
+from thinner.core.batches import Batch
+from thinner.core.errors import ThinnerError
+from thinner.core.progress import track
+from thinner.core.state import device_of, freezing, in_mode, seeded, unwrap
 from thinner.training.best import Best
 from thinner.training.checkpoint import Checkpoint, uninterrupted
 from thinner.training.engine import private_accelerator
@@ -154,7 +154,7 @@ class _Loop:
                 group["lr"] = initial * factor
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         try:
-            with seeded(derive_seed(self.options.seed, step, ranks.world()[0])):
+            with seeded(derive_seed(self.options.seed, step, distributed.world()[0])):
                 terms = [self._backward(batch, weight) for batch, weight in batches]
             self._check(step, terms, self._gradient_norm())
             with uninterrupted(), seeded(derive_seed(self.options.seed, step)):
@@ -194,7 +194,7 @@ class _Loop:
     def _check(self, step: int, terms: list[Terms], norm: Tensor) -> None:
         """Stop every process if any of them met NaN or infinity."""
         loss = torch.stack([total(part) for part in terms]).sum()
-        ranks.add_up([loss])
+        distributed.all_reduce([loss])
         if not loss.isfinite():
             names = (name for part in terms for name, term in part.items() if not term.isfinite())
             what = next((f"the loss term {name!r}" for name in names), "the loss summed over processes")
@@ -229,7 +229,9 @@ class _Loop:
         for step in range(state["run"]["step"]):
             list(islice(batches, self.options.accumulate))
             self.identity.note_step(self.options.schedule(step, self.options.steps))
-        self.checkpoint.check(self.identity.differences_so_far(state["identity"]) if ranks.is_main() else [])
+        self.checkpoint.check(
+            self.identity.differences_so_far(state["identity"]) if distributed.is_main() else []
+        )
         for name, part in self._parts().items():
             if name in state:
                 part.load_state_dict(state[name])

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from thinner.core.state import is_fresh
+
 TUNING_RATE, FRESH_RATE = 0.015, 0.1
 
 _SMALL = 512
@@ -18,19 +20,6 @@ _SMALL = 512
 def default_rate(model: nn.Module) -> float:
     """Long steps for a fresh model, and short ones to spare what a trained one has learnt."""
     return FRESH_RATE if is_fresh(model) else TUNING_RATE
-
-
-def is_fresh(model: nn.Module) -> bool:
-    """Whether the model's largest matrix is still noise.
-
-    An m x n matrix of independent entries has a spectral norm of about their RMS times sqrt(m) + sqrt(n).
-    """
-    largest = max((p for p in model.parameters() if p.ndim > 1), key=Tensor.numel, default=None)
-    if largest is None:
-        return False
-    matrix = largest.detach().flatten(1)[:512, :512].float()
-    noise = matrix.square().mean().sqrt() * sum(side**0.5 for side in matrix.shape)
-    return bool(0.75 < torch.linalg.matrix_norm(matrix, 2) / noise < 1.1)
 
 
 class Elementary(Optimizer):

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import nn
 from torch.optim import Optimizer
 
-from thinner.errors import ThinnerError, suggest
+from thinner.core.errors import ThinnerError, suggest
 
 Precision: TypeAlias = Literal["auto", "no", "bf16", "fp16"]
 

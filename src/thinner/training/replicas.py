@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from thinner import ranks
+from thinner.core import distributed
 
 
 def copy_from_main(tensors: Iterable[Tensor]) -> None:
     """Give every process the main process's values."""
-    if ranks.world()[1] > 1:
+    if distributed.world()[1] > 1:
         for tensor in tensors:
             value = tensor.detach().contiguous()
             dist.broadcast(value, src=0)
@@ -24,7 +24,7 @@ def copy_from_main(tensors: Iterable[Tensor]) -> None:
 
 def true_everywhere(fact: bool) -> bool:
     """Whether the fact holds in every process."""
-    facts = [fact] * ranks.world()[1]
+    facts = [fact] * distributed.world()[1]
     if len(facts) > 1:
         dist.all_gather_object(facts, fact)
     return all(facts)
@@ -32,13 +32,13 @@ def true_everywhere(fact: bool) -> bool:
 
 def average_gradients(parameters: Sequence[Tensor]) -> None:
     """Average over the processes, in one message. A parameter that none of them used keeps no gradient."""
-    size = ranks.world()[1]
+    size = distributed.world()[1]
     if size == 1 or not parameters:
         return
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
     used = gradients[0].new_tensor([p.grad is not None for p in parameters])
     message = torch.cat([used, *(gradient.flatten() for gradient in gradients)]) / size
-    ranks.add_up([message])
+    distributed.all_reduce([message])
     used, *means = message.split([len(used), *(p.numel() for p in parameters)])
     for parameter, gradient, mean, share in zip(parameters, gradients, means, used.tolist(), strict=True):
         parameter.grad = gradient.copy_(mean.view(gradient.shape)) if share else None

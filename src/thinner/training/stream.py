@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinner import ranks
-from thinner.batches import Batch, read_batches
 from thinner.calibration.sample import has_row_labels, rows_are_independent
-from thinner.digests import digest_of
-from thinner.errors import DataError
-from thinner.state import device_of, evaluating, seeded
+from thinner.core import distributed
+from thinner.core.batches import Batch, read_batches
+from thinner.core.digests import digest_of
+from thinner.core.errors import DataError
+from thinner.core.state import device_of, evaluating, seeded
 from thinner.training.replicas import true_everywhere
 
 _COMPARED, _READINGS = 8, 4
@@ -80,7 +80,7 @@ def endless(
     `note` is told of each batch before it is divided.
     """
     batches = _passes(model, data, {mark for batch in held_out for mark in _fingerprints(batch)})
-    rank, size = ranks.world()
+    rank, size = distributed.world()
     same = False
     for index in itertools.count():
         with seeded(derive_seed(seed, "data", index)):
@@ -88,7 +88,7 @@ def endless(
         if note:
             note(batch)
         if index == 0 and size > 1:
-            same = true_everywhere(_fingerprints(batch) == ranks.agree(_fingerprints(batch)))
+            same = true_everywhere(_fingerprints(batch) == distributed.broadcast(_fingerprints(batch)))
         if same and separable and batch.size >= 2 * size:
             part = batch.rows(slice(rank, None, size))
             yield part, part.size * size / batch.size

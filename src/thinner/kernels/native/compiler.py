@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
-from thinner.batches import MASK, Batch
-from thinner.edits.folding import fold_norms
+from thinner.core.batches import MASK, Batch
+from thinner.core.outputs import outputs_on
+from thinner.core.state import device_of, dtype_of
 from thinner.graph import record
+from thinner.graph.edits.folding import fold_norms
 from thinner.graph.runs import variants_of
 from thinner.kernels.layer import Layer
 from thinner.kernels.native.installer import FEW_ZEROS, Installer
 from thinner.kernels.native.tuning import Timing, Tuner
 from thinner.kernels.regions import weighted_modules
 from thinner.nn.sparse import is_compiled
-from thinner.outputs import outputs_on
-from thinner.state import device_of, dtype_of
 
 
 @dataclass(frozen=True)

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinner.batches import Batch
-from thinner.cost.latency import quickest
-from thinner.edits import apply_edits
-from thinner.edits.compiled import Compile
+from thinner.core.batches import Batch
+from thinner.core.outputs import outputs_on, same_outputs
+from thinner.core.state import clone
+from thinner.core.timing import quickest
 from thinner.graph import record
+from thinner.graph.edits import apply_edits
+from thinner.graph.edits.compiled import Compile
 from thinner.kernels.images import Shape
 from thinner.kernels.layer import Layer, fill
 from thinner.kernels.native.tuning import CPU, Timing, Tuner, likeness
 from thinner.kernels.regions import Region, find_regions, is_within, stays_inside
 from thinner.nn.sparse import Compiled
-from thinner.outputs import outputs_on, same_outputs
-from thinner.state import clone
 
 FEW_ZEROS = 0.1
 """A layer with a smaller share of zeros counts as dense."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from thinner.errors import ThinnerError
+from thinner.core.errors import ThinnerError
 from thinner.kernels.layer import layers_of, run_dense
 from thinner.kernels.native.engine import Engine
 from thinner.nn.sparse import Program

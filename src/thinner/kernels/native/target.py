@@ -11,8 +11,8 @@ import llvmlite
 import llvmlite.binding as llvm
 from numba.core.compiler_lock import global_compiler_lock
 
-from thinner.errors import ThinnerError
-from thinner.files import cache_folder, write_file
+from thinner.core.errors import ThinnerError
+from thinner.core.files import cache_folder, write_file
 
 SYMBOL = "kernel"
 _DIGEST = 32

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinner.cost.latency import quickest
+from thinner.core.timing import quickest
 from thinner.kernels import KERNELS
 from thinner.kernels.dsc import are_dense
 from thinner.kernels.images import Grid, Shape, Window

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from thinner.batches import MASK
-from thinner.errors import ThinnerError
+from thinner.core.batches import MASK
+from thinner.core.errors import ThinnerError
 from thinner.nn.routers.station import Pending, Station
 
 NAME = "thinner_router"

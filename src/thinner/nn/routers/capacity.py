@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from thinner.batches import Batch
+from thinner.core.batches import Batch
 from thinner.nn.routers.base import Router, count_of
 from thinner.nn.routers.exits import scores_in
 from thinner.nn.routers.station import Pending, Station

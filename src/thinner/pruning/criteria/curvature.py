@@ -7,8 +7,8 @@ sits exactly at its minimum, as both papers assume.
 import torch
 from torch import Tensor
 
-from thinner.batches import Batch
 from thinner.calibration.probe import Probe
+from thinner.core.batches import Batch
 from thinner.graph import Group
 from thinner.pruning.evidence import Evidence
 from thinner.pruning.gradients import weighted_gradients

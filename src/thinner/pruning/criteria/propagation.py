@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from thinner.edits.replay import Replay
+from thinner.core.state import device_of
 from thinner.graph import Cut, Graph, Group, Op, Value
+from thinner.graph.edits.replay import Replay
 from thinner.graph.intercept import defaults
 from thinner.graph.rules import rule_for
 from thinner.graph.rules.elements import pointwise
@@ -17,7 +18,6 @@ from thinner.pruning.activations import watch
 from thinner.pruning.evidence import Evidence
 from thinner.pruning.units import Place, Site, along, places_read
 from thinner.registry import register
-from thinner.state import device_of
 
 
 @register(

@@ -11,17 +11,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from thinner.batches import Batch
 from thinner.calibration.moments import Gram
 from thinner.calibration.statistics import rows_wanted
 from thinner.calibration.taps import Taps, choose_rows, input_rows, positions
+from thinner.core.batches import Batch
+from thinner.core.progress import track
+from thinner.core.state import evaluating, sandbox
 from thinner.graph import Group
 from thinner.graph.layers import Layer
-from thinner.progress import track
 from thinner.pruning.criteria.curvature import obd
 from thinner.pruning.evidence import Evidence
 from thinner.registry import register
-from thinner.state import evaluating, sandbox
 
 
 @register("thinet", "reconstruction", paper="ThiNet, Luo 2017", needs=("data",))

@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from thinner.batches import Batch
-from thinner.cost.counts import Count, counts, total
+from thinner.core.batches import Batch
+from thinner.core.state import evaluating, sandbox
 from thinner.graph import Group
+from thinner.graph.cost.counts import Count, counts, total
 from thinner.pruning.evidence import Evidence, examples
 from thinner.pruning.gradients import weighted_gradients
 from thinner.pruning.units import filters, outlets
 from thinner.registry import Need, register
-from thinner.state import evaluating, sandbox
 from thinner.training.labels import IGNORED, class_rows
 
 _LOSS: tuple[Need, ...] = ("data", "loss")

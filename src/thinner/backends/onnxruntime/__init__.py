@@ -1,0 +1,1 @@
+"""ONNX Runtime as a back end, in float and in int8."""

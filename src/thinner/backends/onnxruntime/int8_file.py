@@ -1,0 +1,167 @@
+"""Making an int8 file, and holding it to its float model on held-out samples.
+
+A file that is far off is made again with the tensors whose rounding does the damage left in float. If that
+does not help either, there is no int8 file.
+"""
+
+import tempfile
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+from torch import nn
+
+from thinner.backends.base import Data, Served
+from thinner.backends.onnxruntime.backend import OnnxModule, OnnxRuntime, feeds_of
+from thinner.backends.onnxruntime.int8 import Int8Graph, float_layers
+from thinner.backends.onnxruntime.sensitivity import Simulation
+from thinner.calibration.agreement import Agreement, agreements
+from thinner.calibration.sample import rows_are_independent, some_of
+from thinner.core.batches import Batch
+from thinner.core.errors import PrecisionError
+from thinner.core.progress import track
+from thinner.core.state import clone
+from thinner.graph.edits.folding import fold_norms
+from thinner.quantization.equalize import equalize
+from thinner.quantization.rounding import round_weights
+
+_WEIGHT_SAMPLES, _RANGE_SAMPLES, _TRIAL_SAMPLES = 256, 64, 16
+"""So many samples fit the rounded weights, set the ranges of activations, and show what rounding one does."""
+_MOST_DIVERGENCE, _MOST_ERROR, _MOST_CHANGED = 0.1, 0.02, 0.3
+"""A file is far off past this KL divergence of logits or 1 - R² of values, or if it keeps so much less."""
+_MARGIN = 0.6
+"""The next attempt aims at this share of what is allowed."""
+_ATTEMPTS = 5
+_NEIGHBOURS = 4
+"""Samples hurt each other if their errors are so many times as large in a batch as alone."""
+
+
+@dataclass
+class Int8File:
+    """The file for a model, with the modules in `floats` left out. Without `data`, it is only for timing."""
+
+    runtime: OnnxRuntime
+    model: nn.Module
+    example: Batch
+    floats: Collection[str]
+    data: Data | None
+    exact: list[str] = field(default_factory=list, init=False)
+    """The tensors that are not rounded."""
+    by_row: bool = field(default=False, init=False)
+
+    def served(self) -> Served:
+        """The first file that passes."""
+        folded = clone(fold_norms(self.model, [self.example]))
+        if not (data := self.data):
+            return self._open(self._graph(folded, [self.example]))
+        fitting = some_of(data.sample.fitting, _WEIGHT_SAMPLES)
+        batches = some_of(fitting, _RANGE_SAMPLES)
+        equalize(folded, batches)
+        round_weights(rounded := clone(folded), fitting, data.outputs, self.floats)
+        graph = self._graph(rounded, batches)
+        served = self._open(graph)
+        if graph.dynamic and self._depends_on_neighbours(served, data):
+            self.by_row = True
+            served = self._open(graph)
+        for attempt in range(1, _ATTEMPTS + 1):
+            found, checked = self._compared(served, data)
+            if (excess := _excess(found, data.lost)) <= 1:
+                return served
+            if attempt == _ATTEMPTS:
+                break
+            self.exact += self._harmful(graph, _worst_batches(checked, found), excess, data)
+            for name in graph.modules_at(self.exact):  # a layer in float has no use for rounded weights
+                _copy_weights(folded.get_submodule(name), rounded.get_submodule(name))
+            graph = self._graph(rounded, batches)
+            if not (graph.static or graph.dynamic):
+                break
+            served = self._open(graph)
+        raise _refusal(found, served)
+
+    def _graph(self, model: nn.Module, batches: Sequence[Batch]) -> Int8Graph:
+        with tempfile.TemporaryDirectory() as scratch:
+            path, samples = Path(scratch, "model.onnx"), batches[:1] if self.data else ()
+            written = self.runtime.write(model, self.example, path, check=bool(self.data), samples=samples)
+            feeds = [feed for batch in batches for feed in feeds_of(self.model, batch, written.inputs)]
+            return Int8Graph(path, feeds, self.floats, self.exact)
+
+    def _open(self, graph: Int8Graph) -> Served:
+        quantized = graph.quantized(by_row=self.by_row)
+        module = self.runtime.open(content := quantized.SerializeToString(), self.model, self.example)
+        return Served(
+            module, module.stopwatch(self.example), content, float_layers(quantized), bool(self.exact)
+        )
+
+    def _compared(self, served: Served, data: Data) -> tuple[Agreement, list[Batch]]:
+        """The file against its float model, and the batches that this was taken on.
+
+        Rare large values or a rare class may be missing from the held-out samples. Then all the others count.
+        """
+        batches = data.sample.held_out
+        found = agreements(self.model, [served.model], batches, data.outputs)[0]
+        if _excess(found, data.lost) <= 1 and data.sample.unseen and (found.top1 is None or found.one_sided):
+            batches = data.sample.fitting
+            found = agreements(self.model, [served.model], batches, data.outputs)[0]
+        return found, batches
+
+    def _depends_on_neighbours(self, served: Served, data: Data) -> bool:
+        """Whether samples are served far worse in a batch, where they share the linear layers' ranges."""
+        batch = max(data.sample.held_out, key=lambda batch: batch.size)
+        file = cast(OnnxModule, served.model)
+        any_batch_size = all(shape[0] is None for shape in file.inputs.values() if shape)
+        if batch.size < 2 or not any_batch_size or not rows_are_independent(self.model, batch):
+            return False
+        rows = [batch.rows([row]) for row in range(min(batch.size, _TRIAL_SAMPLES))]
+        together, alone = (
+            np.array(agreements(self.model, [file], batches, data.outputs)[0].damages[: len(rows)]) + 1e-12
+            for batches in ([batch], rows)
+        )
+        return bool(np.log(np.abs(together / alone)).mean() > np.log(_NEIGHBOURS))
+
+    def _harmful(self, graph: Int8Graph, batches: list[Batch], excess: float, data: Data) -> list[str]:
+        """The fewest tensors without whose rounding the file should pass, and no fewer than are exact now."""
+        simulation = Simulation(graph)
+        trial = OnnxModule(simulation, self.model, self.example)
+        select = data.outputs.select
+        wanted, damage = [select(batch.run(trial), batch) for batch in batches], dict[str, float]()
+        for name in track(simulation.tensors, "Finding what int8 hurts"):
+            simulation.rounded = name
+            each = (
+                data.outputs.damage(select(b.run(trial), b), w) for b, w in zip(batches, wanted, strict=True)
+            )
+            damage[name] = float(sum(value.nan_to_num(1e30, 1e30) for value in each))
+        order = sorted(damage, key=lambda name: -damage[name])
+        to_remove = sum(damage.values()) * (1 - _MARGIN / excess)
+        count = 1 + sum(removed < to_remove for removed in accumulate(damage[name] for name in order))
+        return order[: max(count, len(self.exact))]
+
+
+def _excess(found: Agreement, lost: float) -> float:
+    """How many times as far off a file is as it may be, beside a float model that has `lost` so much."""
+    error, limit = (found.damage, _MOST_DIVERGENCE) if found.r2 is None else (1 - found.r2, _MOST_ERROR)
+    return max(error / max(limit, lost / 2), (1 - found.kept) / _MOST_CHANGED)
+
+
+def _worst_batches(batches: Sequence[Batch], found: Agreement) -> list[Batch]:
+    """A few samples, in the batches that hold the most damage."""
+    each = np.split(np.array(found.damages), np.cumsum([batch.size for batch in batches])[:-1])
+    ranked = [batches[index] for index in np.argsort([-part.mean() for part in each])]
+    return ranked[: 1 + sum(count < _TRIAL_SAMPLES for count in accumulate(b.size for b in ranked))]
+
+
+def _copy_weights(source: nn.Module, target: nn.Module) -> None:
+    for name, weight in source.named_parameters(recurse=False):
+        target.get_parameter(name).detach().copy_(weight)
+
+
+def _refusal(found: Agreement, served: Served) -> PrecisionError:
+    figure = (
+        f"R² is {found.r2:.3g}" if found.top1 is None else f"{found.top1:.1f}% of predictions are the same"
+    )
+    return PrecisionError(
+        f"int8 does not keep this model's answers: against its float form, {figure}, "
+        f"with {len(served.floats)} layers left in float."
+    )

@@ -1,0 +1,67 @@
+"""The call that a budget in time is about, where that is not one forward pass."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+from torch import nn
+
+from thinner.core.batches import Batch
+from thinner.core.errors import ThinnerError, brief, check_count, suggest
+from thinner.core.outputs import walk
+from thinner.core.state import evaluating, sandbox, seeded
+
+Workload: TypeAlias = Callable[[nn.Module, Batch], Any]
+WorkloadSpec: TypeAlias = str | Workload | None
+Tally: TypeAlias = dict[str, Counter[tuple[int, ...]]]
+"""For each module, how often it is called on a first input of each shape."""
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Greedy generation with the cache on, from the example as the prompt, of exactly so many tokens."""
+
+    tokens: int = 32
+
+    def __post_init__(self) -> None:
+        check_count("tokens", self.tokens, 1)
+
+    def __call__(self, model: Any, example: Batch) -> Any:
+        return example.generate(model, self.tokens)
+
+
+def read_workload(spec: WorkloadSpec) -> Workload | None:
+    """A workload from its name."""
+    if spec is None or callable(spec):
+        return spec
+    if spec != "generate":
+        raise ThinnerError(
+            f"There is no workload {spec!r}.{suggest(str(spec), ['generate'])} "
+            "It can also be a function (model, example)."
+        )
+    return Generate()
+
+
+def tally(model: nn.Module, example: Batch, workload: Workload) -> Tally:
+    """Run the workload once."""
+    calls: Tally = defaultdict(Counter)
+
+    def note(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        calls[name][next((tuple(tensor.shape) for _, tensor in walk((args, kwargs))), ())] += 1
+
+    with sandbox(model), evaluating(model), seeded(0), ExitStack() as hooks:
+        for name, module in model.named_modules():
+            hooks.enter_context(module.register_forward_pre_hook(partial(note, name), with_kwargs=True))
+        try:
+            workload(model, example.map(lambda tensor: tensor.clone()))
+        except Exception as error:
+            raise ThinnerError(
+                f"The workload fails on the original, with an example of {example.shapes} ({brief(error)}). "
+                "Mend it, or pass a shorter example."
+            ) from error
+    if not calls:
+        raise ThinnerError("The workload did not call the model that it was given. Use its first argument.")
+    return calls

@@ -1,0 +1,147 @@
+"""Refusing, before the long work, labels or data that the original was plainly not made for."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+
+import torch
+from torch import Tensor, nn
+
+from thinner.calibration.input_scale import check_scale
+from thinner.calibration.metrics import Evaluator, Score, is_meaningful
+from thinner.calibration.metrics.confusion import Confusion
+from thinner.calibration.metrics.dense import VOID
+from thinner.calibration.metrics.score import PERPLEXITY, TOP1
+from thinner.calibration.sample import Sample, some_of
+from thinner.core.batches import IGNORED, Batch, read_batches
+from thinner.core.errors import DataError, MissingExtraError
+from thinner.core.outputs import Outputs
+from thinner.core.state import is_fresh
+
+_SCORED, _FEWEST = 256, 16
+"""So many of the data's own labels are checked. Fewer than the second figure show nothing."""
+_DRY_RUN = 100
+"""An untrained model on fewer samples is someone trying out a script, who has no quality to lose."""
+_BATCHES = 16
+"""So many batches of `eval_data` show the order of its classes, if its metric is another than top-1."""
+_NO_SKILL, _SOME_SKILL = 0.02, 0.4
+"""Shares of the way from chance to a perfect score. A model is refused only if it is surely under the second,
+and from there up the data is the model's, whatever else it shows."""
+_OTHER_UNITS = -1e4
+"""Down to this R², the model may be a scorer whose units are not the labels', and then only order counts."""
+_SHOWN = 20
+
+
+def check_data(original: nn.Module, sample: Sample, outputs: Outputs, *, learns: bool) -> None:
+    """Check the sample against its own labels, if it has any, and against the model's statistics.
+
+    A model that `learns` from the labels may start at chance, and so may one that was never trained.
+    """
+    batches, score = [batch.plain for batch in some_of(sample.fitting, _SCORED)], None
+    if isinstance(sample.example.labels, Tensor) and not are_placeholders(sample):
+        with suppress(DataError, MissingExtraError):  # labels that suit no metric at hand
+            score = Evaluator(batches, outputs=outputs).score(original)
+            if score.name == "r2" and score.is_at_chance and score.value > _OTHER_UNITS:
+                score = Evaluator(batches, "spearman", outputs=outputs).score(original)
+    if not (score and (score.skill or 0) >= _SOME_SKILL):
+        check_scale(original, batches)
+    if score and _is_about_the_output(score, outputs):
+        _check_order(score, "data")
+        if (score.samples or 0) >= _FEWEST and not (learns or is_fresh(original)):
+            _check_chance(score, "data")
+
+
+def check_labels(
+    evaluator: Evaluator, outputs: Outputs, *, learns: bool = False, steers: bool = False
+) -> None:
+    """Refuse `eval_data` if the score of the judge's original shows that its labels are not the model's.
+
+    A score that `steers` the choice of a model must be over chance on however few samples.
+    """
+    if evaluator.original is None or (score := evaluator.score(evaluator.original)).is_agreement:
+        return
+    samples, is_flipped = (
+        score.samples or 0,
+        score.name == TOP1 and (score.skill or 0) < -3 * score.skill_error,
+    )
+    is_dry_run = samples < _DRY_RUN and not is_flipped and is_fresh(evaluator.original)
+    strict = not is_dry_run and (steers or (not learns and samples >= _FEWEST))
+    if not _is_about_the_output(score, outputs):
+        if strict:
+            raise DataError(
+                f"The original scores only {score}, so its output seems not to be class scores, or it is at "
+                "chance on these labels. Check the labels and the scale of the inputs, pass your own "
+                "metric(model, data), or declare the output as 'logits' in outputs."
+            )
+        return
+    by_class = (
+        score if score.name in (TOP1, PERPLEXITY) else _top1(evaluator.original, evaluator.data, outputs)
+    )
+    if by_class:
+        _check_order(by_class, "eval_data")
+    if strict:
+        _check_chance(score, "eval_data")
+
+
+def are_placeholders(sample: Sample) -> bool:
+    """Whether all the samples have one and the same label, as a loader gives to a folder without classes."""
+    labels = [batch.labels for batch in (*sample.fitting, *sample.unseen)]
+    tensors = [label.flatten() for label in labels if isinstance(label, Tensor)]
+    return len(tensors) == len(labels) and len(torch.cat(tensors).unique()) == 1
+
+
+def _is_about_the_output(score: Score, outputs: Outputs) -> bool:
+    """False for the top-1 of an output that holds no class scores, such as an embedding."""
+    return (
+        score.name != TOP1 or is_meaningful(score, outputs) or Confusion(score.confusion).answers_are_labels
+    )
+
+
+def _top1(original: nn.Module, data: Iterable[object], outputs: Outputs) -> Score | None:
+    """The top-1 on the first of some data that is meant for another metric, if it has classes."""
+
+    def without_void(batch: Batch) -> Batch:
+        is_mask = batch.labels.ndim > 2
+        return (
+            replace(batch, labels=batch.labels.long().where(batch.labels != VOID, IGNORED))
+            if is_mask
+            else batch
+        )
+
+    with suppress(Exception):  # the caller's own metric may read any kind of data
+        batches = list(map(without_void, islice(read_batches(original, data), _BATCHES)))
+        score = Evaluator(batches, TOP1, outputs=outputs).score(original)
+        return score if _is_about_the_output(score, outputs) else None
+    return None
+
+
+def _check_chance(score: Score, source: str) -> None:
+    if score.skill is None or score.skill + 2 * score.skill_error >= _SOME_SKILL:
+        return
+    if score.is_at_chance or score.skill < _NO_SKILL:
+        raise DataError(
+            f"The original scores at or under chance on the labels of {source}: {score}, where guessing "
+            f"gives {score.chance:.3g}. So the labels, the preprocessing or the weights are not the model's. "
+            "Check the order of the classes, the scale of the inputs and that the checkpoint was loaded. "
+            f"{_way_out(source)}"
+        )
+
+
+def _check_order(score: Score, source: str) -> None:
+    confusion = Confusion(score.confusion)
+    if not (confusion.counts and (order := confusion.better_order())):
+        return
+    listed = ", ".join(f"{label}: {index}" for label, index in islice(order.items(), _SHOWN))
+    raise DataError(
+        f"The labels of {source} are in another order than the model's classes: the original scores {score} "
+        f"where chance is {score.chance:.3g}, but {100 * confusion.share(order):.1f} with each label read as "
+        f"the class that {{{listed}{', ...' if len(order) > _SHOWN else ''}}} gives. Renumber the labels so "
+        "or, for data files, list the classes in the model's order with --classes."
+    )
+
+
+def _way_out(source: str) -> str:
+    if source == "data":
+        return "Or pass the inputs without labels."
+    return "For an output that this metric does not suit, pass another or your own metric(model, data)."

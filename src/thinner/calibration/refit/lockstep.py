@@ -1,0 +1,209 @@
+"""Running every batch up to a layer, fitting that layer, and going on. The cost is that of a few passes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from greenlet import getcurrent, greenlet
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from thinner.calibration.backward import Backward
+from thinner.calibration.probe import Probe
+from thinner.calibration.refit.norm_and_residual import NormAndResidual
+from thinner.calibration.refit.solve import correction
+from thinner.calibration.statistics import rows_wanted
+from thinner.calibration.taps import Taps, choose_rows, input_rows, output_rows, positions
+from thinner.core.batches import Batch
+from thinner.core.progress import track
+from thinner.core.state import differentiating, evaluating, sandbox, seeded
+from thinner.graph import Trace
+from thinner.graph.layers import Layer
+from thinner.graph.zeros import sparse_weights
+
+_LIVE_VALUES = 2**28
+"""Batches are left out until the widest activation of all of them together has at most this many values."""
+_TARGET_VALUES = 2**29
+"""Fewer rows are sampled until all the layers' targets together have at most this many values."""
+_EVEN = 0.3
+"""The share of the rows' weight that is spread evenly. The rest follows the gradient, as in calibration."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    """A layer of the original, and the layer that now makes its output."""
+
+    original: Layer
+    small: Layer
+    kept: Tensor
+    """The outputs that survive."""
+
+
+@dataclass
+class _Target:
+    count: int
+    rows: Tensor
+    values: Tensor
+    """After the norm and the residual sum."""
+    weights: Tensor
+    """How much each row matters."""
+
+
+def refit(
+    backward: Backward,
+    small: nn.Module,
+    pairs: Sequence[Pair],
+    trace: Trace,
+    batches: Sequence[Batch],
+    seed: int,
+) -> None:
+    """Correct each layer of `small`, in place, for its own change and for the errors that reach it.
+
+    `backward` and `trace` are the original's. A layer that is sparse there keeps its zeros.
+    """
+    batches, modules = _affordable(batches, trace), dict(small.named_modules(remove_duplicate=False))
+    after = {
+        pair: NormAndResidual.of(pair.original, trace, modules)
+        for pair in pairs
+        if len(pair.original.ops) == 1
+    }
+    with seeded(seed):
+        targets = _targets(backward, after, batches, torch.Generator().manual_seed(seed))
+        _fit(small, after, batches, targets, sparse_weights(backward.model))
+
+
+def _affordable(batches: Sequence[Batch], trace: Trace) -> list[Batch]:
+    widest = max(torch.Size(v.shape).numel() for op in trace.ops for v in op.inputs if v.from_input)
+    growth = widest / sum(t.numel() for t in trace.batch.tensors)
+    live = torch.tensor([growth * sum(t.numel() for t in batch.tensors) for batch in batches]).cumsum(0)
+    return list(batches[: max(1, int((live <= _LIVE_VALUES).sum()))])
+
+
+def _targets(
+    backward: Backward, after: dict[Pair, NormAndResidual], batches: list[Batch], generator: torch.Generator
+) -> list[dict[Pair, _Target]]:
+    """The original's values at some rows of each layer, weighted by the size of the gradient there."""
+    model, outputs = backward.model, backward.outputs
+    pair_of, samples = {pair.original: pair for pair in after}, sum(batch.size for batch in batches)
+    most_rows = _TARGET_VALUES // max(1, sum(len(pair.kept) for pair in after))
+    targets: list[dict[Pair, _Target]] = [{} for _ in batches]
+    anchor = torch.zeros((), requires_grad=True)
+
+    def tap(
+        batch: Batch, found: dict[Pair, _Target], layer: Layer, x: Tensor, compute: Callable[[], Tensor]
+    ) -> Tensor:
+        y, pair = compute() + anchor, pair_of[layer]
+        if count := positions(layer, y):
+            wanted = min(rows_wanted(pair.small), most_rows) * batch.size / samples
+            rows = choose_rows(count, wanted, batch.mask, generator)
+            values = _outcome(model, layer, after[pair], y, skips.pop((getcurrent(), pair), None), rows)
+            found[pair] = _Target(count, rows, values[:, pair.kept], torch.ones_like(values[:, 0]))
+            if y.requires_grad:
+                y.register_hook(partial(_weigh, layer, found[pair]))
+        return y
+
+    with sandbox(model), evaluating(model), differentiating(model, ()), _watch_skips(model, after) as skips:
+        probe = Probe(outputs, outputs.select(batches[0].run(model), batches[0]))
+        backward = backward.through(list(pair_of))
+        for batch, found in zip(track(batches, "Recording targets"), targets, strict=True):
+            backward.gradients(
+                batch, partial(tap, batch, found), partial(probe.project, generator=generator), [anchor]
+            )
+    return targets
+
+
+def _weigh(layer: Layer, target: _Target, gradient: Tensor) -> None:
+    energy = output_rows(layer, gradient, target.rows).square().sum(1)
+    target.weights = _EVEN + (1 - _EVEN) * (energy / energy.mean()).nan_to_num(1.0)
+
+
+def _fit(
+    model: nn.Module,
+    after: dict[Pair, NormAndResidual],
+    batches: list[Batch],
+    targets: list[dict[Pair, _Target]],
+    sparse: set[str],
+) -> None:
+    """Each batch runs in a greenlet, which pauses at a layer until the layer has been fitted."""
+    pair_of, scheduler = {pair.small: pair for pair in after}, getcurrent()
+
+    def tap(found: dict[Pair, _Target], layer: Layer, x: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        pair = pair_of[layer]
+        target, skip = found.pop(pair, None), skips.pop((getcurrent(), pair), None)
+        if target and positions(layer, y := compute()) == target.count:
+            miss = target.values - _outcome(model, layer, after[pair], y, skip, target.rows)
+            del y
+            scheduler.switch((pair, input_rows(layer, x, target.rows), miss, target.weights))
+        return compute()
+
+    def run(batch: Batch, found: dict[Pair, _Target]) -> None:
+        with Taps(model, pair_of, partial(tap, found)):
+            batch.run(model)
+
+    last = next(reversed(after), None)  # what follows it, such as a vocabulary's logits, need not run
+    runs = [greenlet(partial(run, *job)) for job in zip(batches, targets, strict=True)]
+    with sandbox(model, keep_buffers=True), evaluating(model), _watch_skips(model, after) as skips:
+        try:
+            paused = {run: run.switch() for run in runs}
+            for pair in track(after, "Refitting layers"):
+                if waiting := [run for run, state in paused.items() if state and state[0] is pair]:
+                    columns = zip(*(paused.pop(run)[1:] for run in waiting), strict=True)
+                    live = pair.small.matrix(model) != 0 if pair.small.weight in sparse else None
+                    _correct(model, pair.small, after[pair], live, *map(torch.cat, columns))
+                    paused |= {run: run.switch() for run in waiting if pair is not last}
+        finally:
+            for unfinished in filter(None, runs):
+                unfinished.throw()
+
+
+def _correct(
+    model: nn.Module,
+    layer: Layer,
+    after: NormAndResidual,
+    live: Tensor | None,
+    x: Tensor,
+    miss: Tensor,
+    weights: Tensor,
+) -> None:
+    change, shift = correction(x, miss, weights, shiftable=layer.shiftable, live=live)
+    scale, _ = after.affine(model, miss)
+    # Undo the norm, except in channels that it all but silences.
+    undo = scale / (scale.square() + 1e-4 * scale.square().mean() + 1e-30)
+    layer.set_matrix(model, layer.matrix(model) + undo[:, None] * change)
+    layer.shift(model, undo * shift)
+
+
+def _outcome(
+    model: nn.Module, layer: Layer, after: NormAndResidual, y: Tensor, skip: Tensor | None, rows: Tensor
+) -> Tensor:
+    values = output_rows(layer, y, rows)
+    scale, shift = after.affine(model, values)
+    values = torch.addcmul(shift, values, scale)
+    return (
+        values + output_rows(layer, skip, rows) if skip is not None and skip.numel() == y.numel() else values
+    )
+
+
+@contextmanager
+def _watch_skips(
+    model: nn.Module, after: dict[Pair, NormAndResidual]
+) -> Iterator[dict[tuple[greenlet, Pair], Tensor]]:
+    """Hold, for each running batch, the tensor that will be added to a layer's output."""
+    skips = {}
+
+    def hold(
+        pair: Pair, entering: bool, module: nn.Module, args: Any, kwargs: Any, output: Any = None
+    ) -> None:
+        leaves = tree_leaves((args, kwargs) if entering else output)
+        skips[getcurrent(), pair] = next(leaf for leaf in leaves if isinstance(leaf, Tensor))
+
+    with ExitStack() as hooks:
+        for pair, following in after.items():
+            if skip := following.skip:
+                module = model.get_submodule(skip.module)
+                register = module.register_forward_pre_hook if skip.entering else module.register_forward_hook
+                hooks.enter_context(register(partial(hold, pair, skip.entering), with_kwargs=True))
+        yield skips

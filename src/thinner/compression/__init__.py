@@ -1,0 +1,1 @@
+"""`compress`: the job, the allocator, and the search for a speed-up."""

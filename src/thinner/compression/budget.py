@@ -1,0 +1,88 @@
+"""Reading and checking what the caller asks of `compress`."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Self
+
+from thinner.compression.parts import WAYS
+from thinner.core.errors import BudgetError, ThinnerError, suggest
+from thinner.graph import Graph
+
+_SHARES = {"macs": "MACs", "params": "parameters", "energy": "energy"}
+"""The budgets that are a share to keep, and what they are a share of."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One of `compress`'s budget arguments, and its value."""
+
+    name: str
+    value: float
+
+    @classmethod
+    def all_of(cls, **given: Any) -> list[Self]:
+        """From the budget arguments, of which exactly one must be set, to a number or to several."""
+        chosen = {name: value for name, value in given.items() if value is not None}
+        if len(chosen) != 1:
+            problem = f"There are several budgets ({', '.join(chosen)})" if chosen else "There is no budget"
+            raise BudgetError(
+                f"{problem}. Pass one of speedup=2, macs=0.5, params=0.5, energy=0.5, "
+                "or max_drop=1.0 with eval_data."
+            )
+        ((name, values),) = chosen.items()
+        return [cls(name, _number(name, value)) for value in (values if is_several(values) else [values])]
+
+    @property
+    def share(self) -> float | None:
+        """The share to keep, if the budget is one."""
+        return self.value if self.name in _SHARES else None
+
+    def check_reach(self, floor: float, graph: Graph) -> None:
+        """Refuse a share below `floor`, the least that can be reached, and a model with nothing to cut."""
+        if self.share == 1 or floor < min(self.share or 1, 1 - 1e-9):
+            return
+        causes = list(dict.fromkeys(str(group.frozen) for group in graph.groups if group.frozen))
+        frozen = f" Channels are frozen by: {'; '.join(causes[:5])}." if causes else ""
+        advice = f"{frozen} The options ignore, using, method and round_to narrow what can go."
+        if floor >= 1 - 1e-9:
+            raise BudgetError(
+                f"There is nothing to cut: no channel can go and no layer can be factorized.{advice}"
+            )
+        least = math.floor(floor * 1000 + 1) / 1000
+        raise BudgetError(
+            f"{self} cannot be met: the smallest model within reach keeps "
+            f"{least:g} of the {_SHARES[self.name]}. Ask for that or more.{advice}"
+        )
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.value:g}"
+
+
+def is_several(value: Any) -> bool:
+    """Whether a budget argument lists values."""
+    return isinstance(value, Sequence) and not isinstance(value, str) and len(value) > 0
+
+
+def read_ways(using: str | Iterable[str] | None) -> set[str]:
+    """The ways to shrink that `using` allows."""
+    ways = set(WAYS if using is None else [using] if isinstance(using, str) else using)
+    if unknown := sorted(map(str, ways - set(WAYS))):
+        raise ThinnerError(
+            f"using takes {', '.join(map(repr, WAYS))}, not {unknown[0]!r}.{suggest(unknown[0], WAYS)}"
+        )
+    if not ways:
+        raise ThinnerError(f"using is empty. Name at least one of {', '.join(WAYS)}.")
+    return ways
+
+
+def _number(name: str, value: Any) -> float:
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if name == "max_drop" and not 0 <= number < math.inf:
+        raise BudgetError(f"max_drop is a number of at least 0, in the metric's units; got {value!r}.")
+    if name == "speedup" and not 1 < number < math.inf:
+        raise BudgetError(f"speedup is how many times as fast to be, above 1, such as 2; got {value!r}.")
+    if name in _SHARES and not 0 < number <= 1:
+        raise BudgetError(f"{name} is the share to keep, in (0, 1], such as 0.5 for half; got {value!r}.")
+    return number

@@ -1,0 +1,60 @@
+"""Which layers int8 hurts too much."""
+
+from functools import partial
+
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+from thinner.calibration.trials import Trial, try_out
+from thinner.compression.shrinker import Shrinker
+from thinner.graph import Op
+from thinner.graph.cost.kernels import kernel_of
+
+_NOTABLE = 0.1
+"""A layer stays in float only if it does this share of all the rounding's damage, so that few do."""
+_EXTRA = 1.5
+"""What a layer in float adds to its cost in int8, with the conversions around it."""
+
+
+def layers_to_spare(shrinker: Shrinker, share: float) -> list[str]:
+    """The linear layers whose rounding does more damage than removing enough elsewhere to pay for float.
+
+    Layers that the caller has protected stay in float too. Sparing a convolution would not help, since the
+    layer before it rounds its input: the check of the finished file finds such tensors.
+    """
+    graph, modules = shrinker.graph, dict[str, Op]()
+    for op in graph.traces[0].ops:
+        call = op.call
+        if (
+            kernel_of(graph, op)
+            and len(call.inputs) == len(call.outputs) == 1
+            and not call.index
+            and op.module
+        ):
+            modules[op.module] = op
+    layers = {name: graph.model.get_submodule(name) for name in modules}
+    trials = {
+        name: Trial(name, partial(_on_rounded, layer))
+        for name, layer in layers.items()
+        if not layer._modules and not isinstance(layer, _ConvNd)
+    }
+    damage = try_out(shrinker.backward, trials, shrinker.sample.fitting, shrinker.seed)
+
+    lower = max(shrinker.floor, 0.9 * share)
+    here, there = (shrinker.design(budget).total_damage if budget < 1 else 0.0 for budget in (share, lower))
+    price = (there - here) / max(share - lower, 1e-9)
+    cost = dict.fromkeys(damage, 0.0)
+    for charge in shrinker.cost.charges:
+        name = charge.of.module if isinstance(charge.of, Op) else charge.of.rpartition(".")[0]
+        cost[name] = cost.get(name, 0.0) + share * float(charge.at({}))
+    least = _NOTABLE * sum(damage.values())
+    hurt = {name for name, lost in damage.items() if lost > max(least, price * _EXTRA * cost[name])}
+    return [name for name in modules if name in hurt or f"{name}.weight" in graph.protected]
+
+
+def _on_rounded(layer: nn.Module, x: Tensor) -> Tensor:
+    """The layer finds its range as it runs, so each sample has its own."""
+    axes = tuple(range(int(x.ndim > 1), x.ndim))
+    span = x.amax(axes, keepdim=True).clamp(min=0) - x.amin(axes, keepdim=True).clamp(max=0)
+    step = span.clamp(min=1e-30) / 255
+    return layer.forward((x / step).round() * step)

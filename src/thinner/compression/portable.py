@@ -1,0 +1,128 @@
+"""Narrowing a menu to portable changes, and making the result stand on its own."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from thinner.compression.config import CompressionConfig
+from thinner.compression.parts import PrunableParts, Tie
+from thinner.compression.portable_config import Config, Width
+from thinner.core.errors import ThinnerError, brief
+from thinner.core.outputs import outputs_on, same_outputs
+from thinner.core.state import clone, device_of
+from thinner.graph import Group
+from thinner.graph.blocks import Block
+from thinner.graph.edits.plan import Edit, apply_edits
+from thinner.graph.edits.primitives import Configure, Delete
+from thinner.graph.saving.companions import has_config
+from thinner.nn import Bypass, Factorized, Shim
+
+
+class Portable:
+    """Channels can go, and blocks that are items of a list. With a config, only as far as it states them."""
+
+    def __init__(self, menu: PrunableParts) -> None:
+        self.graph = menu.graph
+        for name, module in self.graph.model.named_modules():
+            if isinstance(module, Factorized | Bypass) or isinstance(vars(module).get("forward"), Shim):
+                raise ThinnerError(
+                    f"An earlier compression left {name or 'the model'!r} in need of thinner. "
+                    "Start from the original, with portable=True."
+                )
+        self.config = Config(self.graph) if has_config(self.graph.model) else None
+        self.widths: list[Width] = []
+        self.depths: dict[str, str | None] = {}
+        blocks = [block for block in menu.blocks if self._is_item(block)]
+        self.menu = replace(menu, factorable=(), blocks=blocks)
+        if config := self.config:
+            self.widths = _stated_widths(config, menu.groups)
+            self.depths = {name: config.depth_of(name) for name in {_place(block)[0] for block in blocks}}
+            self.menu = replace(
+                self.menu,
+                groups=[group for width in self.widths for group in width.groups],
+                blocks=[block for block in blocks if self.depths[_place(block)[0]]],
+                ties=[Tie(width.groups, cache(partial(_takes, config, width))) for width in self.widths],
+            )
+
+    def restated(self, model: nn.Module, design: CompressionConfig) -> tuple[nn.Module, dict[str, str]]:
+        """A copy without the gaps that removed blocks left, whose config is proven to build it.
+
+        With it comes the new name of each module that is left.
+        """
+        gone, values = defaultdict[str, list[int]](list), dict[str, Any]()
+        for container, index in map(_place, design.dropped):
+            gone[container].append(index)
+        edits: list[Edit] = [Delete(module=container, items=items) for container, items in gone.items()]
+        if self.config:
+            for width in self.widths:
+                if (kept := design.widths.get(first := width.groups[0], first.width)) < first.width:
+                    values |= width.values(kept)
+            for container, items in gone.items():
+                values |= self.config.without(self.depths[container] or "", items)
+            edits.append(Configure(values=values))
+        batches = self.graph.batches
+        want, model = outputs_on(model, batches), clone(model, share_weights=True)
+        before = {module: name for name, module in model.named_modules()}
+        try:
+            apply_edits(model, edits)
+            twins = [model, _rebuilt(model)] if self.config else [model]
+            problem = (
+                None
+                if all(same_outputs(outputs_on(m, batches), want) for m in twins)
+                else "its outputs change"
+            )
+        except Exception as error:
+            problem = brief(error)
+        if problem:
+            raise ThinnerError(
+                f"The smaller model cannot stand without thinner ({problem}). "
+                "Pass using='channels', or leave out portable."
+            )
+        return model, {before[module]: name for name, module in model.named_modules()}
+
+    def _is_item(self, block: Block) -> bool:
+        """Whether a block can leave its list. The first stays, so that the list is never empty."""
+        container, _, name = block.name.rpartition(".")
+        holder = self.graph.model.get_submodule(container)
+        if not (block.passes and isinstance(holder, nn.ModuleList | nn.Sequential)):
+            return False
+        return name != "0" and list(holder._modules) == list(map(str, range(len(holder))))
+
+
+def _stated_widths(config: Config, groups: Sequence[Group]) -> list[Width]:
+    widths, tried = list[Width](), set[Any]()
+    for group in groups:
+        # Groups that differ only in a number in their names are alike, so one failure speaks for all.
+        kind = group.width, group.step, "".join(filter(str.isalpha, group.name))
+        if kind not in tried and not any(group in width.groups for width in widths):
+            if (width := config.width_of(group)) and set(width.groups) <= set(groups):
+                widths.append(width)
+            else:
+                tried.add(kind)
+    return widths
+
+
+def _takes(config: Config, width: Width, size: int) -> bool:
+    return config.takes(width.values(size))
+
+
+def _place(block: Block) -> tuple[str, int]:
+    container, _, index = block.name.rpartition(".")
+    return container, int(index)
+
+
+def _rebuilt(model: Any) -> nn.Module:
+    """A model made from the config alone, on the same weights."""
+    config = type(model.config).from_dict(model.config.to_dict())
+    with torch.device("meta"):
+        twin = type(model)(config)
+    twin.load_state_dict(model.state_dict(), assign=True)
+    for name, buffer in model.named_buffers():  # those that are no state hold no values yet
+        holder, _, attribute = name.rpartition(".")
+        setattr(twin.get_submodule(holder), attribute, buffer)
+    return twin.to(device_of(model))

@@ -1,0 +1,1 @@
+"""What every other package uses: batches, outputs, errors, files, timing and processes."""

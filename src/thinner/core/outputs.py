@@ -1,0 +1,228 @@
+"""What a model returns, and how far two models' outputs are apart."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from thinner.core import detection_weights as foreground
+from thinner.core.batches import Batch
+from thinner.core.errors import DataError, ThinnerError
+from thinner.core.output_spec import (
+    LOWEST_LOGIT,
+    ROOT,
+    Kind,
+    OutputSpec,
+    are_exclusive,
+    chosen_names,
+    infer_kinds,
+    is_map,
+    stated_kinds,
+)
+from thinner.core.spread import Spread
+from thinner.core.state import evaluating, is_finite, sandbox, seeded
+
+_BEFORE_SELECTION = "Wrap the model so that it returns its scores before any threshold, top-k or NMS."
+_ENOUGH_SAMPLES, _ENOUGH_VALUES = 128, 2**22
+"""Either many show what kind an output is, and how it spreads."""
+
+
+def walk(output: Any, name: str = "", seen: frozenset[int] = frozenset()) -> Iterator[tuple[str, Tensor]]:
+    """Every tensor in a nest of containers and plain objects, by path. Key/value caches are state."""
+    if isinstance(output, Tensor):
+        yield name or ROOT, output
+        return
+    if type(output).__name__.endswith("Cache") or id(output) in seen or callable(output):
+        return
+    items: Any
+    if isinstance(output, Mapping):
+        items = output.items()
+    elif isinstance(output, tuple | list):
+        items = zip(getattr(output, "_fields", range(len(output))), output, strict=True)
+    else:
+        slots = {key: getattr(output, key, None) for key in getattr(output, "__slots__", ())}
+        items = (getattr(output, "__dict__", {}) | slots).items()
+    for key, value in items:
+        if key != "past_key_values":
+            yield from walk(value, f"{name}.{key}" if name else str(key), seen | {id(output)})
+
+
+def joined(items: Sequence[Any]) -> dict[str, Tensor]:
+    """The outputs for several images as one: under each name, the rows or else the values of all."""
+    parts: dict[str, list[Tensor]] = {}
+    for name, tensor in (pair for item in items for pair in walk(item)):
+        parts.setdefault(name, []).append(tensor)
+    return {
+        name: torch.cat([t if t.ndim == 2 else t.flatten() for t in found]) for name, found in parts.items()
+    }
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """The tensors of a model's output that count, each with its kind."""
+
+    kinds: dict[str, Kind]
+    guessed: bool = False
+    """Whether a bare tensor was taken for logits from its values alone."""
+    transform: Callable[[Any], Any] | None = None
+    maps: frozenset[str] = frozenset()
+    """The logits that have a class for each pixel, on axis 1."""
+    squashed: frozenset[str] = frozenset()
+    """The scores that come before their sigmoid."""
+    spreads: dict[str, Spread] = field(default_factory=dict, compare=False)
+    """What the errors in each output are measured against, if it holds values or may do."""
+
+    @classmethod
+    def of(cls, model: nn.Module, batches: Iterable[Batch], spec: OutputSpec = None) -> "Outputs":
+        """Decide from the largest few batches, which are run on the model."""
+        largest, *others = sorted(batches, key=lambda batch: -batch.size)
+        runs = [(largest.attempt(model), largest)]
+        if not (outputs := cls._from_runs(runs, spec)).spreads:
+            return outputs
+        for batch in others:
+            values = sum(tensor.numel() for output, _ in runs for _, tensor in walk(output))
+            if sum(done.size for _, done in runs) >= _ENOUGH_SAMPLES or values >= _ENOUGH_VALUES:
+                break
+            runs.append((batch.attempt(model), batch))
+        return cls._from_runs(runs, spec)
+
+    @classmethod
+    def infer(cls, output: Any, batch: Batch, spec: OutputSpec = None) -> "Outputs":
+        """Decide from one output, unless `spec` does."""
+        return cls._from_runs([(output, batch)], spec)
+
+    @classmethod
+    def _from_runs(cls, runs: list[tuple[Any, Batch]], spec: OutputSpec) -> "Outputs":
+        output, batch = runs[0]
+        per_image = batch.images and isinstance(output, list) and len(output) == batch.size
+        transform = spec if callable(spec) else joined if per_image else None
+        found = dict(walk(transform(output) if transform else output))
+        found = {name: t.detach() for name, t in found.items() if t.is_floating_point() and name != "loss"}
+        chosen = {name: found[name] for name in chosen_names(found, spec)}
+        kinds, guessed = (
+            (stated_kinds(spec), False) if isinstance(spec, Mapping) else infer_kinds(chosen, batch)
+        )
+        maps = (n for n, t in chosen.items() if kinds[n] == "logits" and is_map(t, batch))
+        squashed = (n for n, t in chosen.items() if kinds[n] == "scores" and (t != t.clamp(0, 1)).any())
+        outputs = cls(kinds, guessed, transform, frozenset(maps), frozenset(squashed))
+        selected = [outputs.select(*run) for run in runs]
+        seen = {name: [tensors[name].detach() for tensors in selected] for name in kinds}
+        for name, tensors in seen.items():
+            if not all(map(is_finite, tensors)):
+                raise DataError(
+                    f"The model's output {name!r} holds NaN or infinity. Check the input's scale."
+                )
+        if guessed and not are_exclusive(seen[guess := str(outputs.logits)]):
+            kinds[guess], guessed = "values", False
+        spreads = {name: Spread.of(seen[name]) for name in kinds if guessed or kinds[name] == "values"}
+        return replace(outputs, kinds=kinds, guessed=guessed, spreads=spreads)
+
+    @property
+    def logits(self) -> str | None:
+        """The name of the first output that holds logits."""
+        return next((name for name, kind in self.kinds.items() if kind == "logits"), None)
+
+    @property
+    def finds_objects(self) -> bool:
+        """Whether the model is a detector or a segmenter, most of whose predictions are background."""
+        return bool(self.maps or {"scores", "boxes"} & set(self.kinds.values()))
+
+    def counted(self, output: Any) -> dict[str, Tensor]:
+        """The tensors that count, in at least float32."""
+        found = dict(walk(self.transform(output) if self.transform else output))
+        if missing := [name for name in self.kinds if name not in found]:
+            raise DataError(
+                f"The model returns no {missing[0]!r} here. Name in outputs= those that it always returns."
+            )
+        return {
+            name: found[name].to(torch.promote_types(found[name].dtype, torch.float32)) for name in self.kinds
+        }
+
+    def select(self, output: Any, batch: Batch | None = None) -> dict[str, Tensor]:
+        """The same in the form that is compared, classes last. With `batch`, padded positions are dropped."""
+        mask = batch.output_mask if batch else None
+        chosen = {}
+        for name, tensor in self.counted(output).items():
+            if mask is not None and tensor.ndim > 2 and tensor.shape[:2] == mask.shape and not mask.all():
+                tensor = tensor[mask]
+            if self.kinds[name] == "logits" and tensor.numel() and tensor.detach().amin() < LOWEST_LOGIT:
+                tensor = tensor.clamp(min=LOWEST_LOGIT)
+            tensor = tensor.movedim(1, -1) if name in self.maps else tensor
+            chosen[name] = tensor.sigmoid() if name in self.squashed else tensor
+        return chosen
+
+    def weights(self, want: dict[str, Tensor]) -> dict[str, Tensor]:
+        """If the model finds objects, the weights of its rows of logits and of its scores and boxes."""
+        if not self.finds_objects:
+            return {}
+        logits, scores, boxes = (
+            {name: want[name].detach() for name in self.kinds if self.kinds[name] == kind}
+            for kind in ("logits", "scores", "boxes")
+        )
+        evidence = list(logits.values()), list(scores.values())
+        return (
+            {name: foreground.row_weights(t) for name, t in logits.items()}
+            | {name: foreground.score_weight(t) for name, t in scores.items()}
+            | {n: foreground.box_weights(t, foreground.confidence_of(t, *evidence)) for n, t in boxes.items()}
+        )
+
+    def errors(self, got: dict[str, Tensor], want: dict[str, Tensor]) -> dict[str, Tensor]:
+        """For each selected output, the errors whose mean is its damage.
+
+        Logits have a KL divergence for each row. Anything else has a weighted squared error for each value.
+        """
+        if name := next((name for name in self.kinds if got[name].shape != want[name].shape), None):
+            raise ThinnerError(f"The two models' output {name!r} differs in shape. {_BEFORE_SELECTION}")
+        weights, errors = self.weights(want), {}
+        for name, kind in self.kinds.items():
+            ours, theirs = got[name], want[name]
+            if kind == "logits":
+                errors[name] = _divergences(ours, theirs) * weights.get(name, 1.0)
+            else:
+                weight = (
+                    self.spreads[name].weights(theirs) if kind == "values" else weights[name] * ours.numel()
+                )
+                errors[name] = weight * (ours - theirs).square()
+        return errors
+
+    def damage(self, got: dict[str, Tensor], want: dict[str, Tensor]) -> Tensor:
+        """The mean over selected outputs of the KL divergence (logits) or 1 - R² (values)."""
+        errors = self.errors(got, want).values()
+        return torch.stack([error.sum() / max(error.numel(), 1) for error in errors]).mean()
+
+
+def divergence(got: Tensor, want: Tensor) -> Tensor:
+    """KL(softmax(want) || softmax(got)) over the last axis, averaged over the others."""
+    return _divergences(got, want).mean()
+
+
+def _divergences(got: Tensor, want: Tensor) -> Tensor:
+    return F.kl_div(got.log_softmax(-1), want.log_softmax(-1), log_target=True, reduction="none").sum(-1)
+
+
+def relative_error(got: Tensor, want: Tensor) -> Tensor:
+    """The squared error as a share of the squared size of `want`."""
+    return (got - want).square().sum() / want.square().sum().clamp(min=1e-30)
+
+
+def outputs_on(model: nn.Module, batches: Iterable[Batch]) -> list[Any]:
+    """What a model returns in eval mode. It is left as it was."""
+    with sandbox(model), evaluating(model), seeded(0):
+        return [batch.run(model) for batch in batches]
+
+
+def same_outputs(got: Any, want: Any) -> bool:
+    """Whether two nests hold the same tensors, up to rounding."""
+    ours, theirs = dict(walk(got)), dict(walk(want))
+    return ours.keys() == theirs.keys() and all(are_close(ours[name], theirs[name]) for name in ours)
+
+
+def are_close(got: Tensor, want: Tensor) -> bool:
+    """Whether two tensors differ by no more than rounding explains."""
+    if got.shape != want.shape or not want.is_floating_point():
+        return torch.equal(got, want)
+    error = relative_error(*(tensor.float().nan_to_num(0.0, 0.0, 0.0) for tensor in (got, want)))
+    return bool(error < max(1e-7, 30 * torch.finfo(want.dtype).eps ** 2))

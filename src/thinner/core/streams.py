@@ -1,0 +1,82 @@
+"""Reading data that may never end."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from operator import length_hint
+from typing import Any
+
+import torch
+from rich.filesize import decimal
+from torch import Tensor
+
+from thinner.core.errors import DataError
+from thinner.core.memory import free_memory
+
+MOST_BATCHES = 250_000
+"""Data that states no length is taken for endless once it goes past this."""
+MOST_SAMPLES, FEWEST_BATCHES = 2_000_000, 1000
+"""Or past both of these."""
+MOST_VALUES, FEWEST_SAMPLES = 2**33, 2**15
+"""Or past both of these, since large samples are slow to read."""
+
+
+class EndlessDataError(DataError):
+    """The data has gone on for longer than a stream may."""
+
+    def __init__(self, samples: int) -> None:
+        super().__init__(
+            f"The data has not ended after {samples:,} samples, so it is taken to be endless. Pass a part of "
+            "it, such as list(itertools.islice(data, 100)), or give it a __len__."
+        )
+        self.samples = samples
+
+
+def one_pass(data: Iterable[Any]) -> Iterator[Any]:
+    """The data's batches, or one turn of an `itertools.cycle`. Endless data raises an EndlessDataError."""
+    stated, samples, values = length_hint(data), 0, 0
+    for index, item in enumerate(_one_turn(data) if isinstance(data, itertools.cycle) else data):
+        if index >= stated and (
+            index >= MOST_BATCHES
+            or (samples >= MOST_SAMPLES and index >= FEWEST_BATCHES)
+            or (values >= MOST_VALUES and samples >= FEWEST_SAMPLES)
+        ):
+            raise EndlessDataError(samples)
+        tensors = tensors_in(item)
+        lengths = {tensor.shape[0] for tensor in tensors if tensor.ndim}
+        samples += lengths.pop() if len(lengths) == 1 else 1
+        values += sum(tensor.numel() for tensor in tensors)
+        yield item
+
+
+def repeatable(data: Any) -> Any:
+    """The data itself or, if it can be read only once, a list of its batches."""
+    if not isinstance(data, Iterator):
+        return data
+    batches, size, room = [], 0, free_memory(torch.device("cpu")) // 2
+    for item in one_pass(data):
+        batches.append(item)
+        size += sum(tensor.nbytes for tensor in tensors_in(item))
+        if size > room:
+            raise DataError(
+                f"The data can be read only once, and is too large to keep: it takes over {decimal(room)}. "
+                "Pass less of it, a DataLoader, or any object whose __iter__ starts afresh."
+            )
+    return batches
+
+
+def tensors_in(item: Any) -> list[Tensor]:
+    """The tensors in a nest of sequences, mappings and dataclasses."""
+    if isinstance(item, Tensor):
+        return [item]
+    if isinstance(item, tuple | list):
+        return [tensor for part in item for tensor in tensors_in(part)]
+    if isinstance(item, Mapping):
+        return tensors_in(list(item.values()))
+    fields = getattr(item, "__dataclass_fields__", {})
+    return [tensor for name in fields for tensor in tensors_in(getattr(item, name, None))]
+
+
+def _one_turn(data: Iterator[Any]) -> Iterator[Any]:
+    """A cycle gives the same objects again in each turn."""
+    start = list(itertools.islice(data, 1))
+    return itertools.chain(start, itertools.takewhile(lambda item: item is not start[0], data))

@@ -1,0 +1,177 @@
+"""Setting a trained adaptive model's threshold to a budget, and reporting what it then costs."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from thinner.backends.harness import LatencyHarness
+from thinner.backends.measurement import Measurement, Speedup
+from thinner.backends.pytorch import Eager
+from thinner.calibration.agreement import agreements
+from thinner.calibration.data_check import check_labels
+from thinner.calibration.metrics import Evaluator, Score
+from thinner.calibration.metrics.score import TOP1
+from thinner.calibration.sample import Sample, draw, some_of
+from thinner.compression.budget import Budget
+from thinner.compression.solve import STEERED
+from thinner.core.batches import Batch, read_batches
+from thinner.core.errors import DataError
+from thinner.core.outputs import Outputs
+from thinner.core.state import clone, device_of
+from thinner.core.timing import Times
+from thinner.core.uncertainty import Z, ratio_error
+from thinner.dynamic.report import AdaptiveReport, MeanLatency, MeanMeasurement
+from thinner.dynamic.threshold import survey
+from thinner.dynamic.tradeoff import Tradeoff
+from thinner.graph.cost.counts import count_macs
+from thinner.nn.routers import router_of
+from thinner.report import NOTICEABLE, Point, Scores
+from thinner.report.result import Result, compare
+
+_SURVEYED, _TYPICAL, _COMPARED = 2048, 128, 256
+"""So many inputs are sorted by how hard they are; are counted and timed; and give the agreement."""
+
+
+@dataclass
+class Deployment:
+    """Where a model will serve, and on what. `stand_in` is the original on the device that scores."""
+
+    original: nn.Module
+    stand_in: nn.Module
+    runtime: Eager
+    example: Batch
+    sample: Sample
+    outputs: Outputs
+    budget: Budget | None
+    evaluator: Evaluator | None
+
+    def __post_init__(self) -> None:
+        """Data that cannot be scored is refused here, before any training."""
+        evaluator = self.evaluator and replace(self.evaluator, outputs=self.outputs, original=self.stand_in)
+        self.unseen = evaluator.data if evaluator else None
+        if (
+            evaluator
+            and evaluator.metric is None
+            and next(read_batches(self.stand_in, evaluator.data)).labels is None
+        ):
+            needed = self.outputs.logits or (self.budget and self.budget.name == "max_drop")
+            evaluator = replace(evaluator, metric=TOP1) if needed else None
+        self.evaluator = evaluator
+        if evaluator:
+            check_labels(evaluator, self.outputs, steers=bool(self.budget and self.budget.name == "max_drop"))
+        self.before: Score | None = evaluator.score(self.stand_in) if evaluator else None
+
+    def inputs(self, otherwise: list[Batch]) -> list[Batch]:
+        """Those that the cost is to be met on: `eval_data`, unless only the caller's metric can read it."""
+        with suppress(DataError):
+            if self.unseen is not None:
+                return _drawn(self.original, self.unseen, _SURVEYED)
+        return _drawn(self.original, otherwise, _SURVEYED)
+
+    def tradeoff(self, model: nn.Module, inputs: list[Batch], count: int = _TYPICAL) -> Tradeoff:
+        """The model's costs on a few typical ones."""
+        scores, rows = survey(model, inputs, count)
+        typical = _drawn(self.original, rows, count)
+        return Tradeoff(self.original, model, self.runtime, self.example.size, typical, scores)
+
+    def meet(self, tradeoff: Tradeoff, start: float, **fields: Any) -> Result:
+        """The model at the setting that meets the budget, which is looked for from `start`."""
+        budget, evaluator, before = self.budget, self.evaluator, self.before
+        if budget and budget.name == "max_drop" and evaluator and before:
+            setting = tradeoff.within_drop(evaluator, before, budget.value)
+        else:
+            setting = tradeoff.within(budget, start) if budget else 0.0
+        times = tradeoff.time_pair(setting)
+        chosen, *others = self._points(tradeoff, setting, times)
+        model = clone(tradeoff.at_home(setting))
+        report = compare(
+            LatencyHarness(self.runtime, self.original, self.example),
+            model,
+            self.sample,
+            self.outputs,
+            times=times,
+            agreement=chosen.agreement,
+            metric=Scores(before=before, after=chosen.metric, on="eval_data")
+            if before and chosen.metric
+            else None,
+            requested=budget.value if budget and budget.name == "speedup" else None,
+            curve=sorted([chosen, *others], key=lambda point: -point.macs) if others else [],
+            training=fields.pop("training", None),
+        ).report
+        router = router_of(model)
+        worst = count_macs(model if router.counts else tradeoff.at_home(0), self.example)
+        fields |= {
+            "before": _mean(report.before, tradeoff.whole, report.before.macs, times[0]),
+            "after": _mean(report.after, tradeoff.whole * chosen.macs, worst, times[1]),
+            "speedup": chosen.speedup,
+            "threshold": float(router.threshold.value),
+            "notes": self._notes(tradeoff, chosen) + report.notes[1:],
+        }
+        return Result(model, AdaptiveReport(**dict(report) | fields), self.example)
+
+    def _points(self, tradeoff: Tradeoff, setting: float, times: Times) -> list[Point]:
+        """The chosen setting, and then some on both sides of it."""
+        around = {0.0, setting / 2, setting + (1 - setting) / 4, setting + (1 - setting) / 2} - {setting}
+        settings = [setting, *sorted(around)] if router_of(tradeoff.model).branches else [setting]
+        theirs, *ours = tradeoff.time_pair(*settings[1:], every=2)
+        speedups = [_speedup(*times), *(_speedup(theirs, each) for each in ours)]
+        models = list(map(tradeoff.at, settings))
+        held_out = [batch.to(device_of(self.stand_in)) for batch in some_of(self.sample.held_out, _COMPARED)]
+        alike = agreements(self.stand_in, models, held_out, self.outputs)
+        return [
+            Point(
+                budget=str(self.budget) if at == setting else _threshold(model, at),
+                speedup=speedup,
+                macs=tradeoff.share(at),
+                agreement=agreement,
+                metric=self.evaluator.score(model) if self.evaluator else None,
+            )
+            for at, model, speedup, agreement in zip(settings, models, speedups, alike, strict=True)
+        ]
+
+    def _notes(self, tradeoff: Tradeoff, chosen: Point) -> list[str]:
+        budget, threads = self.budget, self.runtime.threads
+        count = sum(batch.size for batch in tradeoff.inputs)
+        notes = [
+            f"MACs and latency are means over {count:,} typical inputs, gates and heads included, in "
+            f"batches of {tradeoff.rows} in eager PyTorch on {device_of(self.original)} with {threads} "
+            f"thread{'s' * (threads > 1)}. The worst case is for an input of {self.example.shapes}."
+        ]
+        if chosen.macs < 1 and chosen.speedup.median < NOTICEABLE:
+            notes.append("The method saves MACs here but no time: its added calls cost what it skips.")
+        if budget and budget.name == "speedup" and not tradeoff.reaches(budget.value):
+            notes.append(f"No threshold gives {budget.value:g}x, so it was set to divide the MACs by that.")
+        if budget and budget.name == "max_drop":
+            notes.append(STEERED)
+        if budget and self.unseen is None:
+            notes.append(
+                "The threshold was set on data. If the original was trained on that, new inputs are harder "
+                "and will cost more: pass some as eval_data."
+            )
+        return notes
+
+
+def _drawn(model: nn.Module, data: Iterable[Any], most: int) -> list[Batch]:
+    """Up to so many samples of the data, shuffled, in batches that are quick to run."""
+    sample = draw(model, data, max(most, 2))
+    return sample.fitting + sample.held_out * bool(sample.sizes[1])
+
+
+def _speedup(before: Times, after: Times) -> Speedup:
+    """The ratio of the mean times."""
+    ratio, reach = before.sum() / after.sum(), Z * (ratio_error(before, after) or 0)
+    return Speedup(median=ratio, low=max(ratio - reach, 0), high=ratio + reach)
+
+
+def _mean(measured: Measurement, macs: float, worst: int, seconds: Times) -> MeanMeasurement:
+    latency = MeanLatency(**dict(measured.latency or {}), mean_ms=1000 * np.mean(seconds))
+    changed: dict[str, Any] = {"macs": round(macs), "worst_macs": worst, "latency": latency}
+    return MeanMeasurement(**dict(measured) | changed)
+
+
+def _threshold(model: nn.Module, setting: float) -> str:
+    return f"threshold {float(router_of(model).threshold.value):.3g}" if setting else "nothing skipped"

@@ -1,0 +1,34 @@
+"""The report on a model whose cost depends on its input."""
+
+from thinner.backends.measurement import Latency, Measurement
+from thinner.report.summary import Report
+
+
+class MeanLatency(Latency):
+    """The times of many inputs."""
+
+    mean_ms: float
+
+    def __str__(self) -> str:
+        return f"mean {Latency.__str__(self.model_copy(update={'median_ms': self.mean_ms}))}"
+
+
+class MeanMeasurement(Measurement):
+    """`macs` is the mean over inputs, with those of gates, policies and heads."""
+
+    latency: MeanLatency
+    worst_macs: int
+    """On the example, if nothing is skipped that the input decides."""
+
+    def figures(self) -> dict[str, str]:
+        parameters, macs, *others = super().figures().items()
+        return dict([parameters, macs, ("worst-case MACs", f"{self.worst_macs:,}"), *others])
+
+
+class AdaptiveReport(Report):
+    """`speedup` is the ratio of the mean times, and `curve` is the same model at several thresholds."""
+
+    before: MeanMeasurement
+    after: MeanMeasurement
+    method: str | None = None
+    threshold: float

@@ -1,8 +1,0 @@
-"""Structural changes to a model: the plan that lists them, and the surgery that makes and proves them."""
-
-from thinner.edits.base import Factor
-from thinner.edits.plan import Plan, apply_edits, plan_of
-from thinner.edits.primitives import Factorize, SetShim
-from thinner.edits.surgery import cut_safely, freeze_unsafe
-
-__all__ = ["Factor", "Factorize", "Plan", "SetShim", "apply_edits", "cut_safely", "freeze_unsafe", "plan_of"]

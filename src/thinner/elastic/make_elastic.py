@@ -1,0 +1,205 @@
+"""`make_elastic`."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import nn
+
+from thinner.backends import read_runtime
+from thinner.backends.harness import LatencyHarness
+from thinner.calibration.context import ModelContext
+from thinner.calibration.metrics import MetricSpec
+from thinner.compression.analyze import describe_groups
+from thinner.compression.budget import Budget
+from thinner.compression.parts import PrunableParts
+from thinner.compression.shrinker import Shrinker
+from thinner.compression.solve import point_of
+from thinner.core.errors import ThinnerError, check_count
+from thinner.core.output_spec import OutputSpec
+from thinner.core.state import freezing, modes_of, seeded, set_modes, unwrap
+from thinner.elastic import Sharing, SubnetSampler, extract
+from thinner.elastic.samplers import regimen_of
+from thinner.elastic.subnets import calibrate
+from thinner.graph import Graph
+from thinner.graph.cost.budgets import Counted
+from thinner.graph.edits import freeze_unsafe
+from thinner.graph.edits.elastic import MOST_LISTED
+from thinner.nn import Switch
+from thinner.nn.switch import nearest
+from thinner.report import Scores
+from thinner.report.arguments import command_of, evaluator_for
+from thinner.report.result import Result, compare
+from thinner.strategies.context import Imitation
+from thinner.training import TrainingOptions, TrainingSummary, check_repeatable, fit
+from thinner.training.batchnorm import match_batchnorm
+from thinner.training.labels import Loss, label_loss
+from thinner.training.layout import takes_channels_last
+
+_WITHIN_REACH = 0.7
+"""Groups under a norm stay whole if the others alone can bring the MACs down to this share."""
+
+
+def make_elastic(
+    model: nn.Module,
+    data: Iterable[Any],
+    *,
+    steps: int,
+    widths: Sequence[float] = (0.25, 0.5, 0.75, 1.0),
+    method: str | SubnetSampler = "us-net",
+    eval_data: Any = None,
+    metric: MetricSpec = None,
+    higher_is_better: bool | None = None,
+    loss: Loss | None = None,
+    ignore: str | Iterable[str] = (),
+    round_to: int | None = None,
+    outputs: OutputSpec = None,
+    extra_examples: Sequence[Any] = (),
+    samples: int = 1024,
+    seed: int = 0,
+    **training: Any,
+) -> Result:
+    """A copy of the model that runs at several widths on one set of weights, with a report on each width.
+
+    `thinner.elastic.switch` sets the width, and `thinner.elastic.extract` gives a subnet as a plain model.
+
+    Args:
+        model: Any module. It is left as it was.
+        data: Batches of inputs, or of (inputs, labels).
+        steps: Optimizer steps. With 0 the full width is unchanged, and the training is left to you.
+        widths: The shares of the channels that are ready for use. The least is the end of the range.
+        method: "us-net", "slimmable", "autoslim" or "ofa", or such a method with its options.
+        eval_data: Data on which to take the metric of each width.
+        metric: As for `evaluate`. Without labels it is the agreement with the original's predictions.
+        higher_is_better: The direction of a metric that is a function.
+        loss: `loss(output, labels)`. By default, cross-entropy where there are logits and labels.
+        ignore: Names or patterns of modules to leave unchanged.
+        round_to: Make widths multiples of this. By default, of up to 16 as the width allows.
+        outputs: Which of the model's outputs count, and as what.
+        extra_examples: Inputs that take other paths through the model.
+        samples: The most samples to draw from `data`, for ranking channels and for BatchNorm.
+        seed: The same seed gives the same model.
+        training: Further fields of TrainingOptions, such as `learning_rate` and `checkpoint`.
+    """
+    command = command_of(make_elastic, locals())
+    for name, count, least in (("steps", steps, 0), ("seed", seed, 0), ("samples", samples, 2)):
+        check_count(name, count, least)
+    check_count("round_to", 1 if round_to is None else round_to, 1)
+    listed, sampler = _read_widths(widths), regimen_of(method)
+    settings = TrainingOptions(steps=max(steps, 1), seed=seed, **training)
+    evaluator = evaluator_for("width", eval_data, metric, higher_is_better)
+    check_repeatable(data, steps)
+
+    with seeded(seed), torch.inference_mode(False), torch.no_grad():
+        context = ModelContext.of(
+            model, data, samples, seed, extra_examples=extra_examples, ignore=ignore, outputs=outputs
+        )
+        original, sample, graph, counted = context.original, context.sample, context.graph, context.outputs
+        evaluator = evaluator and context.inform(evaluator)
+        before = evaluator and evaluator.score(original)
+        freeze_unsafe(graph, shims=False)
+        menu = PrunableParts.of(graph, sampler.ways, round_to=round_to)
+        shrinker = Shrinker(menu, Counted(graph, "macs"), sample, counted, seed=seed)
+        shrinker.aim_at(_WITHIN_REACH)
+        choices = {
+            group: sizes[sizes >= nearest(sizes.tolist(), listed[0] * group.width)].tolist()
+            for group, sizes in shrinker.space().widths.items()
+        }
+        _check_any(graph, [sizes for sizes in choices.values() if sizes[1:]])
+        net = sampler.supernet(shrinker, choices, listed)
+        _check_any(graph, net.orders)
+        summary = _train(net.model, sampler, shrinker, data, loss, settings) if steps else None
+        calibrate(net.switch, sample.fitting, [*net.switch.listed, *[net.switch.whole] * bool(steps)])
+
+        harness = LatencyHarness(read_runtime("eager")[0], original, context.example)
+
+        def compared(subnet: nn.Module, **fields: Any) -> Result:
+            if evaluator and before:
+                fields["metric"] = Scores(before=before, after=evaluator.score(subnet), on="eval_data")
+            return compare(harness, subnet, sample, counted, **fields)
+
+        frozen = [group for group in describe_groups(graph) if group.frozen]
+        outcome = (
+            f"The model now also runs at {len(listed)} lesser width{'s' * (len(listed) > 1)}. At full width"
+        )
+        result = compared(
+            net.model, outcome=outcome, training=summary, frozen=frozen, notes=[_note(net.switch)]
+        )
+        each = {width: compared(extract(net.model, width)) for width in listed[::-1]}
+    result.report.curve = [
+        point_of(Budget("width", width), found) for width, found in ({1: result} | each).items()
+    ]
+    result.report.command = command
+    set_modes(net.model, modes_of(unwrap(model)))
+    return result
+
+
+def _train(
+    model: nn.Module,
+    sampler: SubnetSampler,
+    shrinker: Shrinker,
+    data: Any,
+    loss: Loss | None,
+    settings: TrainingOptions,
+) -> TrainingSummary:
+    """The whole model follows the original and the labels. Dropout is off, and norms use the batch."""
+    original, sample = shrinker.graph.model, shrinker.sample
+    loss = loss or (label_loss if shrinker.outputs.logits else None)
+    if settings.channels_last is None:
+        settings = settings.model_copy(update={"channels_last": takes_channels_last(model, sample.example)})
+    with torch.enable_grad(), freezing(model, shrinker.graph.protected):
+        match_batchnorm(model, sample.fitting)
+        return fit(
+            model,
+            sample.alike(original, data),
+            settings,
+            hooks=[
+                Imitation(original, shrinker.outputs),
+                Sharing(sampler, shrinker.outputs, loss, batch_statistics=True),
+            ],
+            loss=loss,
+            held_out=sample.unseen,
+            train_mode=False,
+            origin=original,
+        )
+
+
+def _read_widths(widths: Any) -> list[float]:
+    """Those below 1, from the least."""
+    given = list(widths) if isinstance(widths, Iterable) else [widths]
+    if (
+        not all(isinstance(width, Real) and 0 < float(width) <= 1 for width in given)
+        or min(given, default=1) == 1
+    ):
+        raise ThinnerError(
+            f"widths are shares in (0, 1], with one below 1, such as (0.5, 1); got {widths!r}."
+        )
+    if len(listed := sorted(set(map(float, given)) - {1.0})) > MOST_LISTED:
+        raise ThinnerError(
+            f"List at most {MOST_LISTED} widths below 1. 'us-net' serves those between them too."
+        )
+    return listed
+
+
+def _check_any(graph: Graph, groups: Any) -> None:
+    if not groups:
+        causes = "; ".join(
+            list(dict.fromkeys(str(group.frozen) for group in graph.groups if group.frozen))[:5]
+        )
+        raise ThinnerError(
+            f"No width can be switched. Channels are frozen by: {causes or 'nothing'}. "
+            "The options widths, ignore and round_to narrow what can change."
+        )
+
+
+def _note(switch: Switch) -> str:
+    layout = switch.layout
+    counts = {
+        "groups of channels": len(layout.groups),
+        "blocks": sum(map(len, switch.stages)),
+        "kernels": len(layout.kernels),
+        "lower resolutions": len(layout.resolutions),
+    }
+    found = ", ".join(f"{name}: {count}" for name, count in counts.items() if count)
+    return f"The first table is of the full width, and the second of extracted subnets. Elastic {found}."

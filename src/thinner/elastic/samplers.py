@@ -1,0 +1,140 @@
+"""How an elastic model trains: which subnets each step visits, and what they learn."""
+
+import random
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from thinner.compression.shrinker import Shrinker
+from thinner.core.batches import Batch
+from thinner.core.errors import ThinnerError
+from thinner.core.outputs import Outputs
+from thinner.elastic.followers import Choices
+from thinner.elastic.subnets import switch_of
+from thinner.elastic.supernet import Supernet
+from thinner.nn import Subnet, Switch
+from thinner.registry import lookup, methods, register
+from thinner.strategies.evolve import least_damage_first
+from thinner.training import Hook, Run, Terms
+from thinner.training.labels import Loss, Task, label_loss
+from thinner.training.options import Options
+
+
+class SubnetSampler(Options):
+    """A way to train a model's subnets together. Its fields are its options."""
+
+    weight: float = Field(default=1.0, gt=0)
+    """What a subnet's loss counts for, beside the whole model's."""
+
+    private: ClassVar[bool] = False
+    uses_labels: ClassVar[bool] = False
+    """Whether the subnets learn from labels too, where there are any."""
+    ways: ClassVar[tuple[str, ...]] = ("channels",)
+
+    def supernet(self, shrinker: Shrinker, choices: Choices, listed: Sequence[float]) -> Supernet:
+        """The elastic model, before training."""
+        scores = least_damage_first(shrinker)
+        return Supernet.of(shrinker.graph, choices, scores, listed=listed, private=self.private)
+
+    def subnets(self, switch: Switch, progress: float) -> list[Subnet]:
+        """Those that one step trains besides the whole."""
+        raise NotImplementedError
+
+
+@register("slimmable", "elastic", paper="Slimmable Neural Networks, Yu 2019", needs=("data", "steps"))
+class Slimmable(SubnetSampler):
+    """Each listed width uses the leading channels and its own BatchNorm. A step sums all their gradients.
+
+    The paper trains from scratch on labels. Here the channels of a trained model are sorted first, and the
+    widths also learn the whole model's output, so labels are optional.
+    """
+
+    private, uses_labels = True, True
+
+    def subnets(self, switch: Switch, progress: float) -> list[Subnet]:
+        return switch.listed
+
+
+@register(
+    "us-net",
+    "elastic",
+    paper="Universally Slimmable Networks and Improved Training Techniques, Yu 2019",
+    needs=("data", "steps"),
+)
+class USNet(SubnetSampler):
+    """Any width in a range. Each step trains the largest, the smallest and some random ones between.
+
+    The largest learns the labels and the original's output, and the rest learn its detached output.
+    BatchNorm's statistics are taken afterwards, for each width that is used.
+    """
+
+    between: int = Field(default=2, ge=0)
+    """The random subnets in a step."""
+
+    def subnets(self, switch: Switch, progress: float) -> list[Subnet]:
+        return [switch.uniform(0), *(self.drawn(switch) for _ in range(self.between))]
+
+    def drawn(self, switch: Switch) -> Subnet:
+        """A random subnet."""
+        return switch.uniform(random.uniform(min(switch.layout.listed), 1))
+
+
+def regimen_of(method: str | SubnetSampler) -> SubnetSampler:
+    """The method with this id, or itself."""
+    if isinstance(method, SubnetSampler):
+        return method
+    kinds = {
+        m.id: m.implementation
+        for m in methods("elastic", "strategy")
+        if issubclass(m.implementation, SubnetSampler)
+    }
+    if method not in kinds:
+        raise ThinnerError(
+            f"{lookup(str(method)).id!r} trains no elastic model. Choose from: {', '.join(kinds)}."
+        )
+    return kinds[method]()
+
+
+class Sharing(Hook):
+    """Adds the losses of an elastic model's subnets. The loop's own pass is the whole model's.
+
+    With `batch_statistics`, BatchNorm uses each batch's even in eval mode, and keeps none.
+    """
+
+    def __init__(
+        self,
+        method: str | SubnetSampler = "us-net",
+        outputs: Outputs | None = None,
+        loss: Loss | None = label_loss,
+        *,
+        batch_statistics: bool = False,
+    ) -> None:
+        self.sampler, self.outputs, self._loss = regimen_of(method), outputs, loss
+        self.batch_statistics, self.listed = batch_statistics, list[float]()
+
+    def setup(self, run: Run) -> None:
+        self.run, self.switch = run, switch_of(run.model)
+        self.listed = self.switch.layout.listed
+        self.task = Task(run.model, self._loss if self.sampler.uses_labels else None)
+        self.switch.active, self.switch.calibrated = self.switch.whole, {}
+        self.switch.batch_statistics = self.batch_statistics
+
+    def finish(self) -> None:
+        self.switch.batch_statistics = False
+
+    def loss(self, batch: Batch, output: Any, terms: Terms) -> Terms:
+        self.outputs = outputs = self.outputs or Outputs.infer(output, batch)
+        want = {name: tensor.detach() for name, tensor in outputs.select(output, batch).items()}
+        terms = dict(terms)
+        for index, subnet in enumerate(self.sampler.subnets(self.switch, self.run.progress)):
+            with self.switch.at(subnet):
+                got, on_labels = self.task(batch)
+            damage = outputs.damage(outputs.select(got, batch), want)
+            terms[f"subnet {index + 1}"] = self.sampler.weight * (
+                damage if on_labels is None else damage + on_labels
+            )
+        return terms
+
+    def __repr__(self) -> str:
+        return f"Sharing({self.regimen!r}, {self.listed})"

@@ -1,0 +1,173 @@
+"""The pictures of an explanation, with their captions."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from thinner.core.batches import IGNORED
+from thinner.core.progress import track
+from thinner.explanations import Concepts, empirical_rf, fgvis, minimal_image, netdissect
+from thinner.explanations.looking import as_images, choose_classes, has_gradients, log_probabilities
+from thinner.explanations.masks import DELETED, Game, shuffled
+from thinner.explanations.pictures import Painter
+from thinner.explanations.report import Match, Matches, Picture, Strip
+from thinner.explanations.survey import Shown, Survey
+from thinner.explanations.units import enlarged, unit_maps
+
+_FAVOURITES, _OCCLUDERS_ACROSS, _CONCEPTS_SHOWN = 4, 11, 6
+
+
+@dataclass
+class Galleries:
+    """Runs the methods on the surveyed images."""
+
+    survey: Survey
+    names: Sequence[str]
+    """Of the classes."""
+    titles: Sequence[str]
+    """Of the images."""
+    methods: Collection[str]
+    steps: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        self.painter = Painter(self.survey.pool.images)
+
+    def examples(self, model: nn.Module, target: int | None) -> list[Strip]:
+        """Each example with all that explains one class in it."""
+        shown = self.survey.examples
+        images = as_images(model, shown.images)
+        classes = choose_classes(log_probabilities(model, images), target)
+        columns = [self._answers(model, images, classes, "")]
+        if "fgvis" in self.methods:
+            columns += [
+                self._masks(model, images, classes, "Evidence", "deletion"),
+                self._masks(model, images, classes, "What is enough", "preservation"),
+            ]
+        if "minimal-image" in self.methods:
+            columns.append(self._minimal(model, images, classes, "Minimal image"))
+        return self._strips(shown, columns) if columns[1:] else []
+
+    def flips(self, original: nn.Module, compressed: nn.Module) -> list[Strip]:
+        """Each flipped image, with both models' explanations of their own answers."""
+        shown, columns = self.survey.flipped, []
+        if not len(shown.places):
+            return []
+        first = as_images(compressed, shown.images)[0]
+        has_masks = "fgvis" in self.methods and has_gradients(compressed, first)
+        for whose, model in ("Original: ", original), ("Compressed: ", compressed):
+            images = as_images(model, shown.images)
+            classes = log_probabilities(model, images).argmax(1)
+            columns.append(self._answers(model, images, classes, whose))
+            if has_masks:
+                columns.append(self._masks(model, images, classes, "Its evidence", "deletion"))
+            elif {"fgvis", "minimal-image"} & {*self.methods}:
+                columns.append(self._minimal(model, images, classes, "Its minimal image"))
+        return self._strips(shown, columns)
+
+    def fields(self, model: nn.Module, layer: str, units: int | Sequence[int]) -> list[Strip]:
+        """Some units, or so many of those that fire most strongly, each with its favourite images."""
+        places, images = self.survey.pool.places, as_images(model, self.survey.pool.images)
+        peaks = torch.cat([unit_maps(model, layer, part).amax((2, 3)) for part in images.split(16)])
+        strongest, favourites = peaks.topk(min(_FAVOURITES, len(peaks)), dim=0)
+        chosen = (
+            strongest.mean(0).argsort(descending=True)[:units].tolist() if isinstance(units, int) else units
+        )
+        stride, strips = -(-max(images.shape[2:]) // (_OCCLUDERS_ACROSS + 1)), []
+        for unit in track(chosen, "Occluding"):
+            rows = favourites[:, unit].tolist()
+            field = empirical_rf(
+                model, images[rows], unit, layer, occluder=2 * stride, stride=stride, seed=self.seed
+            )
+            caption = f"Covered by {2 * stride} pixels square, {stride} apart."
+            pictures = [Picture(title="Field", caption=caption, source=self.painter.heat(field.drops))]
+            for index, peak, located in zip(field.images, field.peaks, field.located, strict=True):
+                title, source = (
+                    self._title(int(places[rows[index]])),
+                    self.painter.spotlight(images[rows[index]], located),
+                )
+                pictures.append(
+                    Picture(
+                        title=title, caption=f"Activation {peak:.3g}", figures={"peak": peak}, source=source
+                    )
+                )
+            strips.append(Strip(title=f"Unit {unit}", pictures=pictures))
+        return strips
+
+    def matches(self, model: nn.Module, layer: str, concepts: Concepts) -> Matches:
+        """The detectors, and for some concepts the image on which the best one overlaps them most."""
+        found, strips = netdissect(model, concepts, layer), dict[int, Strip]()
+        for unit, concept, iou in found.detectors:
+            if concept in strips or len(strips) == _CONCEPTS_SHOWN:
+                continue
+            index, name = int(found.best_images[unit, concept]), concepts.names[concept]
+            image = concepts.image(index)
+            maps = unit_maps(model, layer, as_images(model, image[None]))[:, unit]
+            sources = {
+                concepts.files[index].name: self.painter.photo(image),
+                "The concept's mask": self.painter.spotlight(image, concepts.masks(index)[concept]),
+                "Where the unit fires": self.painter.spotlight(
+                    image, enlarged(maps, image)[0] >= found.levels[unit]
+                ),
+            }
+            pictures = [Picture(title=title, source=source) for title, source in sources.items()]
+            strips[concept] = Strip(title=f"{name}: unit {unit}, IoU {iou:.3f}", pictures=pictures)
+        detectors = [Match(unit=unit, concept=concepts.names[c], iou=iou) for unit, c, iou in found.detectors]
+        units = len(found.levels)
+        return Matches(
+            units=units, concepts=len(concepts.names), detectors=detectors, examples=[*strips.values()]
+        )
+
+    def _answers(self, model: nn.Module, images: Tensor, classes: Tensor, whose: str) -> list[Picture]:
+        return [
+            Picture(
+                title=whose + self.names[int(index)],
+                caption=f"Probability {p:.1%}",
+                figures={"probability": p},
+                source=self.painter.photo(image),
+            )
+            for image, index, p in zip(images, classes, _probabilities(model, images, classes), strict=True)
+        ]
+
+    def _masks(
+        self, model: nn.Module, images: Tensor, classes: Tensor, title: str, game: Game
+    ) -> list[Picture]:
+        masks = fgvis(model, images, classes, game=game, steps=self.steps)
+        chance = shuffled(masks, torch.Generator().manual_seed(self.seed))
+        scores = (_probabilities(model, images * each, classes) for each in (1, masks, chance))
+        pictures = []
+        for image, mask, whole, left, check in zip(images, masks, *scores, strict=True):
+            if game == "deletion":
+                size, source = float(1 - mask.mean()), self.painter.heat((1 - mask).amax(0), image)
+                caption = f"Fading {size:.2%} leaves {left:.1%}; at random, {check:.1%}."
+                caption += " The mask missed its aim." * (left > 2 * DELETED * whole)
+            else:
+                size, source = float(mask.mean()), self.painter.spotlight(image, mask.amax(0))
+                caption = f"Keeping {size:.1%} gives {left:.1%}; at random, {check:.1%}."
+            figures = {"size": size, "probability": left, "random": check}
+            pictures.append(Picture(title=title, caption=caption, figures=figures, source=source))
+        return pictures
+
+    def _minimal(self, model: nn.Module, images: Tensor, classes: Tensor, title: str) -> list[Picture]:
+        pictures = []
+        for image, target in track(list(zip(images, classes.tolist(), strict=True)), "Simplifying"):
+            found = minimal_image(model, image, target)
+            figures = {"size": float(found.kept.float().mean()), "probability": found.probability}
+            caption = "Keeping {size:.1%} gives {probability:.1%}.".format(**figures)
+            source = self.painter.photo(found.image)
+            pictures.append(Picture(title=title, caption=caption, figures=figures, source=source))
+        return pictures
+
+    def _strips(self, shown: Shown, columns: list[list[Picture]]) -> list[Strip]:
+        rows = zip(shown.places.tolist(), zip(*columns, strict=True), strict=True)
+        return [Strip(title=self._title(place), pictures=list(pictures)) for place, pictures in rows]
+
+    def _title(self, place: int) -> str:
+        label = int(self.survey.labels[place])
+        return self.titles[place] + ("" if label == IGNORED else f", labelled {self.names[label]}")
+
+
+def _probabilities(model: nn.Module, images: Tensor, classes: Tensor) -> list[float]:
+    return log_probabilities(model, as_images(model, images)).gather(1, classes[:, None])[:, 0].exp().tolist()

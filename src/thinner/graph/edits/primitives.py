@@ -1,0 +1,205 @@
+"""The edits that shrink a model."""
+
+from functools import reduce
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+import torch
+from pydantic import Field, NonNegativeInt, model_validator
+from torch import nn
+
+from thinner.core.errors import ThinnerError
+from thinner.graph.edits.base import Factor, Length, Strict, replace_modules, settings_of, tensor_at
+from thinner.nn import Bypass, Factorized, Rewrite, Shim
+
+Size: TypeAlias = int | list[int]
+
+
+class Slice(Strict):
+    """Keep some positions along axes of one length. Tied tensors stay tied."""
+
+    edit: Literal["slice"] = "slice"
+    axes: list[tuple[str, NonNegativeInt]]
+    keep: list[NonNegativeInt]
+
+    def apply(self, model: nn.Module) -> None:
+        for name, axis in self.axes:
+            tensor = tensor_at(model, name)
+            if len(self.keep) > tensor.shape[axis]:
+                raise ThinnerError(f"{name} is {list(tensor.shape)}, too small to keep {len(self.keep)} of")
+            tensor.data = tensor.data.index_select(axis, torch.tensor(self.keep, device=tensor.device).long())
+            tensor.grad = None
+
+
+class SetSize(Strict):
+    """Change an attribute that holds an integer, or a sequence of them."""
+
+    edit: Literal["set"] = "set"
+    module: str
+    attribute: str
+    old: Size
+    new: Size
+
+    def apply(self, model: nn.Module) -> None:
+        module = model.get_submodule(self.module)
+        found = vars(module).get(self.attribute)
+        if as_size(found) != self.old:
+            raise ThinnerError(f"{self.module}.{self.attribute} is {found!r}, where {self.old} is expected")
+        kind: Any = type(found)
+        setattr(module, self.attribute, kind(self.new))
+
+    def inverse(self) -> "SetSize":
+        """The edit that undoes this one."""
+        return self.model_copy(update={"old": self.new, "new": self.old})
+
+
+class SetShim(Strict):
+    """Give a module these rewrites of sizes in its code, in place of any that it had."""
+
+    edit: Literal["shim"] = "shim"
+    module: str
+    rewrites: list[Rewrite]
+
+    @model_validator(mode="after")
+    def _in_range(self) -> Self:
+        if not all(0 <= rewrite.position < rewrite.arity for rewrite in self.rewrites):
+            raise ValueError("a rewrite's position is not among its integers")
+        return self
+
+    def apply(self, model: nn.Module) -> None:
+        module = model.get_submodule(self.module)
+        vars(module).pop("forward", None)
+        if self.rewrites:
+            vars(module)["forward"] = Shim(module, self.rewrites)
+
+
+class Factorize(Strict):
+    """Replace a layer, wherever the model holds it, by a row of factors whose weights are yet to be set."""
+
+    edit: Literal["factorize"] = "factorize"
+    module: str
+    factors: list[Factor] = Field(min_length=2, max_length=16)
+
+    def apply(self, model: nn.Module) -> None:
+        old = model.get_submodule(self.module)
+        if (weight := next(old.parameters(), None)) is None:
+            raise ThinnerError(f"{self.module} has no weights to factorize")
+        new = Factorized(*(factor.build(device=weight.device, dtype=weight.dtype) for factor in self.factors))
+        replace_modules(model, {old: new.requires_grad_(weight.requires_grad).train(old.training)})
+
+
+class FactorizeTable(Strict):
+    """Shorten the rows of an embedding or a linear layer, tied or not. The weights are yet to be set.
+
+    A linear layer widens what is looked up, and another narrows what is scored.
+    """
+
+    edit: Literal["table"] = "table"
+    weight: str
+    rank: Length
+
+    def apply(self, model: nn.Module) -> None:
+        old, holders = model.get_parameter(self.weight), holders_of(model, self.weight).values()
+        if self.rank > old.shape[-1] or not all(isinstance(m, nn.Embedding | nn.Linear) for m in holders):
+            raise ThinnerError(f"{self.weight} is no table with rows of at least {self.rank}")
+        widen, narrow = (
+            Factor(inputs=n, outputs=m).build(device=old.device, dtype=old.dtype)
+            for n, m in ((self.rank, old.shape[1]), (old.shape[1], self.rank))
+        )
+        rows, new = nn.Parameter(old.new_empty(len(old), self.rank), old.requires_grad), {}
+        for module in holders:
+            looks_up = isinstance(module, nn.Embedding)
+            module.weight = rows
+            setattr(module, "embedding_dim" if looks_up else "in_features", self.rank)
+            linear = (widen if looks_up else narrow).requires_grad_(old.requires_grad)
+            new[module] = Factorized(*(module, linear)[:: 1 if looks_up else -1]).train(module.training)
+        replace_modules(model, dict(new))
+
+
+class Drop(Strict):
+    """Replace a block by a `Bypass` or, if it is `simple` and only ever takes one tensor, by an Identity."""
+
+    edit: Literal["drop"] = "drop"
+    module: str
+    passes: bool
+    length: Annotated[int, Field(gt=0, le=64)] | None = None
+    simple: bool = False
+    echoes: list[NonNegativeInt | str | None] = Field(default=[], max_length=63)
+
+    def apply(self, model: nn.Module) -> None:
+        old = model.get_submodule(self.module)
+        new = nn.Identity() if self.simple else Bypass(self.passes, self.length, self.echoes)
+        vars(new).update(settings_of(old) | vars(new))
+        replace_modules(model, {old: new.train(old.training)})
+
+
+class AddBias(Strict):
+    """Give a layer a bias of zeros, unless it has one."""
+
+    edit: Literal["bias"] = "bias"
+    layer: str
+
+    def apply(self, model: nn.Module) -> None:
+        layer, weight = model.get_submodule(self.layer), model.get_parameter(f"{self.layer}.weight")
+        if layer.bias is None:
+            layer.bias = nn.Parameter(weight.new_zeros(len(weight)), weight.requires_grad)
+
+
+class Fold(Strict):
+    """Give a layer a bias, and leave of the BatchNorm after it only its children, such as an activation."""
+
+    edit: Literal["fold"] = "fold"
+    layer: str
+    norm: str
+
+    def apply(self, model: nn.Module) -> None:
+        norm = model.get_submodule(self.norm)
+        AddBias(layer=self.layer).apply(model)
+        rest = [child for child in norm.children() if type(child) is not nn.Identity] or [nn.Identity()]
+        replace_modules(model, {norm: (nn.Sequential(*rest) if rest[1:] else rest[0]).train(norm.training)})
+
+
+class Delete(Strict):
+    """Take items out of a list of modules. The rest move up, and with them each `layer_idx` into a cache."""
+
+    edit: Literal["delete"] = "delete"
+    module: str
+    items: list[NonNegativeInt]
+
+    def apply(self, model: nn.Module) -> None:
+        holder = model.get_submodule(self.module)
+        if not isinstance(holder, nn.ModuleList | nn.Sequential):
+            raise ThinnerError(f"{self.module} is no list of modules")
+        for index, item in enumerate(holder):
+            for module in item.modules():
+                if vars(module).get("layer_idx") == index:
+                    vars(module)["layer_idx"] -= sum(gone < index for gone in self.items)
+        for index in sorted(set(self.items), reverse=True):
+            del holder[index]
+
+
+class Configure(Strict):
+    """Change sizes that the model's config already has, by their paths in it."""
+
+    edit: Literal["configure"] = "configure"
+    values: dict[Annotated[str, Field(pattern=r"^[a-z]\w*(\.[a-z]\w*)*$")], int | list[int] | list[str]]
+
+    def apply(self, model: nn.Module) -> None:
+        for path, value in self.values.items():
+            *scopes, key = path.split(".")
+            holder = reduce(lambda config, scope: vars(config)[scope], scopes, model.config)
+            if key not in vars(holder) or not isinstance(vars(holder)[key], type(value) | None):
+                raise ThinnerError(f"the config has no size {path!r}")
+            vars(holder)[key] = value
+
+
+def holders_of(model: nn.Module, weight: str) -> dict[str, nn.Module]:
+    """The modules that have a parameter as their own, by name."""
+    wanted = model.get_parameter(weight)
+    return {n: m for n, m in model.named_modules() if any(p is wanted for p in m.parameters(recurse=False))}
+
+
+def as_size(value: Any) -> Size | None:
+    """An attribute's value as an integer or a list of integers, if it is one."""
+    if type(value) in (list, tuple, torch.Size) and value and all(type(item) is int for item in value):
+        return list(value)
+    return value if type(value) is int else None

@@ -1,0 +1,129 @@
+"""Carrying out a cut: slice, repair, verify, and freeze whatever fails."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from torch import nn
+
+from thinner.core.state import clone, device_of
+from thinner.graph import Call, Cut, Graph, Group, Growth, Op, Reason, Value
+from thinner.graph.edits.growing import Repeat
+from thinner.graph.edits.plan import Edit, Plan, plan_to_extend, set_plan
+from thinner.graph.edits.primitives import Slice
+from thinner.graph.edits.repair import repair
+from thinner.graph.edits.replay import Divergence
+from thinner.graph.edits.sizes import layer_sizes
+from thinner.graph.edits.verify import verify
+
+_PATIENCE = 12
+"""After this many failed cuts, a fault freezes its whole neighbourhood, so that the search ends."""
+
+_Place = tuple[type, str, int]
+"""A module's class, an op, and how many ops of the call came before it."""
+
+
+def cut_safely(graph: Graph, choose: Callable[[], Cut], *, shims: bool = True) -> tuple[nn.Module, Cut]:
+    """A verified copy of the graph's model without the channels that `choose` picks.
+
+    If a cut cannot be repaired or verified, the groups to blame are frozen and `choose` is asked again.
+    """
+    failures, failed = 0, defaultdict[_Place, set[str]](set)
+    while True:
+        cut = choose()
+        small, faults = _attempt(cut, shims)
+        if not faults:
+            return small, cut
+        failures += 1
+        for fault in faults:
+            _freeze(_suspects(fault.op, cut, failures // _PATIENCE), fault.why, fault.op, fault.call)
+            place = _place(graph, fault.op)
+            failed[place].add(fault.op.module)
+            # A line of the model's own code that has failed in two blocks will fail in the others.
+            if len(failed[place]) == 2 and not place[0].__module__.startswith("torch.nn"):
+                for op in (op for trace in graph.traces for op in trace.steps if _place(graph, op) == place):
+                    _freeze(_groups_into(op, cut), fault.why, op, op.call)
+
+
+def freeze_unsafe(graph: Graph, *, shims: bool = True) -> None:
+    """Try a cut of every group, each by another share, so that only groups that can go stay free."""
+    random = np.random.default_rng(0)
+    removed = {
+        group: random.permutation(group.width)[: max(1, round(group.width * random.uniform(0.15, 0.4)))]
+        for group in graph.free
+    }
+    cut_safely(graph, lambda: Cut(graph, {group: removed[group] for group in graph.free}), shims=shims)
+
+
+def _attempt(cut: Cut, shims: bool) -> tuple[nn.Module, list[Divergence]]:
+    small = clone(cut.graph.model)
+    if not cut.removed:
+        return small, []
+    plan = plan_to_extend(small)
+    edits: list[Edit] = []
+    for stage in (lambda: _slices(small, cut), lambda: layer_sizes(small, cut)):
+        for edit in stage():
+            edit.apply(small)
+            edits.append(edit)
+    for name, parameter in small.named_parameters():
+        cut.adjust(parameter.data, cut.graph.tensors[name])
+    repairs, faults = repair(small, cut, shims=shims)
+    if not faults and device_of(small).type != "meta":
+        faults = list(verify(small, cut))
+    set_plan(small, Plan(original=plan.original, edits=[*plan.edits, *edits, *repairs]))
+    return small, faults
+
+
+def _slices(model: nn.Module, cut: Cut) -> Iterator[Slice | Repeat]:
+    """Each edit is for the model as the ones before have left it."""
+    axes = defaultdict(list)
+    for name, row in cut.graph.tensors.items():
+        for dim, axis in enumerate(row):
+            if (kept := cut.kept(axis)) is not None:
+                axes[tuple(kept.tolist())].append((name, dim))
+    for positions, targets in axes.items():
+        keep = list(positions)
+        yield Repeat.of(model, targets, keep) if isinstance(cut, Growth) else Slice(axes=targets, keep=keep)
+
+
+def _freeze(groups: set[Group], why: str, op: Op, call: Call) -> None:
+    for group in groups:
+        group.frozen = group.frozen or Reason(why, op.name if call is op.call else "", call.module)
+
+
+def _groups_into(op: Op, cut: Cut) -> set[Group]:
+    return cut.groups_in(value for value in op.inputs if value.from_input)
+
+
+def _since_last_products(op: Op, graph: Graph) -> set[Value]:
+    """Values are compared at products, so a product's fault arose among these."""
+    found: set[Value] = set()
+    pending = list(op.inputs) if graph.facts[op].macs else []
+    while pending:
+        if (value := pending.pop()) not in found and value.from_input and (source := value.producer):
+            found.add(value)
+            if graph.facts[source].macs:
+                found.update(operand for operand in source.inputs if operand.from_input)
+            else:
+                pending += source.inputs
+    return found
+
+
+def _place(graph: Graph, op: Op) -> _Place:
+    return type(graph.model.get_submodule(op.module)), op.name, op.index - op.call.start
+
+
+def _suspects(op: Op, cut: Cut, climb: int) -> set[Group]:
+    """The cut groups that flow into the op, else those just before or on it, else those around it."""
+    if not climb:
+        groups = _groups_into(op, cut) or cut.groups_in(_since_last_products(op, cut.graph))
+        if groups := groups or cut.groups_in([*op.inputs, *op.outputs]):
+            return groups
+    trace = next(trace for trace in cut.graph.traces if op.call in trace.calls)
+    call: Call | None = op.call
+    while call:
+        inside = [value for inner in trace.ops[call.start : call.stop] for value in inner.outputs]
+        if climb <= 1 and (groups := cut.groups_in([*call.inputs, *inside])):
+            return groups
+        call, climb = call.parent, climb - 1
+    return set(cut.removed)

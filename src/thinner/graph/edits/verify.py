@@ -1,0 +1,260 @@
+"""Numerical proof of a cut: the small model equals the original with the removed channels absent."""
+
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache
+from math import inf, prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from thinner.core.outputs import walk
+from thinner.core.state import named_tensors
+from thinner.graph import Axis, Cut, Op, Trace, Value
+from thinner.graph.edits.float64 import promote, run_in_float64
+from thinner.graph.edits.replay import Divergence, Replay
+from thinner.graph.intercept import is_random
+from thinner.graph.trace import flatten
+
+_TOLERANCE = {False: 1e-4, True: 1e-7}
+"""The relative error allowed in the model's own precision, and in float64."""
+
+
+def verify(small: nn.Module, cut: Cut) -> Iterator[Divergence]:
+    """Compare at every product, decision and output, with random weights and with the real ones.
+
+    Real weights can hide a fault behind a zero or a saturated unit; random ones in float64 cannot.
+    A later run is checked, with random weights, if it does something to cut channels that no earlier one did.
+    """
+    covered: Counter[tuple[str, str]] = Counter()
+    for trace in cut.graph.traces:
+        uses = Counter((op.module, op.name) for op in trace.steps if cut.groups_in([*op.inputs, *op.outputs]))
+        if uses <= covered:
+            continue
+        try:
+            _compare(small, cut, trace, precise=True, random=True)
+            if not covered:
+                _compare_real(small, cut, trace)
+        except Divergence as divergence:
+            yield divergence
+        covered |= uses
+
+
+def _compare_real(small: nn.Module, cut: Cut, trace: Trace) -> None:
+    try:
+        _compare(small, cut, trace, precise=False, random=False)
+    except Divergence:  # rounding may be to blame, so float64 decides
+        _compare(small, cut, trace, precise=True, random=False)
+
+
+def _compare(small: nn.Module, cut: Cut, trace: Trace, *, precise: bool, random: bool) -> None:
+    original = _Absent(trace, cut, precise, random)
+    wanted = original.outputs(cut.graph.model)
+    checked = _Checked(original)
+    for got, want in zip(checked.outputs(small), wanted, strict=True):
+        checked.compare(trace.steps[-1], got, want)
+
+
+class _Run(Replay):
+    """A run without dropout, in the model's precision or in float64, with its weights or random ones."""
+
+    def __init__(self, trace: Trace, cut: Cut, precise: bool, random: bool) -> None:
+        super().__init__(trace, cut)
+        self.precise, self.random = precise, random
+        self.names: dict[int, str] = {}
+        self.dtypes = WeakTensorKeyDictionary()
+
+    def outputs(self, model: nn.Module) -> list[Tensor]:
+        self.names = {id(tensor): name for name, tensor in named_tensors(model).items()}
+        return [tensor for _, tensor in walk(self.play(model)) if tensor.is_floating_point()]
+
+    def dtype(self, tensor: Tensor) -> torch.dtype:
+        """The recorded dtype, since code may branch on it or hold it against that of a weight."""
+        return self.dtypes.get(tensor, tensor.dtype)
+
+    def hand_on(self, function: OpOverload, name: str, args: dict[str, Any]) -> Any:
+        first = next(iter(args.values()))
+        if "dropout" in name:
+            return first
+        if not self.precise:
+            return function(**args)
+        result = run_in_float64(function, name, self.prepared(args))
+        dtype = args.get("dtype") or self.dtype(args.get("other", first))
+        if self.dtype(result) != dtype:  # a cast may hand on its argument, which keeps its own dtype
+            result = result.view_as(result) if result is first else result
+            self.dtypes[result] = dtype
+        return result
+
+    def run_unrecorded(self, function: OpOverload, args: dict[str, Any]) -> Any:
+        """In the model's own precision, as the cached one was made."""
+        return function(**tree_map_only(Tensor, lambda tensor: tensor.to(self.dtype(tensor)), args))
+
+    def step(self, op: Op, args: dict[str, Any]) -> Any:
+        args = self.prepared(args)
+        if (
+            op.decision is not None
+            and torch.is_tensor(x := next(iter(args.values())))
+            and x.is_floating_point()
+        ):
+            self.deciding(op, x)  # the decision is held to the record, and would hide a fault before it
+        result = self.compute(op, args)
+        for tensor, value in zip(flatten(result), op.outputs, strict=False):
+            if tensor.dtype != value.dtype:
+                self.dtypes[tensor] = value.dtype
+        if self.cut.graph.facts[op].macs:
+            if op.outputs[0].dtype.is_floating_point:
+                self.product(op, flatten(result)[0])
+        elif is_random(op.function) and self.cut.groups_in(op.outputs):
+            flatten(result)[0].fill_(0.5)  # noise of two shapes cannot be paired
+        return result
+
+    def product(self, op: Op, result: Tensor) -> None:
+        raise NotImplementedError
+
+    def deciding(self, op: Op, x: Tensor) -> None:
+        raise NotImplementedError
+
+    def compute(self, op: Op, args: dict[str, Any]) -> Any:
+        args = args | {name: 0.0 for name in ("dropout", "dropout_p") if name in args}
+        return run_in_float64(op.function, op.name, args) if self.precise else op.function(**args)
+
+    def prepared(self, nest: Any) -> Any:
+        """The arguments in this run's precision, and with its stand-ins for the weights."""
+        if isinstance(nest, dict):
+            return {name: self.prepared(arg) for name, arg in nest.items()}
+        if isinstance(nest, list | tuple):
+            return [self.prepared(item) for item in nest]
+        if self.random and id(nest) in self.names:
+            nest = self.randomised(nest, self.names[id(nest)])
+        return promote(nest) if self.precise else nest
+
+    def randomised(self, tensor: Tensor, name: str) -> Tensor:
+        """Noise in place of a parameter, or of a buffer that the cut slices."""
+        axes, learned = self.cut.graph.tensors[name], isinstance(tensor, nn.Parameter)
+        if tensor.is_floating_point() and (learned or any(self.cut.kept(axis) is not None for axis in axes)):
+            return self.stand_in(_noise(name, axes, positive=not learned), axes).to(tensor.device)
+        return tensor
+
+    def stand_in(self, noise: Tensor, axes: list[Axis]) -> Tensor:
+        return noise
+
+
+class _Absent(_Run):
+    """The original, in which removed channels feed no sum and no statistic."""
+
+    def __init__(self, trace: Trace, cut: Cut, precise: bool, random: bool) -> None:
+        super().__init__(trace, cut, precise, random)
+        self.products: dict[Op, tuple[Tensor, float]] = {}
+
+    def product(self, op: Op, result: Tensor) -> None:
+        """Keep the survivors. With random weights, scale to unit size, lest values overflow or saturate."""
+        kept = self.survivors(result, op.outputs[0])
+        size = float(kept.norm()) / max(1, kept.numel()) ** 0.5 if self.random else 1.0
+        scale = 1 / size if 1e-6 < size < inf else 1.0
+        self.products[op] = kept.clone() if kept is result else kept, scale
+        if scale != 1:
+            result.mul_(scale)
+
+    def deciding(self, op: Op, x: Tensor) -> None:
+        self.products[op] = self.survivors(x, op.inputs[0]).clone(), 1.0
+
+    def survivors(self, tensor: Tensor, value: Value) -> Tensor:
+        return _take(tensor, self.cut.graph.axes[value], self.cut)
+
+    def compute(self, op: Op, args: dict[str, Any]) -> Any:
+        axes = self.cut.graph.axes
+        sinks = [
+            s for s in self.cut.graph.facts[op].sinks if self.cut.shape(s.value)[s.dim] < s.value.shape[s.dim]
+        ]
+        if any(sink.statistic for sink in sinks):
+            narrow = {name: _zip_map(self.survivors, arg, op.args[name]) for name, arg in args.items()}
+            result = super().compute(op, narrow | self.sizes(op))
+            return _zip_map(self.widened, result, op.outputs if isinstance(result, tuple) else op.outputs[0])
+        if op.name == "linear" or op.name.startswith("conv"):
+            sinks = sinks[:1]  # zeros in the input suffice, and weights are large
+
+        def silenced(tensor: Tensor, value: Value) -> Tensor:
+            for dim in (sink.dim for sink in sinks if sink.value is value):
+                gone = torch.ones(tensor.shape[dim], dtype=torch.bool, device=tensor.device)
+                gone[self.cut.kept(axes[value][dim])] = False
+                tensor = tensor.masked_fill(gone.view(-1, *[1] * (tensor.ndim - dim - 1)), 0)
+            return tensor
+
+        return super().compute(
+            op, {name: _zip_map(silenced, arg, op.args[name]) for name, arg in args.items()}
+        )
+
+    def widened(self, tensor: Tensor, value: Value) -> Tensor:
+        for dim, axis in enumerate(self.cut.graph.axes[value]):
+            if (kept := self.cut.kept(axis)) is not None:
+                whole = tensor.new_zeros(*tensor.shape[:dim], len(axis), *tensor.shape[dim + 1 :])
+                tensor = whole.index_copy_(dim, torch.as_tensor(kept, device=tensor.device), tensor)
+        return tensor
+
+
+class _Checked(_Run):
+    """The small model. After each product it goes on from the original's result, so rounding cannot grow."""
+
+    def __init__(self, original: _Absent) -> None:
+        super().__init__(original.trace, original.cut, original.precise, original.random)
+        self.products = original.products
+
+    def stand_in(self, noise: Tensor, axes: list[Axis]) -> Tensor:
+        return self.cut.adjust(_take(noise, axes, self.cut), axes)
+
+    def product(self, op: Op, result: Tensor) -> None:
+        want, scale = self.products.pop(op)
+        self.compare(op, result, want)
+        torch.mul(want, scale, out=result)
+
+    def deciding(self, op: Op, x: Tensor) -> None:
+        self.compare(op, x, self.products.pop(op)[0])
+
+    def compare(self, op: Op, got: Tensor, want: Tensor) -> None:
+        if got.shape == want.shape:
+            got, want = (
+                tensor.to(torch.promote_types(tensor.dtype, torch.float32)) for tensor in (got, want)
+            )
+            if not (size := want.norm()).isfinite():
+                got, want = got[want.isfinite()], want[want.isfinite()]
+                size = want.norm()
+            if torch.dist(got, want) <= _TOLERANCE[self.precise] * size + 1e-11:
+                return
+        raise Divergence(op, "the cut model's values differ from the original's")
+
+
+def _zip_map(function: Any, live: Any, recorded: Any) -> Any:
+    """Apply `function` to each tensor of an argument together with its recorded value."""
+    if isinstance(live, list | tuple):
+        return type(live)(_zip_map(function, item, value) for item, value in zip(live, recorded, strict=True))
+    return function(live, recorded) if isinstance(live, Tensor) else live
+
+
+def _take(tensor: Tensor, axes: list[Axis], cut: Cut) -> Tensor:
+    for dim, axis in enumerate(axes):
+        if (kept := cut.kept(axis)) is not None:
+            tensor = tensor.index_select(dim, torch.as_tensor(kept, device=tensor.device))
+    return tensor
+
+
+@cache
+def _pool() -> Tensor:
+    """Of prime length, so that no two rows of a matrix filled from it are alike."""
+    return torch.randn(100_003, dtype=torch.float64, device="cpu", generator=torch.Generator().manual_seed(0))
+
+
+def _noise(name: str, axes: list[Axis], *, positive: bool) -> Tensor:
+    """Values that depend on the name alone, scaled to keep activations in range."""
+    shape = [len(axis) for axis in axes]
+    count, pool = prod(shape), _pool()
+    start = zlib.crc32(name.encode()) % len(pool)
+    pieces = [pool[start : start + count], *[pool] * ((start + count) // len(pool))]
+    values = torch.cat(pieces)[:count].view(shape)
+    if positive or sum(size > 1 for size in shape) < 2:
+        return values.abs_().mul_(0.5).add_(0.25)
+    return values.mul_((count // shape[0]) ** -0.5)

@@ -1,0 +1,130 @@
+"""The state of a model that is neither a parameter nor a buffer.
+
+That is the tensors in plain attributes, what `get_extra_state` returns, and an elastic model's subnet. Their
+tensors are stored beside the weights, under names that start with a dot, as no parameter's name can.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_with_path
+
+from thinner.core.errors import ThinnerError
+from thinner.core.nests import decode, encode
+from thinner.core.state import device_of, named_tensors
+from thinner.nn import Subnet
+from thinner.nn.switch import find_switch
+
+_STANDARD = frozenset(vars(nn.Module()))
+
+
+def plain_tensors(model: nn.Module) -> dict[str, dict[str, Tensor]]:
+    """Return, for each plain attribute that holds tensors of its own, those tensors by their stored names."""
+    weights = {_storage(tensor) for tensor in named_tensors(model).values()} - {0}
+    found = {
+        name: {
+            _key(name, path): leaf
+            for path, leaf in tree_flatten_with_path(vars(module)[attribute])[0]
+            if isinstance(leaf, Tensor) and _storage(leaf) not in weights and leaf.layout == torch.strided
+        }
+        for name, module, attribute in _attributes(model)
+    }
+    return {name: tensors for name, tensors in found.items() if tensors}
+
+
+def restore_plain_tensors(model: nn.Module, stored: Mapping[str, Tensor], *, anywhere: bool) -> None:
+    """Replace the model's plain tensors by the stored ones of the same shapes.
+
+    One of another shape, or a None, may be a cache that goes with other attributes. It is replaced only
+    with `anywhere`.
+    """
+    for name, module, attribute in _attributes(model):
+
+        def restored(path: Any, leaf: Any, name: str = name) -> Any:
+            if (saved := stored.get(_key(name, path))) is None:
+                return leaf
+            if isinstance(leaf, Tensor) and (anywhere or leaf.shape == saved.shape):
+                return saved.to(device_of(model) if leaf.is_meta else leaf.device, copy=True)
+            return saved.to(device_of(model), copy=True) if anywhere and leaf is None else leaf
+
+        paths = tree_flatten_with_path(vars(module)[attribute])[0]
+        if any(_key(name, path) in stored for path, _ in paths):
+            vars(module)[attribute] = tree_map_with_path(restored, vars(module)[attribute])
+
+
+def blank_attributes(model: nn.Module, names: Collection[str]) -> None:
+    """Put zeros in place of the tensors in these plain attributes."""
+    for name, module, attribute in _attributes(model):
+        if name in names:
+            vars(module)[attribute] = tree_map_with_path(
+                lambda _, leaf: torch.zeros_like(leaf) if isinstance(leaf, Tensor) else leaf,
+                vars(module)[attribute],
+            )
+
+
+def extra_states(model: nn.Module) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, str]]:
+    """Return each module's extra state as JSON, the tensors in them, and why any other cannot be stored."""
+    states, tensors, problems = {}, dict[str, Tensor](), {}
+
+    def describe(tensor: Tensor) -> str:
+        tensors[key := f".extra.{len(tensors)}"] = tensor
+        return key
+
+    for name, module in model.named_modules():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            try:
+                states[name] = encode(module.get_extra_state(), describe)
+            except TypeError as error:
+                problems[name] = str(error)
+    return states, tensors, problems
+
+
+def restore_extra_states(model: nn.Module, states: Mapping[str, Any], stored: Mapping[str, Tensor]) -> None:
+    """Hand each module its extra state."""
+    for name, state in states.items():
+        value = decode(state, lambda key: stored[key].to(device_of(model), copy=True))
+        model.get_submodule(name).set_extra_state(value)
+
+
+def active_subnets(model: nn.Module) -> tuple[dict[str, Subnet], dict[str, Tensor]]:
+    """Return the subnet of each elastic module that is not whole, and the statistics taken for them."""
+    subnets, tensors = {}, dict[str, Tensor]()
+    for name, module in model.named_modules():
+        if (switch := find_switch(module)) and (subnet := switch.active) != switch.whole:
+            subnets[name] = subnet
+            tensors |= {_statistic(name, key): t for key, t in switch.calibrated.get(subnet, {}).items()}
+    return subnets, tensors
+
+
+def restore_subnets(model: nn.Module, subnets: Mapping[str, Subnet], stored: Mapping[str, Tensor]) -> None:
+    """Switch each elastic module to its saved subnet."""
+    for name, module in model.named_modules():
+        if switch := find_switch(module):
+            subnet = subnets.get(name, switch.whole)
+            if not switch.offers(subnet):
+                raise ThinnerError(f"{name or 'the model'} has no such subnet as was saved")
+            keys = [key for key in switch.no_statistics if _statistic(name, key) in stored]
+            statistics = {key: stored[_statistic(name, key)].clone() for key in keys}
+            switch.active, switch.calibrated = subnet, {subnet: statistics} if statistics else {}
+
+
+def _attributes(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """Yield each plain attribute that can hold a tensor: its full name, its module and its own name."""
+    for name, module in model.named_modules():
+        for attribute, value in list(vars(module).items()):
+            if attribute not in _STANDARD and isinstance(value, Tensor | list | tuple | dict | None):
+                yield f"{name}.{attribute}".lstrip("."), module, attribute
+
+
+def _key(name: str, path: Any) -> str:
+    return f".attribute.{name}{keystr(path)}"
+
+
+def _statistic(module: str, key: str) -> str:
+    return f".statistic.{module}.{key}"
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0

@@ -1,0 +1,72 @@
+"""The files beside a model of transformers that say what is done with its outputs.
+
+sentence-transformers lists its further modules, such as pooling and normalisation, in modules.json.
+"""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+
+from torch import nn
+
+from thinner.core.errors import brief, require
+from thinner.graph.saving.folder import files_in, lies_inside
+
+log = logging.getLogger(__name__)
+
+_MODULES = "modules.json"
+_SETTINGS = (_MODULES, "config_sentence_transformers.json", "sentence_*_config.json")
+
+
+class Companions:
+    """Those of a hub model or of a folder. An empty name has none."""
+
+    def __init__(self, origin: str) -> None:
+        self.origin = origin
+
+    def save_pretrained(self, folder: Path) -> None:
+        """Copy them into a folder."""
+        try:
+            files = _files(source) if (source := self._fetch()) else {}
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            log.warning(
+                f"{self.origin} cannot be searched for files of sentence-transformers ({brief(error)}). "
+                f"If it has any, copy {_MODULES} and the files that go with it into the folder."
+            )
+            return
+        for name, file in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, folder / name)
+
+    def _fetch(self) -> Path | None:
+        """Return a folder that holds them, if there are any."""
+        if not self.origin:
+            return None
+        source = Path(self.origin).expanduser()
+        if source.is_dir():
+            return source if (source / _MODULES).is_file() else None
+        hub, errors = require("huggingface_hub", "text"), require("huggingface_hub.errors", "text")
+        try:
+            source = Path(hub.hf_hub_download(self.origin, _MODULES)).parent
+        except errors.RemoteEntryNotFoundError:
+            return None
+        patterns = [*_SETTINGS, *(f"{name}/*" for name in _module_folders(source))]
+        return Path(hub.snapshot_download(self.origin, revision=source.name, allow_patterns=patterns))
+
+
+def _files(source: Path) -> dict[str, Path]:
+    names = [file.name for pattern in _SETTINGS for file in source.glob(pattern)]
+    names += [f"{folder}/{name}" for folder in _module_folders(source) for name in files_in(source / folder)]
+    return {name: source / name for name in names}
+
+
+def _module_folders(source: Path) -> list[str]:
+    """The transformer itself, which the result replaces, has the empty path."""
+    paths = (Path(module["path"]) for module in json.loads((source / _MODULES).read_bytes()))
+    return [path.as_posix() for path in paths if path.parts and lies_inside(source, f"{path}/file")]
+
+
+def has_config(model: nn.Module) -> bool:
+    """Whether the model is built from a config, and saved with it."""
+    return hasattr(model, "save_pretrained") and hasattr(getattr(model, "config", None), "from_dict")

@@ -1,0 +1,147 @@
+"""The verbs `morph`, `widen` and `deepen`."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from thinner.calibration.context import comparable
+from thinner.calibration.sample import draw
+from thinner.core.batches import as_example, as_examples
+from thinner.core.errors import DataError, ThinnerError, check_count, suggest
+from thinner.core.output_spec import OutputSpec
+from thinner.core.state import check_weights, clone, freezing, in_mode, seeded
+from thinner.distillation.recover import recover
+from thinner.graph import Graph
+from thinner.graph.edits.plain_weights import fold_parametrizations
+from thinner.morphism import Morphism, Site, usable
+from thinner.registry import lookup
+from thinner.training import check_repeatable
+
+_REASONS_SHOWN = 5
+
+
+@torch.inference_mode(False)  # the result can be trained
+def morph(
+    model: nn.Module,
+    example: Any,
+    method: str | Morphism,
+    *,
+    at: str | Iterable[str] | None = None,
+    data: Iterable[Any] | None = None,
+    steps: int = 0,
+    ignore: str | Iterable[str] = (),
+    extra_examples: Sequence[Any] = (),
+    outputs: OutputSpec = None,
+    samples: int = 256,
+    seed: int = 0,
+    **options: Any,
+) -> nn.Module:
+    """A verified copy of the model with another architecture, which inherits the weights.
+
+    Args:
+        model: Any module. It is left as it was.
+        example: One input: a tensor, a tuple of arguments or a mapping of keyword arguments.
+        method: An id from `thinner.methods("morphism")`.
+        at: Names or patterns of the modules to change. An exact morphism by default goes wherever it applies.
+        data: Batches to which an approximate morphism is fitted, and from which new BatchNorm layers take
+            their statistics. Without it, none is added.
+        steps: Optimizer steps of distillation from the model on `data`, after an approximate morphism.
+        ignore: Names or patterns of modules to leave unchanged.
+        extra_examples: Inputs that take other paths through the model.
+        outputs: The outputs that count in fitting and distillation.
+        samples: The most samples to draw from `data`.
+        seed: The same seed gives the same model.
+        options: The method's own, such as `factor`.
+    """
+    morphism = _read_method(method, options)
+    patterns = _read_patterns(at)
+    check_count("steps", steps, 0)
+    check_count("seed", seed, 0)
+    if steps and morphism.exact:
+        raise ThinnerError("An exact morphism leaves nothing to repair. Leave out steps.")
+    if steps and data is None:
+        raise DataError("Repair by distillation needs data. Pass data=, a list or DataLoader of batches.")
+    check_repeatable(() if data is None else data, steps)
+
+    with seeded(seed):
+        parent = clone(model)
+        check_weights(parent)
+        example, extra = as_example(parent, example), as_examples(parent, extra_examples)
+        ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+        if not morphism.exact:
+            parent = fold_parametrizations(parent, [example, *extra], ignore)
+        graph = Graph(parent, example, ignore=ignore, extra=extra)
+        sites = morphism.sites(graph)
+        chosen = _chosen(sites, patterns)
+        if not (patterns or morphism.exact):
+            raise ThinnerError(f"This morphism changes the function. Say where, as in at={chosen[0].name!r}.")
+        sample = None if data is None else draw(clone(parent, share_weights=True), data, samples, seed)
+        if data is None or sample is None or morphism.exact:
+            child = morphism.apply(graph, chosen, sample.fitting if sample else ())
+            _chosen(sites, patterns)  # some may have failed to verify
+            return child
+        with in_mode(parent, training=False):
+            sample, counted = comparable(graph, sample, outputs)
+        with torch.no_grad():
+            child = morphism.fit(graph, chosen, sample, counted)
+        _chosen(sites, patterns)
+        if steps:
+            with torch.enable_grad(), freezing(child, graph.protected):
+                recover(parent.eval(), child, data, sample, counted, steps=steps, seed=seed)
+    return child
+
+
+def widen(model: nn.Module, example: Any, factor: float = 1.5, **options: Any) -> nn.Module:
+    """The same function with `factor` times the channels, wherever they can be copied exactly.
+
+    It takes the options of `morph` and of "net2wider".
+    """
+    return morph(model, example, "net2wider", factor=factor, **options)
+
+
+def deepen(model: nn.Module, example: Any, **options: Any) -> nn.Module:
+    """The same function with an identity layer before each layer that reads a ReLU.
+
+    It takes the options of `morph` and of "net2deeper".
+    """
+    return morph(model, example, "net2deeper", **options)
+
+
+def _read_method(method: str | Morphism, options: dict[str, Any]) -> Morphism:
+    if isinstance(method, Morphism):
+        return type(method)(**dict(method) | options)
+    return lookup(str(method), "morphism").implementation(**options)
+
+
+def _read_patterns(at: Any) -> list[str]:
+    patterns = list(at) if isinstance(at, Iterable) and not isinstance(at, str) else [at]
+    if at is not None and not (patterns and all(isinstance(pattern, str) for pattern in patterns)):
+        raise ThinnerError(f"at takes module names or patterns such as 'layer1.*'; got {at!r:.80}.")
+    return [] if at is None else patterns
+
+
+def _chosen(sites: list[Site], patterns: list[str]) -> list[Site]:
+    """The usable sites that match. Each pattern must have one."""
+    if not sites:
+        raise ThinnerError("The morphism applies nowhere: the model has no layer or channels of its kind.")
+    for pattern in patterns or ["*"]:
+        if not (found := [site for site in sites if site.matches(pattern)]):
+            names = (site.name for site in usable(sites))
+            raise ThinnerError(f"The morphism has no place at={pattern!r}.{suggest(pattern, names)}")
+        if not usable(found):
+            where = f"at={pattern!r}" if patterns else "anywhere in this model"
+            raise ThinnerError(f"The morphism does not apply {where}:\n{_reasons(found)}")
+    return [site for site in usable(sites) if any(map(site.matches, patterns or ["*"]))]
+
+
+def _reasons(sites: list[Site]) -> str:
+    names = defaultdict(list)
+    for site in sites:
+        names[site.refusal].append(site.name)
+    return "\n".join(
+        f"  {row[0]}{f' and {len(row) - 1} more' if row[1:] else ''}: {reason}"
+        for reason, row in list(names.items())[:_REASONS_SHOWN]
+    )

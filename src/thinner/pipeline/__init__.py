@@ -1,1 +1,0 @@
-"""The verbs, each a short sequence of core steps."""

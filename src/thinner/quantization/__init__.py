@@ -1,0 +1,1 @@
+"""Quantization: precisions, and rounding to them in PyTorch."""

@@ -1,0 +1,213 @@
+"""A new model with its report."""
+
+import os
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from thinner.backends import Served
+from thinner.backends.export.capture import input_names
+from thinner.backends.export.report import Exported
+from thinner.backends.export.verb import export
+from thinner.backends.harness import LatencyHarness
+from thinner.backends.measure import latency_of, size_of
+from thinner.backends.measurement import Speedup
+from thinner.backends.onnxruntime.quantized import Quantized
+from thinner.calibration.agreement import Agreement, agreements
+from thinner.calibration.data_check import are_placeholders
+from thinner.calibration.metrics import Evaluator, is_meaningful
+from thinner.calibration.metrics.score import TOP1
+from thinner.calibration.sample import Sample
+from thinner.core.batches import Batch
+from thinner.core.errors import DataError, MissingExtraError, ThinnerError
+from thinner.core.outputs import Outputs
+from thinner.core.state import digest
+from thinner.core.timing import Times, ratio_of
+from thinner.graph.saving import store
+from thinner.graph.saving.companions import Companions, has_config
+from thinner.report import Report, Scores
+
+_CHECKED = 8
+_ONE_SIDED = "The held-out samples are nearly all of one class, so the agreement is on the fitted ones too."
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """What a verb returns."""
+
+    model: nn.Module
+    report: Report
+    example: Batch
+    """The input on which the report's MACs and latency were taken."""
+    quantized: Quantized | None = None
+    samples: Sequence[Batch] = ()
+    """A few of the held-out samples, on which an export is checked."""
+
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the model and the report to a new folder."""
+        store.save(self, folder, overwrite=overwrite)
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], *processors: Any, overwrite: bool = False
+    ) -> None:
+        """Save so that `from_pretrained` loads the folder too, with any tokenizer or processor."""
+        if not (self.report.portable and has_config(self.model)):
+            raise ThinnerError(
+                "from_pretrained rebuilds a model from its config, so this takes a model of transformers "
+                "that was compressed with portable=True. Otherwise use save or export."
+            )
+        companions = Companions(getattr(self.model, "name_or_path", ""))
+        store.save(self, folder, overwrite=overwrite, beside=[self.model, *processors, companions])
+
+    def files(self) -> dict[str, bytes]:
+        """What is saved beside the model, by name."""
+        files = {store.REPORT: self.report.to_json().encode(), store.PAGE: self.report.to_html().encode()}
+        return files | {store.QUANTIZED: self._int8().content} if self.quantized else files
+
+    def export(self, path: str | os.PathLike[str], *, overwrite: bool = False, **options: Any) -> Exported:
+        """Write the model as ONNX or .pt2, with the options of `thinner.export`, or else its int8 file."""
+        if not self.quantized:
+            options.setdefault("data", self.samples or None)
+            return export(self.model, self.example, path, overwrite=overwrite, **options)
+        return self._int8().export(Path(path), overwrite=overwrite, **options)
+
+    def _int8(self) -> Quantized:
+        if not self.quantized or self.quantized.weights != digest(self.model):
+            raise ThinnerError(
+                "result.model has changed since it was quantized. Compress it again with precision='int8', "
+                "or save or export result.model itself in float."
+            )
+        return self.quantized
+
+    def __repr__(self) -> str:
+        return str(self.report)
+
+    def _repr_html_(self) -> str:
+        return self.report._repr_html_()
+
+
+def compare(
+    harness: LatencyHarness,
+    small: nn.Module,
+    sample: Sample,
+    outputs: Outputs,
+    *,
+    served: Served | None = None,
+    times: Times | None = None,
+    agreement: Agreement | None = None,
+    metric: Scores | None = None,
+    notes: list[str] | None = None,
+    **fields: Any,
+) -> Result:
+    """Measure a model beside the original. What is not given is taken on the held-out samples."""
+    original, example, runtime = harness.model, harness.example, harness.runtime
+    times = harness.time_pair(served or harness.serve(small), precise=False) if times is None else times
+    before, after = (
+        size_of(model, example).model_copy(update={"latency": latency_of(seconds, runtime, model)})
+        for model, seconds in zip((original, small), times, strict=True)
+    )
+    for measured, first in zip((before, after), harness.first_tokens(small) or (), strict=False):
+        _add_generation(measured.latency, 1000 * first, runtime.workload)
+    quantized = Quantized(served.file, digest(small)) if served and served.file else None
+    after.bytes = len(quantized.content) if quantized else after.bytes
+    scored, (low, median, high) = served.model if served else small, ratio_of(*times)
+    low, high = low / (doubt := harness.doubt), high * doubt
+    agreement = agreement or agreements(original, [scored], sample.held_out, outputs)[0]
+    agreement = agreement.with_worst(sample.positions)
+    if agreement.one_sided and sample.unseen:
+        wider = agreements(original, [scored], sample.fitting + sample.unseen, outputs)[0]
+        agreement, notes = wider.model_copy(update={"worst": agreement.worst}), [_ONE_SIDED, *(notes or [])]
+    library, release = runtime.version.split()[:2]
+    report = Report(
+        before=before,
+        after=after,
+        speedup=Speedup(median=median, low=low, high=high),
+        agreement=agreement,
+        metric=metric or _held_out_scores(original, scored, sample, outputs),
+        precision="int8" if quantized else None,
+        unquantized=list(served.floats) if served else [],
+        versions={"thinner": _own_version(), "python": platform.python_version()}
+        | {"torch": torch.__version__, library: release},
+        notes=[
+            f"MACs and latency are for an input of {example.shapes}, in "
+            f"{'eager PyTorch' if runtime.name == 'eager' else runtime.name} on {runtime.device(small)} "
+            f"with {runtime.threads} thread{'s' * (runtime.threads > 1)}.",
+            *[f"Latency is that of the workload {_name(runtime.workload)}."] * bool(runtime.workload),
+            *_crowded_notes(harness),
+            _sample_note(sample),
+            *["The output was taken for logits; outputs={'output': 'values'} says otherwise."]
+            * outputs.guessed,
+            *(notes or []),
+        ],
+        **fields,
+    )
+    names = set(input_names(small, example))
+    batches = [batch.plain for batch in sample.held_out[:2] if names <= set(input_names(small, batch))]
+    return Result(small, report, example, quantized, [_few_of(batch, sample) for batch in batches])
+
+
+def _few_of(batch: Batch, sample: Sample) -> Batch:
+    """A batch is cut down only if its rows are samples, which then have their positions."""
+    return batch.rows(slice(_CHECKED)).map(torch.clone) if sample.positions else batch
+
+
+def _add_generation(latency: Any, first_ms: float, workload: Any) -> None:
+    rest = latency.median_ms - first_ms
+    latency.first_token_ms = first_ms
+    latency.tokens_per_second = 1000 * (workload.tokens - 1) / rest if rest > 0 else None
+
+
+def _held_out_scores(
+    original: nn.Module, small: nn.Module, sample: Sample, outputs: Outputs
+) -> Scores | None:
+    if sample.example.labels is None or not sample.sizes[1] or are_placeholders(sample):
+        return None
+    evaluator = Evaluator([batch.plain for batch in sample.held_out], outputs=outputs)
+    try:
+        scores = Scores(before=evaluator.score(original), after=evaluator.score(small), on="held-out samples")
+    except (DataError, MissingExtraError):  # labels that suit no metric at hand
+        return None
+    guesses = all(score.is_at_chance or score.skill is None for score in (scores.before, scores.after))
+    says_nothing = scores.before.name == TOP1 and guesses
+    return scores if is_meaningful(scores.before, outputs) and not says_nothing else None
+
+
+def _own_version() -> str:
+    try:
+        return version("thinner")
+    except PackageNotFoundError:
+        return "not installed"
+
+
+def _name(workload: Any) -> str:
+    return getattr(workload, "__name__", None) or repr(workload)
+
+
+def _crowded_notes(harness: LatencyHarness) -> list[str]:
+    if harness.doubt == 1 or not (harness.runtime.crowded or harness.disturbed):
+        return []
+    how = (
+        "so one thread was timed"
+        if harness.runtime.crowded
+        else "which disturbs the timing of several threads"
+    )
+    return [f"Other work held the cores, {how}, and the speed's interval is wider for that."]
+
+
+def _sample_note(sample: Sample) -> str:
+    fitting, held_out = sample.sizes
+    if not held_out:
+        return "The data could not be split, so the agreement is on the very samples that were fitted."
+    if sample.stopped_at:
+        return (
+            f"The data had not ended after {sample.stopped_at:,} samples, and the rest was not read. "
+            f"Of those, {fitting:,} were drawn for fitting and {held_out:,} were held out."
+        )
+    cap = " The data holds more: the sample was capped, and samples= raises the cap." * sample.capped
+    return f"Of the data, {fitting:,} samples were drawn for fitting and {held_out:,} were held out.{cap}"

@@ -1,0 +1,147 @@
+"""The report on a search."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from jinja2 import ChoiceLoader, DictLoader, PackageLoader
+from pydantic import computed_field
+from rich.console import RenderableType
+from rich.text import Text
+
+from thinner.core.printable import Printable, Table
+from thinner.report.chart import Axis
+from thinner.report.page import TEMPLATES
+from thinner.search import Trial, pareto_front
+
+_BODY = DictLoader({"report.html": '{% include "front.html" %}'})
+_PAGES = TEMPLATES.overlay(loader=ChoiceLoader([_BODY, PackageLoader("thinner.report")]), cache_size=8)
+"""The frames of every report, around another body."""
+_LINE = 5.5
+"""About how high a line of text is, in percent of a plot."""
+
+
+class Plot(NamedTuple):
+    """The score against one cost, with each trial at a share of the original's, in percent."""
+
+    title: str
+    x: Axis
+    y: Axis
+    dots: list[tuple[Trial, float]]
+    labels: dict[int, int]
+    """For the trials whose numbers have room, how many pixels below the dot to write them."""
+    stairs: list[tuple[float, float]]
+    """The corners of the line that gives the best score within each cost."""
+
+
+class FrontReport(Printable):
+    """Every trial of a search, the original first, and those that no other beats."""
+
+    settings: dict[str, Any]
+    folder: str
+    trials: list[Trial]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def front(self) -> list[int]:
+        """The numbers of the trials on the Pareto front, the best score first."""
+        return [trial.number for trial in pareto_front(self.trials)]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def verdict(self) -> str:
+        """The outcome in a sentence or two."""
+        tried, found = len(self.trials) - 1, len(set(self.front) - {0})
+        failed = sum(bool(trial.error) for trial in self.trials)
+        return (
+            f"{found or 'None'} of {tried} trial{'s' * (tried != 1)} reached the Pareto front of "
+            f"{self.trials[0].score.name}, parameters and measured time.{f' {failed} failed.' * bool(failed)}"
+        )
+
+    @property
+    def notes(self) -> list[str]:
+        """What to know when reading the figures."""
+        return [
+            f"The models are in {self.folder}/trials, by number.",
+            f"MACs and time are for an input of {self.settings['example']}, in {self.settings['runtime']}.",
+            "The search chose by these scores, so they may flatter. Score your choice on other data.",
+        ]
+
+    def table(self) -> Table:
+        """The front."""
+        original = self.trials[0]
+        rows = [
+            [
+                trial.number or "original",
+                trial.score.figure,
+                f"{trial.size.parameters:,}",
+                f"{trial.size.macs / max(original.size.macs, 1):.1%}",
+                f"{timing.speedup:.2f}x" + f" ({timing.low:.2f} to {timing.high:.2f})" * bool(trial.number),
+            ]
+            for trial in pareto_front(self.trials)
+            if (timing := trial.timing)
+        ]
+        return Table(["trial", f">{original.score.name}", ">parameters", ">MACs", ">measured speed"], rows)
+
+    def history(self) -> Table:
+        """Where each trial came from, and what became of it."""
+        rows = [
+            [
+                trial.number,
+                trial.parent,
+                "; ".join(trial.changes),
+                trial.error or trial.score.figure.replace(" ", "\N{NO-BREAK SPACE}"),
+            ]
+            for trial in self.trials[1:]
+        ]
+        return Table(["trial", "parent", "changes", f">{self.trials[0].score.name}"], rows)
+
+    def plots(self) -> list[Plot]:
+        """Against parameters and against time."""
+        whole = self.trials[0].size.parameters
+        return [
+            self._plot("parameters", lambda trial: 100 * trial.size.parameters / whole),
+            self._plot("measured time", lambda trial: 100 * trial.objectives[-1]),
+        ]
+
+    def sections(self) -> Iterator[RenderableType]:
+        yield Text(self.verdict, style="bold")
+        yield self.table()
+        yield from map(Text, self.notes)
+
+    def to_html(self) -> str:
+        """As one page that needs no other file, no network and no script."""
+        return _PAGES.get_template("page.html").render(report=self)
+
+    def _repr_html_(self) -> str:
+        return _PAGES.get_template("fragment.html").render(report=self)
+
+    def _plot(self, title: str, cost: Callable[[Trial], float]) -> Plot:
+        on_top = {0, *self.front}
+        dots = [(trial, cost(trial)) for trial in self.trials if not trial.error]
+        dots.sort(key=lambda dot: dot[0].number in on_top)
+        stairs: list[tuple[float, float]] = []
+        best = None
+        for trial, x in sorted(dots, key=lambda dot: (dot[1], dot[0].loss)):
+            if best is None or trial.loss < best.loss:
+                stairs += [(x, each.score.value) for each in (best, trial) if each]
+                best = trial
+        x_axis, y_axis = Axis.around([x for _, x in dots]), Axis.around([t.score.value for t, _ in dots])
+        places = {
+            trial.number: (x_axis.place(x), y_axis.place(trial.score.value))
+            for trial, x in dots
+            if trial.number in on_top
+        }
+        return Plot(title, x_axis, y_axis, dots, _labels(places), stairs)
+
+
+def _labels(places: dict[int, tuple[float, float]]) -> dict[int, int]:
+    """Above a dot or else below it, wherever no earlier label or dot is in the way."""
+    taken, labels = [(x, y, 1.0) for x, y in places.values()], {}
+    for number, (x, y) in places.items():
+        reach = 0.6 * len(str(number or "original"))
+        for pixels, middle in ((-9, y + _LINE), (18, y - _LINE)):
+            if all(abs(x - a) > reach + other or abs(middle - b) > 0.9 * _LINE for a, b, other in taken):
+                labels[number] = pixels
+                taken.append((x, middle, reach))
+                break
+    return labels

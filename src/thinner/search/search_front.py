@@ -1,0 +1,233 @@
+"""The verb `search_front`."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence, Sized
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+from operator import length_hint
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from thinner.backends import RuntimeSpec, read_runtime
+from thinner.backends.harness import LatencyHarness
+from thinner.calibration.agreement import agreements
+from thinner.calibration.context import ModelContext
+from thinner.calibration.metrics import Evaluator, MetricSpec
+from thinner.core import distributed
+from thinner.core.batches import read_batches
+from thinner.core.digests import digest_code, digest_model, digest_of
+from thinner.core.errors import BudgetError, DataError, ThinnerError, check_count
+from thinner.core.files import write_file
+from thinner.core.output_spec import OutputSpec
+from thinner.core.state import device_of, is_fresh, seeded
+from thinner.distillation.teach import largest_batch
+from thinner.graph import Graph
+from thinner.graph.saving import store
+from thinner.graph.saving.paths import without_home
+from thinner.registry import lookup, methods
+from thinner.report.arguments import directed_evaluator
+from thinner.search import Journal, Searcher, Trial, pareto_front
+from thinner.search.generations import Generations
+from thinner.search.report import FrontReport
+from thinner.search.trial_runner import TrialRunner, reseeded
+from thinner.training import check_repeatable
+from thinner.training.labels import Loss, label_loss
+from thinner.training.stream import digest_batch, digest_holdings, draws_anew
+
+_DIGESTED = 2**15
+"""Of training data that is not a list, so many samples are read to know it by."""
+
+
+@dataclass(frozen=True, repr=False)
+class Front:
+    """What a search returns. The models are in its folder."""
+
+    report: FrontReport
+    journal: Journal
+    original: nn.Module
+
+    @property
+    def trials(self) -> list[Trial]:
+        """Those on the front, the best score first."""
+        return pareto_front(self.report.trials)
+
+    def load(self, trial: Trial | int) -> nn.Module:
+        """The model of any trial that succeeded, in eval mode."""
+        return self.journal.load(trial.number if isinstance(trial, Trial) else trial, self.original)
+
+    def __repr__(self) -> str:
+        return str(self.report)
+
+    def _repr_html_(self) -> str:
+        return self.report._repr_html_()
+
+
+@torch.inference_mode(False)
+def search_front(
+    model: nn.Module,
+    data: Iterable[Any],
+    folder: str | os.PathLike[str],
+    *,
+    eval_data: Any,
+    trials: int | None = None,
+    minutes: float | None = None,
+    steps: int = 100,
+    method: str | Searcher = "lemonade",
+    metric: MetricSpec = None,
+    higher_is_better: bool | None = None,
+    loss: Loss | None = label_loss,
+    runtime: RuntimeSpec = None,
+    threads: int | None = None,
+    times: str | os.PathLike[str] | None = None,
+    example: Any = None,
+    extra_examples: Sequence[Any] = (),
+    ignore: str | Iterable[str] = (),
+    outputs: OutputSpec = None,
+    samples: int = 1024,
+    seed: int = 0,
+    save: Callable[[nn.Module, Path], None] | None = None,
+) -> Front:
+    """Evolve the model's architecture, and return the Pareto front of metric, parameters and measured time.
+
+    Every trial is saved in `folder` as it ends. The same call resumes a search that was killed, and a higher
+    limit continues one that has ended.
+
+    Args:
+        model: Any module. It is left as it was.
+        data: Batches to train on, with or without labels.
+        folder: A new folder, or that of the search to resume.
+        eval_data: Data to score on. Without labels and `metric`, the score is the damage.
+        trials: The most children to train, those of earlier calls included.
+        minutes: The time from this call after which no trial starts.
+        steps: Optimizer steps for each child.
+        method: An id from `thinner.methods("search")`, or an object with its options.
+        metric: As for `evaluate`.
+        higher_is_better: The direction of a metric that is a function.
+        loss: From the output and the labels to a loss. None ignores the labels.
+        runtime: Where to time: "eager", "compile", "onnxruntime", or `timer(model, example) -> seconds`.
+        threads: The threads to time with.
+        times: The file of measured times, by default times.json in the folder. Searches can share one.
+        example: The input on which MACs and time are taken. By default the largest sample.
+        extra_examples: Inputs that take other paths through the model.
+        ignore: Names or patterns of modules to leave unchanged.
+        outputs: Which of the model's outputs count, and as what.
+        samples: The most samples to draw from `data`, to which each child is fitted in closed form.
+        seed: With a limit in trials and the same `times`, the same seed gives the same search.
+        save: `save(model, folder)` in place of `thinner.save`, to keep more with each model.
+    """
+    deadline = _deadline(trials, minutes)
+    for name, count, least in (("steps", steps, 0), ("samples", samples, 2), ("seed", seed, 0)):
+        check_count(name, count, least)
+    searcher = method if isinstance(method, Searcher) else lookup(str(method), "search").implementation()
+    engine, table = read_runtime(runtime, threads=threads)
+    if table:
+        raise ThinnerError("A search times its models on this machine. Name a runtime, not a table.")
+    evaluator = directed_evaluator("A search", eval_data, metric, higher_is_better)
+    check_repeatable(data, max(steps, 1))
+    journal = Journal(Path(folder), Path(times) if times else None)
+    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+
+    with seeded(seed):
+        with reseeded(data, seed):
+            context = ModelContext.of(
+                model,
+                data,
+                samples,
+                seed,
+                example=example,
+                extra_examples=extra_examples,
+                ignore=ignore,
+                outputs=outputs,
+            )
+        original, example, protected = context.original, context.example, context.graph.protected
+        sample, counted = context.sample, context.outputs
+        searcher.check(original)
+        analyze = partial(Graph, example=example, ignore=ignore, extra=context.extra)
+        evaluator, by_damage = _completed(evaluator, context)
+        loss = None if by_damage or largest_batch(sample).labels is None else loss
+        _check_needs(searcher, loss)
+        harness = LatencyHarness(engine, original, example)
+        harness.check()
+        score = evaluator.score(original)
+        settings = {
+            "method": repr(searcher),
+            "steps": int(steps),
+            "seed": int(seed),
+            "model": digest_model(original),
+            "data": _digest_data(original, data),
+            "samples": int(samples),
+            "eval_data": _digest_data(original, evaluator.data, whole=True),
+            "metric": f"{score.name} {digest_of(metric)}, higher is better: {score.higher_is_better}",
+            "loss": None
+            if loss is None
+            else f"{getattr(loss, '__name__', type(loss).__name__)} {digest_of(loss)}",
+            "runtime": f"{engine.name} on {engine.device(original)}, threads: {engine.threads}",
+            "timer": digest_code(runtime) if callable(runtime) else None,
+            "example": example.shapes,
+            "extra_examples": [batch.shapes for batch in context.extra],
+            "ignore": ignore,
+            "outputs": counted.kinds,
+        }
+        runner = TrialRunner(searcher, harness, analyze, protected, data, sample, counted, loss, steps)
+        save = save or partial(store.save, overwrite=True)
+        generations = Generations(runner, evaluator, journal, journal.begin(settings), save, int(seed))
+        report = FrontReport(
+            settings=settings, folder=str(folder), trials=generations.run(trials or math.inf, deadline)
+        )
+    for name, text in ((store.REPORT, report.to_json()), (store.PAGE, report.to_html())):
+        if distributed.is_main():
+            write_file(journal.folder / name, without_home(text.encode()), overwrite=True)
+    return Front(report, journal, original)
+
+
+def _deadline(trials: Any, minutes: Any) -> float:
+    if trials is None and minutes is None:
+        raise BudgetError("A search needs a limit. Pass trials=40, minutes=30, or both.")
+    check_count("trials", 1 if trials is None else trials, 1)
+    if minutes is not None and not (isinstance(minutes, Real) and 0 < float(minutes) < math.inf):
+        raise BudgetError(f"minutes must be a number above 0; got {minutes!r}.")
+    return time.monotonic() + 60 * float(minutes or math.inf)
+
+
+def _check_needs(searcher: Searcher, loss: Loss | None) -> None:
+    for entry in methods("search"):
+        if isinstance(searcher, entry.implementation) and "labels" in entry.needs and loss is None:
+            raise DataError(
+                f"{entry.id!r} looks for a model that beats yours, so data and eval_data both need labels. "
+                "Pass batches of (inputs, labels), or choose method='lemonade'."
+            )
+
+
+def _completed(evaluator: Evaluator, context: ModelContext) -> tuple[Evaluator, bool]:
+    """The judge, and whether for want of labels it scores the damage."""
+    original = context.original
+
+    def damage(model: nn.Module, data: Iterable[Any]) -> float:
+        read = read_batches(original, context.sample.alike(original, data))
+        batches = [batch.to(device_of(original)) for batch in read]
+        return agreements(original, [model], batches, context.outputs)[0].damage
+
+    if evaluator.metric is None and next(read_batches(original, evaluator.data)).labels is None:
+        return Evaluator(evaluator.data, damage, higher_is_better=False), True
+    return context.inform(evaluator, steers=not is_fresh(original)), False
+
+
+def _digest_data(model: nn.Module, data: Any, *, whole: bool = False) -> str:
+    """Text that changes with the samples, but not with their order. A user's metric may take any object."""
+    most = math.inf if isinstance(data, Sequence) or (whole and isinstance(data, Sized)) else _DIGESTED
+    with suppress(DataError), seeded(0), reseeded(data, 0):
+        if not draws_anew(model, data, partial(reseeded, data, 0)):
+            rows: list[str] = []
+            for batch in read_batches(model, data):
+                rows += (digest_batch(batch.rows([row])) for row in range(batch.size))
+                if len(rows) >= most:
+                    return digest_of([sorted(rows), length_hint(data)])
+            return digest_of(sorted(rows))
+    return digest_holdings(data)

@@ -1,0 +1,172 @@
+"""ONNX Runtime and int8. These run the real runtime, and assert nothing about its speed."""
+
+import shutil
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import thinner
+from tests.compression.models import Net, digits, mlp, noise, sentences, trained, transformer, unlabelled
+from thinner.backends import read_runtime
+from thinner.backends.onnxruntime.rewrites import keep_sums_apart, pad_stems
+from thinner.graph.cost.kernels import Kernel
+from thinner.graph.layers import Window
+from thinner.nn import Factorized
+from thinner.quantization.equalize import equalize
+from thinner.quantization.rounding import rounded
+
+onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+
+
+def ops_of(path):
+    return {node.op_type for node in onnx.load(path).graph.node}
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        Kernel(Window(), (4,)),
+        Kernel(Window((3,), (2,), (1,), (1,)), (1, 9)),
+        Kernel(Window((3, 1), (1, 1), (1, 0), (1, 1)), (2, 6, 6)),
+        Kernel(Window((3, 3), (2, 2), (1, 1), (1, 1)), (1, 6, 6), depthwise=True),
+    ],
+)
+def test_every_kind_of_kernel_can_be_timed(kernel, precision):
+    runtime, _ = read_runtime("onnxruntime", precision)
+    seconds = runtime.time_kernel(kernel, [(8, 8), (24, 24)], nn.Linear(1, 1))
+    assert len(seconds) == 2 and min(seconds) > 0
+
+
+def test_the_int8_file_is_what_was_scored_saved_and_exported(clock, tmp_path):
+    (_, test), file = digits(), tmp_path / "small.onnx"
+    result = thinner.compress(trained(), unlabelled(), macs=0.6, precision="int8", eval_data=test)
+    result.export(file)
+    result.save(tmp_path / "small")
+    assert file.read_bytes() == (tmp_path / "small" / "model.int8.onnx").read_bytes()
+    assert "QuantizeLinear" in ops_of(file)
+    session = onnxruntime.InferenceSession(file)
+    hits = torch.cat(
+        [torch.from_numpy(session.run(None, {"x": x.numpy()})[0]).argmax(1) == y for x, y in test]
+    )
+    report = result.report
+    assert (
+        report.metric.after.value == pytest.approx(100 * hits.double().mean()) and hits.double().mean() > 0.93
+    )
+    assert (report.precision, report.after.bytes) == ("int8", file.stat().st_size)
+    assert torch.equal(thinner.load(tmp_path / "small", Net())(test[0][0]), result.model(test[0][0]))
+
+    with pytest.raises(thinner.ThinnerError, match="no other format"):
+        result.export(tmp_path / "small.pt2")
+    thinner.save(trained(), tmp_path / "small", overwrite=True)
+    assert not (tmp_path / "small" / "model.int8.onnx").exists()
+    result.model.head.bias.data += 1
+    with pytest.raises(thinner.ThinnerError, match="has changed"):
+        result.export(tmp_path / "stale.onnx")
+
+
+def test_a_transformer_is_quantized_as_it_runs_and_your_metric_sees_its_own_output(clock, tmp_path):
+    def spread(model, data):
+        return float(model(**data[0]).logits.abs().mean())
+
+    model, data = transformer("BertForSequenceClassification", intermediate_size=64), sentences()
+    result = thinner.compress(model, data, macs=1, precision="int8", eval_data=data, metric=spread)
+    result.export(tmp_path / "small.onnx")
+    assert "MatMulInteger" in ops_of(tmp_path / "small.onnx")
+    assert result.report.metric.after.value == pytest.approx(result.report.metric.before.value, rel=0.2)
+
+
+def test_the_rewrites_keep_the_function(tmp_path):
+    class Mixer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.patches = nn.Conv2d(3, 8, 3, 2, 1), nn.Conv2d(3, 8, 2, 2)
+            self.norm = nn.LayerNorm(8)
+
+        def forward(self, x):
+            stem, patches = (layer(x).flatten(2).mT for layer in (self.stem, self.patches))
+            return self.norm(stem + patches)
+
+    model, x, file = Mixer().eval(), torch.randn(2, 3, 6, 6), tmp_path / "model.onnx"
+    thinner.export(model, x, file)
+    pad_stems(graph := onnx.load(file), ())
+    keep_sums_apart(graph)
+    ops = [node.op_type for node in graph.graph.node]
+    assert ops.count("Pad") == ops.count("Sum") == 1
+    assert {t.name for t in graph.graph.initializer} <= {n for node in graph.graph.node for n in node.input}
+    session = onnxruntime.InferenceSession(graph.SerializeToString())
+    assert session.get_inputs()[0].shape[1] == 3
+    torch.testing.assert_close(torch.from_numpy(session.run(None, {"x": x.numpy()})[0]), model(x))
+
+
+def test_the_layer_that_rounding_ruins_stays_in_float(clock):
+    model = mlp(16, 32, 32, 32, 4)
+    model[2].bias.data[0], model[4].weight.data[:, 0] = 3000, 0  # an outlier that nothing reads
+    report = thinner.compress(model, noise(64, 16), macs=1, precision="int8", ignore="0").report
+    assert report.unquantized == ["0", "4"] and report.agreement.damage < 1e-3
+
+
+def test_rounding_stays_on_the_grid_and_beats_the_nearest_step():
+    torch.manual_seed(0)
+    weight, x = torch.randn(20, 150), torch.randn(2000, 150) + 3 * torch.randn(2000, 8) @ torch.randn(8, 150)
+    step = weight.abs().amax(1, keepdim=True) / 64
+    fitted, nearest = rounded(weight, x.T @ x), (weight / step).round() * step
+    assert torch.allclose(fitted / step, (fitted / step).round(), atol=1e-4)
+    assert torch.allclose(fitted.abs().amax(1), weight.abs().amax(1))
+    assert (x @ (fitted - weight).T).norm() < 0.4 * (x @ (nearest - weight).T).norm()
+
+
+def test_equalizing_keeps_the_function_and_evens_the_ranges():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(4, 6, 1, bias=False), nn.Conv2d(6, 6, 3, groups=6, bias=False), nn.Conv2d(6, 5, 1)
+    model, x = Factorized(*layers), torch.randn(8, 4, 7, 7)
+    model[0].weight.data[0] *= 100
+    before = model(x)
+    equalize(model, [thinner.Batch((x,))])
+    peaks = model[0](x).abs().amax((0, 2, 3))
+    assert torch.allclose(model(x), before, atol=1e-4) and peaks.max() < 2 * peaks.min()
+
+
+def test_a_model_that_the_runtime_cannot_run_fails_before_calibration(monkeypatch):
+    class Branching(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x if x.sum() > 0 else -x)
+
+    monkeypatch.setattr(
+        "thinner.compression.shrinker.gather", lambda *a, **k: pytest.fail("calibration began")
+    )
+    with pytest.raises(thinner.ThinnerError, match="cannot be exported"):
+        thinner.compress(Branching(*mlp(8, 16, 4)), noise(8, 8), speedup=2, runtime="onnxruntime")
+
+
+def test_a_missing_runtime_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(ImportError, match=r"\[export\]"):
+        thinner.compress(mlp(8, 16, 4), noise(8, 8), speedup=2, runtime="onnxruntime")
+
+
+@pytest.mark.parametrize(
+    "runtime",
+    [
+        "CPUExecutionProvider",
+        pytest.param("compile", marks=pytest.mark.skipif(not shutil.which("g++"), reason="needs a compiler")),
+    ],
+)
+def test_measure_names_its_runtime(runtime):
+    latency = thinner.measure(mlp(8, 16, 4), torch.randn(2, 8), runtime=runtime, threads=1).latency
+    assert (latency.runtime, latency.device, latency.threads) == (runtime, "cpu", 1)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_is_timed():
+    model = mlp(64, 64, 4).cuda()
+    assert thinner.measure(model, torch.randn(2, 64)).latency.device.startswith("cuda")
+
+
+def test_int8_starts_from_float32():
+    with pytest.raises(thinner.ThinnerError, match="float32"):
+        thinner.compress(
+            mlp(8, 16, 4).double(), [x.double() for x in noise(8, 8)], macs=0.8, precision="int8"
+        )
