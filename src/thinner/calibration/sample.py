@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.data import BatchSampler, DataLoader
 
 from thinner.calibration.selection import Held
@@ -26,6 +25,7 @@ from thinner.core.outputs import are_close, walk
 from thinner.core.progress import track
 from thinner.core.state import check_device, device_of, evaluating, seeded
 from thinner.core.streams import MOST_SAMPLES, EndlessDataError
+from thinner.core.torch_private import tree_flatten, tree_leaves, tree_unflatten
 
 _HELD_OUT = 1 / 8
 _LENGTH_STEP = 8

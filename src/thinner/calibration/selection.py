@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from thinner.core.batches import Batch
 from thinner.core.output_spec import CANDIDATES
 from thinner.core.outputs import joined, walk
+from thinner.core.torch_private import tree_map_only
 from thinner.graph import Trace, Value
 from thinner.graph.trace import flatten
 

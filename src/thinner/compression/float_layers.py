@@ -3,10 +3,10 @@
 from functools import partial
 
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
 from thinner.calibration.trials import Trial, try_out
 from thinner.compression.shrinker import Shrinker
+from thinner.core.torch_private import AnyConv
 from thinner.graph import Op
 from thinner.graph.cost.kernels import kernel_of
 
@@ -36,7 +36,7 @@ def layers_to_spare(shrinker: Shrinker, share: float) -> list[str]:
     trials = {
         name: Trial(name, partial(_on_rounded, layer))
         for name, layer in layers.items()
-        if not layer._modules and not isinstance(layer, _ConvNd)
+        if not layer._modules and not isinstance(layer, AnyConv)
     }
     damage = try_out(shrinker.backward, trials, shrinker.sample.fitting, shrinker.seed)
 

@@ -10,11 +10,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from thinner.core.errors import DataError, brief
 from thinner.core.state import device_of, evaluating, hushed, is_finite, sandbox, seeded, unwrap
 from thinner.core.streams import one_pass, tensors_in
+from thinner.core.torch_private import tree_leaves, tree_map_only
 
 MASK = "attention_mask"
 """The keyword under which models take 1 for real positions and 0 for padding."""

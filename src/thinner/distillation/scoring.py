@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from thinner.core.batches import Batch
 from thinner.core.outputs import Outputs
+from thinner.core.torch_private import tree_map_only
 from thinner.distillation.distiller import Distiller
 from thinner.training.labels import Task, classes_last, label_loss, scores_of
 

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from thinner.core.batches import Batch
 from thinner.core.outputs import outputs_on
+from thinner.core.torch_private import tree_leaves
 from thinner.nn.routers import Station
 
 _PLAIN = Tensor | int | float | str | None

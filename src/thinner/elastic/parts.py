@@ -6,10 +6,10 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from thinner.core.outputs import outputs_on, walk
 from thinner.core.state import clone
+from thinner.core.torch_private import AnyBatchNorm
 from thinner.graph import Graph
 from thinner.graph.blocks import Block
 from thinner.graph.couple import owner
@@ -112,5 +112,5 @@ def find_resolutions(graph: Graph, scales: Iterable[float]) -> list[float]:
 def find_norms(model: nn.Module, protected: Iterable[str] = ()) -> list[str]:
     """The BatchNorm layers that keep statistics, and that may change."""
     owners = set(map(owner, protected))
-    norms = ((name, module) for name, module in model.named_modules() if isinstance(module, _BatchNorm))
+    norms = ((name, module) for name, module in model.named_modules() if isinstance(module, AnyBatchNorm))
     return [name for name, norm in norms if norm.running_mean is not None and name not in owners]

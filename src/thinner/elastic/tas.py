@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from thinner.core.batches import Batch
 from thinner.core.state import device_of, named_tensors
+from thinner.core.torch_private import tree_map_only
 from thinner.elastic.context import ElasticContext, ElasticStrategy
 from thinner.elastic.gates import Gated, Gates
 from thinner.elastic.offer import Shape

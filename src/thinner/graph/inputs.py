@@ -4,10 +4,10 @@ import json
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from thinner.core.batches import Batch
 from thinner.core.nests import encode
+from thinner.core.torch_private import tree_leaves
 
 _ATTRIBUTE = "_thinner_inputs"
 _MOST_SETTINGS = 16

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from thinner.core.batches import Batch
 from thinner.core.state import sandbox, seeded
+from thinner.core.torch_private import OpOverload, TorchDispatchMode
 from thinner.graph.rules import op_name, rule_for
 from thinner.graph.trace import Site
 from thinner.nn.shim import integers, rank_of

@@ -6,12 +6,11 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from thinner.core.batches import Batch
 from thinner.core.outputs import walk
 from thinner.core.state import named_tensors
+from thinner.core.torch_private import OpOverload, tree_leaves, tree_map_only
 from thinner.graph.intercept import Interceptor, defaults, execute
 from thinner.graph.trace import Call, Op, Source, Trace, Value, flatten, is_templated, storage_of
 

@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from thinner.core.batches import Batch
+from thinner.core.torch_private import OpOverload
 
 Source: TypeAlias = Literal["input", "parameter", "buffer", "constant", "op"]
 

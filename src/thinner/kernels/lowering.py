@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from thinner.core.torch_private import tree_map_only
 from thinner.graph import Call, Op, Trace, Value
 from thinner.graph.intercept import execute, is_random
 from thinner.graph.layers import VIEWS, Product, read_product, sole_reader

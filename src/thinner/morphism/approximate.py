@@ -12,7 +12,7 @@ from thinner.calibration.moments import Moments
 from thinner.calibration.sample import Sample
 from thinner.compression.config import CompressionConfig, Rank
 from thinner.compression.parts import PrunableParts
-from thinner.compression.refit import settle
+from thinner.compression.refit import refit_if_better
 from thinner.compression.shrinker import Shrinker
 from thinner.compression.sliced import SlicedModel
 from thinner.compression.space import whole_of
@@ -80,7 +80,7 @@ class ApproxMorph(Morphism):
             if site.part not in shrinker.removal_orders and site.part not in shrinker.forms:
                 site.refusal = "no output that counts depends on it"
         outline = self._outline(graph, sites, lambda group: shrinker.removal_orders[group].order)
-        return settle(shrinker, shrinker.build(outline)).model
+        return refit_if_better(shrinker, shrinker.build(outline)).model
 
     def _design(self, sites: Sequence[Site]) -> CompressionConfig:
         parts = [site.part for site in usable(sites)]

@@ -3,8 +3,8 @@
 from typing import Any, Literal
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from thinner.core.torch_private import AnyBatchNorm
 from thinner.graph import Graph, Op, Value
 from thinner.graph.edits import Factor
 from thinner.graph.edits.growing import Insert, Row
@@ -59,7 +59,7 @@ class Net2Deeper(_Inserting):
 
     def initialise(self, new: Any, old: Any) -> None:
         for layer in new.inserted[:-1]:
-            if isinstance(layer, _BatchNorm):
+            if isinstance(layer, AnyBatchNorm):
                 layer.weight.fill_((1 + layer.eps) ** 0.5)
                 continue
             if isinstance(layer, nn.Linear):

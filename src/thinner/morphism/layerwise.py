@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from thinner.core.batches import Batch
 from thinner.core.outputs import outputs_on, same_outputs
 from thinner.core.state import clone, differentiating, drop_caches
+from thinner.core.torch_private import AnyBatchNorm
 from thinner.graph import Graph
 from thinner.graph.edits import Factor, apply_edits
 from thinner.graph.edits.plan import Edit
@@ -113,7 +113,7 @@ def centred(
 
 
 def _norms(model: nn.Module) -> dict[nn.Module, str]:
-    return {module: name for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
+    return {module: name for name, module in model.named_modules() if isinstance(module, AnyBatchNorm)}
 
 
 def _has_channels_second(layer: Layer) -> bool:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from thinner.core.outputs import outputs_on, same_outputs
 from thinner.core.state import clone
+from thinner.core.torch_private import AnyBatchNorm
 from thinner.graph import Call, Graph
 from thinner.graph.blocks import is_sum
 from thinner.graph.edits import apply_edits
@@ -56,7 +56,7 @@ def find_stages(graph: Graph) -> list[Stage]:
 def _blocks_after(graph: Graph, last: Call, key: str) -> Iterator[tuple[str | Row, str]]:
     """A copy of the last block if that keeps its input's shape, and then a basic block."""
     ops = graph.traces[0].ops[last.start : last.stop]
-    norms = [op for op in ops if isinstance(graph.model.get_submodule(op.module), _BatchNorm)]
+    norms = [op for op in ops if isinstance(graph.model.get_submodule(op.module), AnyBatchNorm)]
     if not (norms and sum(map(is_sum, ops)) == 1 and last.inputs and len(last.outputs) == 1):
         return
     shape = last.outputs[0].shape

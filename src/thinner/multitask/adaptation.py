@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from thinner.core.errors import ThinnerError
 from thinner.core.state import clone, named_tensors
+from thinner.core.torch_private import AnyRunningNorm
 from thinner.graph.edits.plan import apply_edits
 from thinner.graph.layers import Layer
 from thinner.multitask.backbone import Backbone
@@ -69,7 +69,7 @@ class Adaptation(Options):
     def own_tensors(self, model: nn.Module, backbone: Backbone) -> dict[str, Tensor]:
         """All that a task's file holds, in the order of the names."""
         shared = set(backbone.model.parameters())
-        kinds = (Added, _NormBase) if self.owns_norms else Added
+        kinds = (Added, AnyRunningNorm) if self.owns_norms else Added
         buffers = {b for m in model.modules() if isinstance(m, kinds) for b in m.buffers()}
         return {
             name: tensor

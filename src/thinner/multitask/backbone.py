@@ -11,12 +11,12 @@ from itertools import groupby
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from thinner.core.batches import Batch, as_example
 from thinner.core.errors import ThinnerError, check_count, suggest
 from thinner.core.outputs import outputs_on
 from thinner.core.state import check_weights, clone, device_of
+from thinner.core.torch_private import AnyBatchNorm
 from thinner.graph import Graph, record
 from thinner.graph.edits.heads import MOST_OUTPUTS, NewHead
 from thinner.graph.edits.plan import apply_edits
@@ -158,7 +158,7 @@ class Backbone:
 
 def _rate(model: nn.Module) -> float:
     """A new task asks for longer steps than recovery does, where BatchNorm makes them safe."""
-    is_normalised = any(isinstance(module, _BatchNorm) for module in model.modules())
+    is_normalised = any(isinstance(module, AnyBatchNorm) for module in model.modules())
     return max(default_rate(model), 3 * TUNING_RATE * is_normalised)
 
 

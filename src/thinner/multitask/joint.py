@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError
 from thinner.core.state import clone, seeded
+from thinner.core.torch_private import tree_map_only
 from thinner.graph.edits.base import Strict
 from thinner.graph.saving import store
 from thinner.graph.saving.manifest import MANIFEST, first_problem, read_manifest

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 from thinner.calibration.sample import draw
 from thinner.core.batches import Batch, read_batches
 from thinner.core.errors import DataError
 from thinner.core.state import evaluating, sandbox
+from thinner.core.torch_private import AnyBatchNorm
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.wrappers import Added
 from thinner.training import Hook, Soap, TrainingOptions, TrainingSummary, check_repeatable, fit
@@ -94,7 +94,7 @@ class Trainer:
 @contextmanager
 def _keeping_up(model: nn.Module, steps: int) -> Iterator[None]:
     """Raise any BatchNorm's momentum that is too low to reach a new domain within so many steps."""
-    norms = {m: m.momentum for m in model.modules() if isinstance(m, _BatchNorm)}
+    norms = {m: m.momentum for m in model.modules() if isinstance(m, AnyBatchNorm)}
     try:
         for norm, momentum in norms.items():
             norm.momentum = max(momentum or 0, 1 - _STALE ** (2 / steps))

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from thinner.core.torch_private import tree_map_only
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from thinner.core.batches import Batch
 from thinner.core.progress import track
+from thinner.core.torch_private import OpOverload
 from thinner.graph import Graph, Group, Op
 from thinner.graph.intercept import Interceptor, defaults
 from thinner.graph.trace import flatten

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from thinner.calibration.consumers import Consumer, consumers
 from thinner.calibration.statistics import Statistics, gather
@@ -14,6 +13,7 @@ from thinner.core.batches import Batch
 from thinner.core.errors import DataError, ThinnerError, brief
 from thinner.core.outputs import Outputs
 from thinner.core.state import evaluating, named_tensors, sandbox, seeded
+from thinner.core.torch_private import tree_leaves
 from thinner.graph import Graph, Group
 from thinner.graph.layers import Layer, find_layers
 from thinner.pruning.activations import Readings, places_active, watch

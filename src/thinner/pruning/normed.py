@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrizations import _SpectralNorm, _WeightNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+
+from thinner.core.torch_private import SpectralNormParametrization, WeightNormParametrization
 
 
 @torch.no_grad()
@@ -39,7 +40,7 @@ def _weight_norms(model: nn.Module, protected: Collection[str]) -> Iterator[tupl
         for hook in module._forward_pre_hooks.values():
             if isinstance(hook, WeightNorm):
                 yield getattr(module, f"{hook.name}_g"), getattr(module, f"{hook.name}_v"), hook.dim
-        if isinstance(norm := _sole_parametrization(module), _WeightNorm):
+        if isinstance(norm := _sole_parametrization(module), WeightNormParametrization):
             yield module.get_parameter("original0"), module.get_parameter("original1"), norm.dim
 
 
@@ -51,7 +52,10 @@ def _spectral_norms(model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
                 weight, u, v = (getattr(module, f"{hook.name}_{part}") for part in ("orig", "u", "v"))
                 yield u, u @ hook.reshape_weight_to_matrix(weight) @ v
         norm = _sole_parametrization(module)
-        if isinstance(norm, _SpectralNorm) and (weight := module.get_parameter("original")).ndim > 1:
+        if (
+            isinstance(norm, SpectralNormParametrization)
+            and (weight := module.get_parameter("original")).ndim > 1
+        ):
             yield norm._u, norm._u @ norm._reshape_weight_to_matrix(weight) @ norm._v
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
 from thinner.core.batches import Batch
 from thinner.core.state import evaluating, sandbox
+from thinner.core.torch_private import AnyConv
 from thinner.nn import Factorized
 
 _SHARE = 0.6
@@ -26,7 +26,7 @@ def equalize(model: nn.Module, batches: Sequence[Batch]) -> None:
         link
         for row in rows
         for link in pairwise(row)
-        if all(isinstance(factor, nn.Linear | _ConvNd) and uses[id(factor.weight)] == 1 for factor in link)
+        if all(isinstance(factor, nn.Linear | AnyConv) and uses[id(factor.weight)] == 1 for factor in link)
     ]
     peaks: dict[nn.Module, Tensor] = {}
 

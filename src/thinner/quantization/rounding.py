@@ -9,13 +9,13 @@ from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
 from thinner.calibration.moments import damp
 from thinner.calibration.statistics import gather
 from thinner.core.batches import Batch
 from thinner.core.outputs import Outputs
 from thinner.core.progress import track
+from thinner.core.torch_private import AnyConv
 from thinner.graph import Graph
 from thinner.graph.layers import find_layers
 from thinner.graph.zeros import sparse_weights
@@ -40,14 +40,14 @@ def round_weights(
         layer.set_matrix(model, after := rounded(before, covariance, keep_zeros=layer.weight in sparse))
         layer.shift(model, (before - after) @ moments.mean)
     for name, module in model.named_modules():
-        if isinstance(module, _ConvNd) and _is_depthwise(module) and not f"{name}.".startswith(spared):
+        if isinstance(module, AnyConv) and _is_depthwise(module) and not f"{name}.".startswith(spared):
             filters = module.weight.detach().flatten(1)
             alike = torch.eye(filters.shape[1]).to(filters).lerp(filters.new_ones(()), _NEIGHBOURS)
             filters = rounded(filters, alike, keep_zeros=f"{name}.weight" in sparse)
             module.weight.detach().copy_(filters.view_as(module.weight))
 
 
-def _is_depthwise(layer: _ConvNd) -> bool:
+def _is_depthwise(layer: AnyConv) -> bool:
     return layer.in_channels == layer.groups > 1 and not layer.transposed
 
 

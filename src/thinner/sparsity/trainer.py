@@ -6,11 +6,11 @@ from typing import Any, Literal, Self, TypeAlias, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from thinner.calibration.sample import Sample, some_of
 from thinner.core.errors import DataError, ThinnerError
 from thinner.core.state import evaluating, freezing, is_fresh, sandbox
+from thinner.core.torch_private import AnyBatchNorm
 from thinner.distillation.recover import imitation, recover
 from thinner.distillation.teach import largest_batch
 from thinner.pruning import Evidence
@@ -112,7 +112,7 @@ class Trainer:
             options = options.model_copy(update={"channels_last": takes_channels_last(model, sample.example)})
         # Dropout only blurs what the original teaches, but BatchNorm must follow the changes. A detector
         # picks nothing in train mode, so it stays out of it.
-        follows = not sample.held and any(isinstance(module, _BatchNorm) for module in model.modules())
+        follows = not sample.held and any(isinstance(module, AnyBatchNorm) for module in model.modules())
         with torch.enable_grad(), freezing(model, evidence.graph.protected):
             return fit(
                 model,

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from thinner.core.torch_private import tree_map_only
 from thinner.structured.channels import Channels, Slices
 from thinner.structured.readers import Reader, is_module, readers
 

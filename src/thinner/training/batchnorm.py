@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from thinner.core import distributed
 from thinner.core.batches import Batch
 from thinner.core.state import evaluating
+from thinner.core.torch_private import AnyBatchNorm
 
 
 def match_batchnorm(model: nn.Module, batches: Sequence[Batch]) -> None:
@@ -21,7 +21,7 @@ def match_batchnorm(model: nn.Module, batches: Sequence[Batch]) -> None:
     sums = {
         module: module.weight.new_zeros(3, len(module.weight), dtype=torch.float64)
         for module in model.modules()
-        if isinstance(module, _BatchNorm) and module.running_mean is not None and _is_trainable(module)
+        if isinstance(module, AnyBatchNorm) and module.running_mean is not None and _is_trainable(module)
     }
     if not sums:
         return
@@ -43,7 +43,7 @@ def match_batchnorm(model: nn.Module, batches: Sequence[Batch]) -> None:
                 _restate(module, first / count, (second / count - (first / count).square()).clamp(min=0))
 
 
-def _is_trainable(module: _BatchNorm) -> bool:
+def _is_trainable(module: AnyBatchNorm) -> bool:
     return all(p is not None and p.requires_grad for p in (module.weight, module.bias))
 
 
@@ -65,7 +65,7 @@ def recalibrate_batchnorm(model: nn.Module, batches: Sequence[Batch], spared: Co
     norms = {
         module: module.momentum
         for name, module in model.named_modules()
-        if isinstance(module, _BatchNorm)
+        if isinstance(module, AnyBatchNorm)
         and module.running_mean is not None
         and f"{name}.running_mean" not in spared
     }

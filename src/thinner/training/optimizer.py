@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from thinner.core.state import is_fresh
+from thinner.core.torch_private import tree_map_only
 
 TUNING_RATE, FRESH_RATE = 0.015, 0.1
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from thinner.backends.export.attention import FourAxisAttention
 from thinner.backends.export.axes import Axes
@@ -21,6 +20,7 @@ from thinner.backends.export.values import resampled
 from thinner.core.batches import Batch
 from thinner.core.outputs import walk
 from thinner.core.state import sandbox
+from thinner.core.torch_private import tree_flatten, tree_unflatten
 
 _MOST_TERMS = 300
 """So many terms may the distinct formulas of a model's sizes have between them."""

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from thinner.backends.base import Data, Runtime, Served
 from thinner.backends.export import Written, write
@@ -21,6 +20,7 @@ from thinner.core.errors import DataError, ThinnerError, brief, require
 from thinner.core.outputs import walk
 from thinner.core.state import device_of, evaluating, sandbox
 from thinner.core.timing import Stopwatch, seconds_of
+from thinner.core.torch_private import tree_flatten, tree_unflatten
 from thinner.graph.cost.kernels import Kernel
 
 

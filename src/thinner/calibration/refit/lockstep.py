@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from thinner.calibration.backward import Backward
 from thinner.calibration.probe import Probe
@@ -20,6 +19,7 @@ from thinner.calibration.taps import Taps, choose_rows, input_rows, output_rows,
 from thinner.core.batches import Batch
 from thinner.core.progress import track
 from thinner.core.state import differentiating, evaluating, sandbox, seeded
+from thinner.core.torch_private import tree_leaves
 from thinner.graph import Trace
 from thinner.graph.layers import Layer
 from thinner.graph.zeros import sparse_weights

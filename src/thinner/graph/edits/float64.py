@@ -6,9 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
 
+from thinner.core.torch_private import OpOverload, tree_map_only
 from thinner.graph.intercept import defaults
 
 

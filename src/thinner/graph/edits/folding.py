@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from thinner.core.batches import Batch
 from thinner.core.outputs import outputs_on, same_outputs
 from thinner.core.state import clone
+from thinner.core.torch_private import AnyBatchNorm
 from thinner.graph import Trace, record
 from thinner.graph.edits.plan import apply_edits
 from thinner.graph.edits.primitives import Fold
@@ -47,7 +47,7 @@ def _foldable(model: nn.Module, traces: Sequence[Trace]) -> list[Fold]:
     """The pairs that run together whenever either runs, and beside which no norm waits for another path."""
     pairs = [list(_pairs(model, trace)) for trace in traces]
     ran = [{call.module for call in trace.calls} for trace in traces]
-    norms = {name for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
+    norms = {name for name, module in model.named_modules() if isinstance(module, AnyBatchNorm)}
     idle = norms.difference(*ran)
     return [
         pair
@@ -69,7 +69,7 @@ def _pairs(model: nn.Module, trace: Trace) -> Iterator[Fold]:
         weight = trace.tensors.get(f"{source.module}.weight")
         if (
             type(layer) in _LAYERS
-            and isinstance(norm, _BatchNorm)
+            and isinstance(norm, AnyBatchNorm)
             and norm.running_mean is not None
             and (norm.affine or layer.bias is not None)  # or the model would gain parameters
             and (x.ndim == 2 or not isinstance(layer, nn.Linear))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch._ops import OpOverload
 from torch.utils.weak import WeakIdKeyDictionary
 
 from thinner.core.errors import brief
+from thinner.core.torch_private import OpOverload
 from thinner.graph import Call, Cut, Op, Trace
 from thinner.graph.intercept import Interceptor, defaults, execute
 from thinner.graph.trace import TRANSPARENT, Site, flatten, is_templated, storage_of

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
 
 from thinner.core.state import named_tensors
+from thinner.core.torch_private import AnyConv, AnyRunningNorm
 from thinner.graph import Cut
 from thinner.graph.edits.primitives import SetSize, as_size
 
@@ -23,7 +22,7 @@ _WEIGHTS = (
 )
 
 
-def _convolution(layer: _ConvNd, shapes: Shapes) -> dict[str, Any]:
+def _convolution(layer: AnyConv, shapes: Shapes) -> dict[str, Any]:
     whole, within = shapes["weight"][:2]
     before = layer.in_channels if layer.transposed else layer.out_channels
     depthwise = 1 < layer.groups == layer.in_channels
@@ -58,8 +57,8 @@ _TABLE: dict[Any, Callable[[Any, Shapes], dict[str, Any]]] = {
     nn.Bilinear: lambda _, s: dict(
         zip(("out_features", "in1_features", "in2_features"), s["weight"], strict=True)
     ),
-    _ConvNd: _convolution,
-    _NormBase: lambda _, s: {"num_features": _channels(s)},
+    AnyConv: _convolution,
+    AnyRunningNorm: lambda _, s: {"num_features": _channels(s)},
     nn.GroupNorm: _group_norm,
     nn.LayerNorm | nn.RMSNorm: lambda _, s: {"normalized_shape": list(s["weight"])},
     nn.Embedding | nn.EmbeddingBag: lambda _, s: {"embedding_dim": s["weight"][1]},

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from thinner.core.outputs import walk
 from thinner.core.state import named_tensors
+from thinner.core.torch_private import OpOverload, tree_map_only
 from thinner.graph import Axis, Cut, Op, Trace, Value
 from thinner.graph.edits.float64 import promote, run_in_float64
 from thinner.graph.edits.replay import Divergence, Replay

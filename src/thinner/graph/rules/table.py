@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
-from torch._ops import OpOverload
 
+from thinner.core.torch_private import OpOverload
 from thinner.graph.flow import Flow
 
 Rule: TypeAlias = Callable[[Flow], None]

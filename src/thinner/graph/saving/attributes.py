@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_with_path
 
 from thinner.core.errors import ThinnerError
 from thinner.core.nests import decode, encode
 from thinner.core.state import device_of, named_tensors
+from thinner.core.torch_private import keystr, tree_flatten_with_path, tree_map_with_path
 from thinner.nn import Subnet
 from thinner.nn.switch import find_switch
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from thinner.core.state import hushed
+from thinner.core.torch_private import tree_leaves, tree_map, tree_map_only
 
 _JITTER = 1e-11
 """Far more than float64 rounds by, and far less than a probe tolerates."""

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from torch import nn
-from torch.nn.modules.dropout import _DropoutNd
 
 from thinner.core.errors import ThinnerError
+from thinner.core.torch_private import AnyDropout
 
 Settings: TypeAlias = dict[str, str]
 
@@ -33,7 +33,7 @@ def check_layers(saved: Mapping[str, Settings], model: nn.Module) -> None:
 
 
 def _settings(module: nn.Module) -> Settings:
-    if isinstance(module, _DropoutNd | nn.Identity):  # in eval mode they are all the same
+    if isinstance(module, AnyDropout | nn.Identity):  # in eval mode they are all the same
         return {"type": "Identity"}
     values = {key: getattr(module, key, None) for key in getattr(module, "__constants__", ())}
     stated = {key: _text(value) for key, value in values.items() if key not in _HARMLESS}

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from thinner.core.batches import Batch
 from thinner.core.nests import decode
+from thinner.core.torch_private import tree_leaves, tree_map_only
 from thinner.graph.edits.base import Strict
 from thinner.graph.inputs import describe_inputs
 

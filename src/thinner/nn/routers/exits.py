@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError
 from thinner.core.state import clone
+from thinner.core.torch_private import tree_leaves, tree_map
 from thinner.nn.routers.base import FAR, Router, Trip
 from thinner.nn.routers.reader import Reader, zeroed
 from thinner.nn.routers.station import Pending, Station

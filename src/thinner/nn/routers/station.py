@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from thinner.core.torch_private import tree_map_only
 
 Layout: TypeAlias = Literal["map", "image", "tokens", "first"]
 """Channels on axis 1, read as their means or as a small image; or last, read in all tokens or the first."""

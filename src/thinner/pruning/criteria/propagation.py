@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from thinner.core.state import device_of
+from thinner.core.torch_private import tree_map_only
 from thinner.graph import Cut, Graph, Group, Op, Value
 from thinner.graph.edits.replay import Replay
 from thinner.graph.intercept import defaults
