@@ -1,4 +1,4 @@
-"""The first step of a verb that learns from data: a private original, a sample, and what counts in it."""
+"""The first step of a verb that learns from data: copying the model, and sampling and checking the data."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -8,33 +8,40 @@ import torch
 from torch import nn
 
 from thinner.calibration.data_check import check_data, check_labels
-from thinner.calibration.metrics import Evaluator
+from thinner.calibration.metrics import Evaluator, MetricSpec
 from thinner.calibration.sample import Sample, draw
 from thinner.calibration.selection import picks
 from thinner.calibration.targets import completed
 from thinner.core.batches import Batch, as_example, as_examples
+from thinner.core.errors import ThinnerError
 from thinner.core.output_spec import OutputSpec
 from thinner.core.outputs import Outputs
-from thinner.core.state import check_weights, clone
+from thinner.core.state import check_weights, clone, modes_of, unwrap
+from thinner.core.streams import repeatable
 from thinner.graph import Graph
 from thinner.graph.edits.plain_weights import fold_parametrizations
 
 
 @dataclass(frozen=True)
 class ModelContext:
-    """What such a verb knows before it changes anything."""
+    """A private copy of the caller's model, with what a verb knows about it before changing anything."""
 
     original: nn.Module
-    """A copy of the caller's model, in eval mode."""
+    """The copy, in eval mode."""
+    modes: dict[str, bool]
+    """The `training` flag of each module of the caller's model, which the result gets too."""
     sample: Sample
     example: Batch
     extra: list[Batch]
-    graph: Graph
+    ignore: list[str]
     outputs: Outputs
     stated: OutputSpec
     """The outputs as the caller named them."""
     learns: bool
     """Whether the verb trains on the labels, so that the original may start at chance."""
+    traced: Graph | None
+    evaluator: Evaluator | None = None
+    """Scores models on `eval_data`, if the caller gave some."""
 
     @classmethod
     @torch.no_grad()
@@ -49,36 +56,78 @@ class ModelContext:
         extra_examples: Iterable[Any] = (),
         ignore: str | Iterable[str] = (),
         outputs: OutputSpec = None,
-        learns: bool = True,
         portable: bool = False,
+        learns: bool = True,
+        trace: bool = True,
+        evaluator: Evaluator | None = None,
+        steers: bool = False,
     ) -> Self:
-        """From the verb's arguments of these names. Data that is plainly not the model's is refused."""
-        check_weights(original := clone(model).eval())
+        """Build the context from a verb's arguments, and refuse data that is plainly not the model's.
+
+        Without `trace` no graph is recorded, and the model may be any callable module. `evaluator` and
+        `steers` are as for `inform`.
+        """
+        original = clone(model).eval()
+        check_weights(original)
         extra = [completed(original, other) for other in as_examples(original, extra_examples)]
         sample = draw(original, data, samples, seed)
         example = sample.example if example is None else completed(original, as_example(original, example))
         ignore = [ignore] if isinstance(ignore, str) else list(ignore)
-        if not portable:
-            original = fold_parametrizations(original, [example, *extra], ignore)
-        graph = Graph(original, example, ignore=ignore, extra=extra)
-        sample, counted = comparable(graph, sample, outputs)
+        if trace:
+            if not portable:
+                original = fold_parametrizations(original, [example, *extra], ignore)
+            graph = Graph(original, example, ignore=ignore, extra=extra)
+            sample, counted = comparable(graph, sample, outputs)
+        else:
+            graph, counted = None, Outputs.of(original, sample.fitting, outputs)
         check_data(original, sample, counted, learns=learns)
-        return cls(original, sample, example, extra, graph, counted, outputs, learns)
+        modes = modes_of(unwrap(model))
+        context = cls(original, modes, sample, example, extra, ignore, counted, outputs, learns, graph)
+        return replace(context, evaluator=context.inform(evaluator, steers=steers)) if evaluator else context
+
+    @property
+    def graph(self) -> Graph:
+        """The graph of the original."""
+        assert self.traced is not None, "the context was made with trace=False"
+        return self.traced
 
     def inform(self, evaluator: Evaluator, *, steers: bool = False) -> Evaluator:
-        """Tell a judge the original and the outputs, and check its labels, above all if it `steers` a choice.
+        """Return a copy of the evaluator that knows the original and its outputs, and check its labels.
 
-        It makes plain calls, without a held call's outputs.
+        The check is stricter if the score `steers` the choice of a model.
         """
+        # An evaluator makes plain calls, which lack the outputs that a held call adds.
         outputs = self.stated if self.sample.held else self.outputs
         evaluator = replace(evaluator, outputs=outputs, original=self.original)
         check_labels(evaluator, self.outputs, learns=self.learns, steers=steers)
         return evaluator
 
 
+def read_evaluator(
+    eval_data: Any, metric: MetricSpec, higher_is_better: bool | None = None, *, needed_by: str | None = None
+) -> Evaluator | None:
+    """Turn a verb's `eval_data` and `metric` into an evaluator, or None if the caller gave neither.
+
+    `needed_by` names a budget or a verb that chooses among models by their scores. It cannot do without an
+    evaluator, and has to know which way is better.
+    """
+    if eval_data is None:
+        if metric is None and needed_by is None:
+            return None
+        raise ThinnerError(
+            f"{needed_by or 'metric'} needs data to score on. Pass eval_data, which the model was not "
+            "trained on."
+        )
+    if needed_by and callable(metric) and higher_is_better is None:
+        raise ThinnerError(
+            f"{needed_by} needs the direction of your metric. Pass higher_is_better=True or False."
+        )
+    return Evaluator(repeatable(eval_data), metric, higher_is_better)
+
+
 @torch.no_grad()
 def comparable(graph: Graph, sample: Sample, outputs: OutputSpec) -> tuple[Sample, Outputs]:
-    """The sample and the outputs on which others can be compared with the graph's model, in eval mode."""
+    """Return the sample and the outputs on which other models can be compared with the graph's."""
     if picks(graph.traces[0]) and not callable(outputs):
         sample = sample.held_to(graph.model)
     return sample, Outputs.of(graph.model, sample.fitting + sample.unseen, outputs)

@@ -4,12 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from thinner.calibration.metrics import Evaluator, MetricSpec
-from thinner.core.errors import ThinnerError, brief
-from thinner.core.state import check_device
+from thinner.core.errors import ThinnerError
 from thinner.core.streams import repeatable
+from thinner.core.verbs import training_device as training_device
 from thinner.graph.saving.paths import short_path
 
 
@@ -43,15 +41,6 @@ def _is_literal(value: Any) -> bool:
         else [value]
     )
     return len(items) < 50 and all(type(item) in (bool, int, float, str) for item in items)
-
-
-def training_device(name: str | None) -> torch.device | None:
-    """The device that `train_on` names."""
-    check_device(str(name))
-    try:
-        return None if name is None else torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise ThinnerError(f"train_on={name!r} is no device of this machine ({brief(error)}).") from error
 
 
 def evaluator_for(

@@ -14,6 +14,7 @@ from thinner.core.printable import Printable
 from thinner.core.uncertainty import Interval
 from thinner.report import wording
 from thinner.report.analysis import GroupInfo, frozen_table
+from thinner.report.command import current_command
 from thinner.report.compiled import Compilation
 from thinner.report.page import render
 from thinner.report.verdict import Quality, quality, verdict
@@ -107,7 +108,7 @@ class Report(Printable):
     curve: list[Point] = Field(default_factory=list)
     """Every budget of the call, if there were several."""
     versions: dict[str, str] = Field(default_factory=dict)
-    command: str = ""
+    command: str = Field(default_factory=current_command)
     """The call or the command line that repeats the job."""
 
     @computed_field  # type: ignore[prop-decorator]
