@@ -12,7 +12,7 @@ from thinner.core.batches import Batch
 from thinner.core.outputs import Outputs
 from thinner.core.torch_private import tree_map_only
 from thinner.distillation.distiller import Distiller
-from thinner.training.labels import Task, classes_last, label_loss, scores_of
+from thinner.training.labels import Loss, Task, classes_last, label_loss, scores_of
 
 _LOG_SCALES = (math.log(1e-3), math.log(1e3))
 """The range of the logarithm of the factor on the student's logits."""
@@ -37,14 +37,13 @@ class HeldOutScore:
     """
 
     distiller: Distiller
-    task: Task
     batches: Sequence[Batch]
+    loss: Loss | None = None
 
     def __call__(self, student: nn.Module) -> float:
-        """Score the task's model, which is `student`."""
         if not self._is_classifier:
-            return self._mean(self._damage(a) + self._on_labels(a) for a in self._answers())
-        answers = list(self._answers())
+            return self._mean(self._damage(a) + self._on_labels(a) for a in self._answers(student))
+        answers = list(self._answers(student))
         damage = _lowest(lambda scale: self._mean(self._damage(a, scale) for a in answers))
         return damage + _lowest(lambda scale: self._mean(self._on_labels(a, scale) for a in answers))
 
@@ -66,9 +65,10 @@ class HeldOutScore:
         vocabularies = {m.num_embeddings for m in teacher.modules() if isinstance(m, nn.Embedding)}
         return logits.shape[-1] not in vocabularies
 
-    def _answers(self) -> Iterator[_Answer]:
+    def _answers(self, student: nn.Module) -> Iterator[_Answer]:
+        task = Task(student, self.loss)
         for batch in self.batches:
-            output, want = self.task(batch)[0], self.distiller.teacher_outputs(batch)
+            output, want = task(batch)[0], self.distiller.teacher_outputs(batch)
             yield _Answer(batch, output, self.distiller.student_outputs(output, batch, want), want)
 
     def _mean(self, values: Iterator[float]) -> float:
@@ -81,7 +81,7 @@ class HeldOutScore:
         return float(outputs.damage(got, answer.want))
 
     def _on_labels(self, answer: _Answer, scale: float | None = None) -> float:
-        loss, output, labels = self.task.loss, answer.output, answer.batch.labels
+        loss, output, labels = self.loss, answer.output, answer.batch.labels
         if loss is None or labels is None:
             return 0.0
         if scale is None:

@@ -10,7 +10,7 @@ from thinner.core.batches import Batch
 from thinner.distillation.distiller import Distiller
 from thinner.distillation.scoring import HeldOutScore
 from thinner.training import Hook, TrainingOptions, TrainingSummary, fit
-from thinner.training.labels import Loss, Task
+from thinner.training.labels import Loss
 from thinner.training.layout import takes_channels_last
 
 
@@ -46,7 +46,7 @@ def teach(
         options,
         hooks=[distiller, *hooks],
         loss=loss,
-        score=HeldOutScore(distiller, Task(student, loss), sample.held_out),
+        score=HeldOutScore(distiller, sample.held_out, loss),
         may_undo=may_undo,
         held_out=sample.unseen,
         train_mode=train_mode,

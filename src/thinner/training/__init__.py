@@ -5,6 +5,7 @@ from thinner.training.loop import NonFiniteError, fit
 from thinner.training.optimizer import Soap
 from thinner.training.options import TrainingOptions, TrainingSummary
 from thinner.training.stream import check_repeatable
+from thinner.training.trainer import Trainer
 
 __all__ = [
     "Hook",
@@ -12,6 +13,7 @@ __all__ = [
     "Run",
     "Soap",
     "Terms",
+    "Trainer",
     "TrainingOptions",
     "TrainingSummary",
     "check_repeatable",

@@ -11,6 +11,7 @@ from thinner.core import distributed
 from thinner.core.batches import Batch
 from thinner.core.state import evaluating
 from thinner.core.torch_private import AnyBatchNorm
+from thinner.training.hooks import Hook, Run
 
 
 def match_batchnorm(model: nn.Module, batches: Sequence[Batch]) -> None:
@@ -79,3 +80,15 @@ def recalibrate_batchnorm(model: nn.Module, batches: Sequence[Batch], spared: Co
         for module, momentum in norms.items():
             module.momentum = momentum
     return seen > 0
+
+
+class FreezeNormStats(Hook):
+    """Keeps in eval mode the modules whose buffers are named in `protected`."""
+
+    def __init__(self, protected: Collection[str]) -> None:
+        self.protected = protected
+
+    def setup(self, run: Run) -> None:
+        for name, _ in run.model.named_buffers():
+            if name in self.protected:
+                run.model.get_submodule(name.rpartition(".")[0]).training = False

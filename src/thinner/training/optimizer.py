@@ -12,6 +12,8 @@ from thinner.core.state import is_fresh
 from thinner.core.torch_private import tree_map_only
 
 TUNING_RATE, FRESH_RATE = 0.015, 0.1
+"""The default learning rates of a trained model and of a freshly initialised one."""
+LONGEST_ROTATED = 1024
 
 _SMALL = 512
 """Up to this size, eigenvectors are found on the CPU: a GPU's solver spends its time on tiny kernels."""
@@ -63,7 +65,7 @@ class Soap(Elementary):
         lr: float = TUNING_RATE,
         betas: tuple[float, float] = (0.9, 0.95),
         refresh: int = 10,
-        longest: int = 1024,
+        longest: int = LONGEST_ROTATED,
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "refresh": refresh, "longest": longest})
 

@@ -8,7 +8,8 @@ from thinner import prune
 from thinner.calibration.sample import draw
 from thinner.core.outputs import Outputs
 from thinner.core.state import clone, seeded
-from thinner.distillation.recover import recover
+from thinner.distillation.recovery import recover
+from thinner.training import Trainer, TrainingOptions
 
 INPUTS = [x for x, _ in images()]
 
@@ -25,7 +26,7 @@ def damaged(model, by=0.3):
 def run(original, small, data, steps=20, kinds=None, **options):
     sample = draw(original, data)
     outputs = Outputs.infer(sample.example.feed(original), sample.example, kinds)
-    return recover(original, small, data, sample, outputs, steps=steps, seed=0, **options)
+    return recover(Trainer(data, TrainingOptions(steps=steps, **options), original, sample), small, outputs)
 
 
 @pytest.mark.parametrize(

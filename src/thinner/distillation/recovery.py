@@ -1,0 +1,62 @@
+"""Winning accuracy back after compression, by training the smaller model to copy its original."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from thinner.core.outputs import Outputs, outputs_on
+from thinner.distillation.distiller import Distiller
+from thinner.distillation.features import Recovery
+from thinner.distillation.scoring import HeldOutScore
+from thinner.distillation.teach import largest_batch
+from thinner.training import Hook, Trainer, TrainingSummary
+from thinner.training.optimizer import TUNING_RATE
+
+SPARSE_SOFT_WEIGHT = 3.0
+"""The `soft_weight` for a model whose weights were fitted to the original's outputs by a sparse solver.
+Matching features alone only makes such a model worse."""
+
+
+def recover(
+    trainer: Trainer,
+    model: nn.Module,
+    outputs: Outputs,
+    hooks: Sequence[Hook] = (),
+    *,
+    soft_weight: float | None = None,
+) -> TrainingSummary:
+    """Train `model` in place to copy the trainer's original, and keep the weights with the least damage.
+
+    The damage is taken on held-out data, and labels are not used.
+
+    Args:
+        trainer: The original, the data and its sample, the options and the protected tensors.
+        model: A compressed copy of the original.
+        outputs: The outputs that count.
+        hooks: Further hooks, such as one that keeps the model's zeros.
+        soft_weight: The factor on the loss between the outputs, beside that between the last features.
+    """
+    assert trainer.sample
+    distiller = imitation(trainer, outputs, soft_weight)
+    return trainer.train(
+        model,
+        [distiller, *hooks],
+        rate=TUNING_RATE * trainer.scale.share,
+        longest=trainer.scale.longest,
+        match_norms=True,
+        score=HeldOutScore(distiller, trainer.sample.held_out),
+    )
+
+
+def imitation(trainer: Trainer, outputs: Outputs, soft_weight: float | None = None) -> Distiller:
+    """Make the hook by which a changed copy learns the last features and the outputs of its original."""
+    assert trainer.sample
+    batch = largest_batch(trainer.sample)
+    logits = outputs.counted(outputs_on(trainer.original, [batch])[0]).get(outputs.logits or "")
+    options = {}
+    if outputs.finds_objects or (logits is not None and logits.ndim > 2):
+        # The last features are mostly background in an image, and a few outliers in a text.
+        options = {"soft_weight": 1.0, "temperature": 1.0}
+    if soft_weight:
+        options["soft_weight"] = soft_weight
+    return Distiller(trainer.original, batch, Recovery(**options), outputs=outputs)
