@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.distillation.test_recover import damaged, run
+from tests.distillation.test_recovery import damaged, run
 from tests.training.tiny import cnn, images, mlp, weights
 from thinner import Distiller, Pruner, Run, Sparsifier
 from thinner.core import distributed
