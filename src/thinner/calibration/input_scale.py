@@ -60,7 +60,7 @@ def _is_too_small(norm: nn.Module, x: Tensor, seen: Tensor, known: Tensor, ratio
 
 def _first_norm_input(model: nn.Module, batches: Sequence[Batch]) -> tuple[str, nn.Module, Tensor] | None:
     """The first layer that keeps running statistics, with a row of values for each channel that it reads."""
-    names = {m: n for n, m in model.named_modules() if m._buffers.get("running_var") is not None}
+    names = {m: n for n, m in model.named_modules() if "running_var" in dict(m.named_buffers(recurse=False))}
     seen: dict[nn.Module, list[Tensor]] = {}
     generator = torch.Generator().manual_seed(0)
 

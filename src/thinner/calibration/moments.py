@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from thinner.core.linalg import damp, definite  # noqa: F401
+
 _BLOCK = 768
 
 
@@ -64,24 +66,3 @@ class Moments:
     def damage(self, change: Tensor) -> float:
         """The damage of adding `change` to the weight."""
         return float(((self.gradients @ change) * (change @ self.inputs)).sum())
-
-
-def definite(matrix: Tensor) -> Tensor:
-    """Damp further, in place, if rounding has cost a covariance its Cholesky factor.
-
-    That happens to a wide layer whose inputs vary little about their means.
-    """
-    for share in (1e-2, 1e-1, 1, 10):
-        if not torch.linalg.cholesky_ex(matrix).info:
-            break
-        damp(matrix, share, share)
-    return matrix
-
-
-def damp(matrix: Tensor, own: float, shared: float) -> Tensor:
-    """Add to each diagonal entry, in place, a share of itself and a share of a typical one."""
-    diagonal = matrix.diagonal().clamp_(min=0)
-    # Capping keeps a few huge entries, which transformers have, from setting the scale.
-    typical = float(diagonal.minimum(diagonal.quantile(0.95)).mean()) or float(diagonal.mean()) or 1e-20
-    diagonal.mul_(1 + own).add_(shared * typical)
-    return matrix

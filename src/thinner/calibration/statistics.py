@@ -20,13 +20,14 @@ from torch import Tensor, nn
 
 from thinner.calibration.backward import Backward
 from thinner.calibration.disk_moments import DiskMoments
-from thinner.calibration.moments import Gram, Moments, damp, definite
+from thinner.calibration.moments import Gram, Moments
 from thinner.calibration.probe import Probe
 from thinner.calibration.tables import TableSums
 from thinner.calibration.taps import choose_rows, input_rows, output_rows, pooled_rows, positions
 from thinner.core.batches import Batch
 from thinner.core.distributed import all_reduce, share
 from thinner.core.errors import DataError, ThinnerError
+from thinner.core.linalg import damp, definite
 from thinner.core.memory import free_memory
 from thinner.core.outputs import Outputs
 from thinner.core.progress import track

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from thinner.calibration.moments import Gram, Moments, damp, definite
+from thinner.calibration.moments import Gram, Moments
 from thinner.core.distributed import all_reduce
+from thinner.core.linalg import damp, definite
 from thinner.graph.layers import Layer
 
 _EVEN = 0.1

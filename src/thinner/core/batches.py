@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from thinner.core.errors import DataError, brief
+from thinner.core.nests import tensors_in
 from thinner.core.state import device_of, evaluating, hushed, is_finite, sandbox, seeded, unwrap
-from thinner.core.streams import one_pass, tensors_in
+from thinner.core.streams import one_pass
 from thinner.core.torch_private import tree_leaves, tree_map_only
 
 MASK = "attention_mask"

@@ -7,7 +7,7 @@ import logging
 import random
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from functools import cache, lru_cache, partial
 from hashlib import sha256
@@ -21,7 +21,8 @@ import torch
 from torch import Tensor, nn
 
 from thinner.core.files import sha256_of
-from thinner.core.state import digest, digest_tensors
+from thinner.core.forward import ForwardOverride
+from thinner.core.state import named_tensors
 
 _LENGTH = 16
 _MOST_VALUES = 2**24
@@ -53,7 +54,27 @@ def digest_code(value: Any) -> str:
 
 def digest_model(model: nn.Module) -> str:
     """The same for a model's weights and architecture."""
-    return digest_of([digest(model), digest_architecture(model)])
+    return digest_of([digest_weights(model), digest_architecture(model)])
+
+
+def digest_weights(model: nn.Module) -> str:
+    """Return text that changes whenever one of the model's parameters or buffers does."""
+    return digest_tensors(named_tensors(model).values())
+
+
+def digest_tensors(tensors: Iterable[Tensor]) -> str:
+    """The SHA-256 of the tensors' bytes."""
+    found = sha256()
+    for tensor in tensors:
+        found.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return found.hexdigest()
+
+
+def digest_bytes(content: bytes | str, length: int = _LENGTH) -> str:
+    """Return the first hexadecimal digits of the SHA-256 of some bytes, or of some text in UTF-8."""
+    if isinstance(content, str):
+        content = content.encode(errors="backslashreplace")
+    return sha256(content).hexdigest()[:length]
 
 
 def digest_architecture(model: nn.Module) -> str:
@@ -84,7 +105,7 @@ def is_library(file: str) -> bool:
 
 def _settings(module: nn.Module) -> list[Any]:
     """What a layer prints of itself and, in the user's own classes, its plain attributes."""
-    shim = getattr(vars(module).get("forward"), "rewrites", ())
+    shim = getattr(ForwardOverride.find(module), "rewrites", ())
     if not _users_methods(type(module)):
         return [shim, module.extra_repr()]
     kinds = (*_PLAIN, tuple, Tensor, FunctionType, type(len), partial)
@@ -101,7 +122,7 @@ class _Walk:
 
     def digest(self, value: Any, depth: int = 0) -> str:
         if isinstance(value, _PLAIN):
-            return _hashed(repr(value))
+            return digest_bytes(repr(value))
         if id(value) not in self._seen:
             self._seen[id(value)] = value, ""  # which ends a cycle, and keeps the id from being reused
             if isinstance(value, Tensor | np.ndarray) and value.dtype != object:
@@ -109,7 +130,7 @@ class _Walk:
             else:
                 found = [self.digest(part, depth + 1) for part in self._parts(value) if depth < _DEEPEST]
             unordered = isinstance(value, set | frozenset) or (isinstance(value, list) and not self.ordered)
-            self._seen[id(value)] = value, _hashed(" ".join(sorted(found) if unordered else found))
+            self._seen[id(value)] = value, digest_bytes(" ".join(sorted(found) if unordered else found))
         return self._seen[id(value)][1]
 
     def _array(self, array: Any) -> str:
@@ -120,7 +141,7 @@ class _Walk:
             array = array[:: size // _MOST_VALUES + 1]
         if isinstance(array, Tensor):
             return f"{shape} {array.dtype} {digest_tensors([array.to_dense()])}"
-        return f"{shape} {array.dtype} {sha256(array.tobytes()).hexdigest()}"
+        return f"{shape} {array.dtype} {digest_bytes(array.tobytes(), 64)}"
 
     def _parts(self, value: Any) -> Any:
         """The values by which this one is known."""
@@ -172,10 +193,6 @@ class _Walk:
 def _digest_file(file: Path, *stamp: int) -> str:
     """A file is read again only if its stamp has changed."""
     return sha256_of(file)[:_LENGTH]
-
-
-def _hashed(text: str) -> str:
-    return sha256(text.encode(errors="backslashreplace")).hexdigest()[:_LENGTH]
 
 
 def _content(cell: Any) -> Any:

@@ -1,16 +1,45 @@
-"""Nests of containers, plain values and tensors as JSON, with no pickle."""
+"""Nests of containers, plain objects and tensors: finding their tensors, and writing them as JSON."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+ROOT = "output"
+"""The path of a tensor that lies in no container."""
 MOST_DEPTH = 16
 
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "set": set, "size": torch.Size}
+
+
+def walk(nest: Any, name: str = "", seen: frozenset[int] = frozenset()) -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor in a nest with its dotted path. Key/value caches are state, and are left out."""
+    if isinstance(nest, Tensor):
+        yield name or ROOT, nest
+        return
+    if isinstance(nest, int | float | str | None):
+        return
+    if type(nest).__name__.endswith("Cache") or id(nest) in seen or callable(nest):
+        return
+    items: Any
+    if isinstance(nest, Mapping):
+        items = nest.items()
+    elif isinstance(nest, tuple | list):
+        items = zip(getattr(nest, "_fields", range(len(nest))), nest, strict=True)
+    else:
+        slots = {key: getattr(nest, key, None) for key in getattr(nest, "__slots__", ())}
+        items = (getattr(nest, "__dict__", {}) | slots).items()
+    for key, value in items:
+        if key != "past_key_values":
+            yield from walk(value, f"{name}.{key}" if name else str(key), seen | {id(nest)})
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    """Return the tensors that `walk` finds, without their paths."""
+    return [tensor for _, tensor in walk(nest)]
 
 
 def encode(value: Any, describe: Callable[[Tensor], Any], depth: int = 0) -> Any:

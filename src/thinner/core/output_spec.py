@@ -9,13 +9,12 @@ from torch import Tensor
 from thinner.core import detection_weights as foreground
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, suggest
+from thinner.core.nests import ROOT
 
 Kind: TypeAlias = Literal["logits", "values", "scores", "boxes"]
 OutputSpec: TypeAlias = str | Sequence[str] | Mapping[str, Kind] | Callable[[Any], Any] | None
 """Which outputs count: names, names with their kinds, or a function from the output to tensors."""
 
-ROOT = "output"
-"""The name of an output that is a bare tensor."""
 CANDIDATES = "candidates"
 """The name of all the scores from which a detector picks its output."""
 LOWEST_LOGIT = -1e4

@@ -1,6 +1,6 @@
 """What a model returns, and how far two models' outputs are apart."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from thinner.core import detection_weights as foreground
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, ThinnerError
+from thinner.core.nests import walk
 from thinner.core.output_spec import (
     LOWEST_LOGIT,
-    ROOT,
     Kind,
     OutputSpec,
     are_exclusive,
@@ -28,26 +28,6 @@ from thinner.core.state import evaluating, is_finite, sandbox, seeded
 _BEFORE_SELECTION = "Wrap the model so that it returns its scores before any threshold, top-k or NMS."
 _ENOUGH_SAMPLES, _ENOUGH_VALUES = 128, 2**22
 """Either many show what kind an output is, and how it spreads."""
-
-
-def walk(output: Any, name: str = "", seen: frozenset[int] = frozenset()) -> Iterator[tuple[str, Tensor]]:
-    """Every tensor in a nest of containers and plain objects, by path. Key/value caches are state."""
-    if isinstance(output, Tensor):
-        yield name or ROOT, output
-        return
-    if type(output).__name__.endswith("Cache") or id(output) in seen or callable(output):
-        return
-    items: Any
-    if isinstance(output, Mapping):
-        items = output.items()
-    elif isinstance(output, tuple | list):
-        items = zip(getattr(output, "_fields", range(len(output))), output, strict=True)
-    else:
-        slots = {key: getattr(output, key, None) for key in getattr(output, "__slots__", ())}
-        items = (getattr(output, "__dict__", {}) | slots).items()
-    for key, value in items:
-        if key != "past_key_values":
-            yield from walk(value, f"{name}.{key}" if name else str(key), seen | {id(output)})
 
 
 def joined(items: Sequence[Any]) -> dict[str, Tensor]:

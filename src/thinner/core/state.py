@@ -6,7 +6,6 @@ import random
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from hashlib import sha256
 from itertools import chain
 
 import numpy as np
@@ -15,6 +14,8 @@ from torch import Tensor, nn
 from torch.backends import cudnn
 
 from thinner.core.errors import ThinnerError, brief
+from thinner.core.forward import drop_accelerate_autocast
+from thinner.core.torch_private import COMPILED_CHILD, child_table
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -25,7 +26,7 @@ def unwrap(model: nn.Module) -> nn.Module:
         raise ThinnerError("A TorchScript module cannot be edited. Pass the module it was made from.")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
-    compiled = model._modules.get("_orig_mod")
+    compiled = child_table(model).get(COMPILED_CHILD)
     return model if compiled is None else unwrap(compiled)
 
 
@@ -48,17 +49,9 @@ def clone(model: nn.Module, *, share_weights: bool = False) -> nn.Module:
         raise ThinnerError(
             f"The model cannot be copied ({brief(error)}). Remove the attribute that copy.deepcopy rejects."
         ) from error
-    _drop_autocast(twin)
+    drop_accelerate_autocast(twin)
     drop_caches(twin)
     return twin
-
-
-def _drop_autocast(model: nn.Module) -> None:
-    """For mixed precision, Accelerate wraps `forward` for good, in casts that hide the layers' weights."""
-    if "forward" in vars(model) and (plain := vars(model).pop("_original_forward", None)):
-        del model.forward
-        if plain != model.forward:
-            model.forward = plain
 
 
 def drop_caches(model: nn.Module) -> None:
@@ -200,15 +193,15 @@ def first_names(model: nn.Module, *, buffers: bool = False) -> dict[str, str]:
 
 def digest(model: nn.Module) -> str:
     """Text that changes whenever a parameter or a buffer does."""
-    return digest_tensors(named_tensors(model).values())
+    from thinner.core.digests import digest_weights
+
+    return digest_weights(model)
 
 
 def digest_tensors(tensors: Iterable[Tensor]) -> str:
-    """The SHA-256 of the tensors' bytes."""
-    found = sha256()
-    for tensor in tensors:
-        found.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return found.hexdigest()
+    from thinner.core import digests
+
+    return digests.digest_tensors(tensors)
 
 
 def copy_on(model: nn.Module, device: torch.device | None) -> nn.Module:

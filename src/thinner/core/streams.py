@@ -1,16 +1,16 @@
 """Reading data that may never end."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from operator import length_hint
 from typing import Any
 
 import torch
 from rich.filesize import decimal
-from torch import Tensor
 
 from thinner.core.errors import DataError
 from thinner.core.memory import free_memory
+from thinner.core.nests import tensors_in
 
 MOST_BATCHES = 250_000
 """Data that states no length is taken for endless once it goes past this."""
@@ -62,18 +62,6 @@ def repeatable(data: Any) -> Any:
                 "Pass less of it, a DataLoader, or any object whose __iter__ starts afresh."
             )
     return batches
-
-
-def tensors_in(item: Any) -> list[Tensor]:
-    """The tensors in a nest of sequences, mappings and dataclasses."""
-    if isinstance(item, Tensor):
-        return [item]
-    if isinstance(item, tuple | list):
-        return [tensor for part in item for tensor in tensors_in(part)]
-    if isinstance(item, Mapping):
-        return tensors_in(list(item.values()))
-    fields = getattr(item, "__dataclass_fields__", {})
-    return [tensor for name in fields for tensor in tensors_in(getattr(item, name, None))]
 
 
 def _one_turn(data: Iterator[Any]) -> Iterator[Any]:

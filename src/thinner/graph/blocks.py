@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from thinner.core.state import first_names
+from thinner.core.ties import Ties
 from thinner.graph.channels import Graph
 from thinner.graph.layers import sole_reader
 from thinner.graph.trace import Call, Op, Value
@@ -37,7 +37,7 @@ def find_blocks(graph: Graph) -> list[Block]:
     """The blocks in the order in which they start. One may lie in another, as attention does in a layer."""
     trace = graph.traces[0]
     runs = Counter(call.module for call in trace.calls)
-    ties = [(name, first) for name, first in first_names(graph.model).items() if name != first]
+    ties = list(Ties(graph.model).aliases().items())
     found: dict[tuple[int, ...], Block] = {}
     for call in trace.calls:
         if call.module and runs[call.module] == 1 and _keeps_form(graph, call):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, suggest
 from thinner.core.state import check_device, device_of, named_tensors
+from thinner.core.torch_private import COMPILED_CHILD
 from thinner.graph.couple import Coupling
 from thinner.graph.groups import Group, find_groups
 from thinner.graph.inputs import describe_inputs, set_inputs
@@ -139,17 +140,17 @@ class Cut:
 def protected_by(model: nn.Module, patterns: str | Iterable[str]) -> set[str]:
     """The tensors of the modules that match a pattern. A wrapper's prefix on the pattern is dropped."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    chosen: set[int] = set()
+    chosen: set[Tensor] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not isinstance(pattern, str):
             raise ThinnerError(
                 f"ignore takes module names or patterns such as 'head.*', not {type(pattern).__name__}."
             )
-        bare = pattern.removeprefix("_orig_mod.").removeprefix("module.")
+        bare = pattern.removeprefix(f"{COMPILED_CHILD}.").removeprefix("module.")
         matches = [m for name, m in modules.items() if fnmatchcase(name, pattern) or fnmatchcase(name, bare)]
         if not matches:
             raise ThinnerError(
                 f"No module matches ignore={pattern!r}.{suggest(pattern, filter(None, modules))}"
             )
-        chosen.update(id(tensor) for module in matches for tensor in named_tensors(module).values())
-    return {name for name, tensor in named_tensors(model).items() if id(tensor) in chosen}
+        chosen.update(tensor for module in matches for tensor in named_tensors(module).values())
+    return {name for name, tensor in named_tensors(model).items() if tensor in chosen}

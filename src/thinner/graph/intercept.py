@@ -12,7 +12,14 @@ from torch.overrides import TorchFunctionMode
 
 from thinner.core.batches import Batch
 from thinner.core.state import sandbox, seeded
-from thinner.core.torch_private import OpOverload, TorchDispatchMode
+from thinner.core.torch_private import (
+    OpOverload,
+    TorchDispatchMode,
+    below_autograd,
+    is_composite,
+    item_op,
+    schema_of,
+)
 from thinner.graph.rules import op_name, rule_for
 from thinner.graph.trace import Site
 from thinner.nn.shim import integers, rank_of
@@ -49,7 +56,7 @@ class Interceptor(TorchDispatchMode):
         """Run the model once, always from the same random state, and leave it as it was."""
         with sandbox(model), seeded(0), warnings.catch_warnings(action="ignore"):
             model.train(training)
-            with _below_autograd(), torch.jit.optimized_execution(False), _Sites(self), self:
+            with _inference(), torch.jit.optimized_execution(False), _Sites(self), self:
                 return batch.feed(model)
 
     def __torch_dispatch__(
@@ -93,19 +100,18 @@ class _Sites(TorchFunctionMode):
 
 def execute(function: OpOverload, args: dict[str, Any]) -> Any:
     """Run an op. A meta tensor holds no values, so code that asks for one is told zero."""
-    if function is torch.ops.aten._local_scalar_dense.default and args["self"].is_meta:
+    if function is item_op and args["self"].is_meta:
         args = {"self": torch.zeros_like(args["self"], device="cpu")}
     return function(**args)
 
 
 @contextmanager
-def _below_autograd() -> Iterator[None]:
+def _inference() -> Iterator[None]:
     """Like `inference_mode`, but a tensor that the model's code caches stays fit for training."""
-    views = torch._C.DispatchKeySet(torch.DispatchKey.ADInplaceOrView)
     casts_cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # a cached cast would hide its parameter
     try:
-        with torch.no_grad(), torch._C._AutoDispatchBelowAutograd(), torch._C._ExcludeDispatchKeyGuard(views):
+        with below_autograd():
             yield
     finally:
         torch.set_autocast_cache_enabled(casts_cached)
@@ -113,10 +119,7 @@ def _below_autograd() -> Iterator[None]:
 
 @cache
 def _describe(function: OpOverload) -> tuple[str, list[str], bool]:
-    composite = torch._C._dispatch_has_kernel(function.name()) and function.has_kernel_for_dispatch_key(
-        torch.DispatchKey.CompositeImplicitAutograd
-    )
-    return op_name(function), [argument.name for argument in function._schema.arguments], composite
+    return op_name(function), list(defaults(function)), is_composite(function)
 
 
 @cache
@@ -128,4 +131,4 @@ def is_random(function: OpOverload) -> bool:
 @cache
 def defaults(function: OpOverload) -> dict[str, Any]:
     """Every argument of an op, in order, with its default or None."""
-    return {argument.name: argument.default_value for argument in function._schema.arguments}
+    return {argument.name: argument.default_value for argument in schema_of(function).arguments}

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from thinner.core.batches import Batch
 from thinner.core.outputs import walk
 from thinner.core.state import named_tensors
-from thinner.core.torch_private import OpOverload, tree_leaves, tree_map_only
+from thinner.core.torch_private import OpOverload, schema_of, tree_leaves, tree_map_only
 from thinner.graph.intercept import Interceptor, defaults, execute
 from thinner.graph.trace import Call, Op, Source, Trace, Value, flatten, is_templated, storage_of
 
@@ -26,7 +27,7 @@ def record(model: nn.Module, batch: Batch, *, training: bool = False) -> Trace:
         recorder.track(tensor, "input", from_input=True, from_data=tensor.is_floating_point())
     with ExitStack() as hooks:
         for name, module in model.named_modules():
-            if not hasattr(module, "_c"):  # TorchScript takes no hooks; its ops count as its parent's
+            if not isinstance(module, ScriptModule):  # which takes no hooks; its ops count as its parent's
                 enter = partial(recorder.enter, name)
                 hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(recorder.leave, always_call=True))
@@ -112,7 +113,7 @@ class _Recorder(Interceptor):
                 tensor, "op", producer=op, from_input=from_input, from_data=from_data and not counts
             )
             op.outputs.append(value)
-            if from_data and function._schema.is_mutable:
+            if from_data and schema_of(function).is_mutable:
                 self.written[storage_of(tensor)] = value
         for value in inputs:
             value.readers.append(op)
@@ -132,14 +133,17 @@ def _held_tensors(model: nn.Module) -> dict[tuple[int, str], Tensor]:
     return {
         (id(module), name): item
         for module in model.modules()
-        for name, item in (*vars(module).items(), *module._buffers.items())
+        for name, item in (
+            *vars(module).items(),
+            *module.named_buffers(recurse=False, remove_duplicate=False),
+        )
         if isinstance(item, Tensor)
     }
 
 
 def _decides(function: OpOverload, result: Any) -> bool:
     """Whether the op makes a Python number, or a new tensor of indices or truth values."""
-    if any(returned.alias_info for returned in function._schema.returns):
+    if any(returned.alias_info for returned in schema_of(function).returns):
         return False
     tensors = flatten(result)
     return (

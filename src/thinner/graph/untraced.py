@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from thinner.core.batches import Batch
+from thinner.core.torch_private import child_table
 
 _HOUSEKEEPING = ("_", "set_", "reset", "init", "load_", "resize_", "tie_", "freeze", "unfreeze")
 """The beginnings of the names of methods that are private, or that change a model and do not run it."""
@@ -41,5 +42,5 @@ def _other_methods(model: nn.Module) -> Iterator[str]:
         if name != "forward" and not name.startswith(_HOUSEKEEPING) and inspect.isfunction(member):
             function = inspect.unwrap(member)
             code, optional = function.__code__, len(function.__defaults__ or ())
-            if code.co_argcount - optional > 1 and not model._modules.keys().isdisjoint(code.co_names):
+            if code.co_argcount - optional > 1 and not child_table(model).keys().isdisjoint(code.co_names):
                 yield f"{name}()"

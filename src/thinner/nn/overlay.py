@@ -1,13 +1,15 @@
 """Running a model with some of its parts replaced, while the model itself stays as it is."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
-from thinner.core.state import drop_caches, named_tensors
+from thinner.core.forward import ForwardOverride
+from thinner.core.state import drop_caches
+from thinner.core.ties import Ties
 from thinner.nn.replica import Replica, find_links, rebound
 
 Change: TypeAlias = tuple[nn.Module, str, Any]
@@ -19,7 +21,7 @@ _lock = threading.RLock()
 """Held while a replica is made or its writes are kept, and never while a model runs."""
 
 
-class Overlay:
+class Overlay(ForwardOverride):
     """Stands in for a model's `forward` attribute, and runs each call on a replica that has the changes.
 
     So threads can share the model, and can read or save it during a call. A submodule or a `forward_*`
@@ -28,27 +30,24 @@ class Overlay:
     """
 
     def __init__(self, model: nn.Module, norms: Iterable[str]) -> None:
-        self.model, self.batch_statistics = model, False
+        super().__init__(model)
+        self.batch_statistics = False
         self.no_statistics = {f"{norm}.{key}": None for norm in norms for key in STATISTICS}
-        self._links, self._version = find_links(model), 0
-        names = {id(tensor): name for name, tensor in named_tensors(model).items()}
-        self._places: dict[str, list[tuple[nn.Module, str]]] = {}
-        for module in model.modules():
-            for key, tensor in (module._parameters | module._buffers).items():
-                self._places.setdefault(names.get(id(tensor), ""), []).append((module, key))
+        self._links, self._revision = find_links(model), 0
+        self._places = {places[0].name: places for places in Ties(model).places.values()}
         methods = [name for name in dir(type(model)) if name.startswith("forward_")]
-        self._entries = [
-            *(Entry(self, module, "forward") for module in model.modules()),
-            *(Entry(self, model, name) for name in methods if callable(getattr(type(model), name))),
+        self._overrides = [
+            self,
+            *(_PartOverride(self, module) for module in model.modules() if module is not model),
+            *(_PartOverride(self, model, name) for name in methods if callable(getattr(type(model), name))),
         ]
-        for entry in self._entries:
-            vars(entry.owner)[entry.name] = entry
-        vars(model)["forward"] = self
+        for override in self._overrides:
+            override.install()
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """The real `forward`, where `inspect.signature` looks."""
-        return self._entries[0].__wrapped__
+    def model(self) -> nn.Module:
+        """The model that the overlay runs."""
+        return self.module
 
     def changes(self) -> Iterable[Change]:
         """What differs in the next call."""
@@ -56,72 +55,64 @@ class Overlay:
 
     def tensor(self, name: str) -> Tensor:
         """One of the model's own parameters or buffers."""
-        return getattr(*self._places[name][0])
+        place = self._places[name][0]
+        return getattr(place.module, place.attribute)
 
     def replacing(self, tensors: Mapping[str, Tensor | None]) -> Iterator[Change]:
         """The changes that put these in, at every place where the model holds them."""
         for name, tensor in {**tensors, **(self.no_statistics if self.batch_statistics else {})}.items():
-            yield from ((module, key, tensor) for module, key in self._places.get(name, ()))
+            yield from ((place.module, place.attribute, tensor) for place in self._places.get(name, ()))
 
     def detach(self) -> None:
         """Give the modules their own methods back."""
-        for entry in self._entries:
-            del vars(entry.owner)[entry.name]
-            if entry.inner:
-                vars(entry.owner)[entry.name] = entry.inner
+        for override in self._overrides:
+            override.remove()
 
     def drop_caches(self) -> None:
         """Have the model forget what it derived from its weights, without ever leaving its mode."""
         with _lock, self._replica(self.model, ()) as replica:
-            self._version += 1  # so that no call under way brings its caches back
+            self._revision += 1  # so that no call under way brings its caches back
             drop_caches(replica.copies[self.model])
             self._keep(replica)
 
-    def run(self, entry: "Entry", changes: Iterable[Change], args: Any, kwargs: Any) -> Any:
-        """Call one of the model's methods under some changes."""
+    def run(self, override: ForwardOverride, changes: Iterable[Change], args: Any, kwargs: Any) -> Any:
+        """Call the method that an override replaced, under some changes."""
         if not (changes := list(changes)):
-            return entry.__wrapped__(*args, **kwargs)
-        with self._replica(entry.owner, changes) as replica:
-            return getattr(replica.copies[entry.owner], entry.name)(*args, **kwargs)
+            return override.__wrapped__(*args, **kwargs)
+        with self._replica(override.module, changes) as replica:
+            return getattr(replica.copies[override.module], override.name)(*args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._entries[0](*args, **kwargs)
+        return self.run(self, self.changes(), args, kwargs)
 
     @contextmanager
     def _replica(self, root: nn.Module, changes: Iterable[Change]) -> Iterator[Replica]:
         """What the model's code sets on the replica is kept, unless another call's writes came first."""
         with _lock:
-            replica, version = Replica(root, self._links), self._version
-        for entry in self._entries:
-            if (twin := replica.copies.get(entry.owner)) is not None:
-                del vars(twin)[entry.name]
-                if entry.inner:
-                    vars(twin)[entry.name] = rebound(entry.inner, replica.copies)
+            replica, revision = Replica(root, self._links), self._revision
+        for override in self._overrides:
+            if override.module in replica.copies:
+                rebound(override, replica.copies).remove()
         for change in changes:
             replica.replace(*change)
         replica.watch()
         yield replica
         with _lock:
-            if version == self._version:
+            if revision == self._revision:
                 self._keep(replica)
 
     def _keep(self, replica: Replica) -> None:
         for table, key, value in replica.writes():
             table[key] = value
-            self._version += 1
+            self._revision += 1
 
 
-class Entry:
-    """Stands in for a method of one module, and has an overlay run it."""
+class _PartOverride(ForwardOverride):
+    """Has the overlay run a submodule, or a `forward_*` method, that is called on its own."""
 
-    def __init__(self, overlay: Overlay, owner: nn.Module, name: str) -> None:
-        self.overlay, self.owner, self.name = overlay, owner, name
-        self.inner = vars(owner).get(name)
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """The real method, where `inspect.signature` looks."""
-        return self.inner or getattr(type(self.owner), self.name).__get__(self.owner)
+    def __init__(self, overlay: Overlay, module: nn.Module, name: str = "forward") -> None:
+        super().__init__(module, name)
+        self.overlay = overlay
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.overlay.run(self, self.overlay.changes(), args, kwargs)

@@ -8,8 +8,10 @@ from typing import Any
 
 from torch import nn
 
-_MEMBERS = ("_parameters", "_buffers", "_modules")
-_TABLES = (*_MEMBERS, "_forward_pre_hooks", "_forward_hooks")
+from thinner.core.forward import ForwardOverride
+from thinner.core.torch_private import CHILD_FIELD, HOOK_FIELDS, MEMBER_FIELDS
+
+_TABLES = (*MEMBER_FIELDS, *HOOK_FIELDS)
 """The dicts in a module's attributes of which a replica has its own."""
 _ABSENT = object()
 
@@ -29,7 +31,7 @@ class Replica:
             theirs, ours = vars(module), vars(twin)
             ours.update(theirs)
             ours.update({name: theirs[name].copy() for name in _TABLES})
-            for name in ("_modules", "_forward_pre_hooks", "_forward_hooks"):
+            for name in (CHILD_FIELD, *HOOK_FIELDS):
                 ours[name].update({key: rebound(item, self.copies) for key, item in ours[name].items()})
             for name in links.get(module, ()):
                 ours[name] = rebound(theirs.get(name), self.copies)
@@ -39,7 +41,7 @@ class Replica:
         """Set a parameter, a buffer, a child or a plain attribute in the copy of a module, if it has one."""
         if module in self.copies:
             attributes = vars(self.copies[module])
-            table = next((attributes[name] for name in _MEMBERS if key in attributes[name]), attributes)
+            table = next((attributes[name] for name in MEMBER_FIELDS if key in attributes[name]), attributes)
             table[key] = value
             self._replaced.add((id(table), key))
 
@@ -88,7 +90,7 @@ def rebound(value: Any, copies: Mapping[nn.Module, nn.Module]) -> Any:
         parts = value.func, value.args, value.keywords
         function, args, keywords = found = rebound(parts, copies)
         return value if found is parts else partial(function, *args, **keywords)
-    if getattr(value, "__wrapped__", None) and isinstance(getattr(value, "module", None), nn.Module):
-        value = copy.copy(value)  # a stand-in for `forward`, such as a Shim
-        value.module = rebound(value.module, copies)
+    if isinstance(value, ForwardOverride):
+        value = copy.copy(value)
+        value.module, value.previous = rebound(value.module, copies), rebound(value.previous, copies)
     return value

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from thinner.core.forward import ForwardOverride
+
 
 class Rewrite(NamedTuple):
     """In calls of `function` on a tensor of `rank` axes with `arity` integers, replace one of those."""
@@ -19,20 +21,16 @@ class Rewrite(NamedTuple):
     new: int
 
 
-class Shim:
-    """Stands in for a module's `forward` attribute, and runs the class's own `forward` under rewrites."""
+class Shim(ForwardOverride):
+    """Runs a module's `forward` with some of the sizes that its code passes to torch rewritten."""
 
     def __init__(self, module: nn.Module, rewrites: Iterable[Rewrite]) -> None:
-        self.module, self.rewrites = module, tuple(rewrites)
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """The real `forward`, where `inspect.signature` looks."""
-        return type(self.module).forward.__get__(self.module)
+        super().__init__(module)
+        self.rewrites = tuple(rewrites)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with _Rewriting(self.rewrites):
-            return type(self.module).forward(self.module, *args, **kwargs)
+            return super().__call__(*args, **kwargs)
 
 
 class _Rewriting(TorchFunctionMode):

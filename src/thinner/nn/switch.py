@@ -166,7 +166,7 @@ class Switch(Overlay):
         subnet = self.active  # read once, since another thread may switch
         if subnet.resolution < 1:
             args, kwargs = Rescale(subnet.resolution)(self.model, args, kwargs)
-        return self.run(self._entries[0], self._changes(subnet), args, kwargs)
+        return self.run(self, self._changes(subnet), args, kwargs)
 
     def _changes(self, subnet: Subnet) -> Iterator[Change]:
         yield from self.replacing(self.tensors(subnet))
@@ -218,7 +218,7 @@ class Switch(Overlay):
 
 def find_switch(model: nn.Module) -> Switch | None:
     """Return the switch of an elastic model, or None for any other."""
-    return found if isinstance(found := vars(model).get("forward"), Switch) else None
+    return Switch.find(model)
 
 
 def refuse_elastic(model: nn.Module) -> None:

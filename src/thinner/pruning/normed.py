@@ -11,14 +11,20 @@ from torch import Tensor, nn
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from thinner.core.torch_private import SpectralNormParametrization, WeightNormParametrization
+from thinner.core.torch_private import (
+    SpectralNormParametrization,
+    WeightNormParametrization,
+    forward_pre_hooks,
+    spectral_estimate,
+    weight_norm_op,
+)
 
 
 @torch.no_grad()
 def absorb_gains(model: nn.Module, protected: Collection[str]) -> None:
     """Make each direction of `weight_norm` the weight itself, in place, so that criteria see true sizes."""
     for gain, direction, dim in _weight_norms(model, protected):
-        weight = torch._weight_norm(direction, gain, dim)
+        weight = weight_norm_op(direction, gain, dim)
         direction.copy_(weight.where(gain != 0, direction))
         gain.abs_()
 
@@ -37,7 +43,7 @@ def _weight_norms(model: nn.Module, protected: Collection[str]) -> Iterator[tupl
     for name, module in model.named_modules():
         if any(key in protected for key, _ in module.named_parameters(name, recurse=False)):
             continue
-        for hook in module._forward_pre_hooks.values():
+        for hook in forward_pre_hooks(module).values():
             if isinstance(hook, WeightNorm):
                 yield getattr(module, f"{hook.name}_g"), getattr(module, f"{hook.name}_v"), hook.dim
         if isinstance(norm := _sole_parametrization(module), WeightNormParametrization):
@@ -47,7 +53,7 @@ def _weight_norms(model: nn.Module, protected: Collection[str]) -> Iterator[tupl
 def _spectral_norms(model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
     """The left singular vector of each, and the estimate of the norm that it gives."""
     for module in model.modules():
-        for hook in module._forward_pre_hooks.values():
+        for hook in forward_pre_hooks(module).values():
             if isinstance(hook, SpectralNorm):
                 weight, u, v = (getattr(module, f"{hook.name}_{part}") for part in ("orig", "u", "v"))
                 yield u, u @ hook.reshape_weight_to_matrix(weight) @ v
@@ -56,9 +62,9 @@ def _spectral_norms(model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
             isinstance(norm, SpectralNormParametrization)
             and (weight := module.get_parameter("original")).ndim > 1
         ):
-            yield norm._u, norm._u @ norm._reshape_weight_to_matrix(weight) @ norm._v
+            yield spectral_estimate(norm, weight)
 
 
 def _sole_parametrization(module: nn.Module) -> Any:
-    is_list = isinstance(module, nn.utils.parametrize.ParametrizationList)
-    return next(module.children()) if is_list and len(module._modules) == 1 else None
+    is_sole = isinstance(module, nn.utils.parametrize.ParametrizationList) and len(module) == 1
+    return next(module.children()) if is_sole else None

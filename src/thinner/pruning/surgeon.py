@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from thinner.calibration.moments import Moments
+from thinner.core.linalg import ridge_solve
 
 _ROUNDS = 24
 _STEPS = 16
@@ -102,6 +103,5 @@ def invert(moments: Moments) -> Tensor:
 def compensate(weight: Tensor, covariance: Tensor, kept: Tensor) -> Tensor:
     """The weight on the `kept` columns that best reproduces the layer's output, by least squares."""
     rows = covariance[kept]
-    root = torch.linalg.cholesky(rows[:, kept].double())
     lost = weight.index_fill(1, kept, 0)
-    return weight[:, kept] + torch.cholesky_solve((rows @ lost.T).double(), root).T.to(weight.dtype)
+    return weight[:, kept] + ridge_solve(rows[:, kept].double(), rows @ lost.T).T

@@ -21,11 +21,12 @@ from thinner.calibration.metrics.score import AGREEMENT, PERPLEXITY, TOP1, Score
 from thinner.calibration.metrics.vectors import Cosine
 from thinner.calibration.metrics.words import WordErrorRate, are_texts
 from thinner.core.batches import Batch, read_batches
+from thinner.core.digests import digest_tensors
 from thinner.core.errors import DataError, ThinnerError, suggest
 from thinner.core.output_spec import OutputSpec
 from thinner.core.outputs import Outputs
 from thinner.core.progress import track
-from thinner.core.state import device_of, digest_tensors, evaluating, sandbox, seeded, unwrap
+from thinner.core.state import device_of, evaluating, sandbox, seeded, unwrap
 from thinner.core.streams import repeatable
 from thinner.core.uncertainty import ratio_error
 

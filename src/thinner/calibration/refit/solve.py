@@ -1,10 +1,10 @@
 """The least-squares correction of one layer."""
 
-import torch
 from torch import Tensor
 
-from thinner.calibration.moments import Gram, damp, definite
+from thinner.calibration.moments import Gram
 from thinner.calibration.refit.sparse import closest_on
+from thinner.core.linalg import damp, definite, ridge_solve
 
 _RIDGE = 2.0
 """The ridge, as a share of each input's variance, when there are as many rows as inputs."""
@@ -23,9 +23,8 @@ def correction(
     mean, covariance = gram.scatter(centred=shiftable)
     ridge = _RIDGE * x.shape[1] / len(x) + 1e-3
     covariance = definite(damp(covariance, ridge, ridge / 10 + 1e-3))
-    root = torch.linalg.cholesky(covariance.double())
     shift = (weights * miss).sum(0) * shiftable
-    change = torch.cholesky_solve((x.T @ (weights * (miss - shift))).double(), root).to(x.dtype)
+    change = ridge_solve(covariance.double(), x.T @ (weights * (miss - shift))).to(x.dtype)
     if live is not None:
         change = closest_on(live, change.T, covariance).T
     return change.T, shift - mean @ change

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Self, TypeAlias
 from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, model_validator
 from torch import Tensor, nn
 
+from thinner.core.torch_private import child_table
+
 Length: TypeAlias = Annotated[int, Field(gt=0, lt=2**31)]
 Reach: TypeAlias = Annotated[int, Field(ge=0, le=2**20)]
 Stride: TypeAlias = Annotated[int, Field(gt=0, le=2**20)]
@@ -64,9 +66,9 @@ class Factor(Strict):
 def replace_modules(model: nn.Module, new: dict[nn.Module, nn.Module]) -> None:
     """Put each new module at every place where `model` holds the old one."""
     for parent in list(model.modules()):
-        for name, child in parent._modules.items():
+        for name, child in child_table(parent).items():
             if child in new:
-                parent._modules[name] = new[child]
+                child_table(parent)[name] = new[child]
 
 
 def settings_of(module: nn.Module) -> dict[str, Any]:

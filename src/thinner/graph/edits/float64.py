@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from thinner.core.torch_private import OpOverload, tree_map_only
+from thinner.core.torch_private import OpOverload, schema_of, tree_map_only
 from thinner.graph.intercept import defaults
 
 
@@ -27,7 +27,7 @@ def run_in_float64(function: OpOverload, name: str, args: dict[str, Any]) -> Any
     try:
         return promote(function(**args))
     except (RuntimeError, TypeError):
-        if function._schema.is_mutable:
+        if schema_of(function).is_mutable:
             raise
     result = function(**tree_map_only(Tensor, _demote, args))  # the op may have no kernel for float64
     return tree_map_only(Tensor, promote, result)

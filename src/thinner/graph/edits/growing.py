@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from thinner.core.errors import ThinnerError
 from thinner.core.state import named_tensors
+from thinner.core.torch_private import child_table, conv_padding, set_conv_padding
 from thinner.graph.edits.base import Factor, Reach, Strict, replace_modules, tensor_at
 from thinner.nn import Branches, Residual
 
@@ -53,10 +54,8 @@ class Enlarge(Strict):
         layer.weight.data = F.pad(layer.weight.data, _both_sides(self.margins))
         layer.weight.grad, layer.kernel_size = None, kernel
         more = [margin * gap for margin, gap in zip(self.margins, layer.dilation, strict=True)]
-        sides = zip(layer._reversed_padding_repeated_twice, _both_sides(more), strict=True)
-        layer._reversed_padding_repeated_twice = [old + new for old, new in sides]
-        if layer.padding != "same":
-            layer.padding = tuple(layer._reversed_padding_repeated_twice[::-2])
+        sides = zip(conv_padding(layer), _both_sides(more), strict=True)
+        set_conv_padding(layer, [old + new for old, new in sides])
 
 
 class Row(Strict):
@@ -141,7 +140,7 @@ class Append(Strict):
             raise ThinnerError(f"{self.module} is no list of modules")
         _check_size(self, _size_of(holder, block := self.block))
         new = block.build(holder) if isinstance(block, Row) else copy.deepcopy(holder.get_submodule(block))
-        holder.add_module(next(str(i) for i in count(len(holder)) if str(i) not in holder._modules), new)
+        holder.add_module(next(str(i) for i in count(len(holder)) if str(i) not in child_table(holder)), new)
 
 
 Growing = Repeat | Enlarge | Insert | Branch | Append

@@ -10,6 +10,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from thinner.core.errors import ThinnerError
+from thinner.core.torch_private import forward_pre_hooks, pruned_tensor_name, state_dict_hooks
 from thinner.graph.edits.base import Strict
 
 _HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
@@ -30,7 +31,7 @@ class Unparametrize(Strict):
         for name in (*_remove_hooks(module), *_remove_parametrizations(module)):
             module.get_parameter(name).requires_grad_(trainable)
         # torch leaves behind hooks that would look for the old tensors in a state dict.
-        for hooks in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
+        for hooks in state_dict_hooks(module):
             for key, hook in list(hooks.items()):
                 if getattr(hook, "hook", hook).__module__.startswith("torch.nn.utils."):
                     del hooks[key]
@@ -38,17 +39,17 @@ class Unparametrize(Strict):
 
 def computes_weights(module: nn.Module) -> bool:
     """Whether the module has a parametrization, or one of the hooks that torch used before those."""
-    hooks = module._forward_pre_hooks.values()
+    hooks = forward_pre_hooks(module).values()
     return parametrize.is_parametrized(module) or any(isinstance(hook, _HOOKS) for hook in hooks)
 
 
 def _remove_hooks(module: nn.Module) -> list[str]:
     names = []
-    for key, hook in list(module._forward_pre_hooks.items()):
+    for key, hook in list(forward_pre_hooks(module).items()):
         if isinstance(hook, _HOOKS):
             hook.remove(module)
-            del module._forward_pre_hooks[key]
-            names.append(hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name)
+            del forward_pre_hooks(module)[key]
+            names.append(pruned_tensor_name(hook) if isinstance(hook, BasePruningMethod) else hook.name)
     return names
 
 

@@ -1,6 +1,5 @@
 """Folding `weight_norm` and other parametrizations, so that their layers can be fitted like any other."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
@@ -9,6 +8,7 @@ from torch import nn
 from thinner.core.batches import Batch
 from thinner.core.outputs import outputs_on, same_outputs
 from thinner.core.state import clone
+from thinner.core.ties import Ties
 from thinner.graph.channels import protected_by
 from thinner.graph.edits.parametrized import Unparametrize, computes_weights
 from thinner.graph.edits.plan import apply_edits
@@ -21,13 +21,12 @@ def fold_parametrizations(
 
     A module stays as it is if it is ignored, shares a parameter, or would gain parameters.
     """
-    protected = protected_by(model, ignore)
-    holders = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    protected, ties = protected_by(model, ignore), Ties(model)
     modules = {
         name: module
         for name, module in model.named_modules()
         if computes_weights(module)
-        and all(holders[id(p)] == 1 and key not in protected for key, p in module.named_parameters(name))
+        and not any(ties.is_shared(p) or key in protected for key, p in module.named_parameters(name))
     }
     if names := [name for name, module in modules.items() if _is_no_larger_when_folded(module)]:
         apply_edits(folded := clone(model), [Unparametrize(module=name) for name in names])

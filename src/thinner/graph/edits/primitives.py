@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 from torch import nn
 
 from thinner.core.errors import ThinnerError
+from thinner.core.ties import Ties
 from thinner.graph.edits.base import Factor, Length, Strict, replace_modules, settings_of, tensor_at
 from thinner.nn import Bypass, Factorized, Rewrite, Shim
 
@@ -67,9 +68,10 @@ class SetShim(Strict):
 
     def apply(self, model: nn.Module) -> None:
         module = model.get_submodule(self.module)
-        vars(module).pop("forward", None)
+        if earlier := Shim.find(module):
+            earlier.remove()
         if self.rewrites:
-            vars(module)["forward"] = Shim(module, self.rewrites)
+            Shim(module, self.rewrites).install()
 
 
 class Factorize(Strict):
@@ -98,7 +100,8 @@ class FactorizeTable(Strict):
     rank: Length
 
     def apply(self, model: nn.Module) -> None:
-        old, holders = model.get_parameter(self.weight), holders_of(model, self.weight).values()
+        old = model.get_parameter(self.weight)
+        holders = Ties(model).holders(old).values()
         if self.rank > old.shape[-1] or not all(isinstance(m, nn.Embedding | nn.Linear) for m in holders):
             raise ThinnerError(f"{self.weight} is no table with rows of at least {self.rank}")
         widen, narrow = (
@@ -190,12 +193,6 @@ class Configure(Strict):
             if key not in vars(holder) or not isinstance(vars(holder)[key], type(value) | None):
                 raise ThinnerError(f"the config has no size {path!r}")
             vars(holder)[key] = value
-
-
-def holders_of(model: nn.Module, weight: str) -> dict[str, nn.Module]:
-    """The modules that have a parameter as their own, by name."""
-    wanted = model.get_parameter(weight)
-    return {n: m for n, m in model.named_modules() if any(p is wanted for p in m.parameters(recurse=False))}
 
 
 def as_size(value: Any) -> Size | None:

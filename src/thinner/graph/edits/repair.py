@@ -21,7 +21,7 @@ def repair(model: nn.Module, cut: Cut, *, shims: bool) -> tuple[list[SetSize | S
     """Mend the sliced `model` in place. Return the edits made, and the faults that remain."""
     edits: list[SetSize | SetShim] = []
     for name, module in model.named_modules():
-        if isinstance(vars(module).get("forward"), Shim):  # from an earlier cut; derived afresh below
+        if Shim.find(module):  # from an earlier cut; derived afresh below
             edits.append(SetShim(module=name, rewrites=[]))
             edits[-1].apply(model)
 

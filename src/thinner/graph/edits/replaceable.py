@@ -1,12 +1,14 @@
 """Which layers can give way to another module."""
 
-from collections import Counter
 from typing import Any
 
 import torch
 from torch import nn
 
+from thinner.core.forward import has_own_forward
 from thinner.core.state import named_tensors, sandbox, seeded
+from thinner.core.ties import Ties
+from thinner.core.torch_private import child_table, has_forward_hooks
 from thinner.graph import Graph, Op
 from thinner.graph.edits.base import replace_modules
 from thinner.graph.layers import VIEWS, Layer
@@ -19,8 +21,8 @@ def replaceable(graph: Graph, layers: list[Layer]) -> list[Layer]:
         for op in trace.ops:
             inside.setdefault(op.module, set()).add(op.name)
     plain = [layer for layer in layers if _is_whole_module(graph, layer, inside.get(layer.name, set()))]
-    holders = Counter(id(p) for module in graph.model.modules() for p in module.parameters(recurse=False))
-    plain = [layer for layer in plain if holders[id(graph.model.get_parameter(layer.weight))] == 1]
+    ties = Ties(graph.model)
+    plain = [layer for layer in plain if not ties.is_shared(graph.model.get_parameter(layer.weight))]
     inspected = _inspected(graph, [layer.name for layer in plain])
     return [layer for layer in plain if layer.name not in inspected]
 
@@ -33,9 +35,7 @@ def _is_whole_module(graph: Graph, layer: Layer, ops: set[str]) -> bool:
         bool(layer.name)
         and tensors == {layer.weight, layer.bias} - {None}
         and len(ops - VIEWS) == 1
-        and not (
-            module._forward_hooks or module._forward_pre_hooks or module._modules or "forward" in vars(module)
-        )
+        and not (has_forward_hooks(module) or has_own_forward(module) or child_table(module))
         and all(_spans_call(op, layer) for op in readers)
     )
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from torch import nn
 
+from thinner.core.forward import has_own_forward
 from thinner.graph import Op
 from thinner.graph.edits.primitives import SetShim
 from thinner.graph.edits.replay import Audit, Stale
@@ -19,7 +20,7 @@ def derive_shims(model: nn.Module, audits: list[Audit]) -> list[SetShim]:
     shims = []
     for name, by_run in stale.items():
         found = [[_rewrites(item) for item in items] for items in by_run.values()]
-        if "forward" in vars(model.get_submodule(name)) or not all(map(all, found)):
+        if has_own_forward(model.get_submodule(name)) or not all(map(all, found)):
             continue
         runs = [{rewrite for rewrites in run for rewrite in rewrites} for run in found]
         rewrites = sorted(set().union(*runs))

@@ -8,15 +8,16 @@ from torch import Tensor, nn
 
 from thinner.core.outputs import outputs_on, same_outputs
 from thinner.core.state import clone
+from thinner.core.ties import Ties
 from thinner.graph import Graph
 from thinner.graph.edits.plan import apply_edits
-from thinner.graph.edits.primitives import FactorizeTable, holders_of
+from thinner.graph.edits.primitives import FactorizeTable
 from thinner.graph.tables import Table
 
 
 def set_table(model: nn.Module, weight: str, basis: Tensor, rows: Tensor) -> None:
     """Replace the table, in place and in all its uses, by the product of `rows` and `basis`."""
-    holders = holders_of(model, weight)
+    holders = Ties(model).holders(model.get_parameter(weight))
     apply_edits(model, [FactorizeTable(weight=weight, rank=len(basis))])
     for name, table in holders.items():
         first, second = model.get_submodule(name).children()

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from thinner.core.torch_private import OpOverload
+from thinner.core.torch_private import OpOverload, schema_of
 from thinner.graph.flow import Flow
 
 Rule: TypeAlias = Callable[[Flow], None]
@@ -34,7 +34,7 @@ def op_rule(*names: str) -> Callable[[Rule], Rule]:
 
 def op_name(function: Any) -> str:
     """The name under which an op's rule stands."""
-    name = function._schema.name.removeprefix("aten::")
+    name = schema_of(function).name.removeprefix("aten::")
     return name if name.endswith("__") or "::" in name else name.removesuffix("_")
 
 

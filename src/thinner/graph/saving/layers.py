@@ -6,7 +6,7 @@ from typing import TypeAlias
 from torch import nn
 
 from thinner.core.errors import ThinnerError
-from thinner.core.torch_private import AnyDropout
+from thinner.core.torch_private import MEMBER_FIELDS, AnyDropout
 
 Settings: TypeAlias = dict[str, str]
 
@@ -20,7 +20,7 @@ def weightless_layers(model: nn.Module) -> dict[str, Settings]:
         for name, module in model.named_modules()
         if type(module).__module__.startswith("torch.nn.")
         and not isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
-        and not (module._modules or module._parameters or module._buffers)
+        and not any(getattr(module, field) for field in MEMBER_FIELDS)
     }
 
 

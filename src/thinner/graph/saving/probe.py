@@ -16,6 +16,7 @@ from thinner.core.errors import ThinnerError, brief
 from thinner.core.nests import decode
 from thinner.core.outputs import walk
 from thinner.core.state import clone, device_of, seeded
+from thinner.core.torch_private import parameter_table
 from thinner.graph.edits.base import Strict
 from thinner.graph.saving.attributes import blank_attributes, plain_tensors
 from thinner.graph.saving.float64 import in_float64
@@ -185,7 +186,7 @@ def _last_layer(probe: Probe, model: nn.Module) -> str:
     """Return the name of the module with weights whose first call ends last."""
     twin, ran = _twin(model), dict[str, None]()
     for name, module in twin.named_modules():
-        if name and module._parameters:
+        if name and parameter_table(module):
             module.register_forward_hook(partial(lambda name, *_: ran.setdefault(name), name))
     probe.ask(twin)
     return next(reversed(ran))

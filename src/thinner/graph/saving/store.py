@@ -16,7 +16,8 @@ from thinner.core.batches import as_example
 from thinner.core.distributed import broadcast, is_main
 from thinner.core.errors import OutputExistsError, ThinnerError, brief
 from thinner.core.files import check_writable, sha256_of
-from thinner.core.state import clone, drop_caches, first_names, modes_of, named_tensors, set_modes, unwrap
+from thinner.core.state import clone, drop_caches, modes_of, named_tensors, set_modes, unwrap
+from thinner.core.ties import Ties
 from thinner.graph.edits.limits import within_limits
 from thinner.graph.edits.plan import (
     Edit,
@@ -205,7 +206,7 @@ def _other_state(model: nn.Module, inputs: Any) -> tuple[dict[str, Tensor], dict
 
 def _manifest_of(model: nn.Module, **fields: Any) -> bytes:
     """The content of plan.json. What could not be read back is not written."""
-    ties = {name: first for name, first in first_names(model, buffers=True).items() if name != first}
+    ties = Ties(model).aliases(buffers=True)
     training = [name for name, flag in modes_of(model).items() if flag]
     try:
         manifest = Manifest(format=FORMAT, plan=plan_of(model), ties=ties, training=training, **fields)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from thinner.graph.cost.kernels import Stage
 from thinner.registry import register
-from thinner.transforms.lowrank.form import along, pointwise
-from thinner.transforms.lowrank.modes import Multilinear, alternate, outer, solve
+from thinner.transforms.lowrank.form import along, mean_ridge, pointwise
+from thinner.transforms.lowrank.modes import Multilinear, alternate, outer
 
 _SWEEPS, _TRIAL_SWEEPS = 150, 20
 _RIDGE = 1e-3
@@ -63,6 +63,6 @@ class CP(Multilinear):
     def _fit(self, rank: int, sweeps: int) -> Sequence[Tensor]:
         kernel = self.whitened.unflatten(2, self.window.kernel)
         inward, *lines = alternate(
-            kernel / (kernel.norm() + 1e-30), rank, sweeps, partial(solve, ridge=_RIDGE)
+            kernel / (kernel.norm() + 1e-30), rank, sweeps, partial(mean_ridge, share=_RIDGE), precise=True
         )
         return self.completed(inward, *(line.T for line in lines))

@@ -109,3 +109,8 @@ def balance(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     scale = (second.norm(dim=(0, 2)) / first.norm(dim=1)).sqrt().nan_to_num(1.0, posinf=1.0)
     scale = scale.masked_fill(scale == 0, 1.0)[:, None]
     return first * scale, (second / scale).flatten(1)
+
+
+def mean_ridge(gram: Tensor, share: float) -> Tensor:
+    """Return a ridge that is a share of the mean diagonal entry of a Gram matrix."""
+    return share * gram.diagonal().mean() + 1e-30

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, einsum
 
+from thinner.core.linalg import ridge_solve
 from thinner.graph.layers import Window
-from thinner.transforms.lowrank.form import Factorization, root
+from thinner.transforms.lowrank.form import Factorization, mean_ridge, root
 
 
 class Multilinear(Factorization):
@@ -42,7 +43,8 @@ class Multilinear(Factorization):
         leading = [first / first.norm(dim=1).mean().clamp(min=1e-30), *middle]
         patterns = self.patterns(leading)
         reach = self.moments.inputs @ patterns.T
-        return [*leading, solve(patterns @ reach, self.weight @ reach, 1e-6)]
+        gram = (patterns @ reach).double()
+        return [*leading, ridge_solve(gram, (self.weight @ reach).T, mean_ridge(gram, 1e-6)).T]
 
     @cached_property
     def _root(self) -> Tensor:
@@ -51,24 +53,34 @@ class Multilinear(Factorization):
 
 
 def alternate(
-    tensor: Tensor, rank: int, sweeps: int, solver: Callable[[Tensor, Tensor], Tensor], momentum: float = 0.0
+    tensor: Tensor,
+    rank: int,
+    sweeps: int,
+    ridge: Callable[[Tensor], Tensor],
+    momentum: float = 0.0,
+    precise: bool = False,
 ) -> list[Tensor]:
     """A CP decomposition by alternating least squares: the factor of every mode but the first.
 
-    Each has unit columns. `solver(gram, rows)` gives rows inv(gram), under a ridge of its choice.
+    Each has unit columns. `ridge(gram)` gives the ridge under which each step is solved, in float64 if
+    `precise`.
     """
+
+    def step(grams: list[Tensor], rows: Tensor) -> Tensor:
+        gram = reduce(torch.mul, grams)
+        return ridge_solve(gram.double() if precise else gram, rows.T, ridge(gram)).T
+
     generator, flat = torch.Generator().manual_seed(0), tensor.flatten(1)
     last = [torch.randn(size, rank, generator=generator).to(tensor) for size in tensor.shape[1:]]
     modes = list(last)
     for sweep in range(sweeps):
-        outward = solver(reduce(torch.mul, _grams(modes)), flat @ outer(modes))
+        outward = step(_grams(modes), flat @ outer(modes))
         seen, overlap = (flat.T @ outward).view(*tensor.shape[1:], rank), outward.T @ outward
         for axis in range(len(modes)):
             others = modes[:axis] + modes[axis + 1 :]
             pull = (seen.movedim(axis, 0).flatten(1, -2) * outer(others)).sum(1)
-            fitted = solver(reduce(torch.mul, _grams(others), overlap), pull)
-            modes[axis] = F.normalize(fitted, dim=0, eps=1e-20)
-        push = momentum * (1 < sweep < sweeps - 2)
+            modes[axis] = F.normalize(step([overlap, *_grams(others)], pull), dim=0, eps=1e-20)
+        push = momentum if 1 < sweep < sweeps - 2 else 0.0
         modes, last = [new + push * (new - old) for new, old in zip(modes, last, strict=True)], modes
     return modes
 
@@ -80,10 +92,3 @@ def outer(modes: Sequence[Tensor]) -> Tensor:
 
 def _grams(modes: Sequence[Tensor]) -> list[Tensor]:
     return [mode.T @ mode for mode in modes]
-
-
-def solve(gram: Tensor, rows: Tensor, ridge: float) -> Tensor:
-    """rows inv(gram), under a ridge in proportion to the mean diagonal."""
-    damped = gram.to(torch.float64, copy=True)
-    damped.diagonal().add_(ridge * damped.diagonal().mean() + 1e-30)
-    return torch.linalg.solve(damped, rows.T.double()).T.to(rows.dtype)

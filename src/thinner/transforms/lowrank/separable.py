@@ -1,13 +1,14 @@
 """Replacing a k x k convolution by a 1x1, a depthwise k x k and a 1x1."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from math import log, prod
 
 import numpy as np
 import torch
 from torch import Tensor, einsum
 
+from thinner.core.linalg import ridge_solve
 from thinner.graph.cost.kernels import Stage
 from thinner.graph.layers import Window
 from thinner.transforms.lowrank.form import Factorization, balance, pointwise, root
@@ -88,7 +89,7 @@ class Separable(Factorization):
     def _fit(self, rank: int, sweeps: int, polishes: int) -> Sequence[Tensor]:
         w = (root(self.moments.gradients).T @ self.weight).view(self.whole.outputs, self.whole.inputs, -1)
         w = einsum("ock,cd,kl->odl", w, *self._roots)
-        modes = alternate(w / (w.norm() + 1e-30), rank, sweeps, partial(_solve, ridge=_RIDGE), _MOMENTUM)
+        modes = alternate(w / (w.norm() + 1e-30), rank, sweeps, _ridge, _MOMENTUM)
         v, d = (
             torch.linalg.solve_triangular(whitening.T, factor, upper=True)
             for whitening, factor in zip(self._roots, modes, strict=True)
@@ -104,13 +105,16 @@ class Separable(Factorization):
         target, sides = self.weight @ a, [v, d]
         reach = a @ _patterns(v, d)
         for step in range(steps + 1):
-            u = _solve(_patterns(*sides).T @ reach, target @ _patterns(*sides), _RIDGE / 10)
+            patterns = _patterns(*sides)
+            gram = patterns.T @ reach
+            u = ridge_solve(gram, (target @ patterns).T, _ridge(gram, _RIDGE / 10)).T
             mixing, pull = u.T @ g @ u, target.T @ (g @ u)
             for side, other in ((0, 1), (1, 0))[: 2 * (step < steps)]:
                 miss = (pull - reach @ mixing).view(len(v), len(d), -1)
                 gradient = (miss * sides[other].unsqueeze(side)).sum(other)
                 whitened = self._roots[other].T @ sides[other]
-                direction = _solve(mixing * (whitened.T @ whitened), gradient, _RIDGE)
+                gram = mixing * (whitened.T @ whitened)
+                direction = ridge_solve(gram, gradient.T, _ridge(gram)).T
                 direction = torch.cholesky_solve(direction, self._roots[side])
                 change = _patterns(*((direction, sides[1]), (sides[0], direction))[side])
                 moved = a @ change
@@ -124,9 +128,7 @@ def _patterns(v: Tensor, d: Tensor) -> Tensor:
     return outer((v, d))
 
 
-def _solve(gram: Tensor, rows: Tensor, ridge: float) -> Tensor:
-    """rows inv(gram), under a ridge in proportion to the diagonal."""
+def _ridge(gram: Tensor, share: float = _RIDGE) -> Tensor:
+    """Return a ridge for each component, in proportion to its own diagonal entry."""
     diagonal = gram.diagonal()
-    damped = gram + (ridge * (diagonal + 1e-3 * diagonal.mean()) + 1e-30).diag()
-    factor, failed = torch.linalg.cholesky_ex(damped)
-    return _solve(gram, rows, 10 * ridge) if failed and ridge < 1 else torch.cholesky_solve(rows.T, factor).T
+    return share * (diagonal + 1e-3 * diagonal.mean()) + 1e-30

@@ -6,11 +6,12 @@ from functools import cached_property
 import torch
 from torch import Tensor, einsum
 
+from thinner.core.linalg import ridge_solve
 from thinner.graph.cost.kernels import Stage
 from thinner.graph.layers import Window
-from thinner.transforms.lowrank.form import Factorization, along, balance, principal, root
+from thinner.transforms.lowrank.form import Factorization, along, balance, mean_ridge, principal, root
 
-_ALTERNATIONS = 4
+_ALTERNATIONS, _RIDGE = 4, 1e-6
 
 
 class SpatialSplit(Factorization):
@@ -59,7 +60,9 @@ class SpatialSplit(Factorization):
         target = (self.weight @ self.moments.inputs).view(len(self.weight), *a.shape[:2])
         for step in range(_ALTERNATIONS + 1):
             reach = (first @ a.flatten(1)).view(rank, *a.shape[1:])
-            second = _solve(einsum("rjkx,sx->rjsk", reach, first), einsum("oxj,rx->rjo", target, first))
+            rhs = einsum("oxj,rx->rjo", target, first)
+            gram = einsum("rjkx,sx->rjsk", reach, first).flatten(2).flatten(0, 1).double()
+            second = ridge_solve(gram, rhs.flatten(0, 1), mean_ridge(gram, _RIDGE)).reshape(rhs.shape)
             if step < _ALTERNATIONS:
                 first = first + self._improvement(second, reach, target, a, down)
         return balance(first, second.flatten(0, 1).T)
@@ -69,8 +72,8 @@ class SpatialSplit(Factorization):
         weighted = second @ self.moments.gradients
         mixing = einsum("rjo,sko->rjsk", weighted, second)
         gradient = einsum("rjo,oxj->rx", weighted, target) - einsum("rjsk,skjx->rx", mixing, reach)
-        left = einsum("rjsk,jk->rs", mixing, einsum("xjkx->jk", a))
-        direction = torch.cholesky_solve(_solve(left, gradient).T, down).T
+        left = einsum("rjsk,jk->rs", mixing, einsum("xjkx->jk", a)).double()
+        direction = torch.cholesky_solve(ridge_solve(left, gradient, mean_ridge(left, _RIDGE)).T, down).T
         moved = (direction @ a.flatten(1)).view_as(reach)
         curvature = (einsum("rjsk,skjx->rx", mixing, moved) * direction).sum()
         return direction * ((gradient * direction).sum() / curvature).nan_to_num(0.0, 0.0, 0.0)
@@ -78,13 +81,3 @@ class SpatialSplit(Factorization):
     def product(self, factors: Sequence[Tensor]) -> Tensor:
         first, second = factors
         return einsum("orj,rx->oxj", second.view(len(second), len(first), -1), first).flatten(1)
-
-
-def _solve(matrix: Tensor, rhs: Tensor) -> Tensor:
-    """Solve a symmetric system that may be singular, with the last axis of `rhs` as its columns."""
-    flat = rhs.flatten(0, -2).double()
-    matrix = matrix.reshape(len(flat), len(flat)).double()
-    ridge = torch.eye(len(flat), dtype=flat.dtype, device=flat.device) * (
-        1e-6 * matrix.diagonal().mean() + 1e-30
-    )
-    return torch.linalg.solve(matrix + ridge, flat).to(rhs.dtype).reshape(rhs.shape)
