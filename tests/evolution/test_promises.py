@@ -58,7 +58,7 @@ def test_a_state_dict_resumes_exactly(kind):
     evolved(search, bowl, 4)
     resumed.load_state_dict(state)
     assert_array_equal(evolved(resumed, bowl, 4).ask(), search.ask())
-    with pytest.raises(ThinnerError, match="differs in seed"):
+    with pytest.raises(ThinnerError, match="differs in: seed"):
         kind(np.ones(4)).load_state_dict(state)
 
 
@@ -90,7 +90,7 @@ def test_a_killed_search_resumes_without_losing_a_trial(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         maximize(mortal, np.zeros(3), evaluations=60, checkpoint=file)
     file.write_text(file.read_text() + "-0.12")
-    with pytest.raises(ThinnerError, match="differs in sigma"):
+    with pytest.raises(ThinnerError, match="differs in: sigma"):
         maximize(mortal, np.zeros(3), 2, evaluations=60, checkpoint=file)
     resumed = maximize(mortal, np.zeros(3), evaluations=60, checkpoint=file)
     assert_array_equal(resumed.history, maximize(shifted, np.zeros(3), evaluations=60).history)
@@ -198,7 +198,7 @@ def test_a_checkpoint_knows_its_function(tmp_path):
     search(bowl_at({"at": 1}), 30)
     saved = (tmp_path / "trials").read_bytes()
     for other in (bowl_at({"at": -1}), lambda x: -np.sum(abs(x - 1))):  # both agree with it at the start
-        with pytest.raises(FileExistsError, match="differs in f"):
+        with pytest.raises(FileExistsError, match="differs in: f"):
             search(other)
     assert (tmp_path / "trials").read_bytes() == saved
     rewritten = search(lambda x: -np.sum(np.square(1 - x)))

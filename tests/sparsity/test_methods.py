@@ -11,7 +11,7 @@ import thinner
 from tests.sparsity.nets import Loop, fresh, labelled, sparsity_of, weights
 from thinner.sparsity.neurons import bridge
 from thinner.training import Soap
-from thinner.training.optimizer import forget
+from thinner.training.optimizer import reset_state
 
 TOTAL = 153
 """The weights that a Loop keeps."""
@@ -127,7 +127,7 @@ def test_a_regrown_weight_starts_afresh_in_any_optimizer(build):
     optimizer, weight.grad = build([weight], lr=0.1), torch.ones_like(weight)
     optimizer.step()
     weight.data[where] = 0
-    forget(optimizer, weight, where)
+    reset_state(optimizer, weight, where)
     weight.grad.zero_()
     optimizer.step()
     assert not weight[where].any() and (weight[~where] < 0.87).all()

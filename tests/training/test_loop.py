@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -125,7 +123,7 @@ def test_other_files_and_other_runs_are_not_overwritten(tmp_path):
     path.write_text("notes")
     with pytest.raises(ThinnerError, match="not a training checkpoint"):
         train(mlp(), images(), 4, checkpoint=path)
-    with pytest.raises(ThinnerError, match="cannot be written"):
+    with pytest.raises(ThinnerError, match="Cannot write"):
         train(mlp(), images(), 4, checkpoint=path / "run.pt")
     assert path.read_text() == "notes"
 
@@ -212,32 +210,6 @@ def test_other_dtypes_learn(dtype):
     data = [(x.to(dtype), y) for x, y in images()]
     model = train(mlp().to(dtype), data, 20, learning_rate=0.1)
     assert accuracy(model, data) > 0.9 and model[1].weight.dtype == dtype
-
-
-@pytest.mark.parametrize(("precision", "dtype"), [("auto", torch.float32), ("bf16", torch.bfloat16)])
-def test_precision_on_the_cpu(precision, dtype):
-    model, seen = mlp(), set()
-    model.register_forward_hook(lambda m, args, out: seen.add(out.dtype) if out.requires_grad else None)
-    train(model, images(), 1, precision=precision)
-    assert seen == {dtype}
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_a_model_trains_on_the_device_that_it_is_on(precision):
-    assert train(mlp(), images(), 1).get_parameter("1.weight").device.type == "cpu"
-    assert accuracy(train(cnn().cuda(), images(), 50, precision=precision).cpu(), images()) > 0.9
-
-
-def test_the_users_accelerator_is_undisturbed(monkeypatch):
-    singletons = (PartialState, AcceleratorState, GradientState)
-    for singleton in singletons:
-        monkeypatch.setattr(singleton, "_shared_state", {})
-    alone = train(mlp(), images(), 2)
-    assert not any(singleton._shared_state for singleton in singletons)
-    theirs = Accelerator(cpu=True, mixed_precision="bf16", gradient_accumulation_steps=3)
-    assert same(train(mlp(), images(), 2), weights(alone))
-    assert (theirs.mixed_precision, theirs.gradient_accumulation_steps) == ("bf16", 3)
 
 
 def test_no_tensors_pile_up():

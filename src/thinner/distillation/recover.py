@@ -9,12 +9,12 @@ from torch import nn
 
 from thinner.calibration.sample import Sample
 from thinner.core.outputs import Outputs, outputs_on
+from thinner.core.state import freezing
 from thinner.distillation import Distiller
 from thinner.distillation.features import Recovery
 from thinner.distillation.teach import largest_batch, teach
 from thinner.training import Hook, TrainingOptions, TrainingSummary
 from thinner.training.batchnorm import match_batchnorm
-from thinner.training.loop import trainable
 from thinner.training.optimizer import TUNING_RATE, Soap
 from thinner.training.rate_scale import LearningRateScale
 
@@ -42,7 +42,7 @@ def recover(
     if not training.get("optimizer"):
         training["optimizer"] = partial(Soap, lr=training["learning_rate"], longest=stride.longest)
     options = TrainingOptions(steps=steps, seed=seed, **training)
-    with trainable(small):
+    with freezing(small, ()):
         match_batchnorm(small, sample.fitting)
     return teach(
         imitation(original, sample, outputs, soft_weight),

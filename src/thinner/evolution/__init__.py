@@ -4,8 +4,8 @@ from thinner.evolution.base import Evolution
 from thinner.evolution.cma import CMAES
 from thinner.evolution.gradients import PEPG, OpenAIES, ReinforceES
 from thinner.evolution.natural import NES, SNES, XNES, AdaptiveXNES, ShapedNES
-from thinner.evolution.running import Optimum, maximize
 from thinner.evolution.selection import EDA, SimpleES, SimpleGA
+from thinner.evolution.verb import maximize
 
 __all__ = [
     "CMAES",
@@ -17,7 +17,6 @@ __all__ = [
     "AdaptiveXNES",
     "Evolution",
     "OpenAIES",
-    "Optimum",
     "ReinforceES",
     "ShapedNES",
     "SimpleES",

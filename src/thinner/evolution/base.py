@@ -12,6 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from thinner.core.errors import ThinnerError, check_count
+from thinner.core.resume_file import check_same_run
 from thinner.registry import lookup
 from thinner.training.options import Options
 
@@ -21,7 +22,7 @@ _FARTHEST = 1e30
 
 
 class DivergedError(ThinnerError):
-    """A search has no finite points left to offer."""
+    """Raised when a search has no finite points left to offer."""
 
 
 class Settings(Options):
@@ -31,33 +32,41 @@ class Settings(Options):
     """The points in a generation. By default it grows with the logarithm of the dimension."""
 
 
-class Rates(Settings):
-    """For those that follow a gradient. Each has defaults of its own."""
+class GradientSettings(Settings):
+    """The options of the strategies that follow a gradient. Each strategy has defaults of its own."""
 
     rate: float | None = Field(default=None, gt=0)
     """The learning rate of the mean."""
     sigma_rate: float | None = Field(default=None, ge=0)
-    """That of the spread."""
+    """The learning rate of the spread."""
 
     def rates(self, rate: float, sigma_rate: float) -> tuple[float, float]:
-        """The two rates, given their defaults."""
+        """Return the two learning rates, given their defaults."""
         return self.rate or rate, sigma_rate if self.sigma_rate is None else self.sigma_rate
 
 
 class Evolution:
-    """A search from `x0`, with a first spread `sigma`: a number, or one for each coordinate.
+    """The ask/tell interface of every evolution strategy. A fitness that is not finite counts as the worst.
 
-        for _ in range(100):
-            points = search.ask()
-            search.tell(points, [f(x) for x in points])
+    Args:
+        x0: The centre of the first generation.
+        sigma: The first spread: one number, or one for each coordinate.
+        bounds: A pair (low, high) to which points are clipped.
+        seed: Each generation's noise follows from this and the generation's number alone.
+        options: The strategy's own, such as `population` and `rate`.
 
-    Points are clipped to `bounds`, a pair (low, high). A fitness that is not finite counts as the worst.
-    A generation's noise follows from the seed and its number alone.
+    >>> from thinner.evolution import SNES
+    >>> search = SNES([3.0, -2.0])
+    >>> for _ in range(100):
+    ...     points = search.ask()
+    ...     search.tell(points, -np.square(points).sum(1))
+    >>> search.best_value > -1e-3
+    True
     """
 
     Options: ClassVar[type[Settings]] = Settings
-    crowd: ClassVar[int] = 1
-    """The default population is so many times 4 + 3 ln d."""
+    population_factor: ClassVar[int] = 1
+    """The default population is this many times 4 + 3 ln d."""
     mirrored: ClassVar[bool] = False
     """Whether the second half of the noise is minus the first."""
     learned: ClassVar[tuple[str, ...]] = ("mean", "sigma")
@@ -80,8 +89,10 @@ class Evolution:
         if not (abs(self.mean) < _FARTHEST).all() or not ((self.sigma > 0) & (self.sigma < _FARTHEST)).all():
             raise ThinnerError("x0 must be finite, and sigma finite and above 0.")
         self.bounds = None if bounds is None else _box(bounds, self.mean)
-        usual = self.crowd * (4 + int(3 * log(self.dimension)))
-        self.population: int = self.options.population or usual + usual % 2 * self.mirrored
+        usual = self.population_factor * (4 + int(3 * log(self.dimension)))
+        if self.mirrored:
+            usual += usual % 2
+        self.population: int = self.options.population or usual
         if self.mirrored and self.population % 2:
             raise ThinnerError(
                 f"Points come in mirrored pairs, so population must be even, not {self.population}."
@@ -104,7 +115,7 @@ class Evolution:
         """Set up whatever else the strategy learns."""
 
     def sample(self, noise: Array, random: np.random.Generator) -> Array:
-        """The points for standard normal noise of shape (population, dimension)."""
+        """Turn standard normal noise of shape (population, dimension) into points."""
         points = noise * self.sigma
         points += self.mean
         return points
@@ -114,11 +125,11 @@ class Evolution:
         raise NotImplementedError
 
     def ask(self) -> Array:
-        """The next generation, of shape (population, dimension). It stays the same until `tell`."""
+        """Return the next generation, of shape (population, dimension). It stays the same until `tell`."""
         if self._asked is None:
             random = np.random.Generator(np.random.SFC64([self.seed, self.generation]))
             noise = np.empty((self.population, self.dimension))
-            drawn = random.standard_normal(out=noise[: len(noise) // (1 + self.mirrored)])
+            drawn = random.standard_normal(out=noise[: len(noise) // 2] if self.mirrored else noise)
             if self.mirrored:
                 np.negative(drawn, out=noise[len(drawn) :])
             points = self._clipped(self.sample(noise, random))
@@ -140,9 +151,10 @@ class Evolution:
         values = as_vector("fitness", fitness)
         if len(values) != self.population:
             raise ThinnerError(f"{self.population} points were asked for, but {len(values)} values told.")
-        if (sound := np.isfinite(values)).any():
-            lowest, highest = values[sound].min(), values[sound].max()
-            values[~sound] = lowest - (highest - lowest or max(abs(lowest), 1))
+        finite = np.isfinite(values)
+        if finite.any():
+            lowest, highest = values[finite].min(), values[finite].max()
+            values[~finite] = lowest - (highest - lowest or max(abs(lowest), 1))
             if highest > self.best_value:
                 self.best_x, self.best_value = asked[values.argmax()].copy(), float(highest)
             self.update(noise, asked, values)
@@ -150,37 +162,30 @@ class Evolution:
         self.generation, self._asked = self.generation + 1, None
 
     def state_dict(self) -> dict[str, Any]:
-        """Arrays and plain values from which the search resumes exactly."""
+        """Return the arrays and plain values from which the search resumes exactly."""
         names = ("settings", "generation", "best_x", "best_value", *self.learned)
         return deepcopy({name: getattr(self, name) for name in names})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume a search that had the same settings."""
-        self.check_settings(state.get("settings", {}), "The state")
+        check_same_run("The state", state.get("settings", {}), self.settings)
         for name in self.state_dict():
             setattr(self, name, deepcopy(state[name]))
         self._asked = None
-
-    def check_settings(self, other: Mapping[str, Any], whose: str) -> None:
-        """Refuse to go on from a search that differs from this one."""
-        if differing := [name for name, value in self.settings.items() if other.get(name, ...) != value]:
-            raise ThinnerError(
-                f"{whose} is of a search that differs in {', '.join(differing)}. Use the same settings."
-            )
 
     def _clipped(self, points: Array) -> Array:
         return points.clip(*self.bounds) if self.bounds else points
 
 
 def evolution_of(method: str | type[Evolution]) -> type[Evolution]:
-    """The strategy that has this id, or is this class."""
+    """Return the strategy class that has this id, or the class that is given."""
     if isinstance(method, type) and issubclass(method, Evolution):
         return method
     return lookup(str(method), "evolution").implementation
 
 
 def as_vector(name: str, given: Any, length: int | None = None) -> Array:
-    """With a length, a single number stands for all."""
+    """Read an argument as a float64 vector. Given a `length`, a single number is repeated to fill it."""
     try:
         given = given.tolist() if isinstance(given, Tensor) else given
         vector = np.array(given, np.float64, ndmin=1)

@@ -19,7 +19,7 @@ class CMAES(Evolution):
     is drawn again a few times before it is clipped.
     """
 
-    learned = ("mean", "inner")
+    learned = ("mean", "library_state")
 
     def start(self) -> None:
         widest, box = self.sigma.max(), np.column_stack(self.bounds) if self.bounds else None
@@ -27,12 +27,12 @@ class CMAES(Evolution):
         self._cma = CMA(self.mean, widest, box, _RESAMPLINGS, population_size=self.population, cov=shape)
 
     @property
-    def inner(self) -> dict[str, Any]:
+    def library_state(self) -> dict[str, Any]:
         """The library's state, without its generator, which is seeded for each generation."""
         return {k: v for k, v in vars(self._cma).items() if not isinstance(v, np.random.RandomState)}
 
-    @inner.setter
-    def inner(self, state: dict[str, Any]) -> None:
+    @library_state.setter
+    def library_state(self, state: dict[str, Any]) -> None:
         vars(self._cma).update(state)
 
     def sample(self, noise: Array, random: np.random.Generator) -> Array:

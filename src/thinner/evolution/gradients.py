@@ -6,29 +6,29 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
-from thinner.evolution.base import Array, Evolution, Rates, Settings
+from thinner.evolution.base import Array, Evolution, GradientSettings, Settings
 from thinner.evolution.shaping import centred_ranks, standardised
 from thinner.registry import register
 
 _MOST_CHANGE = 0.2
-"""The share by which a generation may change sigma, which so stays positive."""
+"""The share by which a generation may change sigma, so that sigma stays positive."""
 
 
 class Diagonal(Evolution):
-    """Learns a mean and a sigma for each coordinate."""
+    """A strategy that learns a mean and a sigma for each coordinate."""
 
-    Options = Rates
-    pace: ClassVar[float] = 1.0
-    """The default rates are this times 1, and times (3 + ln d) / (5 sqrt d)."""
+    Options = GradientSettings
+    rate_factor: ClassVar[float] = 1.0
+    """The mean's default learning rate. Sigma's is (3 + ln d) / (5 sqrt d) times as large."""
 
     def start(self) -> None:
         slower = (3 + log(self.dimension)) / (5 * sqrt(self.dimension))
-        self.rate, self.sigma_rate = self.options.rates(self.pace, self.pace * slower)
+        self.rate, self.sigma_rate = self.options.rates(self.rate_factor, self.rate_factor * slower)
 
-    def step(self, of_mean: Array, of_sigma: Array) -> None:
+    def step(self, mean_gradient: Array, sigma_gradient: Array) -> None:
         """Move along gradients that are in units of sigma."""
-        self.mean = self.mean + self.rate * self.sigma * of_mean
-        self.sigma = self.sigma * (1 + (self.sigma_rate * of_sigma).clip(-_MOST_CHANGE, _MOST_CHANGE))
+        self.mean = self.mean + self.rate * self.sigma * mean_gradient
+        self.sigma = self.sigma * (1 + (self.sigma_rate * sigma_gradient).clip(-_MOST_CHANGE, _MOST_CHANGE))
 
 
 @register(
@@ -44,15 +44,15 @@ class ReinforceES(Diagonal):
     by at most a fifth at a time.
     """
 
-    crowd = 2
+    population_factor = 2
 
     def update(self, noise: Array, points: Array, fitness: Array) -> None:
-        of_mean, of_sigma = search_gradient(noise, 1.0, standardised(fitness))
-        self.step(of_mean, of_sigma / 2)
+        mean_gradient, sigma_gradient = search_gradient(noise, 1.0, standardised(fitness))
+        self.step(mean_gradient, sigma_gradient / 2)
 
 
 def search_gradient(noise: Array, sigma: Array | float, fitness: Array) -> tuple[Array, Array]:
-    """The estimated gradient of the expected fitness at m + sigma noise, for m and for sigma."""
+    """Estimate the gradient of the expected fitness at m + sigma noise, for m and for sigma."""
     weights = fitness / len(fitness)
     return weights @ noise / sigma, (weights @ np.square(noise) - weights.sum()) / sigma
 
@@ -65,7 +65,7 @@ class PEPG(Diagonal):
     for the fitness, so the baseline is their mean of zero. Sigma changes by at most a fifth at a time.
     """
 
-    crowd, mirrored, pace = 2, True, 2.0
+    population_factor, mirrored, rate_factor = 2, True, 2.0
 
     def update(self, noise: Array, points: Array, fitness: Array) -> None:
         pairs = len(noise) // 2
@@ -73,7 +73,7 @@ class PEPG(Diagonal):
         self.step((plus - minus) @ noise[:pairs], (plus + minus) @ np.square(noise[:pairs]))
 
 
-class _Fixed(Settings):
+class _FixedSigmaSettings(Settings):
     rate: float = Field(default=1.0, gt=0)
     """The step is this, times sigma^2, times the gradient."""
     ranked: bool = True
@@ -92,7 +92,7 @@ class OpenAIES(Evolution):
     fitness values. The step is plain gradient ascent, where the paper's code uses Adam and weight decay.
     """
 
-    Options, crowd, mirrored = _Fixed, 2, True
+    Options, population_factor, mirrored = _FixedSigmaSettings, 2, True
 
     def update(self, noise: Array, points: Array, fitness: Array) -> None:
         weights = centred_ranks(fitness) if self.options.ranked else fitness

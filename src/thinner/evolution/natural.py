@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import ndtr
 
-from thinner.evolution.base import Array, Evolution, Rates
+from thinner.evolution.base import Array, Evolution, GradientSettings
 from thinner.evolution.gradients import Diagonal
 from thinner.evolution.shaping import standardised, utilities
 from thinner.registry import register
@@ -14,46 +14,45 @@ from thinner.registry import register
 _PAPER = "Natural Evolution Strategies, Wierstra 2014"
 
 
-class _Full(Evolution):
-    """Samples z = m + A s, where A is `factor`."""
+class _FullCovariance(Evolution):
+    """A strategy that samples z = m + A s, where A is `factor` and s is standard normal noise."""
 
-    Options = Rates
+    Options = GradientSettings
     learned: ClassVar[tuple[str, ...]] = ("mean", "factor")
 
     def start(self) -> None:
         self.factor = np.diag(self.sigma)
-        self.rate, self.sigma_rate = self.options.rates(
-            1, 0.6 * (3 + log(self.dimension)) / self.dimension**1.5
-        )
+        sigma_rate = 0.6 * (3 + log(self.dimension)) / self.dimension**1.5
+        self.rate, self.sigma_rate = self.options.rates(1, sigma_rate)
 
     def sample(self, noise: Array, random: np.random.Generator) -> Array:
         return self.mean + noise @ self.factor.T
 
 
 def natural_gradient(noise: Array, weights: Array) -> tuple[Array, Array]:
-    """In the coordinates of the noise: sum u s for the mean, and sum u (s s^T - I) for the covariance."""
+    """Return sum u s for the mean and sum u (s s^T - I) for the covariance, in the noise's coordinates."""
     return weights @ noise, (noise.T * weights) @ noise - weights.sum() * np.eye(noise.shape[1])
 
 
 @register("nes", "evolution", paper=_PAPER)
-class NES(_Full):
+class NES(_FullCovariance):
     """Step the mean and the covariance's Cholesky factor by inv(F) times the search gradient.
 
     F = E[dlog p dlog p^T] is the Gaussian's exact Fisher matrix, where the paper's first algorithm estimates
     it from the samples. The fitness is standardised.
     """
 
-    crowd = 2
+    population_factor = 2
 
     def weights(self, fitness: Array) -> Array:
-        """What each sample's dlog p counts for."""
+        """Return the weight of each sample's dlog p."""
         return standardised(fitness) / len(fitness)
 
     def update(self, noise: Array, points: Array, fitness: Array) -> None:
-        of_mean, of_covariance = natural_gradient(noise, self.weights(fitness))
-        of_factor = np.tril(of_covariance) - np.diag(of_covariance.diagonal()) / 2
-        self.mean = self.mean + self.rate * self.factor @ of_mean
-        self.factor = self.factor + self.sigma_rate * self.factor @ of_factor
+        mean_gradient, covariance_gradient = natural_gradient(noise, self.weights(fitness))
+        factor_gradient = np.tril(covariance_gradient) - np.diag(covariance_gradient.diagonal()) / 2
+        self.mean = self.mean + self.rate * self.factor @ mean_gradient
+        self.factor = self.factor + self.sigma_rate * self.factor @ factor_gradient
 
 
 @register("fitness-shaping", "evolution", paper=_PAPER)
@@ -63,14 +62,14 @@ class ShapedNES(NES):
     The k-th best counts for a_k / sum(a) - 1/n, where a_k = max(0, ln(n/2 + 1) - ln k).
     """
 
-    crowd = 1
+    population_factor = 1
 
     def weights(self, fitness: Array) -> Array:
         return utilities(fitness)
 
 
 @register("xnes", "evolution", paper=_PAPER)
-class XNES(_Full):
+class XNES(_FullCovariance):
     """Exponential NES: z = m + A s, m += A sum u s, and A = A expm(rate M / 2) for M = sum u (s s^T - I).
 
     The paper writes A as sigma B with det B = 1, and gives both one rate, 0.6 (3 + ln d) / d^1.5. Then the
@@ -80,10 +79,10 @@ class XNES(_Full):
     def update(self, noise: Array, points: Array, fitness: Array) -> None:
         self.step(*natural_gradient(noise, utilities(fitness)))
 
-    def step(self, of_mean: Array, of_covariance: Array) -> None:
+    def step(self, mean_gradient: Array, covariance_gradient: Array) -> None:
         """Move along the natural gradient."""
-        values, axes = np.linalg.eigh(of_covariance)
-        self.mean = self.mean + self.rate * self.factor @ of_mean
+        values, axes = np.linalg.eigh(covariance_gradient)
+        self.mean = self.mean + self.rate * self.factor @ mean_gradient
         self.factor = self.factor @ (axes * np.exp(self.sigma_rate / 2 * values)) @ axes.T
 
 
@@ -119,18 +118,17 @@ class AdaptiveXNES(XNES):
         if self.forgone:
             squares = np.square(noise).sum(1)
             ratios = np.exp(squares / 2 * -np.expm1(-2 * self.forgone) - self.dimension * self.forgone)
-            self.scale_rate = adapted(
-                self.scale_rate, self.sigma_rate, ratios[fitness.argsort()], self.dimension
-            )
-        of_mean, of_covariance = natural_gradient(noise, utilities(fitness))
-        self.step(of_mean, of_covariance)
-        growth = of_covariance.trace() / (2 * self.dimension)
+            weights = ratios[fitness.argsort()]
+            self.scale_rate = adapted(self.scale_rate, self.sigma_rate, weights, self.dimension)
+        mean_gradient, covariance_gradient = natural_gradient(noise, utilities(fitness))
+        self.step(mean_gradient, covariance_gradient)
+        growth = covariance_gradient.trace() / (2 * self.dimension)
         self.factor *= np.exp((self.scale_rate - self.sigma_rate) * growth)
         self.forgone = float(0.5 * self.scale_rate * growth)
 
 
 def adapted(rate: float, first: float, weights: Array, dimension: int) -> float:
-    """The next rate, given the samples' importance weights from the worst to the best."""
+    """Return the next rate, given the samples' importance weights from the worst to the best."""
     count, total = len(weights), weights.sum()
     wins = weights @ (np.arange(count) + 0.5)
     confidence = ndtr((wins - count * total / 2) / sqrt(count * total * (count + total + 1) / 12))

@@ -7,11 +7,11 @@ from thinner.evolution.base import Array, Evolution, Settings
 from thinner.registry import register
 
 
-class Elites(Settings):
-    """For those that keep a share of each generation."""
+class EliteSettings(Settings):
+    """The options of the strategies that keep the best of each generation."""
 
     elite: float = Field(default=0.25, gt=0, le=1)
-    """That share. At least two points are kept."""
+    """The share of a generation that is kept. At least two points are."""
 
 
 @register("simple-es", "evolution", paper="Evolutionsstrategie, Rechenberg 1973")
@@ -26,7 +26,7 @@ class SimpleES(Evolution):
 class SimpleGA(Evolution):
     """Keep the elites. A child takes each gene from one of two of them, plus noise of a fixed sigma."""
 
-    Options, crowd, learned = Elites, 2, ("mean", "elites", "scores")
+    Options, population_factor, learned = EliteSettings, 2, ("mean", "elites", "scores")
 
     def start(self) -> None:
         self.elites, self.scores = self.mean[None].copy(), np.array([-np.inf])
@@ -53,7 +53,7 @@ class EDA(Evolution):
     It narrows quickly, so it needs a large population and a sigma that covers the optimum.
     """
 
-    Options, crowd, learned = Elites, 16, ("mean", "covariance")
+    Options, population_factor, learned = EliteSettings, 16, ("mean", "covariance")
 
     def start(self) -> None:
         self.covariance = np.diag(self.sigma**2)

@@ -11,8 +11,8 @@ import numpy as np
 
 from thinner.core import distributed
 from thinner.core.digests import digest_of
-from thinner.core.errors import OutputExistsError, ThinnerError, brief
-from thinner.core.files import check_writable, write_file
+from thinner.core.errors import ThinnerError, brief
+from thinner.core.resume_file import ResumeFile, check_same_run, refuse_differences
 from thinner.evolution.base import Array, Evolution
 
 _PATIENCE = 100
@@ -37,11 +37,11 @@ class Trials:
         self.cause: str | None = None
         """Why the first failure failed."""
         self._error: Exception | None = None
-        self._saved, changed = distributed.on_main(partial(_read, file, search, f)) if file else ([], False)
+        self._saved, changed = _resume(file, search, f) if file else ([], False)
         self._repeated = _spread_over(self._saved) if changed else set()
 
     def run(self, points: Array) -> Array:
-        """The fitness of the next points."""
+        """Return the fitness of the next points, from the checkpoint as far as it goes and then from `f`."""
         start = len(self.values)
         for value in self._saved[start : start + len(points)]:
             point = points[len(self.values) - start]
@@ -49,9 +49,9 @@ class Trials:
                 distributed.on_main(partial(self._check_repeats, point, value))
             self._note(point, value)
         processes = distributed.world()[1]
-        turn = processes if self.file and not self.vectorized else len(points)
-        for first in range(len(self.values) - start, len(points), turn):
-            some = points[first : first + turn]
+        chunk = processes if self.file and not self.vectorized else len(points)
+        for first in range(len(self.values) - start, len(points), chunk):
+            some = points[first : first + chunk]
             pieces = np.array_split(some, min(processes, len(some)) if self.vectorized else len(some))
             outcomes = [outcome for part in distributed.spread(self._attempt, pieces) for outcome in part]
             if self.file and distributed.is_main():
@@ -76,16 +76,14 @@ class Trials:
         (again,) = self._attempt(point[None])
         failed = [isinstance(outcome, str) for outcome in (saved, again)]
         if not (all(failed) if any(failed) else isclose(float(saved), float(again), rel_tol=1e-9)):
-            raise OutputExistsError(
-                f"{self.file} is of a search that differs in f: a point that gave {saved} now gives {again}. "
-                "Use the same function, or name another file."
-            )
+            refuse_differences(str(self.file), ["f"], f" A point that gave {saved} now gives {again}.")
 
     def _attempt(self, points: Array) -> list[float | str]:
-        """Each point's fitness, or the cause of its failure."""
+        """Return each point's fitness, or the cause of its failure."""
         try:
             given = self.f(points.copy()) if self.vectorized else [self.f(points[0].copy())]
-            if len(values := list(map(_number, given))) != len(points):
+            values = list(map(_number, given))
+            if len(values) != len(points):
                 raise ValueError(f"{len(values)} values for {len(points)} points")
         except Exception as error:
             self._error = self._error or error
@@ -103,7 +101,7 @@ class Trials:
 
 
 def _spread_over(saved: list[float | str]) -> set[int]:
-    """The numbers of the best trial and of some others, from the first to the last."""
+    """Pick the numbers of the best trial and of some others, evenly from the first to the last."""
     best = np.argmax([-inf if isinstance(outcome, str) else outcome for outcome in saved])
     return {int(best), *np.linspace(0, len(saved) - 1, _REPEATED, dtype=int).tolist()}
 
@@ -112,38 +110,33 @@ def _number(value: Any) -> float:
     return float(value.item() if isinstance(value, np.ndarray) else value)
 
 
-def _read(file: Path, search: Evolution, f: Callable[[Array], Any]) -> tuple[list[float | str], bool]:
-    """The trials that a checkpoint holds, and whether the function's digest has changed since.
+def _resume(path: Path, search: Evolution, f: Callable[[Array], Any]) -> tuple[list[float | str], bool]:
+    """Open or start a checkpoint. Return its trials, and whether the function's digest has changed since."""
+    file = ResumeFile(path, "the checkpoint of a search")
+    current = {"search": search.settings, "f": digest_of(f)}
+    header, outcomes = file.read(_parse) or (current, [])
+    check_same_run(path, header["search"], search.settings)
+    if all(isinstance(outcome, str) for outcome in outcomes):  # the function may have been mended since
+        header, outcomes = current, []
+    content = _as_lines([header, *outcomes]).encode()  # without any half-written last line
+    distributed.on_main(partial(file.write, content))
+    return outcomes, distributed.broadcast(header["f"] != current["f"])
 
-    This starts the file, or cuts off a half-written line.
-    """
-    check_writable(file)
-    header = {"search": search.settings, "f": digest_of(f)}
-    if not file.exists():
-        write_file(file, f"{json.dumps(header)}\n".encode())
-    try:
-        whole = file.read_bytes().rpartition(b"\n")[0]
-        saved, *outcomes = map(json.loads, whole.splitlines())
-        outcomes = [outcome if isinstance(outcome, str) else float(outcome) for outcome in outcomes]
-        search.check_settings(dict(saved["search"]), str(file))
-        if all(isinstance(outcome, str) for outcome in outcomes):  # the function may have been mended since
-            write_file(file, f"{json.dumps(header)}\n".encode(), overwrite=True)
-            return [], False
-        with file.open("r+b") as stream:
-            stream.truncate(len(whole) + 1)
-    except ThinnerError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise ThinnerError(
-            f"{file} is not the checkpoint of a search ({brief(error)}). Choose another file."
-        ) from error
-    return outcomes, saved.get("f") != header["f"]
+
+def _parse(path: Path) -> tuple[dict[str, Any], list[float | str]]:
+    header, *outcomes = map(json.loads, path.read_bytes().rpartition(b"\n")[0].splitlines())
+    header = {"search": dict(header["search"]), "f": header.get("f")}
+    return header, [outcome if isinstance(outcome, str) else float(outcome) for outcome in outcomes]
+
+
+def _as_lines(values: list[Any]) -> str:
+    return "".join(f"{json.dumps(value)}\n" for value in values)
 
 
 def _append(file: Path, outcomes: list[float | str]) -> None:
     try:
         with file.open("a", encoding="utf-8") as stream:
-            stream.writelines(f"{json.dumps(outcome)}\n" for outcome in outcomes)
+            stream.write(_as_lines(outcomes))
     except OSError as error:
         raise ThinnerError(
             f"Cannot write {file} ({brief(error)}). Free some space, and repeat the call to resume."

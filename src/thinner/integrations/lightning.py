@@ -18,9 +18,11 @@ else:
 
 
 class LightningHooks(Callback):
-    """Adds the hooks' losses to what `training_step` returns.
+    """A callback that adds the hooks' losses to what `training_step` returns.
 
-    `model` is the network that `training_step` calls, if that is not the LightningModule itself.
+    Args:
+        hooks: The methods to apply. Pass `callbacks=[LightningHooks(hook)]` to the Trainer.
+        model: The network that `training_step` calls, if that is not the LightningModule itself.
     """
 
     def __init__(self, *hooks: Hook, model: nn.Module | None = None) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 
 from thinner.core.batches import IGNORED, read_batches
 from thinner.core.errors import ThinnerError, require
+from thinner.core.files import publish
 from thinner.training import Hook, Run
-from thinner.training.checkpoint import save_state
+from thinner.training.checkpoint import write_tensors
 from thinner.training.hooks import total
 
 if TYPE_CHECKING:
@@ -24,7 +26,11 @@ _COUNT = "num_items_in_batch"
 
 
 class TrainerHooks(TrainerCallback):
-    """Adds the hooks' losses to the loss that the model returns. Their state goes into each checkpoint."""
+    """A callback that adds the hooks' losses to the model's own, and saves their state with each checkpoint.
+
+    Args:
+        hooks: The methods to apply. Pass `callbacks=[TrainerHooks(hook)]` to the Trainer.
+    """
 
     run: Run
 
@@ -54,7 +60,7 @@ class TrainerHooks(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if args.should_save:
-            save_state(_state_file(args, state), self.run.state_dict())
+            publish(_state_file(args, state), partial(write_tensors, self.run.state_dict()), overwrite=True)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._cleanup.close()
@@ -65,16 +71,16 @@ class TrainerHooks(TrainerCallback):
         self.run.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
 
     def _mark_count(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The Trainer may give the model the number of labels in all the batches of a step, to divide by.
+        """Make the step's count of labels differentiable, to find out later whether the model divides by it.
 
-        Some models do so and some do not. With a gradient, the number shows which.
+        The Trainer may pass that count to the model. Some models divide their loss by it and some do not.
         """
         if model is not self.run.model or not self.run.listening or kwargs.get(_COUNT) is None:
             return None
         return args, kwargs | {_COUNT: torch.as_tensor(kwargs[_COUNT]).float().detach().requires_grad_()}
 
     def _add_losses(self, model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
-        """Hooks see the batch's mean loss. Their total is then weighed by its share of the labels."""
+        """Show the hooks the batch's mean loss, and weigh their total by the batch's share of the labels."""
         if model is not self.run.model or not self.run.listening or not isinstance(output, Mapping):
             return None
         inputs, task, share = dict(kwargs), output.get("loss"), 1.0
@@ -88,7 +94,7 @@ class TrainerHooks(TrainerCallback):
 
 
 def _counted_labels(model: Any, inputs: dict[str, Any]) -> Tensor:
-    """The labels that the Trainer counts. A causal model has no prediction for the first token."""
+    """Return the labels that the Trainer counts. A causal model has no prediction for the first token."""
     if "shift_labels" in inputs:
         return inputs["shift_labels"]
     losses = require("transformers.loss.loss_utils", "text")

@@ -10,7 +10,7 @@ from torch import Tensor
 from thinner.core.errors import ThinnerError
 from thinner.optim.proximal import Prox, soft_threshold
 from thinner.registry import register
-from thinner.training.optimizer import Elementary
+from thinner.training.optimizer import PerParameterOptimizer
 
 SSS_PAPER = "Data-Driven Sparse Structure Selection for Deep Neural Networks, Huang 2018"
 _LIMITS = {"lr": inf, "penalty": inf, "weight_decay": inf, "momentum": 1}
@@ -36,11 +36,20 @@ class NAG(torch.optim.SGD):
     paper="An Iterative Thresholding Algorithm for Linear Inverse Problems with a Sparsity Constraint, "
     "Daubechies 2004",
 )
-class ISTA(Elementary):
+class ISTA(PerParameterOptimizer):
     """Minimise the loss plus `penalty` times the L1 norm: w = soft_threshold(w - lr g, lr penalty).
 
-    Another `prox` stands for another norm. A parameter group may have its own `penalty`, which may be a
-    tensor. 16-bit parameters are updated through a float32 copy.
+    Args:
+        params: Parameters or groups of them. 16-bit ones are updated through a float32 copy.
+        lr: The learning rate.
+        penalty: The factor on the norm, a number or a tensor. A group may have its own.
+        prox: The proximal operator of another norm, such as `group_threshold`.
+
+    >>> weight = torch.tensor([1.0, 0.2])
+    >>> weight.grad = torch.zeros(2)
+    >>> ISTA([weight], lr=1, penalty=0.25).step()
+    >>> weight.tolist()
+    [0.75, 0.0]
     """
 
     def __init__(
@@ -64,17 +73,19 @@ class ISTA(Elementary):
         weight = state.get("precise", parameter)
         moved = weight - group["lr"] * parameter.grad.to_dense().to(weight.dtype)
         sparse = self.prox(moved, group["lr"] * group["penalty"])
-        weight.copy_(self._ahead(sparse, weight, state, group))
+        weight.copy_(self._extrapolate(sparse, weight, state, group))
         if weight is not parameter:
             parameter.copy_(weight)
 
-    def _ahead(self, sparse: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
-        """Where the next gradient is taken."""
+    def _extrapolate(
+        self, sparse: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]
+    ) -> Tensor:
+        """Return the point at which the next gradient is taken."""
         return sparse
 
 
 class _Accelerated(ISTA):
-    """The parameters hold a point that lies ahead of the sparse iterate."""
+    """ISTA with momentum. The parameters hold a point that lies ahead of the sparse iterate."""
 
     @torch.no_grad()
     def settle(self) -> None:
@@ -83,7 +94,9 @@ class _Accelerated(ISTA):
             parameter.copy_(state.get("sparse", parameter))
         self.state.clear()
 
-    def _ahead(self, sparse: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+    def _extrapolate(
+        self, sparse: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]
+    ) -> Tensor:
         last, state["sparse"] = state.get("sparse", weight), sparse
         return sparse + self._momentum(state, group) * (sparse - last)
 
@@ -129,12 +142,14 @@ class APG(_Accelerated):
     ) -> None:
         self.prox = prox
         defaults = {"lr": lr, "penalty": penalty, "momentum": momentum, "nonnegative": nonnegative}
-        Elementary.__init__(self, params, defaults)
+        PerParameterOptimizer.__init__(self, params, defaults)
 
-    def _ahead(self, sparse: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+    def _extrapolate(
+        self, sparse: Tensor, weight: Tensor, state: dict[str, Any], group: dict[str, Any]
+    ) -> Tensor:
         if not group["nonnegative"]:
-            return super()._ahead(sparse, weight, state, group)
-        return super()._ahead(sparse.clamp(min=0), weight, state, group).clamp(min=0)
+            return super()._extrapolate(sparse, weight, state, group)
+        return super()._extrapolate(sparse.clamp(min=0), weight, state, group).clamp(min=0)
 
     def _momentum(self, state: dict[str, Any], group: dict[str, Any]) -> float:
         return group["momentum"]

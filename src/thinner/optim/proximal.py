@@ -8,16 +8,16 @@ from sklearn.isotonic import isotonic_regression
 from torch import Tensor
 
 Prox: TypeAlias = Callable[[Tensor, Any], Tensor]
-"""From a tensor and a threshold, which is a number or a tensor, to a new tensor."""
+"""A function from a tensor and a threshold, which is a number or a tensor, to a new tensor."""
 
 
 def soft_threshold(x: Tensor, threshold: Tensor | float) -> Tensor:
-    """For the L1 norm: sign(x) max(|x| - threshold, 0)."""
+    """Apply the operator of the L1 norm: sign(x) max(|x| - threshold, 0)."""
     return x.sign() * (x.abs() - threshold).clamp(min=0)
 
 
 def group_threshold(x: Tensor, threshold: Tensor | float, dim: int | Sequence[int] = 0) -> Tensor:
-    """For the sum of the groups' L2 norms: each group times max(1 - threshold / norm, 0).
+    """Apply the operator of the group lasso, which multiplies each group by max(1 - threshold / norm, 0).
 
     There is a group for each position along the axes `dim`. In a convolution's weight, 0 gives filters,
     1 gives input channels, (1, 2, 3) gives positions in the filters, and () gives the whole layer.
@@ -27,9 +27,9 @@ def group_threshold(x: Tensor, threshold: Tensor | float, dim: int | Sequence[in
 
 
 def owl_threshold(x: Tensor, thresholds: Tensor) -> Tensor:
-    """For the ordered weighted L1 norm, where the i-th of the falling `thresholds` is on the i-th largest.
+    """Apply the operator of the ordered weighted L1 norm. The i-th largest value gets the i-th threshold.
 
-    Values that the thresholds would put out of order are pooled, so they end with one magnitude.
+    The thresholds must fall. Values that they would put out of order are pooled, and end with one magnitude.
     """
     sizes, order = x.abs().flatten().sort(descending=True, stable=True)
     lowered = sizes.double().cpu() - thresholds.double().cpu()
@@ -38,13 +38,13 @@ def owl_threshold(x: Tensor, thresholds: Tensor) -> Tensor:
 
 
 def growl_threshold(x: Tensor, thresholds: Tensor, dim: int | Sequence[int] = 1) -> Tensor:
-    """`owl_threshold` on the norms of the groups, which `dim` names as in `group_threshold`."""
+    """Apply `owl_threshold` to the norms of the groups, which `dim` names as in `group_threshold`."""
     norms = _norms(x, dim)
     return x * ratio(owl_threshold(norms, thresholds), norms).to(x.dtype)
 
 
 def ratio(new: Tensor, old: Tensor) -> Tensor:
-    """The factor from one norm to another, and zero where the old one is."""
+    """Return the factor from one norm to another, or zero where the old norm is zero."""
     return torch.where(old > 0, new / old, 0)
 
 

@@ -12,7 +12,7 @@ from thinner.graph.layers import Layer
 from thinner.sparsity.pattern import Pattern
 from thinner.sparsity.weights import Counts, Scores, precise, size_of, upright
 from thinner.training import Hook, Run
-from thinner.training.optimizer import forget
+from thinner.training.optimizer import reset_state
 from thinner.training.replicas import copy_from_main
 
 
@@ -68,7 +68,7 @@ class Masks:
         self.counts[layer] = int(ones.count_nonzero())
         parameter.detach().mul_(ones * before if fresh else ones)
         if fresh and (born := ones > before).any():
-            forget(self.run.optimizer, parameter, born)
+            reset_state(self.run.optimizer, parameter, born)
 
     def mask_gradients(self) -> None:
         """Keep the optimizer from seeing the gradients of dormant weights."""

@@ -13,7 +13,7 @@ from thinner.pruning import Evidence
 from thinner.sparsity.goal import Goal
 from thinner.sparsity.masks import Masks
 from thinner.sparsity.weights import Scores, precise, size_of, upright
-from thinner.training.optimizer import forget
+from thinner.training.optimizer import reset_state
 
 _BIRTH = 0.4
 """The mean size of a new unit's weights, as a share of the layer's."""
@@ -122,7 +122,7 @@ class Gap:
             )
             born = torch.zeros_like(live)
             born[at] = True
-            forget(masks.run.optimizer, masks.parameters[layer], upright(layer, born))
+            reset_state(masks.run.optimizer, masks.parameters[layer], upright(layer, born))
 
 
 def gaps_of(goal: Goal) -> list[Gap]:

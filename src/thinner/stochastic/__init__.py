@@ -1,9 +1,8 @@
 """Random variables that gradients pass through, and priors over weights."""
 
-from thinner.stochastic.gaussian import gaussian_kl, reparam, vae_loss
+from thinner.stochastic.gaussian import gaussian_kl, log_uniform_kl, reparam, vae_loss
 from thinner.stochastic.gumbel import gumbel_max, gumbel_softmax, st_gumbel
 from thinner.stochastic.kernel_prior import KernelPrior, WeightPrior
-from thinner.stochastic.log_uniform import log_uniform_kl
 
 __all__ = [
     "KernelPrior",

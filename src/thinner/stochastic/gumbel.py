@@ -11,18 +11,18 @@ _PAPER = "Categorical Reparameterization with Gumbel-Softmax, Jang 2017"
 
 @register("gumbel-max", "stochastic", paper="Statistical Theory of Extreme Values, Gumbel 1954")
 def gumbel_max(logits: Tensor) -> Tensor:
-    """A class drawn with probability p: argmax(ln p + G), where G = -ln(-ln U) for uniform U."""
+    """Draw a class with probability p: argmax(ln p + G), where G = -ln(-ln U) for uniform U."""
     uniform = torch.rand_like(logits, dtype=torch.float64)
     return (logits - (-uniform.log()).log()).argmax(-1)
 
 
 @register("gumbel-softmax", "stochastic", paper=_PAPER)
 def gumbel_softmax(logits: Tensor, temperature: float = 1.0) -> Tensor:
-    """A soft sample, softmax((ln p + G) / temperature). Its argmax follows p at every temperature."""
+    """Draw a soft sample, softmax((ln p + G) / temperature). Its argmax follows p at every temperature."""
     return F.gumbel_softmax(logits, temperature)
 
 
 @register("st-gumbel", "stochastic", paper=_PAPER)
 def st_gumbel(logits: Tensor, temperature: float = 1.0) -> Tensor:
-    """A one-hot sample with the gradient of the soft one: onehot(argmax y) + y - detach(y)."""
+    """Draw a one-hot sample with the gradient of the soft one: onehot(argmax y) + y - detach(y)."""
     return F.gumbel_softmax(logits, temperature, hard=True)

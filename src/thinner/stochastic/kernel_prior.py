@@ -28,7 +28,7 @@ _NARROWEST = 0.02
 
 
 def kl_bound(mean: Tensor, std: Tensor, encode: Encoder, decode: Decoder) -> Tensor:
-    """For each row, one sample of an upper bound on the KL from N(mean, std^2) to the decoder's prior.
+    """Sample, for each row, an upper bound on the KL from N(mean, std^2) to the decoder's prior.
 
     It is -H(q) + KL(r(z; w), N(0, I)) - ln p(w; z), for w drawn from q and z from the encoder r.
     """
@@ -43,6 +43,9 @@ class KernelPrior(nn.Module):
     `KernelPrior.fit(trained)` learns one, `initialise(model)` draws a model's kernels from it, and the hook
     `WeightPrior` trains Gaussian weights under it. The paper has a convolutional autoencoder for each layer.
     Here one small perceptron serves all layers, whose kernels are in units of their layer's RMS.
+
+    >>> KernelPrior.fit(nn.Conv2d(4, 4, 3), steps=2).sample(5).shape
+    torch.Size([5, 3, 3])
     """
 
     def __init__(self, size: int = 3, latent: int = 4, width: int = 64) -> None:
@@ -66,18 +69,16 @@ class KernelPrior(nn.Module):
             prior, parts = cls(size), []
             for model in map(unwrap, [trained] if isinstance(trained, nn.Module) else trained):
                 check_weights(model)
-                parts += [
-                    _in_own_units(weight) for weight in prior.weights_of(model).values() if weight.any()
-                ]
+                parts += [_unit_kernels(w) for w in prior.weights_of(model).values() if w.any()]
             kernels = torch.cat([torch.empty(0, size**2), *parts])
-            if not len(kernels := kernels[kernels.square().mean(1) > _DEAD**2]):
+            kernels = kernels[kernels.square().mean(1) > _DEAD**2]
+            if not len(kernels):
                 raise ThinnerError("There is no kernel to learn from. Pass a trained convolutional network.")
             optimizer = torch.optim.Adam(prior.parameters(), _RATE)
             schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
             for _ in range(steps):
-                vae_loss(
-                    kernels[torch.randint(len(kernels), (_BATCH,))], prior.encode, prior.decode
-                ).mean().backward()
+                batch = kernels[torch.randint(len(kernels), (_BATCH,))]
+                vae_loss(batch, prior.encode, prior.decode).mean().backward()
                 nn.utils.clip_grad_norm_(prior.parameters(), 10)
                 optimizer.step()
                 optimizer.zero_grad()
@@ -85,21 +86,21 @@ class KernelPrior(nn.Module):
         return prior
 
     def encode(self, kernels: Tensor) -> Normal:
-        """r(z; w), for flat kernels."""
+        """Return the distribution r(z; w) of the codes of flattened kernels."""
         return _normal(self.encoder(kernels))
 
     def decode(self, codes: Tensor) -> Normal:
-        """p(w; z)."""
+        """Return the distribution p(w; z) of the kernels for some codes."""
         return _normal(self.decoder(codes))
 
     @torch.no_grad()
     def sample(self, count: int) -> Tensor:
-        """Shape (count, size, size), with an RMS of about 1."""
+        """Draw kernels of shape (count, size, size), with an RMS of about 1."""
         codes = torch.randn(count, self.latent).to(next(self.parameters()))
         return self.decode(codes).sample().view(count, *self.shape)
 
     def weights_of(self, model: nn.Module) -> dict[str, nn.Parameter]:
-        """The weights that hold kernels of this size."""
+        """Find the model's weights that hold kernels of the prior's size."""
         weights = {
             name: p for name, p in model.named_parameters() if p.ndim == 4 and p.shape[2:] == self.shape
         }
@@ -112,9 +113,10 @@ class KernelPrior(nn.Module):
         return weights
 
     def initialise(self, model: nn.Module, *, seed: int = 0) -> nn.Module:
-        """A copy whose kernels of this size are drawn from the prior. Each layer keeps its RMS."""
+        """Return a copy of the model whose kernels are drawn from the prior. Each layer keeps its RMS."""
+        model = clone(model)
         with seeded(seed):
-            for weight in self.weights_of(model := clone(model)).values():
+            for weight in self.weights_of(model).values():
                 drawn = self.sample(prod(weight.shape[:2])).view(weight.shape)
                 weight.detach().copy_(drawn * (_rms(weight) / _rms(drawn)))
         return model
@@ -132,9 +134,10 @@ class WeightPrior(Hook):
         self.prior, self.example, self.samples = deepcopy(prior).requires_grad_(False), example, samples
 
     def setup(self, run: Run) -> None:
-        names, twin = self.prior.weights_of(run.model), clone(run.model, share_weights=True).eval()
-        layers = find_layers(Graph(twin, as_example(twin, self.example)))
-        if not (layers := [layer for layer in layers if layer.weight in names]):
+        names, shared = self.prior.weights_of(run.model), clone(run.model, share_weights=True).eval()
+        layers = find_layers(Graph(shared, as_example(shared, self.example)))
+        layers = [layer for layer in layers if layer.weight in names]
+        if not layers:
             raise ThinnerError("The kernels of the prior's size are all in grouped convolutions, or unused.")
         self.weights = GaussianWeights(run.model, layers)
         self.scales = [_rms(mean) or 1.0 for mean in self.weights.means.values()]
@@ -145,24 +148,14 @@ class WeightPrior(Hook):
 
     def loss(self, batch: Batch, output: Any, terms: Terms) -> Terms:
         spreads = [(log_variance / 2).exp() for log_variance in self.weights.log_variances.values()]
-        mean, std = (
-            torch.cat(
-                [
-                    part.flatten(2).flatten(0, 1) / scale
-                    for part, scale in zip(parts, self.scales, strict=True)
-                ]
-            )
-            for parts in (self.weights.means.values(), spreads)
-        )
+        mean, std = self._scaled_kernels(self.weights.means.values()), self._scaled_kernels(spreads)
         with torch.autocast(std.device.type, enabled=False):
             bound = kl_bound(mean.to(std), std, self.prior.encode, self.prior.decode)
         return terms | {"kl": bound.sum() / self.samples}
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "scales": self.scales,
-            "log_variances": [v.detach() for v in self.weights.log_variances.values()],
-        }
+        log_variances = [tensor.detach() for tensor in self.weights.log_variances.values()]
+        return {"scales": self.scales, "log_variances": log_variances}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scales = state["scales"]
@@ -175,6 +168,10 @@ class WeightPrior(Hook):
     def __repr__(self) -> str:
         return f"WeightPrior({digest(self.prior)[:12]}, samples={self.samples})"
 
+    def _scaled_kernels(self, weights: Iterable[Tensor]) -> Tensor:
+        pairs = zip(weights, self.scales, strict=True)
+        return torch.cat([weight.flatten(2).flatten(0, 1) / scale for weight, scale in pairs])
+
 
 def _normal(both: Tensor) -> Normal:
     mean, spread = both.chunk(2, -1)
@@ -185,5 +182,5 @@ def _rms(tensor: Tensor) -> float:
     return float(tensor.detach().double().square().mean().sqrt())
 
 
-def _in_own_units(weight: Tensor) -> Tensor:
+def _unit_kernels(weight: Tensor) -> Tensor:
     return (weight.detach().cpu().float() / _rms(weight)).flatten(2).flatten(0, 1)

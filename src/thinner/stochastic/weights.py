@@ -28,7 +28,7 @@ class GaussianWeights:
 
     @contextmanager
     def sampling(self, wanted: Callable[[], bool]) -> Iterator[None]:
-        """In the model's passes for which `wanted()`, draw each layer's output as its weights would give it.
+        """Draw each layer's output as its weights would give it, in the passes for which `wanted()`.
 
         That is the local reparameterization: the output is Gaussian, with the variance x^2 . sigma^2.
         """

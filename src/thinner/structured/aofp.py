@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from thinner.compression.parts import PrunableParts
 from thinner.core import distributed
 from thinner.core.batches import Batch
+from thinner.core.torch_private import AnyBatchNorm
 from thinner.graph import Group
 from thinner.graph.couple import owner
 from thinner.graph.trace import flatten
@@ -145,7 +146,7 @@ class _Oracle(Pruning):
     def _gain(self, reader: Reader, y: Tensor) -> Tensor:
         """What the BatchNorm after the layer multiplies each of its outputs by."""
         norm = self.model.get_submodule(owner(reader.layer.mean)) if reader.layer.mean else None
-        if not isinstance(norm, nn.modules.batchnorm.AnyBatchNorm) or norm.running_var is None:
+        if not isinstance(norm, AnyBatchNorm) or norm.running_var is None:
             return y.new_ones(())
         gain = (norm.running_var.float() + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
         return gain.view(*[1] * (y.ndim - 1), -1).movedim(-1, reader.dim).to(y)

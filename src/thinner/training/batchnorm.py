@@ -1,4 +1,4 @@
-"""Making BatchNorm's statistics true again after a model has been cut."""
+"""Updating BatchNorm's running statistics after a model has changed, or keeping them fixed."""
 
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -41,14 +41,16 @@ def match_batchnorm(model: nn.Module, batches: Sequence[Batch]) -> None:
         distributed.all_reduce(sums.values())
         for module, (count, first, second) in sums.items():
             if count[0] > 1:
-                _restate(module, first / count, (second / count - (first / count).square()).clamp(min=0))
+                _set_statistics(
+                    module, first / count, (second / count - (first / count).square()).clamp(min=0)
+                )
 
 
 def _is_trainable(module: AnyBatchNorm) -> bool:
     return all(p is not None and p.requires_grad for p in (module.weight, module.bias))
 
 
-def _restate(module: Any, mean: Tensor, variance: Tensor) -> None:
+def _set_statistics(module: Any, mean: Tensor, variance: Tensor) -> None:
     # A channel that was constant in this sample keeps its old variance, so that it is not magnified later.
     variance = torch.where(variance > 1e-6 * module.running_var, variance, module.running_var)
     slope = module.weight / (module.running_var.double() + module.eps).sqrt()
@@ -59,7 +61,7 @@ def _restate(module: Any, mean: Tensor, variance: Tensor) -> None:
 
 
 def recalibrate_batchnorm(model: nn.Module, batches: Sequence[Batch], spared: Collection[str] = ()) -> bool:
-    """Measure BatchNorm's statistics anew, but for the buffers in `spared`. False if there are none.
+    """Measure BatchNorm's statistics anew, except the buffers in `spared`. Return whether there were any.
 
     Unlike `match_batchnorm` this changes the function: it undoes a drift in the size of the activations.
     """
@@ -72,7 +74,9 @@ def recalibrate_batchnorm(model: nn.Module, batches: Sequence[Batch], spared: Co
     }
     with evaluating(model):
         seen = 0
-        for batch in (batch for batch in batches if norms and batch.size > 1):
+        for batch in batches:
+            if not norms or batch.size < 2:
+                continue
             seen += batch.size
             for module in norms:
                 module.training, module.momentum = True, batch.size / seen

@@ -11,8 +11,8 @@ from thinner.core.state import drop_caches, evaluating, named_tensors
 from thinner.training.replicas import copy_from_main
 
 
-class Best:
-    """Scores a model now and then, lower being better. Without a score, the latest weights stand."""
+class BestWeights:
+    """Remembers the weights with the lowest score. Without a score function, the latest weights stand."""
 
     def __init__(self, model: nn.Module, score: Callable[[nn.Module], float] | None, may_undo: bool) -> None:
         self.model, self.score, self.may_undo = model, score, may_undo
@@ -44,9 +44,7 @@ class Best:
         drop_caches(self.model)
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint needs."""
         return {"first": self.first, "lowest": self.lowest, "step": self.step, "tensors": self.tensors}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Resume from `state_dict`."""
         vars(self).update(state)

@@ -22,48 +22,63 @@ TASK = "task"
 
 
 class Hook:
-    """A training-time method. Override what it needs; each default does nothing."""
+    """A method that acts during training. Override what it needs; each default does nothing.
+
+    >>> class Lasso(Hook):
+    ...     def loss(self, batch, output, terms):
+    ...         return terms | {"lasso": 0.01 * output.abs().mean()}
+    >>> Lasso().loss(None, torch.ones(2), {})
+    {'lasso': tensor(0.0100)}
+    """
 
     optimizer: Optimizer | None = None
-    """For parameters of the hook's own. The run averages their gradients, steps it and saves it."""
+    """The optimizer of the hook's own parameters. The run averages their gradients, steps and saves it."""
     needs_labels: bool = False
 
     def setup(self, run: "Run") -> None:
-        """Called once, before the first step. New parameters of the model go into `run.optimizer`."""
+        """Prepare, once, before the first step. New parameters of the model go into `run.optimizer`."""
 
     def loss(self, batch: Batch, output: Any, terms: Terms) -> Terms:
         """Add to, or replace, the terms so far. For further passes over the batch, call the model again."""
         return terms
 
     def after_backward(self) -> None:
-        """Called when the gradients of a step are complete."""
+        """Act when the gradients of a step are complete."""
 
     def after_step(self) -> None:
-        """Called when the weights have been updated."""
+        """Act when the weights have been updated."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain values from which the hook can resume."""
+        """Return the tensors and plain values from which the hook can resume."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Resume. This runs after `setup`, and before the model and the optimizers are loaded."""
+        """Resume from `state_dict`, after `setup` and before the model and the optimizers are loaded."""
 
     def finish(self) -> None:
-        """Take off whatever the hook attached. Called after an error too."""
+        """Take off whatever the hook attached. This is called after an error too."""
 
     def __repr__(self) -> str:
-        """The hook and its settings. A checkpoint resumes only under the same text."""
+        """Name the hook and its settings. A checkpoint resumes only under the same text."""
         return type(self).__name__
 
 
 class Run:
-    """Drives hooks by listening to the model's forward pass and to the optimizer's step.
+    """Runs hooks inside your own training loop, by listening to the forward pass and the optimizer's step.
 
-    with Run(model, optimizer, [hook], steps=400) as run:
-        for x, y in loader:
-            optimizer.zero_grad()
-            run.loss(cross_entropy(model(x), y), labels=y).backward()
-            optimizer.step()
+    Args:
+        model: The model that the loop trains.
+        optimizer: The model's optimizer.
+        hooks: The methods to apply, such as a Distiller, a Pruner or a Sparsifier.
+        steps: The number of optimizer steps that the loop will take.
+
+    >>> model = nn.Linear(4, 1)
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    >>> with Run(model, optimizer, [Hook()], steps=2) as run:
+    ...     run.loss(model(torch.ones(4)).square().sum()).backward()
+    ...     optimizer.step()
+    >>> run.progress
+    0.5
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, hooks: Sequence[Hook], *, steps: int) -> None:
@@ -102,7 +117,7 @@ class Run:
         return [hook.optimizer for hook in self.hooks if hook.optimizer]
 
     def loss(self, task: Tensor | None = None, *, labels: Any = None) -> Tensor:
-        """The whole loss of the model's last forward pass, given the caller's own loss if there is one."""
+        """Return the total loss of the model's last forward pass: `task`, plus what the hooks add."""
         if self._forward is None:
             raise ThinnerError(
                 "The model has not run with gradients since the last loss. Call the model that the run "
@@ -114,7 +129,7 @@ class Run:
         return total(self.terms(batch, output, task))
 
     def terms(self, batch: Batch, output: Any, task: Tensor | None) -> Terms:
-        """The parts of the loss, after every hook has had its say."""
+        """Return the parts of the loss, after every hook has added its own."""
         terms = {} if task is None else {TASK: task}
         self._forward, self._in_loss = None, True
         try:
@@ -129,7 +144,7 @@ class Run:
         return terms
 
     def state_dict(self) -> dict[str, Any]:
-        """The state of the hooks, to save beside the model's and the optimizer's."""
+        """Return the state of the hooks, to save beside the model's and the optimizer's."""
         return {
             "step": self.step,
             "hooks": [hook.state_dict() for hook in self.hooks],
@@ -168,7 +183,7 @@ class Run:
         ]
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        """Given a closure, as under Lightning, the gradients exist only once the optimizer has called it."""
+        """Call `after_backward`. Under Lightning, that must wait until the step's closure has run."""
         closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
             return self._after_backward()
@@ -197,11 +212,11 @@ class Run:
 
 
 def total(terms: Terms) -> Tensor:
-    """The sum of the terms."""
+    """Add up the terms of a loss."""
     first, *others = terms.values()
     return sum(others, first)
 
 
 def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
-    """Every parameter that the optimizers update."""
+    """List every parameter that the optimizers update."""
     return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]

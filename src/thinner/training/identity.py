@@ -1,4 +1,4 @@
-"""What a training run is known by, so that a checkpoint resumes only the run that wrote it."""
+"""Fingerprints of a training run's inputs, so that a checkpoint resumes only the run that wrote it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from thinner.core.batches import Batch
 from thinner.core.digests import digest_architecture, digest_code, digest_model, digest_of
+from thinner.core.resume_file import changed_settings
 from thinner.core.state import device_of, digest
 from thinner.training.hooks import Run
 from thinner.training.labels import Loss, label_loss
@@ -22,13 +23,13 @@ _SKETCHED, _TOLERANCE = 256, 0.02
 _PROBED = 2**20
 """The most values of an output that a checkpoint keeps to try a loss on."""
 
-_interrupted: WeakKeyDictionary[nn.Module, tuple[str, "Start"]] = WeakKeyDictionary()
+_interrupted: WeakKeyDictionary[nn.Module, tuple[str, "InitialModel"]] = WeakKeyDictionary()
 """For each model that an interrupted run left behind, the digest of its weights and how that run started."""
 
 
 @dataclass(frozen=True)
-class Start:
-    """A model before its first step."""
+class InitialModel:
+    """The fingerprint of a model before its first step."""
 
     architecture: str
     weights: str
@@ -37,8 +38,8 @@ class Start:
     """Some values of weights that were derived. Another machine rounds those differently."""
 
     @classmethod
-    def of(cls, model: nn.Module, origin: nn.Module | None) -> "Start":
-        """A model that is just as an interrupted run left it counts as that run's start."""
+    def of(cls, model: nn.Module, origin: nn.Module | None) -> "InitialModel":
+        """Fingerprint a model. One that is just as an interrupted run left it keeps that run's start."""
         left, start = _interrupted.get(model, ("", None))
         if start and left == digest(model):
             return start
@@ -50,7 +51,7 @@ class Start:
 
     @contextmanager
     def remembered(self, model: nn.Module) -> Iterator[None]:
-        """Train the model in place in this block, so that the same call can be repeated after an error."""
+        """Note how an error leaves the model, so that the same call can be repeated on it."""
         try:
             yield
         except BaseException:
@@ -58,7 +59,7 @@ class Start:
             raise
 
     def resembles(self, sketch: list[Tensor]) -> bool:
-        """Whether these weights are, up to rounding, those of another start."""
+        """Tell whether another run's sketch equals this one up to rounding."""
         if [ours.shape for ours in self.sketch] != [theirs.shape for theirs in sketch]:
             return False
         errors = [(ours - theirs).norm() for ours, theirs in zip(self.sketch, sketch, strict=True)]
@@ -67,7 +68,7 @@ class Start:
         )
 
 
-class Identity:
+class RunIdentity:
     """The inputs of a run so far. A run that has had the same inputs would be in the same state.
 
     The data and the schedule count by what they gave to the steps that are done. Data that draws on a random
@@ -76,7 +77,7 @@ class Identity:
 
     def __init__(
         self,
-        start: Start,
+        start: InitialModel,
         run: Run,
         data: Iterable[Any],
         held_out: Sequence[Batch],
@@ -105,7 +106,7 @@ class Identity:
         self._pending.append(digest_batch(batch))
 
     def note_loss(self, output: Any, labels: Any, loss: Tensor | None) -> None:
-        """Keep the first call of a loss function of the caller's."""
+        """Keep the first call of the caller's own loss function, to recognise that function by."""
         call = [output, labels, loss]
         tensors = all(isinstance(part, Tensor) and part.numel() <= _PROBED for part in call)
         if tensors and not self.probe and self.loss is not label_loss:
@@ -117,22 +118,20 @@ class Identity:
         self.schedule = digest_of([self.schedule, f"{float(factor):.6g}"])
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint holds."""
         names = ("fixed", "holdings", "loss_code", "read", "schedule", "probe")
         return {name: getattr(self, name) for name in names} | {"sketch": self.start.sketch}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Go on from a run in which there are no differences."""
         self.probe = saved["probe"]
 
     def differences_at_start(self, saved: dict[str, Any]) -> list[str]:
-        """The names of what differs from a saved run, as far as that shows without reading any data."""
-        found = [name for name, value in self.fixed.items() if saved["fixed"].get(name) != value]
+        """Name what differs from a saved run, as far as that shows without reading any data."""
+        found = changed_settings(saved["fixed"], self.fixed)
         same_loss = saved["loss_code"] == self.loss_code or self._repeats(saved["probe"])
         return found if same_loss else [*found, "loss"]
 
     def differences_so_far(self, saved: dict[str, Any]) -> list[str]:
-        """The names of what else differs, once the saved run's steps have been noted again."""
+        """Name what else differs, once the saved run's steps have been noted again."""
         found = [] if saved["schedule"] == self.schedule else ["schedule"]
         same_batches, same_start = saved["read"] == self.read, self.start.resembles(saved["sketch"])
         if same_batches and same_start:
@@ -142,7 +141,7 @@ class Identity:
         return [*found, "weights" if same_batches else "data"]
 
     def _repeats(self, probe: list[Tensor]) -> bool:
-        """Whether the loss, whose code or variables have changed, still gives the value that it gave."""
+        """Tell whether the loss, whose code or variables have changed, still gives the saved value."""
         if probe and self.loss:
             output, labels, loss = (tensor.to(device_of(self.model)) for tensor in probe)
             with suppress(Exception), torch.no_grad():

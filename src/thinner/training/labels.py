@@ -1,4 +1,4 @@
-"""The loss that labels give."""
+"""Computing the loss on labels, and checking that the labels fit the model's output."""
 
 import inspect
 from collections.abc import Callable
@@ -12,11 +12,11 @@ from thinner.core.errors import DataError
 from thinner.core.outputs import walk
 
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
-"""From the model's output and the labels to one number."""
+"""A function from the model's output and the labels to one number."""
 
 
 def label_loss(output: Any, labels: Any) -> Tensor:
-    """The model's own loss if it returns one, else cross-entropy for classes and squared error for values."""
+    """Return the model's own loss if it gives one, else cross-entropy for classes or MSE for values."""
     found = dict(walk(output))
     if "loss" in found:
         return found["loss"]
@@ -31,7 +31,7 @@ def label_loss(output: Any, labels: Any) -> Tensor:
 
 
 def scores_of(output: Any) -> Tensor:
-    """The output that labels are about: the logits if one is named so, else the first."""
+    """Pick the output that labels are about: the logits if one is named so, else the first."""
     found = {name: t for name, t in walk(output) if t.is_floating_point() and name != "loss"}
     if not found:
         raise DataError("The model returns no floating-point tensor to compare with labels. Pass loss=.")
@@ -39,12 +39,12 @@ def scores_of(output: Any) -> Tensor:
 
 
 def classes_last(scores: Tensor) -> Tensor:
-    """Dense maps hold their classes on axis 1, everything else on the last axis."""
+    """Move the classes to the last axis. Only dense maps hold them elsewhere, on axis 1."""
     return scores.movedim(1, -1) if scores.ndim > 3 else scores
 
 
 def class_rows(scores: Tensor, labels: Any) -> tuple[Tensor, Tensor]:
-    """Scores as (rows, classes) and labels as (rows,), checked against each other."""
+    """Reshape scores to (rows, classes) and labels to (rows,), and check them against each other."""
     rows = classes_last(scores).flatten(0, -2) if scores.ndim > 1 else scores[None]
     if not isinstance(labels, Tensor) or labels.is_floating_point() or labels.numel() != len(rows):
         got = f"{labels.dtype}{list(labels.shape)}" if isinstance(labels, Tensor) else type(labels).__name__
@@ -63,7 +63,7 @@ def class_rows(scores: Tensor, labels: Any) -> tuple[Tensor, Tensor]:
 
 
 def _are_probabilities(targets: Tensor) -> bool:
-    """Whether float labels are shares of classes, as mixup makes them."""
+    """Tell whether float labels are shares of classes, as mixup makes them."""
     if targets.ndim != 2 or targets.shape[1] == 1:
         return False
     return bool((targets >= 0).all() and ((targets.sum(1) - 1).abs() < 0.01).all())

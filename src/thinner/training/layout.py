@@ -8,12 +8,12 @@ from thinner.core.state import device_of, evaluating
 
 
 def channels_last(batch: Batch) -> Batch:
-    """The same values, with images laid out channels last."""
+    """Lay out a batch's images channels last."""
     return batch.map(lambda t: t.contiguous(memory_format=torch.channels_last) if _is_image(t) else t)
 
 
 def takes_channels_last(model: nn.Module, example: Batch) -> bool:
-    """Whether there are images, and the model runs on them in that layout. A `view` can prevent it."""
+    """Tell whether there are images and the model runs on them in that layout, which `view` may prevent."""
     if not any(map(_is_image, example.tensors)):
         return False
     try:

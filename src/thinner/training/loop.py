@@ -1,37 +1,38 @@
-"""The training loop."""
+"""The training loop: steps, mixed precision, validation on held-out data, and checkpoints."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 
 from thinner.core import distributed
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError
 from thinner.core.progress import track
+from thinner.core.resume_file import refuse_differences
 from thinner.core.state import device_of, freezing, in_mode, seeded, unwrap
-from thinner.training.best import Best
+from thinner.training.best import BestWeights
 from thinner.training.checkpoint import Checkpoint, uninterrupted
-from thinner.training.engine import private_accelerator
 from thinner.training.hooks import Hook, Run, Terms, parameters_of, total
-from thinner.training.identity import Identity, Start
+from thinner.training.identity import InitialModel, RunIdentity
 from thinner.training.labels import Loss, Task, label_loss
 from thinner.training.layout import channels_last
 from thinner.training.optimizer import Soap, default_rate
-from thinner.training.options import TrainingOptions, TrainingSummary
+from thinner.training.options import MixedPrecision, TrainingOptions, TrainingSummary
 from thinner.training.replicas import average_gradients
 from thinner.training.stream import check_repeatable, derive_seed, endless
 from thinner.training.zeros import keeping_zeros
 
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 class NonFiniteError(ThinnerError):
-    """Training met NaN or infinity. `model` holds the last good weights."""
+    """Raised when training meets NaN or infinity. Its `model` holds the last good weights."""
 
     def __init__(self, step: int, what: str, model: nn.Module) -> None:
         super().__init__(
@@ -56,61 +57,70 @@ def fit(
 ) -> TrainingSummary:
     """Train `model` in place, on `loss` where batches have labels and on whatever the hooks add.
 
-    With `score` (lower is better), the model ends with the weights that scored best, which with `may_undo`
-    include those it started with. Rows equal to a row of `held_out` are not trained on. Without `train_mode`,
-    dropout is off and BatchNorm uses its running statistics. A checkpoint knows a model that was derived from
-    another by that `origin`.
+    Args:
+        model: Any module. If all its parameters are frozen, all are trained.
+        data: Batches of inputs or of (inputs, labels), read for as many passes as the steps take.
+        options: The number of steps, the optimizer, the checkpoint and so on.
+        hooks: Methods that add loss terms or act between the steps.
+        loss: `loss(output, labels)`. None ignores the labels.
+        score: A held-out score, lower being better. The model ends with the weights that scored best.
+        may_undo: Whether the weights before the first step compete for the best score.
+        held_out: Batches whose rows are skipped wherever they appear in `data`.
+        train_mode: Whether dropout is on and BatchNorm uses each batch's statistics.
+        origin: The model that this one was derived from, by which a checkpoint recognises the run.
+
+    >>> fit(nn.Linear(4, 1), [(torch.randn(8, 4), torch.randn(8, 1))], TrainingOptions(steps=5)).steps
+    5
     """
     check_repeatable(data, options.steps)
     model = unwrap(model)
     with ExitStack() as stack:
-        start = Start.of(model, origin) if options.checkpoint else None
+        start = InitialModel.of(model, origin) if options.checkpoint else None
         if start:
             stack.enter_context(start.remembered(model))
-        accelerator = stack.enter_context(private_accelerator(model, options.precision, options.accumulate))
-        parameters = stack.enter_context(trainable(model))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(freezing(model, ()))  # thaws a model that is frozen as a whole
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if not parameters:
+            raise ThinnerError("The model has no floating-point parameter, so there is nothing to train.")
+        stack.callback(model.zero_grad)
         stack.enter_context(in_mode(model, training=train_mode))
         stack.enter_context(seeded(options.seed))
         build = options.optimizer or partial(Soap, lr=options.learning_rate or default_rate(model))
         hooks = keeping_zeros(model, hooks)
         run = stack.enter_context(Run(model, build(parameters), hooks, steps=options.steps))
-        identity = Identity(start, run, data, held_out, loss, options) if start else None
-        loop = _Loop(run, accelerator, Task(model, loss), Best(model, score, may_undo), options, identity)
-        return loop.complete(
-            endless(model, data, options.seed, held_out, identity.note_batch if identity else None)
+        identity = RunIdentity(start, run, data, held_out, loss, options) if start else None
+        batches = endless(model, data, options.seed, held_out, identity.note_batch if identity else None)
+        return _Loop(run, Task(model, loss), BestWeights(model, score, may_undo), options, identity).complete(
+            batches
         )
 
 
-@contextmanager
-def trainable(model: nn.Module) -> Iterator[list[nn.Parameter]]:
-    """The parameters to train, with gradients on. A model frozen as a whole is thawed for the block."""
-    with torch.inference_mode(False), torch.enable_grad(), freezing(model, ()):
-        parameters = [p for p in model.parameters() if p.requires_grad]
-        if not parameters:
-            raise ThinnerError("The model has no floating-point parameter, so there is nothing to train.")
-        try:
-            yield parameters
-        finally:
-            model.zero_grad()
+def _choose_precision(model: nn.Module, wanted: MixedPrecision) -> MixedPrecision:
+    """Resolve "auto" to 16 bits for a float32 model on a GPU with tensor cores, the only place they pay."""
+    device = device_of(model)
+    if wanted != "auto":
+        return "no" if wanted == "fp16" and device.type == "cpu" else wanted
+    if device.type != "cuda" or any(p.dtype != torch.float32 for p in model.parameters()):
+        return "no"
+    generation = torch.cuda.get_device_capability(device)[0]
+    if generation < 7:
+        return "no"
+    return "fp16" if generation == 7 else "bf16"
 
 
 class _Loop:
     """One run, from its start or its checkpoint to its last step."""
 
     def __init__(
-        self,
-        run: Run,
-        accelerator: Accelerator,
-        task: Task,
-        best: Best,
-        options: TrainingOptions,
-        identity: Identity | None,
+        self, run: Run, task: Task, best: BestWeights, options: TrainingOptions, identity: RunIdentity | None
     ) -> None:
-        self.run, self.accelerator, self.task, self.best, self.options = run, accelerator, task, best, options
-        self.model = run.model
-        self.optimizer = accelerator.prepare_optimizer(run.optimizer)
+        self.run, self.task, self.best, self.options, self.identity = run, task, best, options, identity
+        self.model, self.device = run.model, device_of(run.model)
+        self.precision = _choose_precision(run.model, options.precision)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
         self.checkpoint = Checkpoint(options.checkpoint) if options.checkpoint else None
-        self.identity = identity
         self.saved_at = time.monotonic()
         self.updating = False
 
@@ -141,7 +151,7 @@ class _Loop:
             held_out_after=self.best.lowest,
             kept_step=self.best.step,
             resumed_from=first,
-            precision=self.accelerator.mixed_precision,
+            precision=self.precision,
         )
 
     def _step(self, step: int, batches: list[tuple[Batch, float]]) -> None:
@@ -156,7 +166,7 @@ class _Loop:
         try:
             with seeded(derive_seed(self.options.seed, step, distributed.world()[0])):
                 terms = [self._backward(batch, weight) for batch, weight in batches]
-            self._check(step, terms, self._gradient_norm())
+            self._check_finite(step, terms, self._reduce_gradients())
             with uninterrupted(), seeded(derive_seed(self.options.seed, step)):
                 self._update(step, factor)
         except BaseException:
@@ -166,9 +176,10 @@ class _Loop:
             raise
 
     def _backward(self, batch: Batch, weight: float) -> Terms:
-        batch = batch.to(device_of(self.model))
+        batch = batch.to(self.device)
         batch = channels_last(batch) if self.options.channels_last else batch
-        with self.accelerator.autocast():
+        dtype = _AUTOCAST_TYPES.get(self.precision)
+        with torch.autocast(self.device.type, dtype) if dtype else nullcontext():
             output, on_labels = self.task(batch)
             terms = self.run.terms(batch, output, on_labels)
         if self.identity:
@@ -178,20 +189,20 @@ class _Loop:
             raise ThinnerError(
                 "The loss depends on no trainable parameter. Unfreeze some, or freeze them all."
             )
-        self.accelerator.backward(loss * weight)
+        self.scaler.scale(loss * weight / self.options.accumulate).backward()
         return {name: term.detach() for name, term in terms.items()}
 
-    def _gradient_norm(self) -> Tensor:
-        """Average the gradients over processes and clip them."""
+    def _reduce_gradients(self) -> Tensor:
+        """Average the gradients over the processes, clip them, and return their norm before clipping."""
         parameters = parameters_of(self.run.optimizer)
         average_gradients(parameters)
-        self.accelerator.unscale_gradients(self.optimizer)
+        self.scaler.unscale_(self.run.optimizer)
         norm = nn.utils.get_total_norm([p.grad.to_dense() for p in parameters if p.grad is not None])
         if self.options.clip_norm:
             nn.utils.clip_grads_with_norm_(parameters, self.options.clip_norm, norm)
         return norm
 
-    def _check(self, step: int, terms: list[Terms], norm: Tensor) -> None:
+    def _check_finite(self, step: int, terms: list[Terms], norm: Tensor) -> None:
         """Stop every process if any of them met NaN or infinity."""
         loss = torch.stack([total(part) for part in terms]).sum()
         distributed.all_reduce([loss])
@@ -199,12 +210,13 @@ class _Loop:
             names = (name for part in terms for name, term in part.items() if not term.isfinite())
             what = next((f"the loss term {name!r}" for name in names), "the loss summed over processes")
             raise NonFiniteError(step + 1, what, self.model)
-        if self.accelerator.scaler is None and not norm.isfinite():
+        if not norm.isfinite() and not self.scaler.is_enabled():  # the scaler skips such a step
             raise NonFiniteError(step + 1, f"the gradient of {' + '.join(terms[0])}", self.model)
 
     def _update(self, step: int, factor: float) -> None:
         self.updating = True
-        self.optimizer.step()
+        self.scaler.step(self.run.optimizer)
+        self.scaler.update()
         self.run.step = step + 1  # also when the float16 scaler skipped the step
         if self.identity:
             self.identity.note_step(factor)
@@ -216,22 +228,22 @@ class _Loop:
             self.best.consider(done)
 
     def _parts(self) -> dict[str, Any]:
-        """Whatever has a state dict, hooks first, since they may add parameters to the rest."""
+        """List what a checkpoint holds. Hooks come first, since they may add parameters to the rest."""
         parts = {"run": self.run, "model": self.model, "optimizer": self.run.optimizer, "best": self.best}
-        optional = {"scaler": self.accelerator.scaler, "identity": self.identity}
+        optional = {"scaler": self.scaler if self.scaler.is_enabled() else None, "identity": self.identity}
         return parts | {name: part for name, part in optional.items() if part}
 
     def _resume(self, batches: Iterator[tuple[Batch, float]]) -> int:
-        """Read the batches of the steps that a checkpoint has done, and load it if it is this run's."""
-        if not (self.checkpoint and self.identity and (state := self.checkpoint.load())):
+        """Load the checkpoint if it is this run's, skip the batches that it has used, and return its step."""
+        state = self.checkpoint.load() if self.checkpoint else None
+        if not (state and self.checkpoint and self.identity):
             return 0
-        self.checkpoint.check(self.identity.differences_at_start(state["identity"]))
+        path, saved = self.checkpoint.path, state["identity"]
+        refuse_differences(path, distributed.broadcast(self.identity.differences_at_start(saved)))
         for step in range(state["run"]["step"]):
             list(islice(batches, self.options.accumulate))
             self.identity.note_step(self.options.schedule(step, self.options.steps))
-        self.checkpoint.check(
-            self.identity.differences_so_far(state["identity"]) if distributed.is_main() else []
-        )
+        refuse_differences(path, distributed.on_main(partial(self.identity.differences_so_far, saved)))
         for name, part in self._parts().items():
             if name in state:
                 part.load_state_dict(state[name])

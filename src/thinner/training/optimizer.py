@@ -1,4 +1,4 @@
-"""The default optimizer."""
+"""SOAP, the default optimizer, and its default learning rates."""
 
 from collections.abc import Callable, Iterable
 from operator import methodcaller
@@ -15,16 +15,16 @@ TUNING_RATE, FRESH_RATE = 0.015, 0.1
 """The default learning rates of a trained model and of a freshly initialised one."""
 LONGEST_ROTATED = 1024
 
-_SMALL = 512
+_LARGEST_ON_CPU = 512
 """Up to this size, eigenvectors are found on the CPU: a GPU's solver spends its time on tiny kernels."""
 
 
 def default_rate(model: nn.Module) -> float:
-    """Long steps for a fresh model, and short ones to spare what a trained one has learnt."""
+    """Choose a high learning rate for a fresh model, and a low one to spare what a trained one knows."""
     return FRESH_RATE if is_fresh(model) else TUNING_RATE
 
 
-class Elementary(Optimizer):
+class PerParameterOptimizer(Optimizer):
     """An optimizer that updates each parameter alone, and keeps its state in at least float32."""
 
     @torch.no_grad()
@@ -50,7 +50,7 @@ class Elementary(Optimizer):
         raise NotImplementedError
 
 
-class Soap(Elementary):
+class Soap(PerParameterOptimizer):
     """Adam in the eigenbasis of each weight matrix's gradient covariances, along its rows and its columns.
 
     From "SOAP: Improving and Stabilizing Shampoo using Adam" (Vyas et al., 2024). Here `lr` is a share of
@@ -101,7 +101,7 @@ def _initial_state(parameter: Tensor, longest: int) -> dict[str, Any]:
 
 
 def _direction(gradient: Tensor, state: dict[str, Any], betas: tuple[float, float], refresh: int) -> Tensor:
-    """Adam's direction, worked out in the rotated space. The mean is kept unrotated."""
+    """Compute Adam's direction in the rotated space. The mean is kept unrotated."""
     step, bases = state["step"], state["bases"]
     for axis, covariance in state["covariances"].items():
         rows = gradient.T if axis else gradient
@@ -122,7 +122,9 @@ def _refresh(state: dict[str, Any]) -> None:
         jitter = torch.linspace(1e-6, 2e-6, len(covariance), device=covariance.device).diag()
         # The jitter separates the zero eigenvalues, on which the solver can fail to converge.
         scaled = covariance / covariance.max().clamp(min=1e-30) + jitter
-        basis = torch.linalg.eigh(scaled.cpu() if len(scaled) <= _SMALL else scaled).eigenvectors.to(scaled)
+        basis = torch.linalg.eigh(scaled.cpu() if len(scaled) <= _LARGEST_ON_CPU else scaled).eigenvectors.to(
+            scaled
+        )
         state["square"] = _rotate(state["square"], {axis: (state["bases"][axis].T @ basis).square()})
         state["bases"][axis] = basis.contiguous()
 
@@ -133,8 +135,8 @@ def _rotate(matrix: Tensor, bases: dict[int, Tensor]) -> Tensor:
     return matrix
 
 
-def forget(optimizer: Optimizer, parameter: Tensor, where: Tensor) -> None:
-    """Have any optimizer start afresh on some of a parameter's values, from what they are now."""
+def reset_state(optimizer: Optimizer, parameter: Tensor, where: Tensor) -> None:
+    """Clear any optimizer's history for the values of a parameter at which `where` is true."""
     state = optimizer.state.get(parameter, {})
     for name, value in state.items():
         if name == "precise":

@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 
 from thinner.core.errors import ThinnerError, suggest
 
-Precision: TypeAlias = Literal["auto", "no", "bf16", "fp16"]
+MixedPrecision: TypeAlias = Literal["auto", "no", "bf16", "fp16"]
 
 
 class Options(BaseModel):
-    """Frozen keyword options. A wrong one raises a ThinnerError that names it."""
+    """A set of frozen keyword options. A wrong one raises a ThinnerError that names it."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -38,7 +38,11 @@ def warm_up_and_decay(step: int, steps: int) -> float:
 
 
 class TrainingOptions(Options):
-    """The settings of `fit`."""
+    """The settings of `fit`. Verbs that train take these fields as keyword arguments.
+
+    >>> TrainingOptions(steps=400, accumulate=2).precision
+    'auto'
+    """
 
     steps: int = Field(ge=1)
     """The number of optimizer steps."""
@@ -52,7 +56,8 @@ class TrainingOptions(Options):
     accumulate: int = Field(default=1, ge=1)
     """The number of batches in one step."""
     clip_norm: float | None = Field(default=None, gt=0)
-    precision: Precision = "auto"
+    precision: MixedPrecision = "auto"
+    """The type that autocast computes in. "fp16" scales the loss, and has no effect on the CPU."""
     channels_last: bool | None = None
     """Whether to feed images in that memory layout. By default, verbs do if the models take it."""
     validations: int = Field(default=4, ge=1)
@@ -75,7 +80,7 @@ class TrainingSummary(BaseModel):
     """The score on held-out data before training, lower being better. In recovery, the damage, which for a
     classifier is taken at its best temperature."""
     held_out_after: float | None
-    """The same for the model that was returned."""
+    """The held-out score of the model that was returned."""
     kept_step: int
     """The step whose weights were returned: the one that scored best, or 0 if none beat the start."""
     resumed_from: int = 0

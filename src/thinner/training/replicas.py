@@ -23,7 +23,7 @@ def copy_from_main(tensors: Iterable[Tensor]) -> None:
 
 
 def true_everywhere(fact: bool) -> bool:
-    """Whether the fact holds in every process."""
+    """Tell whether a fact holds in every process."""
     facts = [fact] * distributed.world()[1]
     if len(facts) > 1:
         dist.all_gather_object(facts, fact)
@@ -31,7 +31,7 @@ def true_everywhere(fact: bool) -> bool:
 
 
 def average_gradients(parameters: Sequence[Tensor]) -> None:
-    """Average over the processes, in one message. A parameter that none of them used keeps no gradient."""
+    """Average gradients over the processes, in one message. A parameter that none used keeps None."""
     size = distributed.world()[1]
     if size == 1 or not parameters:
         return

@@ -1,4 +1,4 @@
-"""The caller's batches, for as many passes as the steps take."""
+"""Reading the caller's data for as many passes as training takes, without the held-out rows."""
 
 import itertools
 import random
@@ -23,7 +23,7 @@ _COMPARED, _READINGS = 8, 4
 
 
 def check_repeatable(data: Iterable[Any], steps: int) -> None:
-    """Refuse data that a first look at it would use up."""
+    """Refuse a one-shot iterator as data for training, which reads it more than once."""
     if steps and isinstance(data, Iterator) and not isinstance(data, itertools.cycle):
         raise DataError(
             f"The data is a {type(data).__name__}, which can be read only once, and {steps} steps read it "
@@ -32,33 +32,32 @@ def check_repeatable(data: Iterable[Any], steps: int) -> None:
 
 
 def derive_seed(*parts: object) -> int:
-    """A seed that depends on all the parts, and on nothing else."""
+    """Make a seed that depends on all the parts, and on nothing else."""
     return random.Random(repr(parts)).getrandbits(32)
 
 
 def digest_batch(batch: Batch) -> str:
-    """Text that changes with the inputs or the labels."""
+    """Hash a batch's inputs and labels."""
     return digest_of((batch.args, batch.kwargs, batch.labels))
 
 
 def digest_holdings(data: Iterable[Any]) -> str:
-    """Without reading the data, text that changes with the samples, paths and code that it holds."""
+    """Hash the samples, paths and code that the data holds, without iterating over it."""
     return digest_of(data, ordered=False)
 
 
 def draws_anew(
     model: nn.Module, data: Iterable[Any], reset: Callable[[], AbstractContextManager[None]] = nullcontext
 ) -> bool:
-    """Whether the data gives other batches at each reading, however the global generators are seeded.
+    """Tell whether the data gives other batches at each reading, however the global generators are seeded.
 
     Each reading takes place inside `reset()`.
     """
 
     def first_batches() -> tuple[str, ...]:
         with seeded(0), reset():
-            return tuple(
-                map(digest_batch, itertools.islice(read_batches(model, data, endless=True), _COMPARED))
-            )
+            batches = itertools.islice(read_batches(model, data, endless=True), _COMPARED)
+            return tuple(map(digest_batch, batches))
 
     if isinstance(data, Iterator):
         return False
@@ -73,7 +72,7 @@ def endless(
     held_out: Sequence[Batch] = (),
     note: Callable[[Batch], None] | None = None,
 ) -> Iterator[tuple[Batch, float]]:
-    """This process's batches, each with the weight of its loss in the average over processes.
+    """Yield this process's batches, each with the weight of its loss in the average over processes.
 
     Shuffling and augmentation draw from seeds of their own, so the stream can be replayed without the model.
     Processes that read the same batches divide each of them; data that is already sharded is left as it is.
@@ -97,7 +96,7 @@ def endless(
 
 
 def _passes(model: nn.Module, data: Iterable[Any], held_out: set[int]) -> Iterator[tuple[Batch, bool]]:
-    """Pass after pass, without the held-out rows unless there are no others, and whether rows come apart."""
+    """Repeat the data, without held-out rows unless there are no others. Also tell if rows are separable."""
     largest, separable = 0, None
     for epoch in itertools.count():
         sampler = getattr(data, "sampler", None)
@@ -117,7 +116,7 @@ def _passes(model: nn.Module, data: Iterable[Any], held_out: set[int]) -> Iterat
 
 
 def _is_separable(model: nn.Module, batch: Batch) -> bool:
-    """Whether any rows of a batch make a batch, labels included."""
+    """Tell whether any subset of a batch's rows makes a batch, labels included."""
     if batch.labels is not None and not has_row_labels(batch):
         return False
     with evaluating(model):
@@ -134,7 +133,7 @@ def _without(batch: Batch, held_out: set[int], separable: bool) -> Batch | None:
 
 
 def _fingerprints(batch: Batch) -> list[int]:
-    """A checksum of each sample's inputs, which padding does not change."""
+    """Compute a checksum of each sample's inputs, which padding does not change."""
     if batch.images:
         return [mark for image in batch.images for mark in _fingerprints(Batch((image[None],)))]
     size, mask = batch.size, batch.mask
@@ -146,7 +145,6 @@ def _fingerprints(batch: Batch) -> list[int]:
         padded = mask is not None and tensor.shape[:2] == mask.shape
         for index, row in enumerate(tensor if len(tensor) == size else [tensor]):
             real = row[mask[index].cpu()] if padded and mask is not None else row
-            marks[index] = zlib.crc32(
-                real.flatten().contiguous().view(torch.uint8).numpy().data, marks[index]
-            )
+            content = real.flatten().contiguous().view(torch.uint8).numpy().data
+            marks[index] = zlib.crc32(content, marks[index])
     return marks

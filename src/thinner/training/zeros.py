@@ -9,7 +9,7 @@ from thinner.training.hooks import Hook, Run
 
 
 def keeping_zeros(model: nn.Module, hooks: Sequence[Hook]) -> list[Hook]:
-    """The hooks and, if the model is sparse, one more that keeps it so."""
+    """Add to the hooks one that keeps the model's zeros, if the model is sparse."""
     names = sparse_weights(model)
     return [*hooks, KeepZeros(sorted(names))] if names else list(hooks)
 

@@ -1,4 +1,4 @@
-"""`maximize`."""
+"""The verb `maximize`, which runs an evolution strategy on a black-box function."""
 
 import logging
 import os
@@ -62,12 +62,15 @@ def maximize(
         checkpoint: A file that gets each trial as it ends. The same call resumes from it.
         seed: The same seed gives the same search.
         options: The method's own, such as `population` and `rate`.
+
+    >>> maximize(lambda x: -np.square(x - 3).sum(), [0, 0], evaluations=400).x.round(2)
+    array([3., 3.])
     """
     if not callable(f):
         raise ThinnerError(f"f must be a function from a point to a number; got {f!r:.80}.")
     check_count("evaluations", evaluations, 1)
-    kind = evolution_of(method or ("snes" if len(as_vector("x0", x0)) > _MOST_FOR_CMA else "cma-es"))
-    search = kind(x0, sigma, bounds=bounds, seed=distributed.broadcast(seed), **options)
+    strategy = evolution_of(method or ("snes" if len(as_vector("x0", x0)) > _MOST_FOR_CMA else "cma-es"))
+    search = strategy(x0, sigma, bounds=bounds, seed=distributed.broadcast(seed), **options)
     if not true_everywhere(search.settings == distributed.broadcast(search.settings)):
         raise ThinnerError("The processes differ in x0, sigma, bounds or the method. Give them all the same.")
     trials = Trials(f, search, vectorized, None if checkpoint is None else Path(checkpoint))
@@ -78,7 +81,8 @@ def maximize(
         except DivergedError as error:
             log.warning(f"{error} It ends with the best of its {done:,} trials.")
             break
-        if len(fitness := trials.run(points[: evaluations - done])) == len(points):
+        fitness = trials.run(points[: evaluations - done])
+        if len(fitness) == len(points):
             search.tell(points, fitness)
     trials.check_any_passed()
     history = np.array(trials.values)
