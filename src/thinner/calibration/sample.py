@@ -78,6 +78,11 @@ class Sample:
         return [] if self.held_out is self.fitting else self.held_out
 
     @property
+    def largest_batch(self) -> Batch:
+        """The fitting batch with the most samples."""
+        return max(self.fitting, key=lambda batch: batch.size)
+
+    @property
     def sizes(self) -> tuple[int, int]:
         """The numbers of fitting samples and of samples that were really held out."""
         fitting, held_out = (sum(batch.size for batch in part) for part in (self.fitting, self.unseen))

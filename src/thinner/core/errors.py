@@ -5,7 +5,10 @@ import importlib
 from collections.abc import Iterable
 from numbers import Integral
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class ThinnerError(ValueError):
@@ -58,3 +61,9 @@ def require(module: str, extra: str) -> ModuleType:
             f"This needs {module}, which cannot be imported ({error}). "
             f'In a checkout of thinner, run: pip install ".[{extra}]"'
         ) from error
+
+
+def first_problem(error: "ValidationError") -> str:
+    """Where some data is wrong, and how."""
+    problem = error.errors(include_url=False, include_input=False)[0]
+    return ": ".join(filter(None, (".".join(map(str, problem["loc"]))[:200], problem["msg"][:200])))

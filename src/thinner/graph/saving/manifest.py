@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from thinner.core.errors import ThinnerError
+from thinner.core.errors import ThinnerError, first_problem
 from thinner.core.files import sha256_of
 from thinner.graph.edits.base import Strict
 from thinner.graph.edits.plan import Plan, check_edit_count
@@ -148,12 +148,6 @@ def file_inside(folder: str | os.PathLike[str], name: str, digest: str | None = 
 def damaged(file: Path, why: str) -> ThinnerError:
     """The error for a file that is not as it was saved."""
     return ThinnerError(f"{file} is damaged ({why}). Save or copy it again.")
-
-
-def first_problem(error: ValidationError) -> str:
-    """Where some data is wrong, and how."""
-    problem = error.errors(include_url=False, include_input=False)[0]
-    return ": ".join(filter(None, (".".join(map(str, problem["loc"]))[:200], problem["msg"][:200])))
 
 
 def _is_deeper(value: Any, most: int) -> bool:
