@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from thinner.backends.onnxruntime.backend import OnnxRuntime
-from thinner.backends.pytorch import Eager
+from thinner.backends import Backend
+from thinner.backends.onnxruntime import OnnxRuntime
 
 
 def by_flops(model, example):
@@ -17,7 +17,7 @@ def by_flops(model, example):
     return 1e-9 * counter.get_total_flops() + 2e-5
 
 
-def kernel_times(self, kernel, sizes, like):
+def kernel_times(self, kernel, sizes, like, precision):
     each = 2e-9 * prod(kernel.made) * prod(kernel.window.kernel)
     return [1e-7 + each * m * (1 if kernel.depthwise else n) for n, m in sizes]
 
@@ -28,7 +28,7 @@ def clock(monkeypatch, tmp_path):
     monkeypatch.setenv("THINNER_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("thinner.core.timing._SECONDS", 0)
     monkeypatch.setattr("thinner.core.timing._CALLS", 1)
-    monkeypatch.setattr("thinner.backends.harness._OWN_CORE", 0)
-    monkeypatch.setattr(Eager, "_time", lambda self, model, example, device: by_flops(model, example))
-    for runtime in (Eager, OnnxRuntime):
-        monkeypatch.setattr(runtime, "time_kernel", kernel_times)
+    monkeypatch.setattr("thinner.backends.contention._OWN_CORE", 0)
+    monkeypatch.setattr(Backend, "_time", lambda self, model, example, device: by_flops(model, example))
+    for backend in (Backend, OnnxRuntime):
+        monkeypatch.setattr(backend, "time_kernel", kernel_times)

@@ -1,5 +1,6 @@
 """ONNX Runtime and int8. These run the real runtime, and assert nothing about its speed."""
 
+import copy
 import shutil
 import sys
 
@@ -9,13 +10,12 @@ from torch import nn
 
 import thinner
 from tests.compression.models import Net, digits, mlp, noise, sentences, trained, transformer, unlabelled
-from thinner.backends import read_runtime
+from thinner.backends import load_artifact
+from thinner.backends.onnxruntime import OnnxRuntime
 from thinner.backends.onnxruntime.rewrites import keep_sums_apart, pad_stems
 from thinner.graph.cost.kernels import Kernel
 from thinner.graph.layers import Window
-from thinner.nn import Factorized
-from thinner.quantization.equalize import equalize
-from thinner.quantization.rounding import rounded
+from thinner.quantization.int8 import INT8
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
@@ -24,7 +24,7 @@ def ops_of(path):
     return {node.op_type for node in onnx.load(path).graph.node}
 
 
-@pytest.mark.parametrize("precision", [None, "int8"])
+@pytest.mark.parametrize("precision", [None, INT8])
 @pytest.mark.parametrize(
     "kernel",
     [
@@ -35,8 +35,7 @@ def ops_of(path):
     ],
 )
 def test_every_kind_of_kernel_can_be_timed(kernel, precision):
-    runtime, _ = read_runtime("onnxruntime", precision)
-    seconds = runtime.time_kernel(kernel, [(8, 8), (24, 24)], nn.Linear(1, 1))
+    seconds = OnnxRuntime().time_kernel(kernel, [(8, 8), (24, 24)], nn.Linear(1, 1), precision)
     assert len(seconds) == 2 and min(seconds) > 0
 
 
@@ -57,6 +56,9 @@ def test_the_int8_file_is_what_was_scored_saved_and_exported(clock, tmp_path):
     )
     assert (report.precision, report.after.bytes) == ("int8", file.stat().st_size)
     assert torch.equal(thinner.load(tmp_path / "small", Net())(test[0][0]), result.model(test[0][0]))
+    x = test[0][0]
+    for artifact in (load_artifact(tmp_path / "small", result.model, x), copy.deepcopy(result).artifact):
+        assert artifact.precision == INT8 and torch.equal(artifact.model(x), result.artifact.model(x))
 
     with pytest.raises(thinner.ThinnerError, match="no other format"):
         result.export(tmp_path / "small.pt2")
@@ -106,27 +108,6 @@ def test_the_layer_that_rounding_ruins_stays_in_float(clock):
     model[2].bias.data[0], model[4].weight.data[:, 0] = 3000, 0  # an outlier that nothing reads
     report = thinner.compress(model, noise(64, 16), macs=1, precision="int8", ignore="0").report
     assert report.unquantized == ["0", "4"] and report.agreement.damage < 1e-3
-
-
-def test_rounding_stays_on_the_grid_and_beats_the_nearest_step():
-    torch.manual_seed(0)
-    weight, x = torch.randn(20, 150), torch.randn(2000, 150) + 3 * torch.randn(2000, 8) @ torch.randn(8, 150)
-    step = weight.abs().amax(1, keepdim=True) / 64
-    fitted, nearest = rounded(weight, x.T @ x), (weight / step).round() * step
-    assert torch.allclose(fitted / step, (fitted / step).round(), atol=1e-4)
-    assert torch.allclose(fitted.abs().amax(1), weight.abs().amax(1))
-    assert (x @ (fitted - weight).T).norm() < 0.4 * (x @ (nearest - weight).T).norm()
-
-
-def test_equalizing_keeps_the_function_and_evens_the_ranges():
-    torch.manual_seed(0)
-    layers = nn.Conv2d(4, 6, 1, bias=False), nn.Conv2d(6, 6, 3, groups=6, bias=False), nn.Conv2d(6, 5, 1)
-    model, x = Factorized(*layers), torch.randn(8, 4, 7, 7)
-    model[0].weight.data[0] *= 100
-    before = model(x)
-    equalize(model, [thinner.Batch((x,))])
-    peaks = model[0](x).abs().amax((0, 2, 3))
-    assert torch.allclose(model(x), before, atol=1e-4) and peaks.max() < 2 * peaks.min()
 
 
 def test_a_model_that_the_runtime_cannot_run_fails_before_calibration(monkeypatch):

@@ -93,8 +93,8 @@ def test_no_layer_is_factorized_where_a_call_costs_more_than_it_saves(budget, ca
 
 
 def test_widths_fall_on_the_steps_that_the_hardware_likes(monkeypatch):
-    def in_blocks(self, kernel, sizes, like):
-        return kernel_times(self, kernel, [(-(-n // 32) * 32, -(-m // 32) * 32) for n, m in sizes], like)
+    def in_blocks(self, kernel, sizes, *rest):
+        return kernel_times(self, kernel, [(-(-n // 32) * 32, -(-m // 32) * 32) for n, m in sizes], *rest)
 
     monkeypatch.setattr(Eager, "time_kernel", in_blocks)
     model, data = mlp(64, 128, 128, 128, 32), noise(64, 64)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from thinner.backends.pytorch import Eager
+from thinner.backends import Backend
 from thinner.kernels.native import installer, tuning
 from thinner.nn import Compiled
 
@@ -18,7 +18,7 @@ def no_clock(clock, monkeypatch):
         tuning, "quickest", lambda works, *_, **__: [1e-3 * (n + 1) for n in range(len(works))]
     )
     monkeypatch.setattr(installer, "quickest", lambda *_: [2.0, 1.0])
-    monkeypatch.setattr(Eager, "_time", seconds)
+    monkeypatch.setattr(Backend, "_time", seconds)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from torch.nn.utils import prune
 
 import thinner
 from thinner import ThinnerError, compile_sparse
-from thinner.backends.pytorch import Eager
+from thinner.backends import Backend
 from thinner.core.outputs import same_outputs
 from thinner.core.state import digest, named_tensors
 from thinner.kernels.native import installer, ops, tuning
@@ -196,7 +196,7 @@ def test_what_would_be_slower_is_left_as_it_was(thin, monkeypatch, slow):
     if slow == "module":
         monkeypatch.setattr(installer, "quickest", lambda *_: [1.0, 2.0])
     else:
-        monkeypatch.setattr(Eager, "_time", lambda self, model, *_: 1 if programs(model) else 0.9)
+        monkeypatch.setattr(Backend, "_time", lambda self, model, *_: 1 if programs(model) else 0.9)
     fast = compile_sparse(model := thin(mlp()), torch.randn(3, 24))
     assert digest(fast) == digest(model) and not any(row.kernel for row in fast.sparse_report.layers)
     assert slow == "module" or "0.90x" in fast.sparse_report.notes[0]

@@ -9,7 +9,7 @@ from torch import nn
 
 import thinner
 from thinner import ThinnerError
-from thinner.backends.pytorch import Eager
+from thinner.backends import Backend
 from thinner.cli import main
 from thinner.core.outputs import same_outputs
 from thinner.core.state import digest
@@ -44,7 +44,7 @@ def by_nonzeros(no_clock, monkeypatch):
 
     monkeypatch.setattr(tuning.Tuner, "time", time)
     monkeypatch.setattr(tuning.Tuner, "_change", lambda *_: 0)
-    monkeypatch.setattr(Eager, "_time", seconds)
+    monkeypatch.setattr(Backend, "_time", seconds)
 
 
 def mlp():
@@ -98,7 +98,7 @@ def test_recovery_keeps_the_zeros_and_resumes(data, tmp_path, monkeypatch):
 
 def test_ignored_layers_stay_as_they_are(data, monkeypatch):
     monkeypatch.setattr(
-        Eager, "_time", lambda self, model, example, device: 1e-9 * count_macs(model, example)
+        Backend, "_time", lambda self, model, example, device: 1e-9 * count_macs(model, example)
     )
     result = thinner.compress(model := mlp(), data, speedup=2, runtime="sparse", ignore="4")
     assert type(result.model[4]) is nn.Linear and torch.equal(result.model[4].weight, model[4].weight)

@@ -1,8 +1,16 @@
-"""Where a model will be served, and how long it and its layers take there."""
+"""Back ends: the runtimes that serve a model, the files that they take, and how long models take in them."""
 
-from thinner.backends.base import Data, Runtime, Served
-from thinner.backends.latency_cost import LatencyCost
-from thinner.backends.resolve import RuntimeSpec, read_runtime
-from thinner.backends.table import LatencyTable
+from thinner.backends.backend import BACKENDS, Artifact, Backend, BuildOptions
+from thinner.backends.resolve import RuntimeSpec, read_backend, read_runtime
+from thinner.backends.saved import load_artifact
 
-__all__ = ["Data", "LatencyCost", "LatencyTable", "Runtime", "RuntimeSpec", "Served", "read_runtime"]
+__all__ = [
+    "BACKENDS",
+    "Artifact",
+    "Backend",
+    "BuildOptions",
+    "RuntimeSpec",
+    "load_artifact",
+    "read_backend",
+    "read_runtime",
+]

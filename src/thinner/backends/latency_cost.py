@@ -1,15 +1,14 @@
 """Time as a cost: measured for products and convolutions, and shared out by size among the other ops."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from thinner.backends.table import Lookup
-from thinner.backends.workload import Tally
+from thinner.backends.workload import CallCounts
 from thinner.core.progress import track
 from thinner.graph import Graph, Op
 from thinner.graph.cost.budgets import Charge, Surface, charge
@@ -29,7 +28,7 @@ class LatencyCost:
     """Shares of `whole`, the seconds that the uncut model takes in the runtime.
 
     The modules that are in `floats` at any time stay out of an int8 model, and so take longer.
-    With a `tally`, the time is a workload's, where each op counts as often and as large as its module runs.
+    With `call_counts`, the time is a workload's, where each op counts as often and as large as it runs.
     """
 
     step = STEP
@@ -37,12 +36,12 @@ class LatencyCost:
     def __init__(
         self,
         graph: Graph,
-        lookup: Lookup,
+        seconds: Callable[[Kernel, list[tuple[int, int]]], list[float]],
         whole: float,
         floats: Collection[str] = (),
-        tally: Tally | None = None,
+        call_counts: CallCounts | None = None,
     ) -> None:
-        self.graph, self.lookup, self.floats, self.tally = graph, lookup, floats, tally
+        self.graph, self.seconds, self.floats, self.call_counts = graph, seconds, floats, call_counts
         self._surface = cache(self._measure)
         self._recorded = Counter(call.module for call in graph.traces[0].calls)
         ops = [op for op in graph.traces[0].ops if any(value.from_input for value in op.inputs)]
@@ -73,7 +72,7 @@ class LatencyCost:
 
     def _runs(self, op: Op, kernel: Kernel, inputs: int, outputs: int) -> Surface:
         """The time of an op's kernel, or of its part in the workload."""
-        if self.tally is None:
+        if self.call_counts is None:
             return self._surface(kernel, inputs, outputs)
         runs = defaultdict[Kernel, float](float)
         for size, times in self._calls(op):
@@ -84,10 +83,10 @@ class LatencyCost:
 
     def _calls(self, op: Op) -> list[tuple[float, float]]:
         """Each size at which the workload runs an op, as a multiple of the example's, and how often."""
-        if self.tally is None:
+        if self.call_counts is None:
             return [(1, 1)]
         usual = prod(op.call.inputs[0].shape) if op.call.inputs else 1
-        calls = self.tally.get(op.module, {}).items()
+        calls = self.call_counts.get(op.module, {}).items()
         return [(prod(shape) / max(usual, 1), times / self._recorded[op.module]) for shape, times in calls]
 
     def _work(self, op: Op) -> list[Count]:
@@ -102,10 +101,10 @@ class LatencyCost:
         """Time along the inputs with all the outputs, and the reverse. Past an overhead, the two multiply."""
         n, m = _grid(inputs), _grid(outputs)
         if kernel.depthwise:
-            line = self.lookup.seconds(kernel, [(size, size) for size in m])
+            line = self.seconds(kernel, [(size, size) for size in m])
             return lambda _, outputs: np.interp(outputs, m, line)
         sizes = [*((size, outputs) for size in n), *((inputs, size) for size in m), (n[0], m[0])]
-        seconds = np.array(self.lookup.seconds(kernel, sizes))
+        seconds = np.array(self.seconds(kernel, sizes))
         overhead = min(seconds[-1], 0.9 * seconds[:-1].min())
         by_inputs, by_outputs = np.split(seconds[:-1] - overhead, [len(n)])
         lines = (n, by_inputs / by_inputs[-1]), (m, by_outputs)

@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from thinner.backends import Runtime, RuntimeSpec, read_runtime
+from thinner.backends import Backend, BuildOptions, RuntimeSpec, read_backend
 from thinner.backends.measurement import Latency, Measurement
 from thinner.core.batches import Batch, as_example
-from thinner.core.errors import ThinnerError
 from thinner.core.state import clone, device_of, named_tensors, seeded
 from thinner.core.timing import Times, time_in_turn
 from thinner.graph.cost.counts import count_macs
@@ -22,16 +21,13 @@ def measure(
 
     Latency is taken in eager PyTorch and with torch's current thread count, unless the options name others.
     """
-    found, table = read_runtime(runtime, threads=threads)
-    if table:
-        raise ThinnerError("measure times on this machine, so it takes the name of a runtime, not a table.")
+    backend = read_backend(runtime, threads)
     with seeded(0), torch.inference_mode(False), torch.no_grad():
         model = clone(model).eval()
         measured = size_of(model, example := as_example(model, example))
         if device_of(model).type != "meta":
-            measured.latency = latency_of(
-                time_in_turn([found.serve(model, example).stopwatch])[0], found, model
-            )
+            stopwatch = backend.build(model, example, BuildOptions()).stopwatch
+            measured.latency = latency_of(time_in_turn([stopwatch])[0], backend, model)
     return measured
 
 
@@ -45,14 +41,14 @@ def size_of(model: nn.Module, example: Batch) -> Measurement:
     )
 
 
-def latency_of(seconds: Times, runtime: Runtime, model: nn.Module) -> Latency:
+def latency_of(seconds: Times, backend: Backend, model: nn.Module) -> Latency:
     """The summary of some times."""
     low, median, high = np.percentile(seconds * 1000, (25, 50, 75))
     return Latency(
         median_ms=median,
         spread_ms=high - low,
         runs=len(seconds),
-        threads=runtime.threads,
-        device=runtime.device(model),
-        runtime=runtime.name,
+        threads=backend.threads,
+        device=backend.device(model),
+        runtime=backend.name,
     )

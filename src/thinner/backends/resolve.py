@@ -1,82 +1,126 @@
-"""Reading `runtime=`, `precision=` and `threads=`."""
+"""Reading the options `runtime=`, `precision=`, `threads=` and `workload=`."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import nn
 
-from thinner.backends.base import Runtime
-from thinner.backends.onnxruntime.backend import OnnxRuntime
-from thinner.backends.pytorch import Compiled, Eager, Own
+from thinner.backends.backend import BACKENDS, Backend
+from thinner.backends.contention import Contention
+from thinner.backends.onnxruntime import PROVIDER_SUFFIX, OnnxRuntime
+from thinner.backends.pytorch import Eager, UserTimer
 from thinner.backends.table import LatencyTable
-from thinner.backends.workload import WorkloadSpec, read_workload
+from thinner.backends.workload import Generate, WorkloadSpec, read_workload
 from thinner.core.batches import Batch
-from thinner.core.errors import ThinnerError, check_count, require, suggest
-from thinner.core.timing import cores_are_free
-from thinner.kernels.backend import Sparse
+from thinner.core.errors import ThinnerError, check_count, suggest
+from thinner.quantization import PRECISIONS, Precision
 
-RuntimeSpec: TypeAlias = str | os.PathLike[str] | Callable[[nn.Module, Batch], float] | None
-"""A name, an ONNX Runtime provider, the file of a latency table, or `timer(model, example) -> seconds`."""
-
-RUNTIMES: dict[str, type[Runtime]] = {
-    "eager": Eager,
-    "compile": Compiled,
-    "onnxruntime": OnnxRuntime,
-    "sparse": Sparse,
-}
-_PROVIDER = "ExecutionProvider"
+RuntimeSpec: TypeAlias = (
+    str | Backend | type[Backend] | os.PathLike[str] | Callable[[nn.Module, Batch], float] | None
+)
+"""A back end or its name, an ONNX Runtime provider, a latency table's file, or `timer(model, example)`."""
+PrecisionSpec: TypeAlias = str | Precision | None
 
 
-def read_runtime(
-    spec: RuntimeSpec, precision: str | None = None, threads: int | None = None, workload: WorkloadSpec = None
-) -> tuple[Runtime, LatencyTable | None]:
-    """The runtime, and the table if `spec` is the file of one. Its settings then hold.
+class Target(NamedTuple):
+    """Where and how a model will be served. With a `remote_table`, that is on another machine."""
 
-    Several threads cannot be timed while other work holds their cores, so the default is then one.
-    """
-    if precision not in (None, "int8"):
-        raise ThinnerError(f"precision is 'int8', or None to keep the model's own; got {precision!r}.")
+    backend: Backend
+    precision: Precision | None = None
+    remote_table: LatencyTable | None = None
+
+
+def read_target(
+    runtime: RuntimeSpec,
+    precision: PrecisionSpec = None,
+    threads: int | None = None,
+    workload: WorkloadSpec = None,
+) -> Target:
+    """Resolve the options to a back end of the caller's own to time with, and refuse what it cannot do."""
     if threads is not None:
         check_count("threads", threads, 1)
-    crowded = threads is None and not callable(spec) and not cores_are_free(torch.get_num_threads())
-    count = 1 if crowded else threads or torch.get_num_threads()
+    table = None
+    if isinstance(runtime, os.PathLike) or (isinstance(runtime, str) and runtime.lower().endswith(".json")):
+        table = LatencyTable.read(Path(runtime))
+        name = precision.name if isinstance(precision, Precision) else precision
+        if name not in (None, table.precision) or threads not in (None, table.threads):
+            raise ThinnerError(f"{runtime} states its own precision and threads. Leave those options out.")
+        runtime = OnnxRuntime.name if table.runtime.endswith(PROVIDER_SUFFIX) else table.runtime
+        precision, threads = table.precision, table.threads
+    backend = _with_threads(_backend_of(_default_for(precision) if runtime is None else runtime), threads)
     if workload is not None:
-        if precision or spec not in (None, "eager"):
-            raise ThinnerError("A workload is timed in eager PyTorch. Leave out runtime and precision.")
-        return Eager("eager", count, workload=read_workload(workload), crowded=crowded), None
-    if isinstance(spec, os.PathLike) or (isinstance(spec, str) and spec.lower().endswith(".json")):
-        table = LatencyTable.read(Path(spec))
-        if (precision and not table.int8) or threads not in (None, table.threads):
-            raise ThinnerError(f"{spec} states its own precision and threads. Leave those options out.")
-        here = "onnxruntime" if table.runtime.endswith(_PROVIDER) else table.runtime
-        return _named(here, table.threads, table.int8), table
-    int8 = precision == "int8"
-    if callable(spec):
-        runtime: Runtime = Own(getattr(spec, "__name__", "timer").strip("<>"), count, int8, timer=spec)
-    else:
-        runtime = _named(spec if spec is not None else "onnxruntime" if int8 else "eager", count, int8)
-        runtime.crowded = crowded
-    if int8 and not isinstance(runtime, OnnxRuntime):
-        raise ThinnerError(f"precision='int8' needs runtime='onnxruntime', not {runtime.name!r}.")
-    return runtime, None
+        backend = backend.replace(workload=read_workload(workload))
+        kind = "generate" if isinstance(backend.workload, Generate) else "function"
+        if table or kind not in backend.workloads:
+            raise ThinnerError("This workload is timed in eager PyTorch. Leave out runtime and precision.")
+    return Target(backend, None if precision is None else _declared(precision, backend), table)
 
 
-def _named(name: str, threads: int, int8: bool) -> Runtime:
-    if isinstance(name, str) and name.endswith(_PROVIDER):
-        available = require("onnxruntime", "export").get_available_providers()
-        if name not in available:
-            raise ThinnerError(f"This ONNX Runtime has no {name}. It has {', '.join(available)}.")
-        return OnnxRuntime(name, threads, int8, provider=name)
-    if not isinstance(name, str) or name not in RUNTIMES:
+def read_backend(runtime: RuntimeSpec = None, threads: int | None = None) -> Backend:
+    """Resolve the options of a verb that times on this machine, in the model's own precision."""
+    target = read_target(runtime, threads=threads)
+    if target.remote_table:
+        raise ThinnerError("This is timed on this machine, so it takes the name of a runtime, not a table.")
+    return target.backend
+
+
+def read_runtime(runtime: RuntimeSpec, threads: int | None = None) -> tuple[Backend, LatencyTable | None]:
+    target = read_target(runtime, threads=threads)
+    return target.backend, target.remote_table
+
+
+def _backend_of(runtime: Any) -> Backend:
+    if isinstance(runtime, Backend):
+        return runtime
+    if isinstance(runtime, type) and issubclass(runtime, Backend):
+        return runtime()
+    if callable(runtime):
+        return UserTimer(runtime)
+    if isinstance(runtime, str) and runtime in BACKENDS:
+        return BACKENDS[runtime]()
+    if isinstance(runtime, str) and runtime.endswith(PROVIDER_SUFFIX):
+        return OnnxRuntime(runtime)
+    raise ThinnerError(
+        f"There is no runtime {runtime!r}.{suggest(str(runtime), BACKENDS)} It can also be a Backend, an "
+        "ONNX Runtime provider, a table's .json file, or a function (model, example) -> seconds."
+    )
+
+
+def _with_threads(backend: Backend, threads: int | None) -> Backend:
+    """Copy a back end, with the threads that were asked for, or that it was given, or that are free."""
+    threads = threads or vars(backend).get("threads")
+    if threads or backend.has_own_clock:
+        return backend.replace(threads=threads or torch.get_num_threads())
+    threads, contention = Contention.choose_threads()
+    return backend.replace(threads=threads, contention=contention)
+
+
+def _default_for(precision: PrecisionSpec) -> str:
+    """Return the name of the back end to use when none is given."""
+    if precision is None:
+        return Eager.name
+    able = _able_to(precision)
+    return OnnxRuntime.name if OnnxRuntime.name in able or not able else able[0]
+
+
+def _able_to(precision: str | Precision) -> list[str]:
+    return [name for name, kind in BACKENDS.items() if any(precision in (p, p.name) for p in kind.precisions)]
+
+
+def _declared(precision: str | Precision, backend: Backend) -> Precision:
+    """Return the back end's precision that is meant, or say which precisions and back ends there are."""
+    for declared in backend.precisions:
+        if precision in (declared, declared.name):
+            return declared
+    if not isinstance(precision, Precision) and precision not in list(PRECISIONS):
+        names = " or ".join(map(repr, dict.fromkeys([*PRECISIONS, *(p.name for p in backend.precisions)])))
         raise ThinnerError(
-            f"There is no runtime {name!r}.{suggest(str(name), RUNTIMES)} It can also be an ONNX Runtime "
-            "provider, a table's .json file, or a function (model, example) -> seconds."
+            f"precision is {names}, a Precision, or None to keep the model's; got {precision!r}."
         )
-    if name == "onnxruntime":
-        require("onnxruntime", "export")
-    if name == "sparse":
-        require("numba", "sparse")
-    return RUNTIMES[name](name, threads, int8)
+    name = precision.name if isinstance(precision, Precision) else precision
+    able = " or ".join(f"runtime={other!r}" for other in _able_to(precision)) or "a back end that declares it"
+    has = ", ".join(p.name for p in backend.precisions) or "only the model's own"
+    raise ThinnerError(f"precision={name!r} needs {able}, not {backend.name!r}, which has {has}.")

@@ -1,4 +1,4 @@
-"""The measured times of kernels: a cache on this machine, or a file that travels from another."""
+"""Latency tables: the measured times of single layers, cached on this machine or brought from another."""
 
 import os
 import platform
@@ -7,43 +7,57 @@ from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 from torch import nn
 
-from thinner.backends.base import Runtime
+from thinner.backends.backend import Backend
 from thinner.core.distributed import broadcast, is_main
 from thinner.core.errors import ThinnerError, brief
 from thinner.core.files import cache_folder, write_file
 from thinner.core.state import device_of, dtype_of
 from thinner.graph.cost.kernels import Kernel
 from thinner.graph.saving.manifest import first_problem
+from thinner.quantization import Precision
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class LatencyTable(BaseModel):
-    """Times on one machine, in one runtime."""
+    """The times of layers on one machine, in one back end. `profile` adds those of one whole model."""
 
     model_config = ConfigDict(extra="forbid")
 
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     machine: str
     runtime: str
     version: str
     threads: PositiveInt
-    int8: bool
     kernels: dict[str, Seconds] = {}
+    """By precision unless it is float, kernel, and widths, such as "int8 dense 16 64>32"."""
     original: Seconds | None = None
-    """In a file for one model: its time as it came."""
+    """The time of the model as it came."""
     anchors: list[tuple[Seconds, Seconds]] = []
-    """Likewise: the share of time that the kernels predict for some smaller forms, and each one's time."""
+    """For some smaller forms of the model, the share of time that the kernels predict, and the real time."""
+    precision: str | None = None
+    """What those smaller forms were quantized to."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, fields: Any) -> Any:
+        """Format 1 had one flag, `int8`, for all of its kernels."""
+        if not (isinstance(fields, dict) and fields.get("format") == 1):
+            return fields
+        fields = fields | {"format": 2}
+        if fields.pop("int8", False) and isinstance(kernels := fields.get("kernels", {}), dict):
+            fields |= {"precision": "int8", "kernels": {f"int8 {key}": time for key, time in kernels.items()}}
+        return fields
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """A file that `profile` wrote."""
+        """Read a file that `profile` wrote."""
         try:
             table = cls.model_validate_json(path.read_text(encoding="utf-8-sig"))
             if table.original and table.anchors:
@@ -56,45 +70,48 @@ class LatencyTable(BaseModel):
         raise ThinnerError(f"{path} is no latency table ({problem}). Make one with `thinner profile`.")
 
 
-class Lookup:
-    """A kernel's time from a table. What the table lacks is measured, unless it is from another machine."""
+class KernelTimes:
+    """Looks up the times of layers, and measures those that are missing unless the table is a remote one."""
 
-    def __init__(self, runtime: Runtime, model: nn.Module, remote_table: LatencyTable | None = None) -> None:
-        self.runtime, self.model, self.remote_table = runtime, model, remote_table
+    def __init__(self, backend: Backend, model: nn.Module, remote_table: LatencyTable | None = None) -> None:
+        self.backend, self.model, self.remote_table = backend, model, remote_table
         blank = LatencyTable(
             machine=machine_of(device_of(model)),
-            runtime=runtime.name,
-            version=f"{runtime.version} {str(dtype_of(model)).removeprefix('torch.')}",
-            threads=runtime.threads,
-            int8=runtime.int8,
+            runtime=backend.name,
+            version=f"{backend.version} {str(dtype_of(model)).removeprefix('torch.')}",
+            threads=backend.threads,
         )
-        key = sha256(blank.model_dump_json(exclude={"runtime"}).encode()).hexdigest()[:16]
-        self.path = cache_folder() / f"latency-{key}.json"
+        # Back ends that time their kernels with the same method share a cache.
+        setting = blank.model_dump_json(exclude={"runtime"}) + backend.time_kernel.__qualname__
+        self.path = cache_folder() / f"latency-{sha256(setting.encode()).hexdigest()[:16]}.json"
         self.table = remote_table or blank.model_copy(update={"kernels": broadcast(self._cached())})
         self.used: dict[str, float] = {}
-        self._known = len(self.table.kernels)
+        self._saved_count = len(self.table.kernels)
 
-    def seconds(self, kernel: Kernel, sizes: Sequence[tuple[int, int]]) -> list[float]:
-        """For each number of inputs and outputs. Sizes that are asked for together are timed in turn."""
-        keys, known = [f"{kernel} {n}>{m}" for n, m in sizes], self.table.kernels
-        if missing := {key: size for key, size in zip(keys, sizes, strict=True) if key not in known}:
-            if self.remote_table:
-                raise ThinnerError(
-                    f"The table has no time for a layer of this model ({next(iter(missing))}). Run "
-                    "`thinner profile` on the same model, with an example of the same shape. A table covers "
-                    "no factorization that only method= selects."
-                )
-            measured = (
-                self.runtime.time_kernel(kernel, list(missing.values()), self.model) if is_main() else []
+    def seconds(
+        self, kernel: Kernel, sizes: Sequence[tuple[int, int]], precision: Precision | None = None
+    ) -> list[float]:
+        """Return a kernel's seconds for each number of inputs and outputs. New sizes are timed in turn."""
+        label = f"{precision.name} {kernel}" if precision else str(kernel)
+        keys, known = [f"{label} {inputs}>{outputs}" for inputs, outputs in sizes], self.table.kernels
+        missing = {key: size for key, size in zip(keys, sizes, strict=True) if key not in known}
+        if missing and self.remote_table:
+            raise ThinnerError(
+                f"The table has no time for a layer of this model ({next(iter(missing))}). Run "
+                "`thinner profile` on the same model, with an example of the same shape. A table covers "
+                "no factorization that only method= selects."
             )
+        if missing:
+            wanted = list(missing.values())
+            measured = self.backend.time_kernel(kernel, wanted, self.model, precision) if is_main() else []
             known.update(zip(missing, broadcast(measured), strict=True))
         self.used |= {key: known[key] for key in keys}
         return [known[key] for key in keys]
 
-    def keep(self) -> None:
+    def save(self) -> None:
         """Add what was measured to the cache. A cache that cannot be written only costs time."""
-        if is_main() and len(self.table.kernels) > self._known:
-            self._known = len(self.table.kernels)
+        if is_main() and len(self.table.kernels) > self._saved_count:
+            self._saved_count = len(self.table.kernels)
             merged = self.table.model_copy(update={"kernels": self._cached() | self.table.kernels})
             with suppress(ThinnerError):
                 write_file(self.path, merged.model_dump_json().encode(), overwrite=True)
@@ -106,7 +123,7 @@ class Lookup:
 
 
 def machine_of(device: torch.device) -> str:
-    """The processor, and the accelerator if the model is on one."""
+    """Describe the processor, and the accelerator if the device is one."""
     processor = platform.processor()
     with suppress(OSError, IndexError):
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]

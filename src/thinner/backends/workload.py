@@ -16,7 +16,7 @@ from thinner.core.state import evaluating, sandbox, seeded
 
 Workload: TypeAlias = Callable[[nn.Module, Batch], Any]
 WorkloadSpec: TypeAlias = str | Workload | None
-Tally: TypeAlias = dict[str, Counter[tuple[int, ...]]]
+CallCounts: TypeAlias = dict[str, Counter[tuple[int, ...]]]
 """For each module, how often it is called on a first input of each shape."""
 
 
@@ -45,9 +45,9 @@ def read_workload(spec: WorkloadSpec) -> Workload | None:
     return Generate()
 
 
-def tally(model: nn.Module, example: Batch, workload: Workload) -> Tally:
-    """Run the workload once."""
-    calls: Tally = defaultdict(Counter)
+def count_calls(model: nn.Module, example: Batch, workload: Workload) -> CallCounts:
+    """Run a workload once, and count its calls of each module."""
+    calls: CallCounts = defaultdict(Counter)
 
     def note(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         calls[name][next((tuple(tensor.shape) for _, tensor in walk((args, kwargs))), ())] += 1

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinner.backends import Data, LatencyCost, RuntimeSpec, read_runtime
+from thinner.backends.backend import BuildOptions, Calibration
 from thinner.backends.harness import LatencyHarness
+from thinner.backends.latency_cost import LatencyCost
+from thinner.backends.resolve import PrecisionSpec, RuntimeSpec, read_target
 from thinner.backends.workload import WorkloadSpec
 from thinner.calibration.context import ModelContext
 from thinner.calibration.metrics import MetricSpec
@@ -30,7 +32,6 @@ from thinner.graph import Graph
 from thinner.graph.cost.budgets import Cost, Counted
 from thinner.graph.cost.energy import Energy
 from thinner.graph.edits.folding import fold_norms
-from thinner.kernels.backend import Sparse
 from thinner.pruning import Evidence, check_criterion, score_groups
 from thinner.pruning.evidence import are_labelled
 from thinner.report.arguments import command_of, evaluator_for, training_device
@@ -51,7 +52,7 @@ def compress(
     energy: float | Sequence[float] | None = None,
     max_drop: float | Sequence[float] | None = None,
     runtime: RuntimeSpec = None,
-    precision: str | None = None,
+    precision: PrecisionSpec = None,
     threads: int | None = None,
     workload: WorkloadSpec = None,
     meter: Callable[[nn.Module, Batch], float] | None = None,
@@ -89,9 +90,10 @@ def compress(
         max_drop: The most that the metric on `eval_data` may worsen. The smallest such model is returned or,
             with a `runtime`, the fastest.
         runtime: "eager", "compile", "onnxruntime" or one of its providers, the file that `profile` wrote on
-            another machine, or `timer(model, example) -> seconds`. "sparse" meets a `speedup` with zeros
-            in the weights, and compiles the result for them.
+            another machine, a `Backend`, or `timer(model, example) -> seconds`. "sparse" meets a `speedup`
+            with zeros in the weights, and compiles the result for them.
         precision: "int8" also quantizes the result for ONNX Runtime, unless that would ruin its answers.
+            Any other `Precision` that the back end declares is taken too.
         threads: The threads to time with. By default, as many as torch uses.
         workload: What to time in place of one forward pass: "generate", `Generate(tokens)`, or
             `workload(model, example)`.
@@ -125,11 +127,12 @@ def compress(
     check_count("seed", seed, 0)
     check_count("round_to", 1 if round_to is None else round_to, 1)
     seed, kind = int(seed), budgets[0].name
-    engine, table = read_runtime(runtime, precision, threads, workload)
+    backend, precision, table = read_target(runtime, precision, threads, workload)
+    by_zeros = "zeros" in (backend.ways or ())
     timed = bool(runtime or precision or workload)
     approach = Approach.of(method, using)
     approach.check(kind, steps, meter, portable, device := training_device(train_on))
-    if isinstance(engine, Sparse):
+    if by_zeros:
         check_sparse(
             kind,
             method=method,
@@ -164,10 +167,13 @@ def compress(
                 criterion, has_data=True, has_labels=are_labelled(sample.fitting), has_loss=bool(loss)
             )
         fold = None if portable else partial(fold_norms, batches=graph.batches, protected=graph.protected)
-        harness = LatencyHarness(engine, original, example, Data(sample, counted), table, fold)
+        building = BuildOptions(
+            precision, calibration=Calibration(sample, counted), optimize=True, protected=graph.protected
+        )
+        harness = LatencyHarness(backend, original, example, building, table, fold)
         harness.check()
         evidence = Evidence(graph, sample.fitting, counted, loss, seed)
-        if isinstance(engine, Sparse):
+        if by_zeros:
             results = SparseJob(harness, evidence, sample, data, steps, checkpoint, refit).solve_budgets(
                 budgets, evaluator, command
             )
@@ -212,7 +218,7 @@ def compress(
 def _in_float_if_need_be(
     results_in: Callable[[LatencyHarness], list[Result]], harness: LatencyHarness
 ) -> list[Result]:
-    """Do the job, and do it again in float if int8 turns out not to suit the model."""
+    """Do the job, and do it again in float if the precision turns out not to suit the model."""
     try:
         return results_in(harness)
     except PrecisionError as error:
@@ -220,7 +226,7 @@ def _in_float_if_need_be(
             raise PrecisionError(f"{error} Measure the other machine's table without precision.") from None
         reason = str(error)
     try:
-        results = results_in(replace(harness, runtime=replace(harness.runtime, int8=False)))
+        results = results_in(harness.in_float())
     except BudgetError as error:
         raise BudgetError(f"{reason} In float, {error}") from None
     for result in results:

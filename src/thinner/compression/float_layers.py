@@ -1,4 +1,4 @@
-"""Which layers int8 hurts too much."""
+"""Which layers quantization hurts too much."""
 
 from functools import partial
 
@@ -9,14 +9,15 @@ from thinner.compression.shrinker import Shrinker
 from thinner.core.torch_private import AnyConv
 from thinner.graph import Op
 from thinner.graph.cost.kernels import kernel_of
+from thinner.quantization import Precision
 
 _NOTABLE = 0.1
 """A layer stays in float only if it does this share of all the rounding's damage, so that few do."""
 _EXTRA = 1.5
-"""What a layer in float adds to its cost in int8, with the conversions around it."""
+"""What a layer in float adds to its quantized cost, with the conversions around it."""
 
 
-def layers_to_spare(shrinker: Shrinker, share: float) -> list[str]:
+def layers_to_spare(shrinker: Shrinker, share: float, precision: Precision) -> list[str]:
     """The linear layers whose rounding does more damage than removing enough elsewhere to pay for float.
 
     Layers that the caller has protected stay in float too. Sparing a convolution would not help, since the
@@ -34,9 +35,9 @@ def layers_to_spare(shrinker: Shrinker, share: float) -> list[str]:
             modules[op.module] = op
     layers = {name: graph.model.get_submodule(name) for name in modules}
     trials = {
-        name: Trial(name, partial(_on_rounded, layer))
+        name: Trial(name, partial(_on_rounded, layer, precision))
         for name, layer in layers.items()
-        if not layer._modules and not isinstance(layer, AnyConv)
+        if not list(layer.children()) and not isinstance(layer, AnyConv)
     }
     damage = try_out(shrinker.backward, trials, shrinker.sample.fitting, shrinker.seed)
 
@@ -52,9 +53,5 @@ def layers_to_spare(shrinker: Shrinker, share: float) -> list[str]:
     return [name for name in modules if name in hurt or f"{name}.weight" in graph.protected]
 
 
-def _on_rounded(layer: nn.Module, x: Tensor) -> Tensor:
-    """The layer finds its range as it runs, so each sample has its own."""
-    axes = tuple(range(int(x.ndim > 1), x.ndim))
-    span = x.amax(axes, keepdim=True).clamp(min=0) - x.amin(axes, keepdim=True).clamp(max=0)
-    step = span.clamp(min=1e-30) / 255
-    return layer.forward((x / step).round() * step)
+def _on_rounded(layer: nn.Module, precision: Precision, x: Tensor) -> Tensor:
+    return layer.forward(precision.round_activations(x))

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from torch import nn
 
-from thinner.backends import LatencyCost, Served
+from thinner.backends import Artifact
 from thinner.backends.harness import LatencyHarness
+from thinner.backends.latency_cost import LatencyCost
 from thinner.calibration.agreement import Agreement
 from thinner.calibration.metrics import Evaluator, Score
 from thinner.compression.config import CompressionConfig
@@ -46,8 +47,8 @@ class Candidate:
     notes: list[str] = field(default_factory=list)
     training: TrainingSummary | None = None
     score: Score | None = None
-    served: Served | None = None
-    """Its quantized form."""
+    artifact: Artifact | None = None
+    """What the back end made of it, if that is what will be shipped."""
     times: Times | None = None
     """The original's and this one's."""
     design: CompressionConfig = field(default_factory=CompressionConfig)
@@ -57,7 +58,7 @@ class Candidate:
     @property
     def scored(self) -> nn.Module:
         """What gives the outputs that will be served."""
-        return self.served.model if self.served else self.model
+        return self.artifact.model if self.artifact else self.model
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Job:
     def at_speed(self, pace: SpeedupSearch, request: float, steps: int = 0, trial: int = 0) -> Candidate:
         """The best model that is so much faster."""
         self._spare(pace.share_for(request))
-        if self.harness.runtime.int8:
+        if self.harness.precision:
             pace.leave_in_float(self.harness.floats, self._outline(1), self.shrinker.space())
             pace.floor = self.shrinker.space(self.shrinker.grains[-1]).floor()
         search = self.strategy(steps) if self.strategy else None
@@ -130,7 +131,7 @@ class Job:
         low = max(self.shrinker.floor, _TRAINED_REACH * high)
         for trial in range(trials := min(_TRAINED_TRIALS, steps)):
             attempt((low + high) / 2, steps // trials + (trial < steps % trials), budget * trials + trial)
-        if not best and self.harness.runtime.int8:
+        if not best and self.harness.precision:
             attempt(1)
         if not best:
             raise BudgetError(
@@ -143,7 +144,7 @@ class Job:
         if speedup <= 1:
             raise BudgetError(
                 f"No faster model stays within max_drop={max_drop:g}: the best runs at {speedup:.2f}x in "
-                f"{self.harness.runtime.name}. Allow a larger drop, or try a larger example or another "
+                f"{self.harness.backend.name}. Allow a larger drop, or try a larger example or another "
                 "runtime."
             )
         return best
@@ -170,7 +171,7 @@ class Job:
         return max(tries, key=lambda found: found[0])[1:]
 
     def _raced(self, found: Candidate) -> tuple[Candidate, float]:
-        times = self.harness.time_pair(found.served or self.harness.serve(found.model))
+        times = self.harness.time_pair(found.artifact or self.harness.build(found.model))
         return replace(found, times=times), ratio_of(*times)[1]
 
     def _checkpoint(self, trial: int) -> Path | None:
@@ -210,10 +211,10 @@ class Job:
         )
 
     def _spare(self, share: float) -> None:
-        """Decide which layers an int8 model of about this cost leaves in float."""
-        if self.harness.runtime.int8:
-            self.harness.spare(())
-            self.harness.spare(layers_to_spare(self.shrinker, share))
+        """Decide which layers a quantized model of about this cost leaves in float."""
+        if self.harness.precision:
+            self.harness.leave_in_float(())
+            self.harness.leave_in_float(layers_to_spare(self.shrinker, share, self.harness.precision))
 
     def _refitted(self, shrunk: Shrunk, share: float) -> Candidate:
         model, agreement, notes = refit_if_better(self.shrinker, shrunk)
@@ -245,22 +246,26 @@ class Job:
         found = replace(
             found, model=model, names=names, agreement=found.agreement if model is found.model else None
         )
-        if not self.harness.runtime.int8:
+        if not self.harness.ships_artifact:
             return found
         floats = [names[name] for name in self.harness.floats if name in names]
-        served = self.harness.serve(model, floats, lost=lost)
-        if served.repaired and isinstance(self.shrinker.cost, LatencyCost) and not self.harness.remote_table:
-            self._check_gain(model, served)
-        return replace(found, served=served, agreement=None)
+        artifact = self.harness.build(model, floats, damage=lost)
+        if (
+            artifact.repaired
+            and isinstance(self.shrinker.cost, LatencyCost)
+            and not self.harness.remote_table
+        ):
+            self._check_gain(model, artifact)
+        return replace(found, artifact=artifact, agreement=None)
 
-    def _check_gain(self, model: nn.Module, served: Served) -> None:
-        """Give up an int8 file that had to leave so much in float that it gains nothing."""
-        in_float = self.harness.runtime.serve(model, self.harness.example, check=False)
+    def _check_gain(self, model: nn.Module, artifact: Artifact) -> None:
+        """Give up a quantized file that had to leave so much in float that it gains nothing."""
+        in_float = self.harness.in_float().build(model, mock=True)
         ours, theirs = (
-            ratio_of(*self.harness.time_pair(each, precise=False))[1] for each in (served, in_float)
+            ratio_of(*self.harness.time_pair(each, precise=False))[1] for each in (artifact, in_float)
         )
         if ours < NOTICEABLE * theirs:
             raise PrecisionError(
-                f"int8 keeps this model's answers only with parts left in float, and then runs at "
-                f"{ours / theirs:.2f}x the speed of float."
+                f"{artifact.precision} keeps this model's answers only with parts left in float, and then "
+                f"runs at {ours / theirs:.2f}x the speed of float."
             )

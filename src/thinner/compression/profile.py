@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from thinner.backends import LatencyTable, read_runtime
+from thinner.backends import BuildOptions
 from thinner.backends.harness import LatencyHarness
+from thinner.backends.resolve import PrecisionSpec, RuntimeSpec, read_target
+from thinner.backends.table import LatencyTable
 from thinner.compression.choose import choose
 from thinner.compression.config import CompressionConfig
 from thinner.compression.parts import PrunableParts
@@ -34,8 +36,8 @@ def profile(
     example: Any,
     path: str | os.PathLike[str],
     *,
-    runtime: str | None = None,
-    precision: str | None = None,
+    runtime: RuntimeSpec = None,
+    precision: PrecisionSpec = None,
     threads: int | None = None,
     overwrite: bool = False,
 ) -> LatencyTable:
@@ -44,8 +46,9 @@ def profile(
     It holds the time of each layer at many widths, and of the whole model at a few sizes. No data is needed,
     and the weights' values do not matter.
     """
-    path, (found, remote_table) = Path(path), read_runtime(runtime, precision, threads)
-    if remote_table or callable(runtime) or path.suffix.lower() != ".json":
+    path = Path(path)
+    backend, precision, remote_table = read_target(runtime, precision, threads)
+    if remote_table or backend.has_own_clock or path.suffix.lower() != ".json":
         raise ThinnerError("A table is measured in a runtime that has a name, and goes into a .json file.")
     check_free(path, overwrite)
     with seeded(0), torch.inference_mode(False), torch.no_grad():
@@ -54,16 +57,23 @@ def profile(
         model = fold_parametrizations(model, [example := as_example(model, example)])
         graph = Graph(model, example)
         freeze_unsafe(graph)
-        harness = LatencyHarness(found, model, example, fold=partial(fold_norms, batches=graph.batches))
-        space, (original, uncut) = SearchSpace(PrunableParts.of(graph), harness.cost(graph)), harness.uncut
+        fold = partial(fold_norms, batches=graph.batches)
+        harness = LatencyHarness(backend, model, example, BuildOptions(precision), fold=fold)
+        space = SearchSpace(PrunableParts.of(graph), harness.cost(graph))
+        original, uncut = harness.baseline_seconds
         anchors = {1.0: uncut}
         for share in _SHARES:
             outline = SlicedModel.of(graph, partial(_even, space, share))
             if (kept := space.share(outline.design)) < 0.99 * min(anchors):
                 anchors[kept] = original / harness.speedup_of(outline.mock())
-    harness.lookup.keep()
-    found_here = {"kernels": harness.lookup.used, "original": original, "anchors": list(anchors.items())}
-    table = harness.lookup.table.model_copy(update=found_here)
+    harness.kernel_times.save()
+    found_here = {
+        "kernels": harness.kernel_times.used,
+        "original": original,
+        "anchors": list(anchors.items()),
+        "precision": precision.name if precision else None,
+    }
+    table = harness.kernel_times.table.model_copy(update=found_here)
     if is_main():
         write_file(path, table.model_dump_json(indent=1).encode(), overwrite=overwrite)
     return table

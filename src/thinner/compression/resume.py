@@ -58,11 +58,11 @@ class _Beside:
 
     @property
     def _header(self) -> dict[str, Any]:
-        runtime = self.harness.runtime
+        backend = self.harness.backend
         where = (
-            runtime.name,
-            runtime.int8,
-            runtime.workload,
+            backend.name,
+            self.harness.precision,
+            backend.workload,
             self.harness.remote_table,
             self.harness.example.shapes,
         )

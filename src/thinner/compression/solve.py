@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import nn
 
-from thinner.backends import LatencyCost
+from thinner.backends.latency_cost import LatencyCost
 from thinner.calibration.metrics import Evaluator, Score
 from thinner.compression.analyze import describe_groups, graph_notes
 from thinner.compression.budget import Budget
@@ -25,7 +25,7 @@ def solve_budgets(
 ) -> list[Result]:
     """A result for each budget, in the original's `modes`. All of them are checked before the long work."""
     shrinker, graph = job.shrinker, job.shrinker.graph
-    job.harness.lookup.keep()
+    job.harness.kernel_times.save()
     try:
         pace = _take_aim(budgets, job)
     except BudgetError as error:
@@ -48,7 +48,7 @@ def solve_budgets(
             found.model,
             shrinker.sample,
             shrinker.outputs,
-            served=found.served,
+            artifact=found.artifact,
             times=found.times,
             agreement=found.agreement,
             metric=scores,

@@ -49,12 +49,12 @@ class SpeedupSearch:
     floor: float
     seen: dict[float, float] = field(default_factory=dict)
     floats: tuple[str, ...] = field(default=(), init=False)
-    """The modules that those int8 models left in float."""
+    """The modules that those quantized models left in float."""
     whole: float = field(default=1.0, init=False)
     """The share of the uncut model, which those modules raise."""
 
     def __post_init__(self) -> None:
-        original, uncut = self.harness.uncut
+        original, uncut = self.harness.baseline_seconds
         anchors = self.harness.remote_table.anchors if self.harness.remote_table else [(1.0, uncut)]
         self.seen |= {share: original / seconds for share, seconds in anchors}
 
@@ -129,16 +129,16 @@ class SpeedupSearch:
         return np.array([0, *shares]), np.array([start, *times]) + 1e-9 * np.arange(len(shares) + 1)
 
     def _out_of_reach(self, request: float, fastest: float) -> BudgetError:
-        best, runtime = floor(fastest * 100) / 100, self.harness.runtime
+        best, backend = floor(fastest * 100) / 100, self.harness.backend
         shapes = self.harness.example.shapes
         most = f"gives {best:g}x. Ask for well under that" if best > NOTICEABLE else "is no faster"
         others = (
             "A larger example or another runtime"
-            if runtime.int8
+            if self.harness.precision
             else "A larger example, another runtime or int8"
         )
         spared = f", with {', '.join(self.floats)} in float," if self.floats else ""
         return BudgetError(
-            f"speedup={request:g} cannot be met in {runtime.name} on an input of {shapes}: the fastest model "
+            f"speedup={request:g} cannot be met in {backend.name} on an input of {shapes}: the fastest model "
             f"within reach{spared} {most}. {others} may allow more."
         )

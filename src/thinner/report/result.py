@@ -5,20 +5,19 @@ import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from thinner.backends import Served
+from thinner.backends import Artifact
 from thinner.backends.export.capture import input_names
 from thinner.backends.export.report import Exported
 from thinner.backends.export.verb import export
 from thinner.backends.harness import LatencyHarness
 from thinner.backends.measure import latency_of, size_of
 from thinner.backends.measurement import Speedup
-from thinner.backends.onnxruntime.quantized import Quantized
+from thinner.backends.saved import artifact_files
 from thinner.calibration.agreement import Agreement, agreements
 from thinner.calibration.data_check import are_placeholders
 from thinner.calibration.metrics import Evaluator, is_meaningful
@@ -27,7 +26,6 @@ from thinner.calibration.sample import Sample
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, MissingExtraError, ThinnerError
 from thinner.core.outputs import Outputs
-from thinner.core.state import digest
 from thinner.core.timing import Times, ratio_of
 from thinner.graph.saving import store
 from thinner.graph.saving.companions import Companions, has_config
@@ -45,7 +43,8 @@ class Result:
     report: Report
     example: Batch
     """The input on which the report's MACs and latency were taken."""
-    quantized: Quantized | None = None
+    artifact: Artifact | None = None
+    """The back end's file that the report is about, such as a quantized one. None if it is about `model`."""
     samples: Sequence[Batch] = ()
     """A few of the held-out samples, on which an export is checked."""
 
@@ -68,22 +67,14 @@ class Result:
     def files(self) -> dict[str, bytes]:
         """What is saved beside the model, by name."""
         files = {store.REPORT: self.report.to_json().encode(), store.PAGE: self.report.to_html().encode()}
-        return files | {store.QUANTIZED: self._int8().content} if self.quantized else files
+        return files | artifact_files(self.artifact) if self.artifact else files
 
     def export(self, path: str | os.PathLike[str], *, overwrite: bool = False, **options: Any) -> Exported:
-        """Write the model as ONNX or .pt2, with the options of `thinner.export`, or else its int8 file."""
-        if not self.quantized:
-            options.setdefault("data", self.samples or None)
-            return export(self.model, self.example, path, overwrite=overwrite, **options)
-        return self._int8().export(Path(path), overwrite=overwrite, **options)
-
-    def _int8(self) -> Quantized:
-        if not self.quantized or self.quantized.weights != digest(self.model):
-            raise ThinnerError(
-                "result.model has changed since it was quantized. Compress it again with precision='int8', "
-                "or save or export result.model itself in float."
-            )
-        return self.quantized
+        """Write the back end's file, or else the model as `thinner.export` does, with its options."""
+        if self.artifact:
+            return self.artifact.save(path, overwrite=overwrite, **options)
+        options.setdefault("data", self.samples or None)
+        return export(self.model, self.example, path, overwrite=overwrite, **options)
 
     def __repr__(self) -> str:
         return str(self.report)
@@ -98,7 +89,7 @@ def compare(
     sample: Sample,
     outputs: Outputs,
     *,
-    served: Served | None = None,
+    artifact: Artifact | None = None,
     times: Times | None = None,
     agreement: Agreement | None = None,
     metric: Scores | None = None,
@@ -106,40 +97,43 @@ def compare(
     **fields: Any,
 ) -> Result:
     """Measure a model beside the original. What is not given is taken on the held-out samples."""
-    original, example, runtime = harness.model, harness.example, harness.runtime
-    times = harness.time_pair(served or harness.serve(small), precise=False) if times is None else times
+    original, example, backend = harness.model, harness.example, harness.backend
+    times = harness.time_pair(artifact or harness.build(small), precise=False) if times is None else times
+    scored = small
+    if artifact:
+        small, scored = artifact.pytorch_model, artifact.model
+        fields, notes = artifact.report_fields(times) | fields, artifact.notes() + (notes or [])
     before, after = (
-        size_of(model, example).model_copy(update={"latency": latency_of(seconds, runtime, model)})
+        size_of(model, example).model_copy(update={"latency": latency_of(seconds, backend, model)})
         for model, seconds in zip((original, small), times, strict=True)
     )
-    for measured, first in zip((before, after), harness.first_tokens(small) or (), strict=False):
-        _add_generation(measured.latency, 1000 * first, runtime.workload)
-    quantized = Quantized(served.file, digest(small)) if served and served.file else None
-    after.bytes = len(quantized.content) if quantized else after.bytes
-    scored, (low, median, high) = served.model if served else small, ratio_of(*times)
-    low, high = low / (doubt := harness.doubt), high * doubt
+    for measured, first in zip((before, after), harness.first_token_seconds(small) or (), strict=False):
+        _add_generation(measured.latency, 1000 * first, backend.workload)
+    file = None
+    if artifact and artifact.content is not None:
+        file, after.bytes = artifact, len(artifact.content)
+    low, median, high = ratio_of(*times)
+    low, high = low / harness.contention.doubt, high * harness.contention.doubt
     agreement = agreement or agreements(original, [scored], sample.held_out, outputs)[0]
     agreement = agreement.with_worst(sample.positions)
     if agreement.one_sided and sample.unseen:
         wider = agreements(original, [scored], sample.fitting + sample.unseen, outputs)[0]
         agreement, notes = wider.model_copy(update={"worst": agreement.worst}), [_ONE_SIDED, *(notes or [])]
-    library, release = runtime.version.split()[:2]
+    library, release, *_ = *backend.version.split(), ""
     report = Report(
         before=before,
         after=after,
         speedup=Speedup(median=median, low=low, high=high),
         agreement=agreement,
         metric=metric or _held_out_scores(original, scored, sample, outputs),
-        precision="int8" if quantized else None,
-        unquantized=list(served.floats) if served else [],
         versions={"thinner": _own_version(), "python": platform.python_version()}
         | {"torch": torch.__version__, library: release},
         notes=[
             f"MACs and latency are for an input of {example.shapes}, in "
-            f"{'eager PyTorch' if runtime.name == 'eager' else runtime.name} on {runtime.device(small)} "
-            f"with {runtime.threads} thread{'s' * (runtime.threads > 1)}.",
-            *[f"Latency is that of the workload {_name(runtime.workload)}."] * bool(runtime.workload),
-            *_crowded_notes(harness),
+            f"{'eager PyTorch' if backend.name == 'eager' else backend.name} on {backend.device(small)} "
+            f"with {backend.threads} thread{'s' * (backend.threads > 1)}.",
+            *[f"Latency is that of the workload {_name(backend.workload)}."] * bool(backend.workload),
+            *harness.contention.notes(),
             _sample_note(sample),
             *["The output was taken for logits; outputs={'output': 'values'} says otherwise."]
             * outputs.guessed,
@@ -149,7 +143,7 @@ def compare(
     )
     names = set(input_names(small, example))
     batches = [batch.plain for batch in sample.held_out[:2] if names <= set(input_names(small, batch))]
-    return Result(small, report, example, quantized, [_few_of(batch, sample) for batch in batches])
+    return Result(small, report, example, file, [_few_of(batch, sample) for batch in batches])
 
 
 def _few_of(batch: Batch, sample: Sample) -> Batch:
@@ -187,17 +181,6 @@ def _own_version() -> str:
 
 def _name(workload: Any) -> str:
     return getattr(workload, "__name__", None) or repr(workload)
-
-
-def _crowded_notes(harness: LatencyHarness) -> list[str]:
-    if harness.doubt == 1 or not (harness.runtime.crowded or harness.disturbed):
-        return []
-    how = (
-        "so one thread was timed"
-        if harness.runtime.crowded
-        else "which disturbs the timing of several threads"
-    )
-    return [f"Other work held the cores, {how}, and the speed's interval is wider for that."]
 
 
 def _sample_note(sample: Sample) -> str:

@@ -1,32 +1,25 @@
-"""`compile_sparse`."""
+"""The verb `compile_sparse`, which makes the zeros in a model's weights save time on the CPU."""
 
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from thinner.backends import read_runtime
+from thinner.backends import read_backend
 from thinner.backends.harness import LatencyHarness
-from thinner.backends.measurement import Speedup
-from thinner.backends.table import machine_of
+from thinner.backends.sparse_report import attach_report
 from thinner.core.batches import as_example
 from thinner.core.errors import ThinnerError, require
-from thinner.core.outputs import outputs_on, relative_error, walk
 from thinner.core.state import check_weights, clone, seeded
-from thinner.core.timing import Times, ratio_of
+from thinner.core.timing import ratio_of
 from thinner.kernels.dsc import altered
-from thinner.kernels.regions import is_within
 from thinner.nn.routers import check_static
 from thinner.nn.sparse import Choice
 from thinner.registry import lookup
 from thinner.report import NOTICEABLE
-from thinner.report.compiled import Compilation, LayerKernel
-
-if TYPE_CHECKING:
-    from thinner.kernels.native.compiler import Outcome
 
 
 def compile_sparse(
@@ -65,27 +58,13 @@ def compile_sparse(
         original = _without_masks(clone(model).eval())
         check_weights(original)
         check_static(original)
-        harness = LatencyHarness(read_runtime("eager")[0], original, as_example(original, example))
+        harness = LatencyHarness(read_backend(), original, as_example(original, example))
         outcome = compile_model(original, harness.example, tuner, alter)
-        times = None if outcome.why else harness.time_pair(harness.serve(outcome.result), precise=False)
+        times = None if outcome.why else harness.time_pair(harness.build(outcome.result), precise=False)
         if times is not None and (gain := ratio_of(*times)[1]) < NOTICEABLE and not method:
             outcome = outcome.undone(f"with the sparse kernels it ran at only {gain:.2f}x")
-        describe(outcome, times, harness.runtime.threads)
+        attach_report(outcome, times, harness.backend.threads)
     return outcome.result
-
-
-def describe(outcome: "Outcome", times: Times | None, threads: int) -> Compilation:
-    """The report on a compiled model, which it also gets as `sparse_report`."""
-    low, median, high = (1, 1, 1) if times is None else ratio_of(*times)
-    report = vars(outcome.result)["sparse_report"] = Compilation(
-        speedup=None if outcome.why else Speedup(median=median, low=low, high=high),
-        error=0.0 if outcome.why else _error(outcome),
-        machine=machine_of(torch.device("cpu")),
-        threads=threads,
-        layers=[_row(name, outcome) for name in outcome.zeros],
-        notes=[f"The model is as it was, since {outcome.why}."] * bool(outcome.why),
-    )
-    return report
 
 
 def _check(method: str | None, threshold: float | None, run: int, bits: int) -> None:
@@ -106,26 +85,3 @@ def _without_masks(model: nn.Module) -> nn.Module:
             if isinstance(hook, prune.BasePruningMethod):
                 prune.remove(module, hook._tensor_name)
     return model
-
-
-def _error(outcome: "Outcome") -> float:
-    got, want = (dict(walk(outputs_on(m, outcome.batches))) for m in (outcome.result, outcome.original))
-    pairs = [
-        (got[name], t) for name, t in want.items() if t.is_floating_point() and got[name].shape == t.shape
-    ]
-    errors = (relative_error(*(tensor.float().nan_to_num(0, 0, 0) for tensor in pair)) for pair in pairs)
-    return max(map(float, errors), default=0.0) ** 0.5
-
-
-def _row(name: str, outcome: "Outcome") -> LayerKernel:
-    label = name or "model"
-    if label in outcome.timings:
-        layer, timing = outcome.timings[label]
-        choice, dense_ms = layer.step.choice, 1000 * timing.dense_seconds
-        ms = dense_ms if choice == timing.dense else 1000 * timing.seconds
-        return LayerKernel(
-            name=label, sparsity=1 - layer.density, kernel=str(choice), ms=ms, dense_ms=dense_ms
-        )
-    nearest = max((outer for outer in outcome.reasons if is_within(name, outer)), key=len, default=None)
-    why = outcome.why if nearest is None else outcome.reasons[nearest]
-    return LayerKernel(name=label, sparsity=outcome.zeros[name], why=why)

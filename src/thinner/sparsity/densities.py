@@ -1,7 +1,7 @@
 """How sparse to make each layer for a share of the time, and models on which to time that."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from thinner.backends.table import Lookup
+from thinner.backends.sparse import Sparse
+from thinner.backends.table import KernelTimes
 from thinner.compression.allocate import Array, Term, allocate
-from thinner.core.batches import Batch
 from thinner.core.progress import track
 from thinner.core.state import clone
 from thinner.graph.cost.kernels import Kernel
 from thinner.graph.layers import Layer
-from thinner.kernels.backend import Sparse
 from thinner.sparsity import Solver
 from thinner.sparsity.weights import weight_of
 
@@ -32,11 +31,9 @@ class Sketch(NamedTuple):
     """A density for each layer."""
 
     design: Densities
-    runtime: Sparse
     model: nn.Module
-    example: Batch
 
-    def sparse(self) -> nn.Module:
+    def mock(self) -> nn.Module:
         """The model with that many zeros anywhere, which is only good for timing."""
         model, generator = clone(self.model), torch.Generator().manual_seed(0)
         for layer, density in self.design.items():
@@ -44,27 +41,22 @@ class Sketch(NamedTuple):
             weight.mul_(torch.rand(weight.shape, generator=generator) < density)
         return model
 
-    def mock(self) -> nn.Module:
-        """That model, compiled."""
-        return self.runtime.compile(self.sparse(), self.example, dense_too=True).result
-
 
 @dataclass
 class DensityAllocator:
     """The solver's layers, each with its measured time and its predicted damage at every density."""
 
     solver: Solver
-    runtime: Sparse
+    backend: Sparse
     model: nn.Module
-    example: Batch
     seconds: dict[Layer, Array] = field(init=False)
 
     def __post_init__(self) -> None:
-        lookups = [Lookup(replace(self.runtime, density=density), self.model) for density in _TIMED]
+        lookups = [KernelTimes(self.backend.at_density(density), self.model) for density in _TIMED]
         layers = track(self.solver.layers, "Timing sparse kernels")
         self.seconds = {layer: _curve([_seconds(layer, each) for each in lookups]) for layer in layers}
         for lookup in lookups:
-            lookup.keep()
+            lookup.save()
 
     @cached_property
     def damage(self) -> dict[Layer, Array]:
@@ -91,7 +83,7 @@ class DensityAllocator:
 
     def sketch(self, design: Densities) -> Sketch:
         """Of these densities."""
-        return Sketch(design, self.runtime, self.model, self.example)
+        return Sketch(design, self.model)
 
     def damage_of(self, design: Densities) -> dict[Layer, float]:
         """Each layer's share of the predicted damage."""
@@ -106,7 +98,7 @@ class DensityAllocator:
         return self.seconds[layer][choice[layer]]
 
 
-def _seconds(layer: Layer, lookup: Lookup) -> float:
+def _seconds(layer: Layer, lookup: KernelTimes) -> float:
     size = len(layer.inputs), len(layer.outputs)
     return sum(lookup.seconds(Kernel.on(layer.window, x.shape), [size])[0] for x in layer.reads)
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-import torch
 from torch import nn
 
+from thinner.backends import Artifact
 from thinner.backends.harness import LatencyHarness
+from thinner.backends.sparse import Sparse, SparseArtifact
 from thinner.calibration.metrics import Evaluator, Score
 from thinner.calibration.sample import Sample
 from thinner.compression.budget import Budget
@@ -19,23 +20,18 @@ from thinner.compression.solve import add_curve
 from thinner.compression.speedup import SpeedupSearch
 from thinner.core.distributed import broadcast
 from thinner.core.errors import BudgetError, ThinnerError
-from thinner.core.state import clone, device_of, dtype_of
+from thinner.core.state import clone
 from thinner.core.timing import Times, ratio_of
 from thinner.graph.layers import find_layers
-from thinner.kernels.backend import Sparse
 from thinner.pruning import Evidence
 from thinner.report import SHORTFALL, Part, Scores
 from thinner.report.result import Result, compare
 from thinner.sparsity import FixedMasks, Solver
-from thinner.sparsity.compile_sparse import describe
 from thinner.sparsity.densities import DENSITIES, Densities, DensityAllocator, Sketch
 from thinner.sparsity.sparsify import recalibrated
 from thinner.sparsity.trainer import Trainer
 from thinner.sparsity.weights import Counts, size_of
 from thinner.training import TrainingOptions, TrainingSummary
-
-if TYPE_CHECKING:
-    from thinner.kernels.native.compiler import Outcome
 
 
 def check_sparse(kind: str, **others: Any) -> None:
@@ -54,7 +50,8 @@ def check_sparse(kind: str, **others: Any) -> None:
 
 class _Made(NamedTuple):
     design: Densities
-    outcome: "Outcome"
+    sparse: nn.Module
+    artifact: Artifact
     times: Times
     training: TrainingSummary | None = None
 
@@ -71,7 +68,9 @@ class SparseJob:
     checkpoint: str | Path | None
     refit: bool
 
-    def meet(self, budgets: Sequence[Budget], evaluator: Evaluator | None, command: str) -> list[Result]:
+    def solve_budgets(
+        self, budgets: Sequence[Budget], evaluator: Evaluator | None, command: str
+    ) -> list[Result]:
         """A result for each speed-up. The largest is checked before the long work."""
         thinning = self._thinning
         least, whole = thinning.uniform(DENSITIES[-1]), thinning.uniform(1)
@@ -90,26 +89,21 @@ class SparseJob:
         return results
 
     @cached_property
-    def runtime(self) -> Sparse:
-        """The venue's, which leaves ignored modules alone."""
-        return Sparse("sparse", self.harness.runtime.threads, protected=self.evidence.graph.protected)
-
-    @cached_property
     def _thinning(self) -> DensityAllocator:
         """Over the layers that the kernels take and speed up, which a model with few weights left shows."""
         model, example = self.harness.model, self.harness.example
-        if (device_of(model).type, dtype_of(model)) != ("cpu", torch.float32):
-            raise ThinnerError("runtime='sparse' runs float32 on the CPU. Pass model.float().cpu().")
         layers = find_layers(self.evidence.graph)
-        sketch = Sketch(dict.fromkeys(layers, DENSITIES[-1]), self.runtime, model, example)
-        taken = broadcast(set(self.runtime.compile(sketch.sparse(), example).timings))
+        sketch = Sketch(dict.fromkeys(layers, DENSITIES[-1]), model)
+        options = replace(self.harness.options, optimize=False)
+        compiled = cast(SparseArtifact, self.harness.backend.build(sketch.mock(), example, options))
+        taken = broadcast(set(compiled.outcome.timings))
         layers = [layer for layer in layers if layer.ops and (layer.ops[0].module or "model") in taken]
         if not layers:
             raise BudgetError(
                 f"On an input of {example.shapes}, no layer gains from zeros. The kernels take linear "
                 "layers and 2-d convolutions that are not ignored. Try a larger example, or another runtime."
             )
-        return DensityAllocator(Solver(self.evidence, layers), self.runtime, model, example)
+        return DensityAllocator(Solver(self.evidence, layers), cast(Sparse, self.harness.backend), model)
 
     def _made(self, pace: SpeedupSearch, request: float, index: int) -> _Made:
         checkpoint = Path(str(self.checkpoint) + f".{index}" * bool(index)) if self.checkpoint else None
@@ -124,10 +118,10 @@ class SparseJob:
             saved.save(made.design)
         options = TrainingOptions(steps=self.steps, seed=self.evidence.seed, checkpoint=checkpoint)
         trainer = Trainer.of(self.evidence, self.data, self.sample, options, "original")
-        training = trainer.polish(sparse := made.outcome.original, FixedMasks(self._counts(made.design)))
+        training = trainer.polish(made.sparse, FixedMasks(self._counts(made.design)))
         if saved:
             saved.remove()
-        return self._compiled(made.design, sparse.eval())._replace(training=training)
+        return self._compiled(made.design, made.sparse.eval())._replace(training=training)
 
     def _fast_enough(self, pace: SpeedupSearch, request: float) -> _Made:
         """Mocks are timed in the search, and then the model itself, which is made once more if it is slow."""
@@ -144,7 +138,7 @@ class SparseJob:
     def _result(
         self, made: _Made, request: float, evaluator: Evaluator | None, before: Score | None
     ) -> Result:
-        fast, counts = made.outcome.result, self._counts(made.design)
+        fast, counts = made.artifact.model, self._counts(made.design)
         parts = [
             Part(
                 name=layer.name or "model",
@@ -169,13 +163,10 @@ class SparseJob:
             metric=scores,
             parts=parts,
             sparsity=1 - sum(counts.values()) / sum(map(size_of, counts)) if counts else None,
-            compilation=describe(made.outcome, made.times, self.runtime.threads),
+            artifact=made.artifact,
             training=made.training,
             requested=request,
-            notes=[
-                "The model is compiled for inference on the CPU. MACs and parameters leave out the zeros.",
-                *["The kernels alone met the request, so no weight was made zero."] * (not counts),
-            ],
+            notes=[] if counts else ["The kernels alone met the request, so no weight was made zero."],
         )
 
     def _solved(self, design: Densities) -> nn.Module:
@@ -188,5 +179,5 @@ class SparseJob:
         return self._thinning.solver.counts({layer: 1 - density for layer, density in design.items()})
 
     def _compiled(self, design: Densities, sparse: nn.Module) -> _Made:
-        outcome = self.runtime.compile(sparse, self.harness.example, dense_too=True)
-        return _Made(design, outcome, self.harness.time_pair(self.harness.serve(outcome.result)))
+        artifact = self.harness.build(sparse)
+        return _Made(design, sparse, artifact, self.harness.time_pair(artifact))

@@ -1,75 +1,73 @@
-"""ONNX Runtime, on the CPU or with another provider."""
+"""The ONNX Runtime back end, on the CPU or with another execution provider."""
 
 import tempfile
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from functools import partial, update_wrapper
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from thinner.backends.base import Data, Runtime, Served
+from thinner.backends.backend import BACKENDS, Artifact, Backend, BuildOptions
 from thinner.backends.export import Written, write
-from thinner.backends.export.capture import input_names
-from thinner.backends.export.formats import CPU, input_shapes, open_session
+from thinner.backends.export.formats import CPU, conditions_of, input_shapes, open_session
+from thinner.backends.onnxruntime.module import OnnxModule
 from thinner.core.batches import Batch
-from thinner.core.errors import DataError, ThinnerError, brief, require
-from thinner.core.outputs import walk
-from thinner.core.state import device_of, evaluating, sandbox
-from thinner.core.timing import Stopwatch, seconds_of
-from thinner.core.torch_private import tree_flatten, tree_unflatten
+from thinner.core.errors import ThinnerError, brief, require
+from thinner.core.timing import Stopwatch
 from thinner.graph.cost.kernels import Kernel
+from thinner.graph.saving.manifest import damaged
+from thinner.quantization import Precision
+from thinner.quantization.int8 import INT8
+
+PROVIDER_SUFFIX = "ExecutionProvider"
 
 
-@dataclass
-class OnnxRuntime(Runtime):
-    """It times the very file that `export` writes."""
+class OnnxRuntime(Backend):
+    """Runs the very file that `export` writes. A `name` that is a provider's selects that provider."""
 
-    provider: str = CPU
-    fixed_axes: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
-    """For each shape of example, the axes that the first checked file had to fix."""
+    name = "onnxruntime"
+    suffix = ".onnx"
+    precisions = (INT8,)
+    ships_float = False
+
+    def __init__(self, name: str = name, threads: int | None = None) -> None:
+        if threads:
+            self.threads = threads
+        self.name, self.provider = name, name if name.endswith(PROVIDER_SUFFIX) else CPU
+        available = require("onnxruntime", "export").get_available_providers()
+        if self.provider not in available:
+            raise ThinnerError(f"This ONNX Runtime has no {name}. It has {', '.join(available)}.")
+        self._fixed_axes: dict[str, Any] = {}
 
     @property
     def version(self) -> str:
         return f"onnxruntime {require('onnxruntime', 'export').__version__} {self.provider}"
 
     def device(self, model: nn.Module) -> str:
-        return self.provider.removesuffix("ExecutionProvider").lower()
+        return self.provider.removesuffix(PROVIDER_SUFFIX).lower()
 
-    def serve(self, model: nn.Module, example: Batch, *, check: bool = True) -> Served:
+    def check(self, model: nn.Module, options: BuildOptions) -> None:
+        dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+        if options.precision and dtypes != {torch.float32}:
+            raise ThinnerError(
+                f"precision='{options.precision}' starts from float32. Pass model.float(), and data to match."
+            )
+
+    def build(self, model: nn.Module, example: Batch, options: BuildOptions) -> Artifact:
         with tempfile.TemporaryDirectory() as scratch:
-            self.write(model, example, path := Path(scratch, "model.onnx"), check=check)
-            return Served(model, self.open(path, model, example).stopwatch(example))
+            path = Path(scratch, "model.onnx")  # the weights of a large model go into a second file
+            self._write(model, example, path, check=not options.mock)
+            return Artifact(self, model, example, opened=self.open(path, model, example))
 
-    def write(
-        self, model: nn.Module, example: Batch, path: Path, *, check: bool, samples: Sequence[Batch] = ()
-    ) -> Written:
-        """Export with the axes that held for the first model, since looking for them takes several traces."""
-        known = self.fixed_axes.get(example.shapes)
-        written = write(model, example, path, samples=samples, fixed_axes=known, check=check)
-        if check:
-            self.fixed_axes.setdefault(example.shapes, written.fixed_axes)
-        return written
+    def quantize(self, model: nn.Module, example: Batch, options: BuildOptions) -> Artifact:
+        from thinner.backends.onnxruntime.int8_file import Int8Builder
 
-    def quantize(
-        self, model: nn.Module, example: Batch, floats: Collection[str], data: Data | None
-    ) -> Served:
-        from thinner.backends.onnxruntime.int8_file import Int8File
+        return Int8Builder(self, self._write, model, example, options).build()
 
-        return Int8File(self, model, example, floats, data).served()
-
-    def time_kernel(self, kernel: Kernel, sizes: Sequence[tuple[int, int]], like: nn.Module) -> list[float]:
-        from thinner.backends.onnxruntime.kernels import time_kernel
-
-        return time_kernel(kernel, sizes, self.provider, self.threads, self.int8)
-
-    def open(self, source: Path | bytes, model: nn.Module, example: Batch) -> "OnnxModule":
-        """Load a file that was exported from `model`."""
+    def open(self, content: bytes | Path, model: nn.Module, example: Batch) -> OnnxModule:
         try:
-            session = open_session(source, self.provider, self.threads)
+            session = open_session(content, self.provider, self.threads)
         except Exception as error:
             raise ThinnerError(
                 f"{self.name} cannot run the model ({brief(error)}). Try it in float32, or another runtime."
@@ -78,63 +76,46 @@ class OnnxRuntime(Runtime):
             raise ThinnerError(f"{self.provider} is installed but does not start. Check its libraries.")
         return OnnxModule(session, model, example)
 
+    def check_file(self, content: bytes, path: Path) -> None:
+        """Refuse an ONNX file that names other files to take its weights from."""
+        onnx, protobuf = require("onnx", "export"), require("google.protobuf.message", "export")
+        try:
+            parts = [onnx.ModelProto.FromString(content)]
+        except protobuf.DecodeError as error:
+            raise damaged(path, brief(error)) from error
+        for part in parts:
+            if isinstance(part, onnx.TensorProto):
+                if part.external_data:
+                    raise damaged(path, "it refers to another file")
+                continue
+            for field, value in part.ListFields():
+                if field.message_type:
+                    parts += [value] if isinstance(value, protobuf.Message) else value
 
-class OnnxModule(nn.Module):
-    """An exported file behind the interface of the model that it was made from, so that it can be scored."""
+    def describe_file(self, content: bytes) -> Written:
+        session = open_session(content)
+        outputs = [output.name for output in session.get_outputs()]
+        return Written(input_shapes(session), outputs, [], 0.0, conditions_of(session))
 
-    def __init__(self, session: Any, model: nn.Module, example: Batch) -> None:
-        super().__init__()
-        with sandbox(model), evaluating(model):
-            self.session, self.template = session, example.run(model)
-        self.inputs = input_shapes(session)
-        self.register_buffer("anchor", torch.empty(0, device=device_of(model)))
-        vars(self)["forward"] = update_wrapper(partial(self._run), model.forward)
+    def stopwatch(self, model: Any, example: Batch) -> Stopwatch:
+        return model.stopwatch(example)
 
-    def stopwatch(self, example: Batch) -> Stopwatch:
-        """Times the file alone, without the conversions around it."""
-        (feed,) = feeds_of(self, example, self.inputs)
-        return partial(seconds_of, partial(self.session.run, None, feed), torch.device("cpu"))
+    def time_kernel(
+        self, kernel: Kernel, sizes: Sequence[tuple[int, int]], like: nn.Module, precision: Precision | None
+    ) -> list[float]:
+        from thinner.backends.onnxruntime.kernels import time_kernel
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
-        batch = Batch(args, kwargs)
-        runs = [run_on(self.session, feed) for feed in feeds_of(self, batch, self.inputs)]
-        arrays = (np.concatenate(parts) if parts[1:] else parts[0] for parts in zip(*runs, strict=True))
-        return _shaped_like(self.template, [torch.from_numpy(a).to(batch.tensors[0].device) for a in arrays])
+        return time_kernel(kernel, sizes, self.provider, self.threads, quantized=precision is not None)
 
-
-def feeds_of(model: nn.Module, batch: Batch, inputs: dict[str, list[int | None]]) -> list[dict[str, Any]]:
-    """A batch as a file's inputs: in one piece, or in as many as a fixed batch size asks for."""
-    arrays = {
-        n: t.detach().cpu().numpy() for n, t in zip(input_names(model, batch), batch.tensors, strict=True)
-    }
-    if arrays.keys() != inputs.keys():
-        raise DataError(
-            f"The exported model takes {list(inputs)}, but a batch has {list(arrays)}. "
-            "Give the example and the data the same arguments."
-        )
-    size = next((shape[0] for shape in inputs.values() if shape), None)
-    if size is None or size >= batch.size:
-        return [arrays]
-    return [{n: a[start : start + size] for n, a in arrays.items()} for start in range(0, batch.size, size)]
-
-
-def run_on(session: Any, feed: dict[str, Any]) -> list[np.ndarray]:
-    """Run a file on some of the data, which may have sizes that the file does not take."""
-    try:
-        return session.run(None, feed)
-    except Exception as error:
-        shapes = ", ".join(str(list(array.shape)) for array in feed.values())
-        raise DataError(
-            f"The exported file takes {input_shapes(session)}, and fails on a batch of {shapes} "
-            f"({brief(error)}). Bring the data to the size of the example."
-        ) from error
+    def _write(
+        self, model: nn.Module, example: Batch, path: Path, *, check: bool, samples: Sequence[Batch] = ()
+    ) -> Written:
+        """Export with the axes that the first checked file fixed, since finding them takes many traces."""
+        known = self._fixed_axes.get(example.shapes)
+        written = write(model, example, path, samples=samples, fixed_axes=known, check=check)
+        if check:
+            self._fixed_axes.setdefault(example.shapes, written.fixed_axes)
+        return written
 
 
-def _shaped_like(template: Any, tensors: list[Tensor]) -> Any:
-    """The tensors in the nest that the model returns, or by name if that nest cannot be rebuilt."""
-    found = list(walk(template))
-    new = {id(old): tensor for (_, old), tensor in zip(found, tensors, strict=True)}
-    leaves, structure = tree_flatten(template)
-    if new.keys() <= set(map(id, leaves)):
-        return tree_unflatten([new.get(id(leaf)) for leaf in leaves], structure)
-    return {name: tensor for (name, _), tensor in zip(found, tensors, strict=True)}
+BACKENDS.add(OnnxRuntime.name, OnnxRuntime)

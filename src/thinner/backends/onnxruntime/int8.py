@@ -20,8 +20,9 @@ from onnxruntime import quantization
 
 from thinner.backends.export.formats import open_session
 from thinner.backends.onnxruntime import rewrites
-from thinner.backends.onnxruntime.backend import run_on
+from thinner.backends.onnxruntime.module import run_on
 from thinner.core.errors import ThinnerError, brief
+from thinner.quantization.int8 import INT8
 
 Feed: TypeAlias = dict[str, np.ndarray]
 Range: TypeAlias = tuple[np.ndarray, np.ndarray]
@@ -182,7 +183,7 @@ def _best_range(values: np.ndarray) -> Range:
     centres, shares = (edges[1:] + edges[:-1]) / 2, np.linspace(1, 0.1, 46)[:, None]
     below = (low * shares - centres).clip(0) ** _POWER @ counts
     above = (centres - high * shares).clip(0) ** _POWER @ counts
-    steps = (high * shares.T - low * shares) / 255
+    steps = (high * shares.T - low * shares) / INT8.activation_steps
     errors = below[:, None] + above + np.count_nonzero(values) * (steps / 2) ** _POWER / (_POWER + 1)
     i, j = np.unravel_index(errors.argmin(), errors.shape)
     return np.array(low * shares[i, 0], np.float32), np.array(high * shares[j, 0], np.float32)

@@ -5,7 +5,7 @@ does not help either, there is no int8 file.
 """
 
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
@@ -14,9 +14,10 @@ from typing import cast
 import numpy as np
 from torch import nn
 
-from thinner.backends.base import Data, Served
-from thinner.backends.onnxruntime.backend import OnnxModule, OnnxRuntime, feeds_of
+from thinner.backends.backend import Artifact, Backend, BuildOptions, Calibration
+from thinner.backends.export import Written
 from thinner.backends.onnxruntime.int8 import Int8Graph, float_layers
+from thinner.backends.onnxruntime.module import OnnxModule, feeds_of
 from thinner.backends.onnxruntime.sensitivity import Simulation
 from thinner.calibration.agreement import Agreement, agreements
 from thinner.calibration.sample import rows_are_independent, some_of
@@ -26,7 +27,8 @@ from thinner.core.progress import track
 from thinner.core.state import clone
 from thinner.graph.edits.folding import fold_norms
 from thinner.quantization.equalize import equalize
-from thinner.quantization.rounding import round_weights
+from thinner.quantization.int8 import INT8
+from thinner.quantization.rounding import round_model
 
 _WEIGHT_SAMPLES, _RANGE_SAMPLES, _TRIAL_SAMPLES = 256, 64, 16
 """So many samples fit the rounded weights, set the ranges of activations, and show what rounding one does."""
@@ -40,36 +42,38 @@ _NEIGHBOURS = 4
 
 
 @dataclass
-class Int8File:
-    """The file for a model, with the modules in `floats` left out. Without `data`, it is only for timing."""
+class Int8Builder:
+    """The attempts at one model's int8 file. `write` exports a float model."""
 
-    runtime: OnnxRuntime
+    backend: Backend
+    write: Callable[..., Written]
     model: nn.Module
     example: Batch
-    floats: Collection[str]
-    data: Data | None
+    options: BuildOptions
     exact: list[str] = field(default_factory=list, init=False)
     """The tensors that are not rounded."""
     by_row: bool = field(default=False, init=False)
 
-    def served(self) -> Served:
-        """The first file that passes."""
+    def build(self) -> Artifact:
+        """Return the first file that keeps the model's answers. Without calibration data, none is checked."""
         folded = clone(fold_norms(self.model, [self.example]))
-        if not (data := self.data):
+        data = self.options.calibration
+        if not data:
             return self._open(self._graph(folded, [self.example]))
         fitting = some_of(data.sample.fitting, _WEIGHT_SAMPLES)
         batches = some_of(fitting, _RANGE_SAMPLES)
         equalize(folded, batches)
-        round_weights(rounded := clone(folded), fitting, data.outputs, self.floats)
+        rounded = clone(folded)
+        round_model(rounded, INT8, fitting, data.outputs, self.options.floats)
         graph = self._graph(rounded, batches)
-        served = self._open(graph)
-        if graph.dynamic and self._depends_on_neighbours(served, data):
+        artifact = self._open(graph)
+        if graph.dynamic and self._depends_on_neighbours(artifact, data):
             self.by_row = True
-            served = self._open(graph)
+            artifact = self._open(graph)
         for attempt in range(1, _ATTEMPTS + 1):
-            found, checked = self._compared(served, data)
-            if (excess := _excess(found, data.lost)) <= 1:
-                return served
+            found, checked = self._compared(artifact, data)
+            if (excess := _excess(found, self.options.damage)) <= 1:
+                return artifact
             if attempt == _ATTEMPTS:
                 break
             self.exact += self._harmful(graph, _worst_batches(checked, found), excess, data)
@@ -78,39 +82,41 @@ class Int8File:
             graph = self._graph(rounded, batches)
             if not (graph.static or graph.dynamic):
                 break
-            served = self._open(graph)
-        raise _refusal(found, served)
+            artifact = self._open(graph)
+        raise _refusal(found, artifact)
 
     def _graph(self, model: nn.Module, batches: Sequence[Batch]) -> Int8Graph:
         with tempfile.TemporaryDirectory() as scratch:
-            path, samples = Path(scratch, "model.onnx"), batches[:1] if self.data else ()
-            written = self.runtime.write(model, self.example, path, check=bool(self.data), samples=samples)
+            path, check = Path(scratch, "model.onnx"), bool(self.options.calibration)
+            written = self.write(model, self.example, path, check=check, samples=batches[:1] if check else ())
             feeds = [feed for batch in batches for feed in feeds_of(self.model, batch, written.inputs)]
-            return Int8Graph(path, feeds, self.floats, self.exact)
+            return Int8Graph(path, feeds, self.options.floats, self.exact)
 
-    def _open(self, graph: Int8Graph) -> Served:
+    def _open(self, graph: Int8Graph) -> Artifact:
         quantized = graph.quantized(by_row=self.by_row)
-        module = self.runtime.open(content := quantized.SerializeToString(), self.model, self.example)
-        return Served(
-            module, module.stopwatch(self.example), content, float_layers(quantized), bool(self.exact)
-        )
+        content, floats = quantized.SerializeToString(), float_layers(quantized)
+        return Artifact(self.backend, self.model, self.example, content, INT8, floats, bool(self.exact))
 
-    def _compared(self, served: Served, data: Data) -> tuple[Agreement, list[Batch]]:
+    def _compared(self, artifact: Artifact, data: Calibration) -> tuple[Agreement, list[Batch]]:
         """The file against its float model, and the batches that this was taken on.
 
         Rare large values or a rare class may be missing from the held-out samples. Then all the others count.
         """
         batches = data.sample.held_out
-        found = agreements(self.model, [served.model], batches, data.outputs)[0]
-        if _excess(found, data.lost) <= 1 and data.sample.unseen and (found.top1 is None or found.one_sided):
+        found = agreements(self.model, [artifact.model], batches, data.outputs)[0]
+        if (
+            _excess(found, self.options.damage) <= 1
+            and data.sample.unseen
+            and (found.top1 is None or found.one_sided)
+        ):
             batches = data.sample.fitting
-            found = agreements(self.model, [served.model], batches, data.outputs)[0]
+            found = agreements(self.model, [artifact.model], batches, data.outputs)[0]
         return found, batches
 
-    def _depends_on_neighbours(self, served: Served, data: Data) -> bool:
+    def _depends_on_neighbours(self, artifact: Artifact, data: Calibration) -> bool:
         """Whether samples are served far worse in a batch, where they share the linear layers' ranges."""
         batch = max(data.sample.held_out, key=lambda batch: batch.size)
-        file = cast(OnnxModule, served.model)
+        file = cast(OnnxModule, artifact.model)
         any_batch_size = all(shape[0] is None for shape in file.inputs.values() if shape)
         if batch.size < 2 or not any_batch_size or not rows_are_independent(self.model, batch):
             return False
@@ -121,7 +127,7 @@ class Int8File:
         )
         return bool(np.log(np.abs(together / alone)).mean() > np.log(_NEIGHBOURS))
 
-    def _harmful(self, graph: Int8Graph, batches: list[Batch], excess: float, data: Data) -> list[str]:
+    def _harmful(self, graph: Int8Graph, batches: list[Batch], excess: float, data: Calibration) -> list[str]:
         """The fewest tensors without whose rounding the file should pass, and no fewer than are exact now."""
         simulation = Simulation(graph)
         trial = OnnxModule(simulation, self.model, self.example)
@@ -157,11 +163,11 @@ def _copy_weights(source: nn.Module, target: nn.Module) -> None:
         target.get_parameter(name).detach().copy_(weight)
 
 
-def _refusal(found: Agreement, served: Served) -> PrecisionError:
+def _refusal(found: Agreement, artifact: Artifact) -> PrecisionError:
     figure = (
         f"R² is {found.r2:.3g}" if found.top1 is None else f"{found.top1:.1f}% of predictions are the same"
     )
     return PrecisionError(
         f"int8 does not keep this model's answers: against its float form, {figure}, "
-        f"with {len(served.floats)} layers left in float."
+        f"with {len(artifact.unquantized)} layers left in float."
     )

@@ -19,13 +19,13 @@ _LAYOUT = {"ReorderInput", "ReorderOutput", "Transpose"}
 
 
 def time_kernel(
-    kernel: Kernel, sizes: Sequence[tuple[int, int]], provider: str, threads: int, int8: bool
+    kernel: Kernel, sizes: Sequence[tuple[int, int]], provider: str, threads: int, *, quantized: bool
 ) -> list[float]:
     """Seconds for each number of inputs and outputs, from the runtime's own profiler."""
     with tempfile.TemporaryDirectory() as scratch:
         runs = []
         for index, (n, m) in enumerate(sizes):
-            model, x = _lone_layer(kernel, n, m, int8)
+            model, x = _lone_layer(kernel, n, m, quantized)
             runs.append((open_session(model, provider, threads, profile=Path(scratch, str(index))), x))
         for session, x in runs * _ROUNDS:
             session.run(None, {"x": x})
@@ -45,14 +45,14 @@ def _quickest(events: list[dict[str, Any]], provider: str) -> float:
     return (float(microseconds.min()) + 0.5) / 1e6
 
 
-def _lone_layer(kernel: Kernel, inputs: int, outputs: int, int8: bool) -> tuple[bytes, np.ndarray]:
+def _lone_layer(kernel: Kernel, inputs: int, outputs: int, quantized: bool) -> tuple[bytes, np.ndarray]:
     """A model of one node, and an input for it."""
     size, stride, padding, dilation = kernel.window
-    if int8 and size and not kernel.depthwise:
+    if quantized and size and not kernel.depthwise:
         inputs = padded_inputs(inputs, size, stride)
     shape = (outputs, 1 if kernel.depthwise else inputs, *size) if size else (inputs, outputs)
-    constants = {"w": np.ones(shape, np.int8 if int8 else np.float32)}
-    if int8:
+    constants = {"w": np.ones(shape, np.int8 if quantized else np.float32)}
+    if quantized:
         constants |= {"scale": np.array(0.01, np.float32), "zero": np.array(0, np.uint8)}
         constants |= {"scales": np.full(outputs, 0.01, np.float32), "zeros": np.zeros(outputs, np.int8)}
     options: dict[str, Any] = {}
@@ -64,7 +64,7 @@ def _lone_layer(kernel: Kernel, inputs: int, outputs: int, int8: bool) -> tuple[
         (True, False): ("Conv", "x w", TensorProto.FLOAT),
         (False, True): ("com.microsoft:DynamicQuantizeMatMul", "x w scales zeros", TensorProto.FLOAT),
         (True, True): ("QLinearConv", "x scale zero w scales zeros scale zero", TensorProto.UINT8),
-    }[bool(size), int8]
+    }[bool(size), quantized]
     domain, _, op = op.rpartition(":")
     x = np.ones(kernel.shape(inputs), helper.tensor_dtype_to_np_dtype(kind))
     graph = helper.make_graph(

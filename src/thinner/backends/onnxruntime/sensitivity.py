@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 from thinner.backends.export.formats import open_session
 from thinner.backends.onnxruntime.int8 import Feed, Int8Graph, Range
 from thinner.backends.onnxruntime.rewrites import replace_nodes
+from thinner.quantization.int8 import INT8
 
 
 class Simulation:
@@ -58,7 +59,7 @@ def _switch(model: onnx.ModelProto, tensor: str, x: str, y: str, ends: Range | N
     if ends is None:
         first = helper.make_node("DynamicQuantizeLinear", [x], [steps, scale, zero])
     else:
-        size = np.array(max((ends[1] - ends[0]) / 255, 1e-30), np.float32)
+        size = np.array(max((ends[1] - ends[0]) / INT8.activation_steps, 1e-30), np.float32)
         constants: dict[str, Any] = {scale: size, zero: np.array((-ends[0] / size).round(), np.uint8)}
         model.graph.initializer.extend(map(numpy_helper.from_array, constants.values(), constants))
         first = helper.make_node("QuantizeLinear", [x, scale, zero], [steps])

@@ -1,0 +1,257 @@
+"""The interface of a back end, and of the artifacts that it builds from models."""
+
+import copy
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import nn
+
+from thinner.backends.contention import Contention
+from thinner.backends.export import Written
+from thinner.backends.export.report import Exported
+from thinner.backends.export.verb import export_with
+from thinner.backends.workload import Workload
+from thinner.calibration.sample import Sample
+from thinner.core.batches import Batch
+from thinner.core.errors import ThinnerError
+from thinner.core.outputs import Outputs
+from thinner.core.plugins import Plugins
+from thinner.core.state import clone, device_of, digest, dtype_of
+from thinner.core.timing import Stopwatch, Times, quickest, seconds_of
+from thinner.graph.cost.kernels import Kernel
+from thinner.graph.edits import Factor
+from thinner.quantization import Precision
+
+
+class Calibration(NamedTuple):
+    """The data that a quantized model is fitted to and checked on."""
+
+    sample: Sample
+    outputs: Outputs
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """What a back end is asked to make of a model. The defaults leave the model as it came."""
+
+    precision: Precision | None = None
+    floats: Collection[str] = ()
+    """The modules to leave out of the quantization."""
+    calibration: Calibration | None = None
+    """None for a mock."""
+    damage: float = 0.0
+    """The damage that the model has before it is quantized, against which its rounding is judged."""
+    optimize: bool = False
+    """Whether the back end may replace modules with its own, since the result will be the artifact."""
+    protected: Collection[str] = ()
+    """The tensors that the caller has asked to keep, whose modules must not be replaced."""
+    mock: bool = False
+    """Whether the artifact will only be timed, so that its outputs need not be right."""
+
+
+class Backend:
+    """A runtime that models are timed in and built for. Pass one as `runtime=`, or add it to `BACKENDS`.
+
+    Every method has a default, which runs the model in eager PyTorch. A back end with a quantized file format
+    sets `name`, `suffix` and `precisions`, and defines `quantize` and `open`.
+    """
+
+    name = "custom"
+    suffix = ""
+    """The ending of its files, such as ".onnx"."""
+    precisions: Sequence[Precision] = ()
+    """What it can quantize to."""
+    workloads: Collection[str] = ()
+    """What it can time besides a forward pass: "generate", and "function" for any of the caller's."""
+    ways: tuple[str, ...] | None = None
+    """The transforms that make a model faster here. None stands for the usual ones."""
+    folds_norms = False
+    """Whether a model runs faster here if its norms are folded beforehand."""
+    ships_float = True
+    """Whether a result in float is its artifact. If not, artifacts in float are only timed."""
+    has_own_clock = False
+    """Whether its times come from elsewhere than this process, so that the load here says nothing of them."""
+
+    # A verb sets these on its own copy of the back end.
+    threads = 1
+    workload: Workload | None = None
+    contention = Contention()
+
+    @property
+    def version(self) -> str:
+        """The library whose kernels do the work, its release, and whatever else their times depend on."""
+        return f"torch {torch.__version__}"
+
+    def device(self, model: nn.Module) -> str:
+        """Return the name of the device on which a model would run."""
+        return str(device_of(model))
+
+    def check(self, model: nn.Module, options: BuildOptions) -> None:
+        """Raise a ThinnerError, before any long work, for a model that cannot be built so."""
+
+    def build(self, model: nn.Module, example: Batch, options: BuildOptions) -> "Artifact":
+        """Build a model that is in eval mode, in its own precision."""
+        return Artifact(self, model, example)
+
+    def quantize(self, model: nn.Module, example: Batch, options: BuildOptions) -> "Artifact":
+        """Build a model in `options.precision`, and leave the model itself as it is.
+
+        A PrecisionError says that the precision ruins this model, and `compress` then goes on in float.
+        """
+        raise ThinnerError(f"The back end {self.name!r} declares precisions, so it must define quantize.")
+
+    def open(self, content: bytes, model: nn.Module, example: Batch) -> nn.Module:
+        """Load a file that was built from `model`, as a module with that model's inputs and outputs."""
+        raise ThinnerError(f"The back end {self.name!r} builds files, so it must define open.")
+
+    def check_file(self, content: bytes, path: Path) -> None:
+        """Raise a ThinnerError for a file, read from `path`, that is not safe to open."""
+
+    def describe_file(self, content: bytes) -> Written:
+        """Return the inputs and outputs of a file, if its format names them."""
+        return Written({}, [], [], 0.0)
+
+    def export_file(self, content: bytes, path: Path, *, overwrite: bool = False, **options: Any) -> Exported:
+        """Write a file as it is. A back end that converts files, or takes options, overrides this."""
+        if path.suffix.lower() != self.suffix or any(
+            value for key, value in options.items() if key != "data"
+        ):
+            raise ThinnerError(
+                f"This result exports the very {self.suffix} file that was timed and scored, so it takes no "
+                "other format, opset, axes or names. For those, export its float model with thinner.export."
+            )
+
+        def write(draft: Path) -> Written:
+            draft.write_bytes(content)
+            return self.describe_file(content)
+
+        return export_with(write, path, overwrite)
+
+    def stopwatch(self, model: nn.Module, example: Batch) -> Stopwatch:
+        """Return a function that runs an artifact's module once on the example, and gives the seconds."""
+        return partial(self._time, model, example, device_of(model))
+
+    def time_kernel(
+        self, kernel: Kernel, sizes: Sequence[tuple[int, int]], like: nn.Module, precision: Precision | None
+    ) -> list[float]:
+        """Return one layer's seconds for each number of inputs and outputs, on the device of `like`.
+
+        These times only weigh the layers against each other, since whole models are timed by `stopwatch`.
+        """
+        where: dict[str, Any] = {"device": device_of(like), "dtype": dtype_of(like)}
+        calls = []
+        for inputs, outputs in sizes:
+            groups = inputs if kernel.depthwise else 1
+            layer = Factor(inputs=inputs, outputs=outputs, groups=groups, **kernel.window._asdict()).build(
+                **where
+            )
+            nn.init.constant_(layer.get_parameter("weight"), 0.01)
+            calls.append(partial(layer, torch.ones(kernel.shape(inputs), **where)))
+        with self.running():
+            return quickest(calls, device_of(like))
+
+    def replace(self, **settings: Any) -> Self:
+        """Return a copy with some attributes changed."""
+        changed = copy.copy(self)
+        vars(changed).update(settings)
+        return changed
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Run torch without gradients and on this back end's number of threads."""
+        threads = torch.get_num_threads()
+        try:
+            if self.threads != threads:
+                torch.set_num_threads(self.threads)
+            with torch.no_grad():
+                yield
+        finally:
+            if self.threads != threads:
+                torch.set_num_threads(threads)
+
+    def _time(self, model: Any, example: Batch, device: torch.device) -> float:
+        inputs = example.map(torch.clone)
+        call = partial(self.workload, model, inputs) if self.workload else partial(inputs.feed, model)
+        with self.running():
+            return seconds_of(call, device)
+
+
+@dataclass(eq=False, repr=False)
+class Artifact:
+    """A model as a back end serves it: a file or a module, which gets timed, scored and shipped."""
+
+    backend: Backend
+    pytorch_model: nn.Module
+    """What becomes `result.model`: the model that the file was made from, or else the artifact itself."""
+    example: Batch
+    content: bytes | None = None
+    """The file."""
+    precision: Precision | None = None
+    unquantized: Sequence[str] = ()
+    """The layers that it really holds in float, in spite of its precision."""
+    repaired: bool = False
+    """Whether it leaves more in float than was asked, because a first attempt lost the model's answers."""
+    opened: nn.Module | None = field(default=None, kw_only=True)
+    """The module that runs it, if the back end has one at hand."""
+
+    def __post_init__(self) -> None:
+        self._weights = None if self.content is None else digest(self.pytorch_model)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], backend: Backend, model: nn.Module, example: Batch) -> Self:
+        """Read a file that `save` wrote for `model`."""
+        content = Path(path).read_bytes()
+        backend.check_file(content, Path(path))
+        return cls(backend, model, example, content)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False, **options: Any) -> Exported:
+        """Write the file."""
+        return self.backend.export_file(self.current_content(), Path(path), overwrite=overwrite, **options)
+
+    def current_content(self) -> bytes:
+        """Return the file, unless the model that it stands for has been changed since."""
+        if self.content is None:
+            raise ThinnerError("This artifact is a module and has no file. Save it with thinner.save.")
+        if self._weights != digest(self.pytorch_model):
+            raise ThinnerError(
+                f"result.model has changed since its {self.backend.suffix} file was made. Compress it again, "
+                "or save or export result.model itself in float."
+            )
+        return self.content
+
+    @property
+    def model(self) -> nn.Module:
+        """The module that runs the artifact. It takes the model's arguments, and gives the served outputs."""
+        if self.opened is None and self.content is not None:
+            self.opened = self.backend.open(self.content, self.pytorch_model, self.example)
+        return self.pytorch_model if self.opened is None else self.opened
+
+    @cached_property
+    def stopwatch(self) -> Stopwatch:
+        """A function that runs the artifact once on the example, and gives the seconds."""
+        module = self.model
+        if module is self.pytorch_model:  # whatever a run leaves behind, it leaves in a copy
+            module = clone(module, share_weights=True).eval()
+        return self.backend.stopwatch(module, self.example)
+
+    def report_fields(self, times: Times) -> dict[str, Any]:
+        """Return what the report says of the artifact, given the original's times and its own."""
+        return {"precision": self.precision and self.precision.name, "unquantized": list(self.unquantized)}
+
+    def notes(self) -> list[str]:
+        """Return any remarks on the artifact for the report."""
+        return []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the runtime's own objects, which can seldom be copied. They are made again when used."""
+        return {name: value for name, value in vars(self).items() if name not in ("opened", "stopwatch")}
+
+
+BACKENDS = Plugins[type[Backend]]("back end", "thinner.backends")
+"""The back ends that `runtime=` can name. Each enters itself from its own file or folder in this package."""
