@@ -59,11 +59,11 @@ def artifact_note(folder: str | os.PathLike[str]) -> ArtifactNote | None:
     return note
 
 
-def read_artifact(folder: str | os.PathLike[str], runtime: RuntimeSpec = None) -> SavedArtifact | None:
-    """Read the artifact of a saved result, if it has one. A folder can name only a registered back end."""
+def read_artifact(folder: str | os.PathLike[str], runtime: RuntimeSpec = None) -> SavedArtifact:
+    """Read the artifact of a saved result. A folder can name only a registered back end."""
     note = artifact_note(folder)
     if note is None:
-        return None
+        raise ThinnerError(f"{folder} holds no back end's file. Open the model itself with thinner.load.")
     if runtime is None and note.runtime not in BACKENDS:
         raise ThinnerError(
             f"{Path(folder, note.file)} is for the back end {note.runtime!r}, which is not registered. "
@@ -88,8 +88,6 @@ def load_artifact(
         runtime: The back end, if it is not registered.
     """
     saved = read_artifact(folder, runtime)
-    if saved is None:
-        raise ThinnerError(f"{folder} holds no back end's file. Open the model itself with thinner.load.")
     precision = next((p for p in saved.backend.precisions if p.name == saved.note.precision), None)
     example = as_example(model, example)
     return Artifact(saved.backend, model, example, saved.content, precision, saved.note.unquantized)
