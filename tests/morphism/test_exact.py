@@ -10,7 +10,7 @@ from tests.graph.nets import Net, conv
 from tests.morphism.models import gap, images, labelled, lively, mixed, resnet, weights
 from thinner.core.state import digest, modes_of
 from thinner.graph.edits import plan_of
-from thinner.morphism import Net2Wider
+from thinner.morphism.wider import Net2Wider
 
 EXACT = [method.id for method in thinner.methods("morphism") if method.implementation.exact]
 

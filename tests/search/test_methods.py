@@ -13,17 +13,19 @@ from thinner.calibration.context import ModelContext
 from thinner.calibration.metrics import Score
 from thinner.core.state import seeded
 from thinner.graph import Graph
-from thinner.search import Child, Lemonade, NeuroCell, Size, Timing, Trial, pareto_front
+from thinner.search import Lemonade, NeuroCell
 from thinner.search.lemonade import rarity
 from thinner.search.neuro_cell import find_cells
 from thinner.search.report import _labels
+from thinner.search.searcher import Child
 from thinner.search.trial_runner import TrialRunner
+from thinner.search.trials import SearchTrial, Size, TrialTiming, pareto_front
 
 
 def trial(number, score, size, speedup=1):
-    timing = Timing(milliseconds=1, speedup=speedup, low=speedup, high=speedup)
+    timing = TrialTiming(milliseconds=1, speedup=speedup, low=speedup, high=speedup)
     score = Score(name="top-1", value=score, higher_is_better=True)
-    return Trial(number=number, score=score, size=Size(size, size), timing=timing)
+    return SearchTrial(number=number, score=score, size=Size(size, size), timing=timing)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -34,7 +36,7 @@ def test_the_front_equals_brute_force(seed):
         return a != b and a[0] >= b[0] and a[1] <= b[1] and a[2] >= b[2]
 
     wanted = {rows.index(row) for row in rows if not any(beats(other, row) for other in rows)}
-    trials = [*(trial(n, *row) for n, row in enumerate(rows)), Trial(number=40, error="failed")]
+    trials = [*(trial(n, *row) for n, row in enumerate(rows)), SearchTrial(number=40, error="failed")]
     assert sorted(found.number for found in pareto_front(trials)) == sorted(wanted)
 
 

@@ -1,36 +1,34 @@
-"""`make_elastic`."""
+"""The verb `make_elastic`: training one model that runs at several widths (a slimmable network)."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import nn
 
-from thinner.backends import read_runtime
-from thinner.backends.harness import LatencyHarness
-from thinner.calibration.context import ModelContext
+from thinner.calibration.context import ModelContext, read_evaluator
 from thinner.calibration.metrics import MetricSpec
 from thinner.compression.analyze import describe_groups
 from thinner.compression.budget import Budget
 from thinner.compression.parts import PrunableParts
 from thinner.compression.shrinker import Shrinker
 from thinner.compression.solve import point_of
-from thinner.core.errors import ThinnerError, check_count
+from thinner.core.errors import ThinnerError
 from thinner.core.output_spec import OutputSpec
-from thinner.core.state import freezing, modes_of, seeded, set_modes, unwrap
-from thinner.elastic import Sharing, SubnetSampler, extract
-from thinner.elastic.samplers import regimen_of
-from thinner.elastic.subnets import calibrate
+from thinner.core.state import freezing
+from thinner.core.verbs import verb
+from thinner.elastic.samplers import Sharing, SubnetSampler, make_sampler
+from thinner.elastic.subnets import calibrate, extract
 from thinner.graph import Graph
 from thinner.graph.cost.budgets import Counted
 from thinner.graph.edits import freeze_unsafe
 from thinner.graph.edits.elastic import MOST_LISTED
 from thinner.nn import Switch
 from thinner.nn.switch import nearest
-from thinner.report import Scores
-from thinner.report.arguments import command_of, evaluator_for
-from thinner.report.result import Result, compare
+from thinner.report.finish import finish
+from thinner.report.result import Result
+from thinner.report.wording import plural
 from thinner.strategies.context import Imitation
 from thinner.training import TrainingOptions, TrainingSummary, check_repeatable, fit
 from thinner.training.batchnorm import match_batchnorm
@@ -41,6 +39,8 @@ _WITHIN_REACH = 0.7
 """Groups under a norm stay whole if the others alone can bring the MACs down to this share."""
 
 
+@verb
+@torch.no_grad()
 def make_elastic(
     model: nn.Module,
     data: Iterable[Any],
@@ -48,6 +48,7 @@ def make_elastic(
     steps: int,
     widths: Sequence[float] = (0.25, 0.5, 0.75, 1.0),
     method: str | SubnetSampler = "us-net",
+    options: Mapping[str, Any] | None = None,
     eval_data: Any = None,
     metric: MetricSpec = None,
     higher_is_better: bool | None = None,
@@ -60,7 +61,7 @@ def make_elastic(
     seed: int = 0,
     **training: Any,
 ) -> Result:
-    """A copy of the model that runs at several widths on one set of weights, with a report on each width.
+    """Train a copy of the model to run at several widths on one set of weights, and report on each width.
 
     `thinner.elastic.switch` sets the width, and `thinner.elastic.extract` gives a subnet as a plain model.
 
@@ -69,7 +70,8 @@ def make_elastic(
         data: Batches of inputs, or of (inputs, labels).
         steps: Optimizer steps. With 0 the full width is unchanged, and the training is left to you.
         widths: The shares of the channels that are ready for use. The least is the end of the range.
-        method: "us-net", "slimmable", "autoslim" or "ofa", or such a method with its options.
+        method: "us-net", "slimmable", "autoslim" or "ofa", or such a method's object.
+        options: The method's own, such as `weight`.
         eval_data: Data on which to take the metric of each width.
         metric: As for `evaluate`. Without labels it is the agreement with the original's predictions.
         higher_is_better: The direction of a metric that is a function.
@@ -81,57 +83,55 @@ def make_elastic(
         samples: The most samples to draw from `data`, for ranking channels and for BatchNorm.
         seed: The same seed gives the same model.
         training: Further fields of TrainingOptions, such as `learning_rate` and `checkpoint`.
+
+    >>> model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
+    >>> result = make_elastic(model, [torch.randn(32, 8)], steps=0, widths=(0.5, 1.0))
+    >>> extract(result.model, 0.5)[0].out_features
+    16
     """
-    command = command_of(make_elastic, locals())
-    for name, count, least in (("steps", steps, 0), ("seed", seed, 0), ("samples", samples, 2)):
-        check_count(name, count, least)
-    check_count("round_to", 1 if round_to is None else round_to, 1)
-    listed, sampler = _read_widths(widths), regimen_of(method)
+    listed, sampler = _read_widths(widths), make_sampler(method, options)
     settings = TrainingOptions(steps=max(steps, 1), seed=seed, **training)
-    evaluator = evaluator_for("width", eval_data, metric, higher_is_better)
+    evaluator = read_evaluator(eval_data, metric, higher_is_better)
     check_repeatable(data, steps)
 
-    with seeded(seed), torch.inference_mode(False), torch.no_grad():
-        context = ModelContext.of(
-            model, data, samples, seed, extra_examples=extra_examples, ignore=ignore, outputs=outputs
-        )
-        original, sample, graph, counted = context.original, context.sample, context.graph, context.outputs
-        evaluator = evaluator and context.inform(evaluator)
-        before = evaluator and evaluator.score(original)
-        freeze_unsafe(graph, shims=False)
-        menu = PrunableParts.of(graph, sampler.ways, round_to=round_to)
-        shrinker = Shrinker(menu, Counted(graph, "macs"), sample, counted, seed=seed)
-        shrinker.aim_at(_WITHIN_REACH)
-        choices = {
-            group: sizes[sizes >= nearest(sizes.tolist(), listed[0] * group.width)].tolist()
-            for group, sizes in shrinker.space().widths.items()
-        }
-        _check_any(graph, [sizes for sizes in choices.values() if sizes[1:]])
-        net = sampler.supernet(shrinker, choices, listed)
-        _check_any(graph, net.orders)
-        summary = _train(net.model, sampler, shrinker, data, loss, settings) if steps else None
-        calibrate(net.switch, sample.fitting, [*net.switch.listed, *[net.switch.whole] * bool(steps)])
+    context = ModelContext.of(
+        model,
+        data,
+        samples,
+        seed,
+        extra_examples=extra_examples,
+        ignore=ignore,
+        outputs=outputs,
+        evaluator=evaluator,
+    )
+    sample, graph = context.sample, context.graph
+    freeze_unsafe(graph, shims=False)
+    parts = PrunableParts.of(graph, sampler.ways, round_to=round_to)
+    shrinker = Shrinker(parts, Counted(graph, "macs"), sample, context.outputs, seed=seed)
+    shrinker.aim_at(_WITHIN_REACH)
+    choices = {
+        group: sizes[sizes >= nearest(sizes.tolist(), listed[0] * group.width)].tolist()
+        for group, sizes in shrinker.space().widths.items()
+    }
+    _check_any(graph, [sizes for sizes in choices.values() if len(sizes) > 1])
+    net = sampler.supernet(shrinker, choices, listed)
+    _check_any(graph, net.orders)
+    summary = _train(net.model, sampler, shrinker, data, loss, settings) if steps else None
+    calibrate(
+        net.switch, sample.fitting, [*net.switch.listed, net.switch.whole] if steps else net.switch.listed
+    )
 
-        harness = LatencyHarness(read_runtime("eager")[0], original, context.example)
-
-        def compared(subnet: nn.Module, **fields: Any) -> Result:
-            if evaluator and before:
-                fields["metric"] = Scores(before=before, after=evaluator.score(subnet), on="eval_data")
-            return compare(harness, subnet, sample, counted, **fields)
-
-        frozen = [group for group in describe_groups(graph) if group.frozen]
-        outcome = (
-            f"The model now also runs at {len(listed)} lesser width{'s' * (len(listed) > 1)}. At full width"
-        )
-        result = compared(
-            net.model, outcome=outcome, training=summary, frozen=frozen, notes=[_note(net.switch)]
-        )
-        each = {width: compared(extract(net.model, width)) for width in listed[::-1]}
-    result.report.curve = [
-        point_of(Budget("width", width), found) for width, found in ({1: result} | each).items()
-    ]
-    result.report.command = command
-    set_modes(net.model, modes_of(unwrap(model)))
+    subnets = {width: finish(context, extract(net.model, width)) for width in reversed(listed)}
+    result = finish(
+        context,
+        net.model,
+        outcome=f"The model now also runs at {plural(len(listed), 'lesser width')}. At full width",
+        training=summary,
+        frozen=[group for group in describe_groups(graph) if group.frozen],
+        notes=[_note(net.switch)],
+    )
+    results = {1: result} | subnets
+    result.report.curve = [point_of(Budget("width", width), each) for width, each in results.items()]
     return result
 
 
@@ -143,7 +143,7 @@ def _train(
     loss: Loss | None,
     settings: TrainingOptions,
 ) -> TrainingSummary:
-    """The whole model follows the original and the labels. Dropout is off, and norms use the batch."""
+    """Train the full width on the original's outputs and the labels, with dropout off."""
     original, sample = shrinker.graph.model, shrinker.sample
     loss = loss or (label_loss if shrinker.outputs.logits else None)
     if settings.channels_last is None:
@@ -166,7 +166,7 @@ def _train(
 
 
 def _read_widths(widths: Any) -> list[float]:
-    """Those below 1, from the least."""
+    """Check `widths`, and return those below 1 in rising order."""
     given = list(widths) if isinstance(widths, Iterable) else [widths]
     if (
         not all(isinstance(width, Real) and 0 < float(width) <= 1 for width in given)

@@ -1,20 +1,19 @@
 """How an elastic model trains: which subnets each step visits, and what they learn."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from pydantic import Field
 
 from thinner.compression.shrinker import Shrinker
 from thinner.core.batches import Batch
-from thinner.core.errors import ThinnerError
 from thinner.core.outputs import Outputs
 from thinner.elastic.followers import Choices
 from thinner.elastic.subnets import switch_of
 from thinner.elastic.supernet import Supernet
 from thinner.nn import Subnet, Switch
-from thinner.registry import lookup, methods, register
+from thinner.registry import make_method, register
 from thinner.strategies.evolve import least_damage_first
 from thinner.training import Hook, Run, Terms
 from thinner.training.labels import Loss, Task, label_loss
@@ -22,23 +21,24 @@ from thinner.training.options import Options
 
 
 class SubnetSampler(Options):
-    """A way to train a model's subnets together. Its fields are its options."""
+    """A way to train a model's subnets together. The fields are the method's options."""
 
     weight: float = Field(default=1.0, gt=0)
     """What a subnet's loss counts for, beside the whole model's."""
 
     private: ClassVar[bool] = False
+    """Whether each listed width has BatchNorm layers of its own."""
     uses_labels: ClassVar[bool] = False
     """Whether the subnets learn from labels too, where there are any."""
     ways: ClassVar[tuple[str, ...]] = ("channels",)
 
     def supernet(self, shrinker: Shrinker, choices: Choices, listed: Sequence[float]) -> Supernet:
-        """The elastic model, before training."""
+        """Build the untrained elastic model, with its channels sorted by importance."""
         scores = least_damage_first(shrinker)
         return Supernet.of(shrinker.graph, choices, scores, listed=listed, private=self.private)
 
     def subnets(self, switch: Switch, progress: float) -> list[Subnet]:
-        """Those that one step trains besides the whole."""
+        """Return the subnets that one step trains besides the whole model."""
         raise NotImplementedError
 
 
@@ -76,30 +76,23 @@ class USNet(SubnetSampler):
         return [switch.uniform(0), *(self.drawn(switch) for _ in range(self.between))]
 
     def drawn(self, switch: Switch) -> Subnet:
-        """A random subnet."""
+        """Draw a random subnet."""
         return switch.uniform(random.uniform(min(switch.layout.listed), 1))
 
 
-def regimen_of(method: str | SubnetSampler) -> SubnetSampler:
-    """The method with this id, or itself."""
-    if isinstance(method, SubnetSampler):
-        return method
-    kinds = {
-        m.id: m.implementation
-        for m in methods("elastic", "strategy")
-        if issubclass(m.implementation, SubnetSampler)
-    }
-    if method not in kinds:
-        raise ThinnerError(
-            f"{lookup(str(method)).id!r} trains no elastic model. Choose from: {', '.join(kinds)}."
-        )
-    return kinds[method]()
+def make_sampler(method: str | SubnetSampler, options: Mapping[str, Any] | None = None) -> SubnetSampler:
+    """Return the sampler that `method` names. "autoslim" and "ofa" are registered as strategies."""
+    return make_method(method, SubnetSampler, "elastic", "strategy", options=options)
 
 
 class Sharing(Hook):
-    """Adds the losses of an elastic model's subnets. The loop's own pass is the whole model's.
+    """A training hook that adds the losses of an elastic model's subnets to that of the whole model.
 
-    With `batch_statistics`, BatchNorm uses each batch's even in eval mode, and keeps none.
+    Args:
+        method: Chooses the subnets of each step: an id as for `make_elastic`, or a sampler.
+        outputs: The outputs in which a subnet copies the whole model. By default they are inferred.
+        loss: `loss(output, labels)`, for the methods whose subnets learn from labels.
+        batch_statistics: Whether BatchNorm uses each batch's statistics even in eval mode, and keeps none.
     """
 
     def __init__(
@@ -110,7 +103,7 @@ class Sharing(Hook):
         *,
         batch_statistics: bool = False,
     ) -> None:
-        self.sampler, self.outputs, self._loss = regimen_of(method), outputs, loss
+        self.sampler, self.outputs, self._loss = make_sampler(method), outputs, loss
         self.batch_statistics, self.listed = batch_statistics, list[float]()
 
     def setup(self, run: Run) -> None:
@@ -137,4 +130,4 @@ class Sharing(Hook):
         return terms
 
     def __repr__(self) -> str:
-        return f"Sharing({self.regimen!r}, {self.listed})"
+        return f"Sharing({self.sampler!r}, {self.listed})"

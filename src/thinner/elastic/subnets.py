@@ -36,102 +36,108 @@ def switch(
     """Make an elastic model run as one of its subnets from now on, in every thread.
 
     Args:
+        model: The model of a result of `make_elastic`. It is changed in place.
         width: The share of every elastic group's channels, or of those that a mapping names.
         skip: How many blocks to leave off the end of each stage, as far as it can spare them.
         kernel: The largest size of an elastic kernel.
         resolution: The scale to which images are reduced.
         data: Batches from which BatchNorm takes its statistics. Only the listed widths need none.
     """
-    control = switch_of(model)
-    subnet = _read(control, width, skip, kernel, resolution)
-    if control.layout.norms and subnet not in (control.whole, *control.listed):
+    controller = switch_of(model)
+    subnet = _read_subnet(controller, width, skip, kernel, resolution)
+    if controller.layout.norms and subnet not in (controller.whole, *controller.listed):
         if data is not None:
-            control.calibrated[subnet] = _statistics(control, subnet, _sample(control, data))
-        elif subnet not in control.calibrated:
+            controller.calibrated[subnet] = _statistics(controller, subnet, _sample(controller, data))
+        elif subnet not in controller.calibrated:
             raise ThinnerError(
-                f"BatchNorm has statistics only for the plain widths {_widths(control.layout)}. "
+                f"BatchNorm has statistics only for the plain widths {_widths(controller.layout)}. "
                 "Pass data=, from which this subnet's are taken."
             )
-    control.active = subnet
-    control.drop_caches()
+    controller.active = subnet
+    controller.drop_caches()
 
 
 def extract(model: nn.Module, width: Width | None = None, **options: Any) -> nn.Module:
-    """A plain, smaller copy of the subnet that these arguments of `switch` name, or of the active one."""
+    """Return one subnet of an elastic model as a plain, smaller model.
+
+    `width` and `options` name the subnet as for `switch`. Without them it is the active one.
+    """
     twin = clone(model)
     if width is not None or options:
         switch(twin, 1.0 if width is None else width, **options)
-    return _make_plain(control := switch_of(twin), control.active)
+    return _make_plain(controller := switch_of(twin), controller.active)
 
 
 def recalibrate(model: nn.Module, data: Iterable[Any]) -> None:
     """Take BatchNorm's statistics anew for the listed widths and the active subnet, as after training."""
-    control = switch_of(model)
-    calibrate(control, _sample(control, data), [control.whole, *control.listed, control.active])
+    controller = switch_of(model)
+    calibrate(
+        controller, _sample(controller, data), [controller.whole, *controller.listed, controller.active]
+    )
 
 
 def layout_of(model: nn.Module) -> Layout:
-    """What is elastic in a model."""
+    """Return the description of which widths, kernels and resolutions of a model are elastic."""
     return switch_of(model).layout
 
 
 def switch_of(model: nn.Module) -> Switch:
-    """The switch of an elastic model."""
+    """Return the Switch that controls an elastic model, and refuse any other model."""
     if not (found := find_switch(unwrap(model))):
         raise ThinnerError("The model is not elastic. Pass the model of a result of thinner.make_elastic.")
     return found
 
 
-def calibrate(control: Switch, batches: Sequence[Batch], subnets: Iterable[Subnet]) -> None:
-    """Give these subnets the statistics of some batches, and forget those of any other that is not listed."""
-    control.calibrated = {}
-    for subnet in dict.fromkeys(subnets) if control.layout.norms else ():
-        found = _statistics(control, subnet, batches)
-        if subnet not in (control.whole, *control.listed):
-            control.calibrated[subnet] = found
+def calibrate(controller: Switch, batches: Sequence[Batch], subnets: Iterable[Subnet]) -> None:
+    """Take these subnets' BatchNorm statistics on some batches, and forget those of unlisted others."""
+    controller.calibrated = {}
+    for subnet in dict.fromkeys(subnets) if controller.layout.norms else ():
+        found = _statistics(controller, subnet, batches)
+        if subnet not in (controller.whole, *controller.listed):
+            controller.calibrated[subnet] = found
             continue
-        own = control.own(subnet)
+        own = controller.own(subnet)
         for name, value in found.items():
-            own.get(name, control.tensor(name)).copy_(value)
+            own.get(name, controller.tensor(name)).copy_(value)
 
 
-def _statistics(control: Switch, subnet: Subnet, batches: Sequence[Batch]) -> dict[str, torch.Tensor]:
-    twin = switch_of(clone(control.model))
+def _statistics(controller: Switch, subnet: Subnet, batches: Sequence[Batch]) -> dict[str, torch.Tensor]:
+    twin = switch_of(clone(controller.model))
     twin.calibrated = {}
     plain = _make_plain(twin, subnet)
     buffers = dict(plain.named_buffers())
     with seeded(0):
-        recalibrate_batchnorm(plain, batches, buffers.keys() - control.no_statistics.keys())
-    return {name: tensor for name, tensor in buffers.items() if name in control.no_statistics}
+        recalibrate_batchnorm(plain, batches, buffers.keys() - controller.no_statistics.keys())
+    return {name: tensor for name, tensor in buffers.items() if name in controller.no_statistics}
 
 
-def _sample(control: Switch, data: Iterable[Any]) -> list[Batch]:
+def _sample(controller: Switch, data: Iterable[Any]) -> list[Batch]:
     """Draw with a copy at full width, since other threads may be calling the model."""
-    twin = switch_of(clone(control.model, share_weights=True))
+    twin = switch_of(clone(controller.model, share_weights=True))
     twin.active = twin.whole
     return draw(twin.model, data).fitting
 
 
 @torch.no_grad()
-def _make_plain(control: Switch, subnet: Subnet) -> nn.Module:
+def _make_plain(controller: Switch, subnet: Subnet) -> nn.Module:
     """Turn the switch's model into a subnet, by edits that take the place of the one that made it elastic."""
-    model, layout, plan = control.model, control.layout, plan_of(control.model)
+    model, layout, plan = controller.model, controller.layout, plan_of(controller.model)
     *earlier, elastic = plan.edits
     assert isinstance(elastic, MakeElastic), "an elastic model takes no further edits"
-    values, kept, axes = control.tensors(subnet), control.kept(subnet), defaultdict(list)
+    values, kept, axes = controller.tensors(subnet), controller.kept(subnet), defaultdict(list)
     for name, row in layout.tensors.items():
         for dim, axis in enumerate(row):
             if axis is not None and len(kept[axis]) < len(layout.axes[axis]):
                 axes[axis].append((name, dim))
     edits: list[Edit] = [Slice(axes=places, keep=kept[axis].tolist()) for axis, places in axes.items()]
-    for module, attribute, new in control.sizes(subnet):
+    for module, attribute, new in controller.sizes(subnet):
         if (old := getattr(model.get_submodule(module), attribute)) != new:
             edits.append(SetSize(module=module, attribute=attribute, old=old, new=new))
     for name, size in zip(layout.kernels, subnet.kernels, strict=True):
         edits += cropping(name, model.get_submodule(name), size)
-    edits += [drop for stage in elastic.stages for drop in stage if drop.module in control.skipped(subnet)]
+    edits += [drop for stage in elastic.stages for drop in stage if drop.module in controller.skipped(subnet)]
     edits += [Downscale(scale=subnet.resolution)] if subnet.resolution < 1 else []
-    control.detach()
+    controller.detach()
     set_plan(model, Plan(original=plan.original, edits=earlier))
     apply_edits(model, edits)
     for name, tensor in named_tensors(model).items():
@@ -140,8 +146,8 @@ def _make_plain(control: Switch, subnet: Subnet) -> nn.Module:
     return model
 
 
-def _read(control: Switch, width: Any, skip: Any, kernel: Any, resolution: Any) -> Subnet:
-    layout = control.layout
+def _read_subnet(controller: Switch, width: Any, skip: Any, kernel: Any, resolution: Any) -> Subnet:
+    layout = controller.layout
     shares = dict(width) if isinstance(width, Mapping) else dict.fromkeys(layout.groups, width)
     least = min(layout.listed, default=1)
     for name, share in shares.items():
@@ -152,12 +158,12 @@ def _read(control: Switch, width: Any, skip: Any, kernel: Any, resolution: Any) 
     if layout.private and width not in (1, *layout.listed):
         raise ThinnerError(f"This model has only the widths {_widths(layout)}. For any width, use 'us-net'.")
     check_count("skip", skip, 0)
-    _check_among("skip", skip, range(max(map(len, control.stages), default=0) + 1))
+    _check_among("skip", skip, range(max(map(len, controller.stages), default=0) + 1))
     _check_among("kernel", kernel, [None, *sorted({n for sizes in layout.kernels.values() for n in sizes})])
     _check_among("resolution", resolution, [1, *layout.resolutions])
     return Subnet(
         tuple(nearest(sizes, shares.get(name, 1) * sizes[0]) for name, sizes in layout.groups.items()),
-        tuple(min(skip, len(stage)) for stage in control.stages),
+        tuple(min(skip, len(stage)) for stage in controller.stages),
         tuple(nearest(sizes, kernel or sizes[0]) for sizes in layout.kernels.values()),
         float(resolution),
     )
@@ -165,7 +171,7 @@ def _read(control: Switch, width: Any, skip: Any, kernel: Any, resolution: Any) 
 
 def _check_among(name: str, value: Any, allowed: Sequence[Any]) -> None:
     if value not in allowed:
-        advice = " The method 'ofa' makes it elastic, where the model allows." * (len(allowed) == 1)
+        advice = " The method 'ofa' makes it elastic, where the model allows." if len(allowed) == 1 else ""
         raise ThinnerError(
             f"{name} can be {', '.join(map(str, allowed))} in this model; got {value!r}.{advice}"
         )

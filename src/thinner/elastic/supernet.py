@@ -1,4 +1,4 @@
-"""Making a model switchable."""
+"""Building a supernet: a copy of a model that can be switched to run on slices of its weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from thinner.core.distributed import broadcast
 from thinner.core.errors import ThinnerError, brief
 from thinner.core.outputs import outputs_on, same_outputs
 from thinner.core.state import clone, named_tensors
-from thinner.elastic.followers import Choices, Followers, Trial, find_followers
+from thinner.elastic.followers import Choices, Followers, TrialCut, find_followers
 from thinner.elastic.parts import Conv, Stage, find_norms
 from thinner.elastic.sorting import harmless, reorder
 from thinner.elastic.subnets import switch_of
@@ -44,7 +44,7 @@ class Supernet:
         convs: Sequence[Conv] = (),
         resolutions: Sequence[float] = (),
     ) -> Self:
-        """A group that cannot be switched is frozen, and stays whole."""
+        """Sort the units by `scores` and install a switch. A group that cannot be switched stays whole."""
         choices = {group: sizes for group, sizes in choices.items() if len(sizes) > 1}
         followers, trial = find_followers(graph, choices)
         choices = {group: sizes for group, sizes in choices.items() if not group.frozen}
@@ -61,29 +61,30 @@ class Supernet:
         orders = harmless(
             graph, {g: broadcast(scores[g].argsort(descending=True, stable=True)) for g in choices}
         )
-        reorder(named_tensors(model := clone(graph.model)), orders)
+        model = clone(graph.model)
+        reorder(named_tensors(model), orders)
         apply_edits(model, [MakeElastic(layout=layout, stages=[list(stage.values()) for stage in stages])])
         return cls(model, {group: orders.get(group, torch.arange(group.width)) for group in choices})
 
     @property
     def switch(self) -> Switch:
-        """What runs the model as a subnet."""
+        """The controller that runs the model as one of its subnets."""
         return switch_of(self.model)
 
     @property
     def scores(self) -> Scores:
-        """Higher for the units that come first."""
+        """A score for each of the original's units, higher for those that come first."""
         return {group: -order.argsort() for group, order in self.orders.items()}
 
     def weights(self) -> dict[str, Tensor]:
-        """A copy of the tensors, with the units in the original's order."""
+        """Return a copy of the tensors, with the units in the original's order."""
         tensors = {name: tensor.detach().clone() for name, tensor in named_tensors(self.model).items()}
         reorder(tensors, {group: order.argsort() for group, order in self.orders.items()})
         return tensors
 
 
 def _layout(graph: Graph, choices: Choices, followers: Followers) -> Layout:
-    """Of the widths alone."""
+    """Return the layout of the elastic widths, with no elastic kernels, norms or resolutions yet."""
     number = np.full(sum(group.width for group in graph.groups) + 1, -1)
     units = [unit for group in choices for unit in range(group.start, group.start + group.width)]
     number[units] = np.arange(len(units))
@@ -109,8 +110,8 @@ def _layout(graph: Graph, choices: Choices, followers: Followers) -> Layout:
     )
 
 
-def _check(graph: Graph, layout: Layout, groups: list[Group], trial: Trial) -> None:
-    """Switched to a verified cut's widths, the model must give what that cut does."""
+def _check(graph: Graph, layout: Layout, groups: list[Group], trial: TrialCut) -> None:
+    """Check that the model, switched to a verified cut's widths, gives the outputs of that cut."""
     switch = Switch(clone(graph.model, share_weights=True), layout, [])
     widths = tuple(group.width - len(trial.cut.removed.get(group, ())) for group in groups)
     switch.active, why = switch.whole._replace(widths=widths), "its outputs differ from a real cut's"

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from thinner.core.files import write_file
 from thinner.core.printable import Printable, Table
-from thinner.report.page import TEMPLATES
+from thinner.report.page import templates_of
 
 _LISTED = 10
 
@@ -140,7 +140,7 @@ class Explanation(Printable):
 
     def to_html(self) -> str:
         """As one page that needs no other file, no network and no script."""
-        return TEMPLATES.get_template("explanation.html").render(explanation=self)
+        return templates_of("thinner.explanations").get_template("explanation.html").render(explanation=self)
 
     def save(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the page."""

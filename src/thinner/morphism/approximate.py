@@ -1,4 +1,4 @@
-"""Changes that make a model cheaper, and its function somewhat worse."""
+"""Approximate morphisms, which make a model cheaper and its function somewhat worse."""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -23,8 +23,8 @@ from thinner.graph.blocks import Block, find_blocks, is_sum
 from thinner.graph.cost.budgets import Counted
 from thinner.graph.edits.blocks import outermost
 from thinner.graph.layers import Layer, find_layers
+from thinner.morphism.base import Morphism, MorphSite, usable
 from thinner.morphism.layerwise import factor_of, plain_layers
-from thinner.morphism.morphism import Morphism, Site, usable
 from thinner.pruning import Evidence, score_groups
 from thinner.registry import register
 from thinner.transforms.lowrank import Separable, analyse, factorize
@@ -50,39 +50,41 @@ class ApproxMorph(Morphism):
 
     exact: ClassVar[bool] = False
 
-    def sites(self, graph: Graph) -> list[Site]:
+    def sites(self, graph: Graph) -> list[MorphSite]:
         if self.how == "prune":
             streams = _residual_streams(graph)
-            return [Site.of_group(group, risky=group in streams or not group.exact) for group in graph.groups]
+            return [
+                MorphSite.of_group(group, risky=group in streams or not group.exact) for group in graph.groups
+            ]
         if self.how == "remove":
             return _removable(graph)
         return [
-            Site([layer.name], layer, refusal or self._why_inseparable(graph, layer))
+            MorphSite([layer.name], layer, refusal or self._why_inseparable(graph, layer))
             for layer, refusal in plain_layers(graph).items()
         ]
 
-    def apply(self, graph: Graph, sites: Sequence[Site], batches: Sequence[Batch] = ()) -> nn.Module:
-        scores = score_groups("l1-norm", Evidence(graph), list(self._design(sites).widths))
-        outline = self._outline(graph, sites, lambda group: scores[group].argsort(stable=True))
-        for layer, (form, rank) in outline.design.ranks.items():
-            forms = analyse(outline.model, layer, _white_noise(layer.matrix(graph.model)))
-            factorize(outline.model, layer, forms[form], rank)
-        return outline.model
+    def apply(self, graph: Graph, sites: Sequence[MorphSite], batches: Sequence[Batch] = ()) -> nn.Module:
+        scores = score_groups("l1-norm", Evidence(graph), list(self._config(sites).widths))
+        sliced = self._sliced(graph, sites, lambda group: scores[group].argsort(stable=True))
+        for layer, (form, rank) in sliced.design.ranks.items():
+            forms = analyse(sliced.model, layer, _white_noise(layer.matrix(graph.model)))
+            factorize(sliced.model, layer, forms[form], rank)
+        return sliced.model
 
-    def sketch(self, graph: Graph, sites: Sequence[Site], batches: Sequence[Batch] = ()) -> nn.Module:
-        return self._outline(graph, sites, lambda group: torch.arange(group.width)).mock()
+    def sketch(self, graph: Graph, sites: Sequence[MorphSite], batches: Sequence[Batch] = ()) -> nn.Module:
+        return self._sliced(graph, sites, lambda group: torch.arange(group.width)).mock()
 
-    def fit(self, graph: Graph, sites: Sequence[Site], sample: Sample, outputs: Outputs) -> nn.Module:
-        design = self._design(sites)
-        menu = PrunableParts(graph, find_layers(graph), list(design.widths), list(design.ranks), blocks=())
-        shrinker = Shrinker(menu, Counted(graph, "params"), sample, outputs, shims=self.shims)
+    def fit(self, graph: Graph, sites: Sequence[MorphSite], sample: Sample, outputs: Outputs) -> nn.Module:
+        design = self._config(sites)
+        parts = PrunableParts(graph, find_layers(graph), list(design.widths), list(design.ranks), blocks=())
+        shrinker = Shrinker(parts, Counted(graph, "params"), sample, outputs, shims=self.shims)
         for site in sites if self.how != "remove" else ():
             if site.part not in shrinker.removal_orders and site.part not in shrinker.forms:
                 site.refusal = "no output that counts depends on it"
-        outline = self._outline(graph, sites, lambda group: shrinker.removal_orders[group].order)
-        return refit_if_better(shrinker, shrinker.build(outline)).model
+        sliced = self._sliced(graph, sites, lambda group: shrinker.removal_orders[group].order)
+        return refit_if_better(shrinker, shrinker.build(sliced)).model
 
-    def _design(self, sites: Sequence[Site]) -> CompressionConfig:
+    def _config(self, sites: Sequence[MorphSite]) -> CompressionConfig:
         parts = [site.part for site in usable(sites)]
         if self.how == "prune":
             return CompressionConfig(widths={g: g.width - max(1, int(self.share * g.width)) for g in parts})
@@ -90,18 +92,20 @@ class ApproxMorph(Morphism):
             return CompressionConfig(dropped=outermost([block for block in parts if not block.frozen]))
         return CompressionConfig(ranks={layer: Rank(Separable, self._rank(layer)) for layer in parts})
 
-    def _outline(self, graph: Graph, sites: Sequence[Site], order: Callable[[Group], Tensor]) -> SlicedModel:
-        """The cut or the removal, at the sites where it verifies."""
-        outline = SlicedModel.of(graph, lambda: self._design(sites), order, shims=self.shims)
+    def _sliced(
+        self, graph: Graph, sites: Sequence[MorphSite], order: Callable[[Group], Tensor]
+    ) -> SlicedModel:
+        """Return the model after the cut or the removal, and refuse the sites where that does not verify."""
+        sliced = SlicedModel.of(graph, lambda: self._config(sites), order, shims=self.shims)
         for site in usable(sites):
             if self.how == "prune":
                 site.refusal = str(site.part.frozen or "")
             elif self.how == "remove" and site.part.frozen:
                 site.refusal = "the model does not run soundly without it"
-        return outline
+        return sliced
 
     def _rank(self, layer: Layer) -> int:
-        """The first factor runs before any stride, so its MACs count for more than its weights."""
+        """Return the rank that saves `share` of the MACs. The first factor runs before any stride."""
         whole = whole_of(layer)
         each = Separable.weights(whole, 1) + whole.inputs * (prod(layer.window.stride) - 1)
         return int((1 - self.share) * whole.weights / each)
@@ -117,12 +121,14 @@ def _residual_streams(graph: Graph) -> set[Group]:
     return {group for value in sums for axis in graph.axes[value] for group in graph.groups_on(axis)}
 
 
-def _removable(graph: Graph) -> list[Site]:
-    """Blocks and layers. The layers after one that is missing read what they were never trained on."""
-    sites = {block.name: Site([block.name], block) for block in find_blocks(graph)}
+def _removable(graph: Graph) -> list[MorphSite]:
+    """List blocks and single layers. A layer is risky: those after it get inputs that they never saw."""
+    sites = {block.name: MorphSite([block.name], block) for block in find_blocks(graph)}
     for layer, refusal in plain_layers(graph).items():
         block = Block(layer.name, passes=True, ops=range(layer.ops[0].index, layer.ops[0].index + 1))
-        sites.setdefault(layer.name, Site([layer.name], block, refusal or _why_needed(layer), risky=True))
+        sites.setdefault(
+            layer.name, MorphSite([layer.name], block, refusal or _why_needed(layer), risky=True)
+        )
     return list(sites.values())
 
 
@@ -136,6 +142,6 @@ def _why_needed(layer: Layer) -> str:
 
 
 def _white_noise(weight: Tensor) -> Moments:
-    """The moments under which the damage is the plain distance between two weights."""
+    """Return the moments under which the damage is the plain distance between two weights."""
     like = weight.new_zeros(weight.shape[1], dtype=torch.promote_types(weight.dtype, torch.float32))
     return Moments(like, *(like.new_ones(side).diag() for side in reversed(weight.shape)))

@@ -1,4 +1,4 @@
-"""New layers that start by doing nothing."""
+"""Morphisms that insert new layers, which start as the identity."""
 
 from typing import Any, Literal
 
@@ -24,7 +24,7 @@ _KEEPS_SIGN = _MOVES | {name for name in VIEWS if "alpha" not in name}
 
 class _Inserting(Layerwise):
     kernel: Literal[1, 3, 5, 7] | None = None
-    """Of a new convolution. By default 3, or 1 along the axes where the layer after it has 1."""
+    """The size of a new convolution. By default 3, or 1 along the axes where the layer after it has 1."""
 
     def kernel_before(self, old: Factor) -> list[int]:
         return [self.kernel or (3 if side > 1 else 1) for side in old.kernel]
@@ -54,7 +54,7 @@ class Net2Deeper(_Inserting):
         width, kernel = old.inputs, self.kernel_before(old)
         layers: list[Any] = [centred(width, width, kernel, groups=width)] if self.separable else []
         layers.append(centred(width, width, [1] * len(kernel) if self.separable else kernel, bias=not norm))
-        layers += [*["norm"] * norm, "relu"]
+        layers += ["norm", "relu"] if norm else ["relu"]
         return Insert(module=layer.name, row=Row(layers=layers))
 
     def initialise(self, new: Any, old: Any) -> None:
@@ -81,7 +81,7 @@ class InsertSkip(_Inserting):
         kernel, hidden = self.kernel_before(old), min(old.inputs, old.outputs)
         first = centred(old.inputs, hidden, kernel, bias=not norm)
         last = centred(hidden, old.inputs, [1] * len(kernel))
-        layers: list[Any] = [first, *["norm"] * norm, "relu", last]
+        layers: list[Any] = [first, "norm", "relu", last] if norm else [first, "relu", last]
         return Insert(module=layer.name, row=Row(layers=layers, skip=True))
 
     def initialise(self, new: Any, old: Any) -> None:
@@ -90,7 +90,7 @@ class InsertSkip(_Inserting):
 
 
 def _not_rectified(value: Value) -> str:
-    """What stands between a value and a ReLU before it, if anything does."""
+    """Name what stands between a value and a ReLU before it, or return "" if nothing does."""
     if not (op := value.producer):
         return "the model's input"
     if _is_relu(op):

@@ -1,4 +1,4 @@
-"""The same filters, in a larger kernel or in two layers."""
+"""Morphisms that rearrange a layer's filters: into a larger kernel, or into two parallel layers."""
 
 from math import prod
 from typing import Any

@@ -16,45 +16,45 @@ from thinner.graph.edits import Factor, apply_edits
 from thinner.graph.edits.plan import Edit
 from thinner.graph.edits.replaceable import replaceable
 from thinner.graph.layers import Layer, find_layers
-from thinner.morphism.morphism import Morphism, Site
+from thinner.morphism.base import Morphism, MorphSite
 from thinner.training.batchnorm import match_batchnorm
 
 _PLAIN = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class Layerwise(Morphism):
-    """A subclass says which layers it refuses, what its edit is, and how the new weights start."""
+    """The base of such morphisms. A subclass gives its refusals, its edit and its new weights."""
 
     def refusal(self, graph: Graph, layer: Layer, old: Factor) -> str:
-        """Why it does not apply to a layer, if so."""
+        """Say why the morphism does not apply to a layer, or return "" if it does."""
         return ""
 
     def edit(self, layer: Layer, old: Factor, norm: bool) -> Edit:
-        """The change of structure. `norm` says whether new layers may have a BatchNorm."""
+        """Return the change of structure. `norm` says whether new layers may have a BatchNorm."""
         raise NotImplementedError
 
     def initialise(self, new: Any, old: Any) -> None:
         """Set the weights of the module that now stands in the old one's place."""
 
-    def sites(self, graph: Graph) -> list[Site]:
+    def sites(self, graph: Graph) -> list[MorphSite]:
         return [
-            Site([layer.name], layer, refusal or self.refusal(graph, layer, factor_of(graph, layer)))
+            MorphSite([layer.name], layer, refusal or self.refusal(graph, layer, factor_of(graph, layer)))
             for layer, refusal in plain_layers(graph).items()
         ]
 
-    def apply(self, graph: Graph, sites: Sequence[Site], batches: Sequence[Batch] = ()) -> nn.Module:
+    def apply(self, graph: Graph, sites: Sequence[MorphSite], batches: Sequence[Batch] = ()) -> nn.Module:
         want = outputs_on(graph.model, graph.batches) if self.exact else None
 
-        def attempt(sites: Sequence[Site]) -> nn.Module | None:
+        def attempt(sites: Sequence[MorphSite]) -> nn.Module | None:
             model = self._changed(graph, [site.part for site in sites], batches)
             with suppress(Exception):  # the model's code needs the layer as it was
                 got = outputs_on(model, graph.batches)
                 return model if want is None or same_outputs(got, want) else None
             return None
 
-        def passing(sites: Sequence[Site]) -> list[Site]:
-            """Of some sites that fail together."""
-            halves = (sites[: len(sites) // 2], sites[len(sites) // 2 :]) if sites[1:] else ()
+        def passing(sites: Sequence[MorphSite]) -> list[MorphSite]:
+            """Bisect sites that fail together, and return those that verify."""
+            halves = (sites[: len(sites) // 2], sites[len(sites) // 2 :]) if len(sites) > 1 else ()
             return [site for half in halves for site in (passing(half) if attempt(half) is None else half)]
 
         if (model := attempt(sites)) is not None:
@@ -82,7 +82,7 @@ class Layerwise(Morphism):
 
 
 def plain_layers(graph: Graph) -> dict[Layer, str]:
-    """Every layer, with the reason why no other module can take its place, if there is one."""
+    """Map every layer to the reason why no other module can take its place, or to "" if one can."""
     layers = find_layers(graph, grouped=True)
     plain = [
         layer
@@ -95,7 +95,7 @@ def plain_layers(graph: Graph) -> dict[Layer, str]:
 
 
 def factor_of(graph: Graph, layer: Layer) -> Factor:
-    """A plain layer's sizes."""
+    """Describe a plain layer by its sizes."""
     groups = getattr(graph.model.get_submodule(layer.name), "groups", 1)
     inputs, outputs = len(layer.inputs) * groups, len(layer.outputs)
     return Factor(
@@ -106,7 +106,7 @@ def factor_of(graph: Graph, layer: Layer) -> Factor:
 def centred(
     inputs: int, outputs: int, kernel: Sequence[int], *, bias: bool = False, groups: int = 1
 ) -> Factor:
-    """A layer that keeps the size of its input's maps."""
+    """Describe a layer whose padding keeps the size of its input's maps."""
     ones, padding = [1] * len(kernel), [side // 2 for side in kernel]
     window: dict[str, Any] = {"kernel": kernel, "stride": ones, "padding": padding, "dilation": ones}
     return Factor(inputs=inputs, outputs=outputs, bias=bias, groups=groups, **window)

@@ -9,8 +9,8 @@ from torch import nn
 from thinner.core.batches import Batch
 from thinner.graph import Graph
 from thinner.graph.layers import read_product
+from thinner.morphism.base import Morphism, MorphSite
 from thinner.morphism.deeper import NEURO_CELL, Net2Deeper
-from thinner.morphism.morphism import Morphism, Site
 from thinner.morphism.wider import Net2Wider
 from thinner.registry import register
 
@@ -29,12 +29,12 @@ class SeparableMorph(Morphism):
 
     @property
     def operator(self) -> Morphism:
-        """The one that does the work."""
+        """The plain morphism that does the work."""
         if self.how == "widen":
             return Net2Wider(factor=self.factor)
         return Net2Deeper(separable=True, kernel=self.kernel)
 
-    def sites(self, graph: Graph) -> list[Site]:
+    def sites(self, graph: Graph) -> list[MorphSite]:
         sites = self.operator.sites(graph)
         if self.how == "widen":
             products = filter(None, map(read_product, graph.traces[0].ops))
@@ -44,5 +44,5 @@ class SeparableMorph(Morphism):
                 site.refusal = site.refusal or ("" if site.part in read else "no depthwise layer reads them")
         return sites
 
-    def apply(self, graph: Graph, sites: Sequence[Site], batches: Sequence[Batch] = ()) -> nn.Module:
+    def apply(self, graph: Graph, sites: Sequence[MorphSite], batches: Sequence[Batch] = ()) -> nn.Module:
         return self.operator.apply(graph, sites, batches)

@@ -18,7 +18,7 @@ from thinner.morphism.layerwise import centred
 
 
 @dataclass(frozen=True)
-class Stage:
+class ResidualStage:
     """A list of modules that ends in a residual block."""
 
     name: str
@@ -28,7 +28,7 @@ class Stage:
     """Within that block, the name of the last BatchNorm of its branch."""
 
     def grow(self, model: nn.Module) -> tuple[nn.Module, Any]:
-        """Add a block with random weights, in place. Returns it and its gate."""
+        """Add a block with random weights in place, and return the block and its gate."""
         apply_edits(model, [Append.of(model, self.name, self.block)])
         *_, block = model.get_submodule(self.name).children()
         for module in block.modules():
@@ -38,23 +38,24 @@ class Stage:
         return block, block.get_submodule(self.gate)
 
 
-def find_stages(graph: Graph) -> list[Stage]:
-    """The stages in which a new block runs, and changes nothing while its gate is zero."""
+def find_stages(graph: Graph) -> list[ResidualStage]:
+    """Find the stages in which a new block runs, and changes nothing while its gate is zero."""
     calls = {call.module: call for call in graph.traces[0].calls}
-    want, stages = outputs_on(graph.model, graph.batches), list[Stage]()
+    want, stages = outputs_on(graph.model, graph.batches), list[ResidualStage]()
     for name, holder in reversed(list(graph.model.named_modules())):  # children come first
         if not isinstance(holder, nn.Sequential | nn.ModuleList) or not len(holder):
             continue
         prefix, key = f"{name}." if name else "", list(holder._modules)[-1]
         taken = (*graph.protected, *(stage.name for stage in stages))
         if (last := calls.get(prefix + key)) and not any(part.startswith(prefix) for part in taken):
-            offers = (Stage(name, *offer) for offer in _blocks_after(graph, last, key))
-            stages += filter(None, [next((stage for stage in offers if _is_sound(graph, stage, want)), None)])
+            offers = (ResidualStage(name, *offer) for offer in _blocks_after(graph, last, key))
+            if sound := next((stage for stage in offers if _is_sound(graph, stage, want)), None):
+                stages.append(sound)
     return stages[::-1]
 
 
 def _blocks_after(graph: Graph, last: Call, key: str) -> Iterator[tuple[str | Row, str]]:
-    """A copy of the last block if that keeps its input's shape, and then a basic block."""
+    """Yield the blocks that could follow the last, with their gates: its copy, then a basic block."""
     ops = graph.traces[0].ops[last.start : last.stop]
     norms = [op for op in ops if isinstance(graph.model.get_submodule(op.module), AnyBatchNorm)]
     if not (norms and sum(map(is_sum, ops)) == 1 and last.inputs and len(last.outputs) == 1):
@@ -67,9 +68,10 @@ def _blocks_after(graph: Graph, last: Call, key: str) -> Iterator[tuple[str | Ro
         yield Row(layers=[layer, "norm", "relu", layer, "norm"], skip=True), "4"
 
 
-def _is_sound(graph: Graph, stage: Stage, want: Any) -> bool:
+def _is_sound(graph: Graph, stage: ResidualStage, want: Any) -> bool:
     with suppress(Exception):  # the code around the stage counts on its length, or passes more than a tensor
-        _, gate = stage.grow(model := clone(graph.model, share_weights=True))
+        model = clone(graph.model, share_weights=True)
+        _, gate = stage.grow(model)
         nn.init.zeros_(gate.weight)
         ran: list[bool] = []
         gate.register_forward_hook(lambda *_: ran.append(True))

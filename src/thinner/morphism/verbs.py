@@ -1,7 +1,7 @@
-"""The verbs `morph`, `widen` and `deepen`."""
+"""The verbs `morph`, `widen` and `deepen`, which change a model's architecture and keep its weights."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,20 +10,21 @@ from torch import nn
 from thinner.calibration.context import comparable
 from thinner.calibration.sample import draw
 from thinner.core.batches import as_example, as_examples
-from thinner.core.errors import DataError, ThinnerError, check_count, suggest
+from thinner.core.errors import DataError, ThinnerError, suggest
 from thinner.core.output_spec import OutputSpec
-from thinner.core.state import check_weights, clone, freezing, in_mode, seeded
+from thinner.core.state import check_weights, clone, freezing, in_mode
+from thinner.core.verbs import verb
 from thinner.distillation.recover import recover
 from thinner.graph import Graph
 from thinner.graph.edits.plain_weights import fold_parametrizations
-from thinner.morphism import Morphism, Site, usable
-from thinner.registry import lookup
-from thinner.training import check_repeatable
+from thinner.morphism.base import Morphism, MorphSite, usable
+from thinner.registry import make_method
+from thinner.training import TrainingOptions, check_repeatable
 
 _REASONS_SHOWN = 5
 
 
-@torch.inference_mode(False)  # the result can be trained
+@verb
 def morph(
     model: nn.Module,
     example: Any,
@@ -32,88 +33,99 @@ def morph(
     at: str | Iterable[str] | None = None,
     data: Iterable[Any] | None = None,
     steps: int = 0,
+    options: Mapping[str, Any] | None = None,
     ignore: str | Iterable[str] = (),
     extra_examples: Sequence[Any] = (),
     outputs: OutputSpec = None,
     samples: int = 256,
     seed: int = 0,
-    **options: Any,
+    **training: Any,
 ) -> nn.Module:
-    """A verified copy of the model with another architecture, which inherits the weights.
+    """Return a verified copy of the model with another architecture, which inherits the weights.
 
     Args:
         model: Any module. It is left as it was.
         example: One input: a tensor, a tuple of arguments or a mapping of keyword arguments.
-        method: An id from `thinner.methods("morphism")`.
+        method: An id from `thinner.methods("morphism")`, or a Morphism.
         at: Names or patterns of the modules to change. An exact morphism by default goes wherever it applies.
         data: Batches to which an approximate morphism is fitted, and from which new BatchNorm layers take
             their statistics. Without it, none is added.
         steps: Optimizer steps of distillation from the model on `data`, after an approximate morphism.
-        ignore: Names or patterns of modules to leave unchanged.
-        extra_examples: Inputs that take other paths through the model.
-        outputs: The outputs that count in fitting and distillation.
-        samples: The most samples to draw from `data`.
-        seed: The same seed gives the same model.
-        options: The method's own, such as `factor`.
+        training: Further fields of TrainingOptions, such as `learning_rate` and `checkpoint`.
+
+    >>> model = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1))
+    >>> morph(model, torch.randn(1, 3, 8, 8), "widen-kernel")[0].kernel_size
+    (5, 5)
     """
-    morphism = _read_method(method, options)
+    keywords = {
+        name: training.pop(name) for name in list(training) if name not in TrainingOptions.model_fields
+    }
+    morphism = make_method(method, Morphism, "morphism", options=options)
+    morphism = make_method(morphism, Morphism, options=keywords)
     patterns = _read_patterns(at)
-    check_count("steps", steps, 0)
-    check_count("seed", seed, 0)
+    TrainingOptions(steps=max(steps, 1), **training)  # refuses a bad option before any work
     if steps and morphism.exact:
         raise ThinnerError("An exact morphism leaves nothing to repair. Leave out steps.")
     if steps and data is None:
         raise DataError("Repair by distillation needs data. Pass data=, a list or DataLoader of batches.")
     check_repeatable(() if data is None else data, steps)
 
-    with seeded(seed):
-        parent = clone(model)
-        check_weights(parent)
-        example, extra = as_example(parent, example), as_examples(parent, extra_examples)
-        ignore = [ignore] if isinstance(ignore, str) else list(ignore)
-        if not morphism.exact:
-            parent = fold_parametrizations(parent, [example, *extra], ignore)
-        graph = Graph(parent, example, ignore=ignore, extra=extra)
-        sites = morphism.sites(graph)
-        chosen = _chosen(sites, patterns)
-        if not (patterns or morphism.exact):
-            raise ThinnerError(f"This morphism changes the function. Say where, as in at={chosen[0].name!r}.")
-        sample = None if data is None else draw(clone(parent, share_weights=True), data, samples, seed)
-        if data is None or sample is None or morphism.exact:
-            child = morphism.apply(graph, chosen, sample.fitting if sample else ())
-            _chosen(sites, patterns)  # some may have failed to verify
-            return child
-        with in_mode(parent, training=False):
-            sample, counted = comparable(graph, sample, outputs)
-        with torch.no_grad():
-            child = morphism.fit(graph, chosen, sample, counted)
-        _chosen(sites, patterns)
-        if steps:
-            with torch.enable_grad(), freezing(child, graph.protected):
-                recover(parent.eval(), child, data, sample, counted, steps=steps, seed=seed)
+    parent = clone(model)
+    check_weights(parent)
+    example, extra = as_example(parent, example), as_examples(parent, extra_examples)
+    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+    if not morphism.exact:
+        parent = fold_parametrizations(parent, [example, *extra], ignore)
+    graph = Graph(parent, example, ignore=ignore, extra=extra)
+    sites = morphism.sites(graph)
+    chosen = _chosen(sites, patterns)
+    if not (patterns or morphism.exact):
+        raise ThinnerError(f"This morphism changes the function. Say where, as in at={chosen[0].name!r}.")
+    sample = None if data is None else draw(clone(parent, share_weights=True), data, samples, seed)
+    if data is None or sample is None or morphism.exact:
+        child = morphism.apply(graph, chosen, sample.fitting if sample else ())
+        _chosen(sites, patterns)  # some may have failed to verify
+        return child
+    with in_mode(parent, training=False):
+        sample, counted = comparable(graph, sample, outputs)
+    with torch.no_grad():
+        child = morphism.fit(graph, chosen, sample, counted)
+    _chosen(sites, patterns)
+    if steps:
+        with freezing(child, graph.protected):
+            recover(parent.eval(), child, data, sample, counted, steps=steps, seed=seed, **training)
     return child
 
 
-def widen(model: nn.Module, example: Any, factor: float = 1.5, **options: Any) -> nn.Module:
-    """The same function with `factor` times the channels, wherever they can be copied exactly.
+def widen(model: nn.Module, example: Any, factor: float = 1.5, **keywords: Any) -> nn.Module:
+    """Return a copy of the model with more channels and the same function (Net2WiderNet).
 
-    It takes the options of `morph` and of "net2wider".
+    Args:
+        model: Any module. It is left as it was.
+        example: One input.
+        factor: How many times the channels to have, wherever they can be copied exactly.
+        keywords: Those of `morph`, such as `at`, and the options of "net2wider".
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    >>> widen(model, torch.randn(1, 4), factor=2)[0].out_features
+    16
     """
-    return morph(model, example, "net2wider", factor=factor, **options)
+    return morph(model, example, "net2wider", factor=factor, **keywords)
 
 
-def deepen(model: nn.Module, example: Any, **options: Any) -> nn.Module:
-    """The same function with an identity layer before each layer that reads a ReLU.
+def deepen(model: nn.Module, example: Any, **keywords: Any) -> nn.Module:
+    """Return a copy of the model with an identity layer before each layer that reads a ReLU (Net2DeeperNet).
 
-    It takes the options of `morph` and of "net2deeper".
+    Args:
+        model: Any module. It is left as it was.
+        example: One input.
+        keywords: Those of `morph`, such as `at`, and the options of "net2deeper".
+
+    >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(1, 4)
+    >>> torch.allclose(deepen(model, x)(x), model(x))
+    True
     """
-    return morph(model, example, "net2deeper", **options)
-
-
-def _read_method(method: str | Morphism, options: dict[str, Any]) -> Morphism:
-    if isinstance(method, Morphism):
-        return type(method)(**dict(method) | options)
-    return lookup(str(method), "morphism").implementation(**options)
+    return morph(model, example, "net2deeper", **keywords)
 
 
 def _read_patterns(at: Any) -> list[str]:
@@ -123,8 +135,8 @@ def _read_patterns(at: Any) -> list[str]:
     return [] if at is None else patterns
 
 
-def _chosen(sites: list[Site], patterns: list[str]) -> list[Site]:
-    """The usable sites that match. Each pattern must have one."""
+def _chosen(sites: list[MorphSite], patterns: list[str]) -> list[MorphSite]:
+    """Return the usable sites that match, and refuse a pattern that has none."""
     if not sites:
         raise ThinnerError("The morphism applies nowhere: the model has no layer or channels of its kind.")
     for pattern in patterns or ["*"]:
@@ -137,11 +149,11 @@ def _chosen(sites: list[Site], patterns: list[str]) -> list[Site]:
     return [site for site in usable(sites) if any(map(site.matches, patterns or ["*"]))]
 
 
-def _reasons(sites: list[Site]) -> str:
+def _reasons(sites: list[MorphSite]) -> str:
     names = defaultdict(list)
     for site in sites:
         names[site.refusal].append(site.name)
     return "\n".join(
-        f"  {row[0]}{f' and {len(row) - 1} more' if row[1:] else ''}: {reason}"
+        f"  {row[0]}{f' and {len(row) - 1} more' if len(row) > 1 else ''}: {reason}"
         for reason, row in list(names.items())[:_REASONS_SHOWN]
     )

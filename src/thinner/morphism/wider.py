@@ -1,4 +1,4 @@
-"""More channels, and the same function."""
+"""Net2WiderNet: the morphism that adds channels and keeps the function."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from torch import nn
 from thinner.core.batches import Batch
 from thinner.graph import Graph, Group, Growth
 from thinner.graph.edits import cut_safely
-from thinner.morphism.morphism import Morphism, Site
+from thinner.morphism.base import Morphism, MorphSite
 from thinner.registry import register
 
 NET2NET = "Net2Net: Accelerating Learning via Knowledge Transfer, Chen 2016"
@@ -33,10 +33,10 @@ class Net2Wider(Morphism):
     noise: float = Field(default=0.5, ge=0, le=1)
     shims: bool = True
 
-    def sites(self, graph: Graph) -> list[Site]:
-        return [Site.of_group(group, self._refusal(graph, group)) for group in graph.groups]
+    def sites(self, graph: Graph) -> list[MorphSite]:
+        return [MorphSite.of_group(group, self._refusal(graph, group)) for group in graph.groups]
 
-    def apply(self, graph: Graph, sites: Sequence[Site], batches: Sequence[Batch] = ()) -> nn.Module:
+    def apply(self, graph: Graph, sites: Sequence[MorphSite], batches: Sequence[Batch] = ()) -> nn.Module:
         counts, seed = {site.part: self._counts(site.part) for site in sites}, np.random.randint(2**31)
 
         def growth() -> Growth:
@@ -57,7 +57,7 @@ class Net2Wider(Morphism):
         return ""
 
     def _counts(self, group: Group) -> NDArray[np.int64]:
-        """How often each unit is to occur."""
+        """Draw how often each unit occurs in the wider group."""
         wanted = max(round(group.width * self.factor), group.width + 1)
         times, further = divmod(wanted, group.width) if group.exact else (int(self.factor), 0)
         return times + (np.random.permutation(group.width) < further)

@@ -1,4 +1,4 @@
-"""The verb `prune`."""
+"""The verb `prune`: structured pruning by a ratio and a criterion, with no refit and no training."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -6,7 +6,6 @@ from functools import partial
 from numbers import Real
 from typing import Any, get_args
 
-import torch
 from torch import nn
 
 from thinner.calibration.data_check import check_data
@@ -15,7 +14,8 @@ from thinner.core.batches import Batch, as_example, as_examples
 from thinner.core.errors import BudgetError, ThinnerError, check_count
 from thinner.core.output_spec import OutputSpec
 from thinner.core.outputs import Outputs
-from thinner.core.state import check_weights, clone, evaluating, sandbox, seeded
+from thinner.core.state import check_weights, clone, evaluating, sandbox
+from thinner.core.verbs import verb
 from thinner.graph import Graph
 from thinner.graph.edits import cut_safely
 from thinner.pruning import Criterion, Evidence, check_criterion, score_groups
@@ -28,7 +28,7 @@ from thinner.training.labels import Loss
 _REASONS_SHOWN = 8
 
 
-@torch.inference_mode(False)  # criteria take gradients, and the result can be trained
+@verb
 def prune(
     model: nn.Module,
     example: Any,
@@ -47,7 +47,7 @@ def prune(
     samples: int = 1024,
     seed: int = 0,
 ) -> nn.Module:
-    """A verified copy of the model without its least important channels. Surviving values are unchanged.
+    """Return a verified copy of the model without its least important channels. The rest keep their values.
 
     Args:
         model: Any module. It is left as it was.
@@ -65,8 +65,13 @@ def prune(
         outputs: The outputs that count, where a criterion looks at them.
         samples: The most samples to draw from `data`.
         seed: For drawing samples, and for criteria that use chance.
+
+    >>> import torch
+    >>> model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
+    >>> prune(model, torch.randn(1, 8), 0.25)[0].out_features
+    24
     """
-    _check_options(ratio, ranking, loss, rounds=rounds, round_to=round_to)
+    _check_options(ratio, ranking, loss, rounds)
     check_criterion(criterion, has_data=data is not None)
     model = clone(model)
     check_weights(model)
@@ -97,22 +102,21 @@ def prune(
     return model
 
 
-def _check_options(ratio: Any, ranking: Any, loss: Any, **counts: Any) -> None:
+def _check_options(ratio: Any, ranking: Any, loss: Any, rounds: Any) -> None:
     if not isinstance(ratio, Real) or not 0 < float(ratio) < 1:
         raise BudgetError(f"ratio is the share to remove, above 0 and below 1, such as 0.3; got {ratio!r}.")
     if ranking not in get_args(Ranking):
         raise ThinnerError(f"ranking is 'group' or 'global'; got {ranking!r}.")
     if loss is not None and not callable(loss):
         raise ThinnerError(f"loss is a function (output, labels) -> number; got {loss!r}.")
-    for name, count in counts.items():
-        check_count(name, count, 1)
+    check_count("rounds", rounds, 1)
 
 
 def _sample(
     model: nn.Module, data: Iterable[Any], outputs: OutputSpec, samples: int, seed: int
 ) -> tuple[list[Batch], Outputs]:
-    """Batches to score on, with none held out, and the outputs that count."""
-    with sandbox(model), evaluating(model), seeded(seed):
+    """Return the batches to score on, with none held out, and the outputs that count."""
+    with sandbox(model), evaluating(model):
         sample = draw(model, data, samples, seed)
         batches = sample.fitting + sample.unseen
         counted = Outputs.of(model, batches, outputs)

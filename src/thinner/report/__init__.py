@@ -1,17 +1,8 @@
 """What the verbs tell the user: plain data that prints as tables and converts to JSON."""
 
 from thinner.report.analysis import Analysis, GroupInfo
-from thinner.report.summary import Figure, Part, Point, Report, Scores
+from thinner.report.findings import Figure, Part, Point, Scores
+from thinner.report.summary import Report
 from thinner.report.verdict import NOTICEABLE, SHORTFALL
 
-__all__ = [
-    "NOTICEABLE",
-    "SHORTFALL",
-    "Analysis",
-    "Figure",
-    "GroupInfo",
-    "Part",
-    "Point",
-    "Report",
-    "Scores",
-]
+__all__ = ["NOTICEABLE", "SHORTFALL", "Analysis", "Figure", "GroupInfo", "Part", "Point", "Report", "Scores"]

@@ -1,4 +1,4 @@
-"""What can be cut from a model, what cannot, and why."""
+"""The report of `analyze`: which channels can be cut, and why others are frozen. A Report lists those too."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ class GroupInfo(BaseModel):
 
     name: str
     width: int
-    """In units, each of `step` channels."""
+    """The number of units, each of `step` channels."""
     step: int
     members: list[str]
     """Each sliced tensor, as "name[axis]"."""
@@ -31,10 +31,10 @@ class GroupInfo(BaseModel):
 
 
 class Analysis(Printable):
-    """The groups of a model."""
+    """The groups of channels in a model, and the smallest size that it can reach."""
 
     groups: list[GroupInfo]
-    """Those that can be cut."""
+    """The groups that can be cut."""
     frozen: list[GroupInfo]
     smallest: dict[str, float]
     """The least share of "macs" and of "params" that `compress` can reach."""
@@ -70,7 +70,7 @@ class Analysis(Printable):
 
 
 def frozen_table(groups: Sequence[GroupInfo]) -> Iterator[Table]:
-    """One row for each kind of reason, if anything is frozen."""
+    """Yield a table with one row for each kind of reason, or nothing if no group is frozen."""
     alike = defaultdict(list)
     for group in groups:
         if group.frozen:

@@ -1,19 +1,15 @@
-"""Where things go in the picture of quality against speed. Positions are percentages of its sides."""
-
-from __future__ import annotations
+"""The layout of the chart of quality against speed. Positions are percentages of the chart's sides."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from thinner.backends.measurement import Speedup
 from thinner.calibration.metrics import Score
+from thinner.report.findings import Findings
 from thinner.report.wording import likeness
-
-if TYPE_CHECKING:
-    from thinner.report.summary import Report
 
 _STEPS = 5
 _MARGIN = 0.06
@@ -28,17 +24,17 @@ class Axis:
 
     @classmethod
     def around(cls, values: Sequence[float]) -> Self:
-        """With a little room beyond the least and the greatest."""
+        """Make an axis that reaches a little beyond the least and the greatest of the values."""
         low, high = min(values), max(values)
         margin = _MARGIN * max(high - low, 1e-3 * abs(high)) or 1
         return cls(low - margin, high + margin)
 
     def place(self, value: float) -> float:
-        """How far along the side a value lies."""
+        """Return how far along the side a value lies, in percent."""
         return 100 * (value - self.low) / (self.high - self.low)
 
     def ticks(self) -> list[float]:
-        """A few round values."""
+        """Return a few round values within the range."""
         least = (self.high - self.low) / _STEPS
         unit = 10 ** math.floor(math.log10(least))
         step = next((unit * n for n in (1, 2, 5) if unit * n >= least), unit * 10)
@@ -55,9 +51,9 @@ class Dot(NamedTuple):
 
 
 class Chart:
-    """The budgets and the original, by the metric if all have one and by agreement otherwise."""
+    """A dot for the original and for each budget, by the metric if all have one, else by agreement."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Findings) -> None:
         scores = _scores(report)
         speedups = [Speedup(median=1, low=1, high=1), *(point.speedup for point in report.curve)]
         dots = [
@@ -68,13 +64,13 @@ class Chart:
         self.name = scores[0].name
         self.dots = sorted(finite, key=lambda dot: dot.speedup.median)
         self.trend = list(pairwise(dot for place, dot in enumerate(self.dots) if dot.number or not place))
-        """The original is joined to the others only if it is the slowest, as it is no stop on their way."""
+        """The pairs of dots that a line joins. The original is on that line only if it is the slowest."""
         self.x = Axis.around([end for dot in finite for end in (dot.speedup.low, dot.speedup.high)] or [1])
         self.y = Axis.around([dot.value + sign * dot.error for dot in finite for sign in (-1, 1)] or [0])
 
 
-def _scores(report: Report) -> list[Score]:
-    """The original's, then each budget's."""
+def _scores(report: Findings) -> list[Score]:
+    """Return the original's score, and then each budget's."""
     scores = [point.metric for point in report.curve if point.metric]
     if report.metric and len(scores) == len(report.curve):
         return [report.metric.before, *scores]

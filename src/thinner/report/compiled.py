@@ -1,4 +1,4 @@
-"""What compiling a model for its zeros did."""
+"""The report of `compile_sparse`, which a Report also holds for the sparse runtime."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ from thinner.core.printable import Printable, Table
 
 
 class LayerKernel(BaseModel):
-    """How one layer runs."""
+    """The kernel that one layer runs on, with its time."""
 
     name: str
     sparsity: float
@@ -24,7 +24,7 @@ class LayerKernel(BaseModel):
 
     @property
     def gain(self) -> float | None:
-        """How many times as fast as torch's kernel it is."""
+        """How many times as fast as torch's kernel the chosen one is."""
         return self.dense_ms / self.ms if self.ms and self.dense_ms else None
 
 
@@ -41,7 +41,7 @@ class Compilation(Printable):
     notes: list[str]
 
     def table(self) -> Table:
-        """A row for each layer."""
+        """Tabulate the layers."""
         rows = (
             [
                 layer.name,

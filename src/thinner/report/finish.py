@@ -8,8 +8,8 @@ from thinner.backends import read_runtime
 from thinner.backends.harness import LatencyHarness
 from thinner.calibration.context import ModelContext
 from thinner.core.state import set_modes
+from thinner.report.findings import Scores
 from thinner.report.result import Result, compare
-from thinner.report.summary import Scores
 
 
 def finish(context: ModelContext, model: nn.Module, **fields: Any) -> Result:

@@ -1,14 +1,10 @@
 """The answer to "can I ship this?": quality beside speed in one sentence, with bad news first."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from thinner.calibration.agreement import Agreement
+from thinner.report.findings import Findings, Scores
 from thinner.report.wording import kept, likeness
-
-if TYPE_CHECKING:
-    from thinner.report.summary import Report, Scores
 
 Quality: TypeAlias = Literal["kept", "much lost", "mostly gone"]
 
@@ -32,14 +28,14 @@ class Verdict(NamedTuple):
     lossy: bool
 
 
-def quality(report: Report) -> Quality:
-    """How much is left of the original's lead over guessing: by the labels or else by agreement."""
+def quality(report: Findings) -> Quality:
+    """Grade how much is left of the original's lead over guessing, by the labels or else by agreement."""
     share, much = _share_left(report)
     return "mostly gone" if share < _MOST else "much lost" if share < much else "kept"
 
 
-def _share_left(report: Report) -> tuple[float, float]:
-    """That share, and the one under which much is lost."""
+def _share_left(report: Findings) -> tuple[float, float]:
+    """Return the share of that lead which is left, and the share under which much counts as lost."""
     metric, agreement = report.metric, report.agreement.kept
     if not metric or _hides_a_loss(report.agreement):
         return agreement, _MUCH_OF_AGREEMENT
@@ -66,8 +62,8 @@ def _hides_a_loss(agreement: Agreement) -> bool:
     return bool(agreement.output or agreement.worst_column) and agreement.kept < _MOST
 
 
-def verdict(report: Report) -> Verdict:
-    """Lost quality comes first, then a speed that was not delivered."""
+def verdict(report: Findings) -> Verdict:
+    """Sum a report up. Lost quality comes first, and then a speed that was not delivered."""
     lead, speed, slow = _speed(report)
     size = (
         f"The model keeps {kept(report, 'macs'):.1%} of the MACs and {kept(report, 'parameters'):.1%} of the "
@@ -83,8 +79,8 @@ def verdict(report: Report) -> Verdict:
     return Verdict(f"{first}, and {answers}{worst}.{'' if report.outcome else ' ' + size}", slow, lossy=False)
 
 
-def _speed(report: Report) -> tuple[str, str, bool]:
-    """What to say first, if anything; the measured speed; and whether that is bad news."""
+def _speed(report: Findings) -> tuple[str, str, bool]:
+    """Return what to say first (or ""), the measured speed in words, and whether that is bad news."""
     speedup, requested = report.speedup, report.requested
     speed = f"the measured speed is {speedup} the original's{_where(report)}"
     if report.outcome:
@@ -102,7 +98,7 @@ def _speed(report: Report) -> tuple[str, str, bool]:
     return "", speed, False
 
 
-def _where(report: Report) -> str:
+def _where(report: Findings) -> str:
     runtime = report.after.latency.runtime if report.after.latency else "eager"
     if runtime == "sparse":
         return " with the sparse kernels"
@@ -111,8 +107,8 @@ def _where(report: Report) -> str:
     return f" in {runtime} with int8" if report.precision else f" in {runtime}"
 
 
-def _answers(report: Report) -> str:
-    """The task's metric, and the agreement unless the metric says it all."""
+def _answers(report: Findings) -> str:
+    """Describe the task's metric, and the agreement unless the metric says it all."""
     metric, agreement = report.metric, report.agreement
     if not metric:
         return _agreement(agreement)
@@ -141,7 +137,8 @@ def _agreement(agreement: Agreement) -> str:
         return f"{figure} of the predictions{where} stay the same{rare}"
     text = f"R² against the original{where} is {figure}"
     if agreement.worst_column:
-        return "{} but {:.4f} in column {}".format(text, *agreement.worst_column[::-1])
+        column, r2 = agreement.worst_column
+        return f"{text} but {r2:.4f} in column {column}"
     if agreement.rank_correlation is not None:
         return f"{text}, with a rank correlation of {agreement.rank_correlation:.4f}"
     return text if agreement.cosine is None else f"{text}, with a mean cosine of {agreement.cosine:.4f}"

@@ -1,17 +1,13 @@
 """The sentences and tables of a report, as plain text that the terminal and the page share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from rich.filesize import decimal
 
 from thinner.calibration.agreement import Agreement
 from thinner.core.printable import Table
-
-if TYPE_CHECKING:
-    from thinner.report.summary import Part, Report, Scores
+from thinner.report.findings import Findings, Part, Scores
 
 LEFT_IN_FLOAT = "Left in float"
 _FLATTERS = "If the original was trained on them, that flatters: pass other data as eval_data to confirm it."
@@ -27,24 +23,29 @@ class Likeness(NamedTuple):
     interval: str
 
 
-def kept(report: Report, figure: str) -> float:
-    """The share that is left of "macs", "parameters" or "bytes"."""
+def plural(count: int, noun: str) -> str:
+    """Write a count with its noun, as in "1 thread" and "2 threads"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def kept(report: Findings, figure: str) -> float:
+    """Return the share that is left of "macs", "parameters" or "bytes"."""
     return getattr(report.after, figure) / max(getattr(report.before, figure), 1)
 
 
-def shares(report: Report) -> list[tuple[str, float]]:
-    """The two that sum the result up, with their names."""
+def shares(report: Findings) -> list[tuple[str, float]]:
+    """Return the names and values of the two shares that sum the result up."""
     own = [(figure.name, figure.share) for figure in report.figures]
     return [*own, *((name, kept(report, name.lower())) for name in ("MACs", "parameters"))][:2]
 
 
 def change(metric: Scores) -> str:
-    """How far the metric moved, with its sign."""
+    """Write how far the metric moved, with its sign."""
     return f"{metric.after.value - metric.before.value:+.3g}"
 
 
 def likeness(agreement: Agreement) -> Likeness:
-    """The share of equal predictions for logits, and R² for values."""
+    """Reduce an agreement to one figure: the share of equal predictions for logits, and R² for values."""
     top1, r2 = agreement.top1, agreement.r2 or 0.0
     interval = " to ".join(f"{end:.{4 if top1 is None else 1}f}" for end in agreement.interval or ())
     if top1 is None:
@@ -52,8 +53,8 @@ def likeness(agreement: Agreement) -> Likeness:
     return Likeness("same predictions", top1, f"{top1:.1f}%", 100, interval)
 
 
-def comparison(report: Report) -> Table:
-    """Before and after."""
+def comparison(report: Findings) -> Table:
+    """Tabulate size, speed and metric, before and after."""
     changes = {label: f"{kept(report, label.lower()):.1%}" for label in ("parameters", "MACs", "bytes")}
     changes["latency"] = f"{report.speedup.median:.2f}x speed"
     before, after = report.before.figures(), report.after.figures()
@@ -67,8 +68,8 @@ def comparison(report: Report) -> Table:
     return Table(["", ">before", ">after", ">"], rows)
 
 
-def remarks(report: Report) -> Iterator[str]:
-    """The agreement, and what training did."""
+def remarks(report: Findings) -> Iterator[str]:
+    """Yield sentences on the agreement, and on what training did."""
     found, figure = report.agreement, likeness(report.agreement).figure
     where = f" in {found.output!r}" if found.output else ""
     if found.top1 is None:
@@ -88,8 +89,8 @@ def remarks(report: Report) -> Iterator[str]:
         yield f"Training for {run.steps:,} steps {outcome if run.kept else 'did not help and was undone'}."
 
 
-def budgets(report: Report) -> Table:
-    """A row for each point of the curve."""
+def budgets(report: Findings) -> Table:
+    """Tabulate the points of the curve."""
     points = report.curve
     headers = ["budget", ">measured speed", ">MACs kept", f">{likeness(points[0].agreement).name}"]
     rows = [[p.budget, p.speedup, f"{p.macs:.1%}", likeness(p.agreement).figure] for p in points]
@@ -99,8 +100,8 @@ def budgets(report: Report) -> Table:
     return Table(headers, rows)
 
 
-def parts(report: Report) -> Table:
-    """A row for each part, with its damage if that is known."""
+def parts(report: Findings) -> Table:
+    """Tabulate the parts, with their damage if that is known."""
     headers = ["part", "way", ">before", ">kept"]
     if all(part.damage is None for part in report.parts):
         return Table(headers, ([p.name, p.way, p.before, p.after] for p in report.parts))
@@ -108,5 +109,5 @@ def parts(report: Report) -> Table:
 
 
 def damage(part: Part) -> str:
-    """A part's share of the damage."""
+    """Write a part's share of the damage."""
     return "" if part.damage is None else f"{part.damage:.1%}"

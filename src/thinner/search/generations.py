@@ -16,8 +16,9 @@ from thinner.core import distributed
 from thinner.core.errors import ThinnerError, brief
 from thinner.core.state import clone
 from thinner.graph.edits import plan_of
-from thinner.search import Journal, Proposal, Size, Trial
+from thinner.search.folder import SearchFolder
 from thinner.search.trial_runner import TrialRunner
+from thinner.search.trials import ChildProposal, SearchTrial, Size
 
 log = logging.getLogger(__name__)
 
@@ -27,58 +28,58 @@ _PATIENCE = 8
 
 @dataclass
 class Generations:
-    """What a generation holds depends only on the seed and on the trials before it, never on who ran them."""
+    """The state of a search. A generation depends on the seed and earlier trials, not on the process."""
 
     runner: TrialRunner
     evaluator: Evaluator
-    journal: Journal
-    trials: dict[int, Trial]
+    folder: SearchFolder
+    trials: dict[int, SearchTrial]
     save: Callable[[nn.Module, Path], None]
     seed: int
 
-    def run(self, most: float, deadline: float) -> list[Trial]:
-        """Go on to trial number `most`, but start none after the deadline. Returns all trials, in order."""
-        journal = self.journal
+    def run(self, most: float, deadline: float) -> list[SearchTrial]:
+        """Run up to trial number `most`, start none after the deadline, and return all trials in order."""
+        folder = self.folder
         if 0 not in self.trials:
-            self.trials[0] = distributed.spread(self._kept_original, [0])[0]
+            self.trials[0] = distributed.spread(self._record_original, [0])[0]
         self._time()
-        while (waiting := self._waiting(most)) or len(journal.proposals) < most:
+        while (waiting := self._waiting(most)) or len(folder.proposals) < most:
             if distributed.broadcast(time.monotonic() >= deadline):
                 break
             if not waiting:
                 sound = [trial for trial in self._in_order() if not trial.error]
-                generator = np.random.default_rng([self.seed, len(journal.proposals)])
-                journal.extend(self.runner.searcher.propose(sound, self._sizes, generator))
+                generator = np.random.default_rng([self.seed, len(folder.proposals)])
+                folder.extend(self.runner.searcher.propose(sound, self._sizes, generator))
                 continue
             ended = distributed.spread(
                 lambda n: self._try(n) if time.monotonic() < deadline else None, waiting
             )
             self.trials |= {trial.number: trial for trial in ended if trial}
             self._time()
-            self._check(_PATIENCE)
-        self._check(1)
+            self._check_some_succeed(_PATIENCE)
+        self._check_some_succeed(1)
         return self._in_order()
 
-    def _in_order(self) -> list[Trial]:
+    def _in_order(self) -> list[SearchTrial]:
         return [self.trials[number] for number in sorted(self.trials)]
 
     def _waiting(self, most: float) -> list[int]:
-        return [n for n in range(1, len(self.journal.proposals) + 1) if n <= most and n not in self.trials]
+        return [n for n in range(1, len(self.folder.proposals) + 1) if n <= most and n not in self.trials]
 
-    def _check(self, least: int) -> None:
+    def _check_some_succeed(self, least: int) -> None:
         _, *children = self._in_order()
         if len(children) >= least and all(trial.error for trial in children):
             raise ThinnerError(
                 f"All {len(children)} trials failed, the first with {children[0].error.rstrip('.')}. "
-                "Mend that, and run the search again."
+                "Fix that, and run the search again."
             )
 
     def _model(self, number: int) -> nn.Module:
         original = self.runner.harness.model
-        return self.journal.load(number, original).eval() if number else clone(original)
+        return self.folder.load(number, original).eval() if number else clone(original)
 
-    def _sizes(self, proposals: Sequence[Proposal]) -> list[Size | None]:
-        def size(proposal: Proposal) -> Size | None:
+    def _sizes(self, proposals: Sequence[ChildProposal]) -> list[Size | None]:
+        def size(proposal: ChildProposal) -> Size | None:
             parent = self._model(proposal.parent)
             with suppress(Exception):
                 return self.runner.size(self.runner.build(parent, proposal.seed, sketch=True).model)
@@ -86,15 +87,12 @@ class Generations:
 
         return distributed.spread(size, proposals)
 
-    def _try(self, number: int) -> Trial:
-        """A trial fails by its own errors only. Those of the folder end the search."""
-        (parent, seed), started = self.journal.proposals[number - 1], time.monotonic()
-        trial, model, best = (
-            Trial(number=number, parent=parent),
-            self._model(parent),
-            self._best_of_line(parent),
-        )
-        teacher = self._model(best)
+    def _try(self, number: int) -> SearchTrial:
+        """Run one trial. An error of the child is recorded in it, and one of the folder ends the search."""
+        started = time.monotonic()
+        parent, seed = self.folder.proposals[number - 1]
+        trial, best = SearchTrial(number=number, parent=parent), self._best_of_line(parent)
+        model, teacher = self._model(parent), self._model(best)
         try:
             child = self.runner.build(model, seed)
             trial.changes = child.changes
@@ -103,40 +101,42 @@ class Generations:
         except Exception as error:
             trial.error = brief(error)
         else:
-            self.save(child.model, self.journal.path(number))
+            self.save(child.model, self.folder.path(number))
         trial.seconds = time.monotonic() - started
-        self.journal.note(trial)
+        self.folder.record(trial)
         log.info(f"Trial {number}: {trial.error or f'{trial.score}, {trial.size.parameters:,} parameters'}")
         return trial
 
-    def _kept_original(self, number: int) -> Trial:
-        self._measure(trial := Trial(number=number), model := self._model(number))
-        self.save(model, self.journal.path(number))
-        self.journal.note(trial)
+    def _record_original(self, number: int) -> SearchTrial:
+        trial, model = SearchTrial(number=number), self._model(number)
+        self._measure(trial, model)
+        self.save(model, self.folder.path(number))
+        self.folder.record(trial)
         return trial
 
-    def _measure(self, trial: Trial, model: nn.Module) -> None:
-        if not math.isfinite((score := self.evaluator.score(model)).value):
+    def _measure(self, trial: SearchTrial, model: nn.Module) -> None:
+        score = self.evaluator.score(model)
+        if not math.isfinite(score.value):
             raise ThinnerError(f"Its {score.name} is {score.value}.")
         plan_of(model).check_limits()
         trial.score, trial.size = score, self.runner.size(model)
         trial.architecture = self.runner.architecture(model)
 
     def _best_of_line(self, number: int) -> int:
-        """Of a trial and its ancestors, the one with the best score, and of equals the latest."""
+        """Return the best-scoring of a trial and its ancestors, and of equals the latest."""
         line = [self.trials[number]]
         while (parent := line[-1].parent) is not None:
             line.append(self.trials[parent])
         return min(line, key=lambda trial: trial.loss).number
 
     def _time(self) -> None:
-        """The main process times what the table lacks, while the others wait."""
+        """Time the architectures that the table lacks, in the main process while the others wait."""
         untimed = [trial for trial in self._in_order() if not (trial.timing or trial.error)]
         self.trials |= {trial.number: trial for trial in distributed.spread(self._timed, [untimed])[0]}
 
-    def _timed(self, trials: list[Trial]) -> list[Trial]:
+    def _timed(self, trials: list[SearchTrial]) -> list[SearchTrial]:
         for trial in trials:
-            if trial.architecture not in self.journal.times:
+            if trial.architecture not in self.folder.times:
                 model = self._model(trial.number) if trial.number else self.runner.harness.model
                 try:
                     timing = self.runner.time(model)
@@ -145,7 +145,7 @@ class Generations:
                         raise
                     trial.error = brief(error)
                 else:
-                    self.journal.note_time(trial.architecture, timing)
-            trial.timing = self.journal.times.get(trial.architecture)
-            self.journal.note(trial)
+                    self.folder.record_time(trial.architecture, timing)
+            trial.timing = self.folder.times.get(trial.architecture)
+            self.folder.record(trial)
         return trials

@@ -1,4 +1,4 @@
-"""A search for the whole Pareto front."""
+"""LEMONADE: an evolutionary search for the whole Pareto front of quality and size."""
 
 import random
 from collections.abc import Sequence
@@ -10,11 +10,13 @@ from scipy.spatial.distance import cdist
 from scipy.special import logsumexp, softmax
 from torch import nn
 
-from thinner.morphism import ApproxMorph, InsertSkip, Morphism, Net2Deeper, Net2Wider, Site
-from thinner.morphism.approximate import LEMONADE
+from thinner.morphism.approximate import LEMONADE, ApproxMorph
+from thinner.morphism.base import Morphism, MorphSite
+from thinner.morphism.deeper import InsertSkip, Net2Deeper
+from thinner.morphism.wider import Net2Wider
 from thinner.registry import register
 from thinner.search.searcher import Child, Searcher, Sizes, children_of
-from thinner.search.trials import Proposal, Size, Trial, pareto_front
+from thinner.search.trials import ChildProposal, SearchTrial, Size, pareto_front
 
 _NARROWEST = 0.05
 """The least bandwidth. Sizes within about this share of each other are neighbours."""
@@ -42,8 +44,8 @@ class Lemonade(Searcher):
     largest: float = Field(default=1.5, gt=0)
 
     def propose(
-        self, trials: Sequence[Trial], sizes: Sizes, generator: np.random.Generator
-    ) -> list[Proposal]:
+        self, trials: Sequence[SearchTrial], sizes: Sizes, generator: np.random.Generator
+    ) -> list[ChildProposal]:
         front = pareto_front(trials)
         known = [trial.size for trial in front]
         drawn = generator.choice(
@@ -80,8 +82,8 @@ class Lemonade(Searcher):
             child.mutate(growing, _draw_sites)
 
 
-def _worth_of_growth(trials: Sequence[Trial], front: Sequence[Trial]) -> float:
-    """The share of the grown children that are on the front, counting one more that is."""
+def _worth_of_growth(trials: Sequence[SearchTrial], front: Sequence[SearchTrial]) -> float:
+    """Estimate the chance that a grown child reaches the front, from the earlier ones and one success."""
     if trials[0].loss == 0 and not trials[0].score.higher_is_better:
         return 0  # nothing beats the original, as when the score is the damage
     size_of = {trial.number: trial.size for trial in trials}
@@ -89,13 +91,13 @@ def _worth_of_growth(trials: Sequence[Trial], front: Sequence[Trial]) -> float:
     return (1 + sum(trial in front for trial in grown)) / (1 + len(grown))
 
 
-def _draw_sites(operator: Morphism, sites: list[Site]) -> list[Site]:
+def _draw_sites(operator: Morphism, sites: list[MorphSite]) -> list[MorphSite]:
     thins = isinstance(operator, ApproxMorph) and operator.how != "remove"
     return sorted(random.sample(sites, random.randint(1, len(sites)) if thins else 1), key=sites.index)
 
 
 def rarity(sizes: Sequence[Size], population: Sequence[Size]) -> NDArray[np.float64]:
-    """log(1 / density) of a Gaussian kernel estimate with Scott's bandwidth, up to a constant."""
+    """Return log(1 / density) under a Gaussian kernel estimate with Scott's bandwidth, up to a constant."""
     points, centres = np.log1p(np.array(sizes, float)), np.log1p(np.array(population, float))
     bandwidth = np.maximum(centres.std(0) * len(centres) ** (-1 / 6), _NARROWEST)
     return -logsumexp(-cdist(points / bandwidth, centres / bandwidth, "sqeuclidean") / 2, axis=1)

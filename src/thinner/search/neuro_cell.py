@@ -1,4 +1,4 @@
-"""A search for a better repeated cell."""
+"""Neuro-cell evolution: a search for a better version of the block that a model repeats."""
 
 import random
 from collections import defaultdict
@@ -10,11 +10,13 @@ from pydantic import Field
 from torch import nn
 
 from thinner.core.errors import ThinnerError
-from thinner.morphism import InsertSkip, Net2Deeper, Net2Wider, Site, SplitInBranches, WidenKernel
-from thinner.morphism.deeper import NEURO_CELL
+from thinner.morphism.base import MorphSite
+from thinner.morphism.deeper import NEURO_CELL, InsertSkip, Net2Deeper
+from thinner.morphism.filters import SplitInBranches, WidenKernel
+from thinner.morphism.wider import Net2Wider
 from thinner.registry import register
 from thinner.search.searcher import Child, Searcher, Sizes, children_of
-from thinner.search.trials import Proposal, Trial
+from thinner.search.trials import ChildProposal, SearchTrial
 
 
 @register("neuro-cell", "search", paper=NEURO_CELL, needs=("data", "labels", "steps"))
@@ -41,8 +43,8 @@ class NeuroCell(Searcher):
             raise ThinnerError(f"{problem}. Name the cells by a pattern, or choose method='lemonade'.")
 
     def propose(
-        self, trials: Sequence[Trial], sizes: Sizes, generator: np.random.Generator
-    ) -> list[Proposal]:
+        self, trials: Sequence[SearchTrial], sizes: Sizes, generator: np.random.Generator
+    ) -> list[ChildProposal]:
         if len(trials) == 1:
             return children_of([trials[0]] * self.population, generator)
         count = max(2, round(self.tournament * len(trials)))
@@ -65,7 +67,7 @@ class NeuroCell(Searcher):
 
 
 def find_cells(model: nn.Module, pattern: str | None = None) -> list[str]:
-    """The outermost modules that match, or the repeated kind with the most layers and then instances.
+    """Name the outermost modules that match, or else the repeated kind with the most layers.
 
     A bare layer counts half, so that it is the cell only where blocks hold little.
     """
@@ -81,16 +83,16 @@ def find_cells(model: nn.Module, pattern: str | None = None) -> list[str]:
         layers = sum(p.ndim > 1 for name in names for p in modules[name].parameters())
         return layers * (1 if list(modules[names[0]].children()) else 0.5), len(names)
 
-    return max((names for names in map(_outermost, kinds.values()) if names[1:]), key=rank, default=[])
+    return max((names for names in map(_outermost, kinds.values()) if len(names) > 1), key=rank, default=[])
 
 
 def _outermost(names: list[str]) -> list[str]:
     return [name for name in names if not any(name.startswith(f"{other}.") for other in names)]
 
 
-def _one_place_in(cells: list[str], sites: list[Site]) -> list[Site]:
-    """The sites at a random place within the cells, of the places that most of them have."""
-    places: dict[str, dict[str, Site]] = defaultdict(dict)
+def _one_place_in(cells: list[str], sites: list[MorphSite]) -> list[MorphSite]:
+    """Pick a place that most cells have, and return its site in each of them."""
+    places: dict[str, dict[str, MorphSite]] = defaultdict(dict)
     for site in sites:
         for module in site.modules:
             for cell in (cell for cell in cells if f"{module}.".startswith(f"{cell}.")):

@@ -1,21 +1,20 @@
-"""The report on a search."""
+"""The report on a search: its Pareto front, as tables and as plots."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from jinja2 import ChoiceLoader, DictLoader, PackageLoader
-from pydantic import computed_field
+from pydantic import Field, computed_field
 from rich.console import RenderableType
 from rich.text import Text
 
 from thinner.core.printable import Printable, Table
 from thinner.report.chart import Axis
-from thinner.report.page import TEMPLATES
-from thinner.search import Trial, pareto_front
+from thinner.report.command import current_command
+from thinner.report.page import templates_of
+from thinner.report.wording import plural
+from thinner.search.trials import SearchTrial, pareto_front
 
-_BODY = DictLoader({"report.html": '{% include "front.html" %}'})
-_PAGES = TEMPLATES.overlay(loader=ChoiceLoader([_BODY, PackageLoader("thinner.report")]), cache_size=8)
-"""The frames of every report, around another body."""
+_PAGES = templates_of("thinner.search")
 _LINE = 5.5
 """About how high a line of text is, in percent of a plot."""
 
@@ -26,7 +25,7 @@ class Plot(NamedTuple):
     title: str
     x: Axis
     y: Axis
-    dots: list[tuple[Trial, float]]
+    dots: list[tuple[SearchTrial, float]]
     labels: dict[int, int]
     """For the trials whose numbers have room, how many pixels below the dot to write them."""
     stairs: list[tuple[float, float]]
@@ -38,7 +37,8 @@ class FrontReport(Printable):
 
     settings: dict[str, Any]
     folder: str
-    trials: list[Trial]
+    trials: list[SearchTrial]
+    command: str = Field(default_factory=current_command)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -52,10 +52,11 @@ class FrontReport(Printable):
         """The outcome in a sentence or two."""
         tried, found = len(self.trials) - 1, len(set(self.front) - {0})
         failed = sum(bool(trial.error) for trial in self.trials)
-        return (
-            f"{found or 'None'} of {tried} trial{'s' * (tried != 1)} reached the Pareto front of "
-            f"{self.trials[0].score.name}, parameters and measured time.{f' {failed} failed.' * bool(failed)}"
+        text = (
+            f"{found or 'None'} of {plural(tried, 'trial')} reached the Pareto front of "
+            f"{self.trials[0].score.name}, parameters and measured time."
         )
+        return f"{text} {failed} failed." if failed else text
 
     @property
     def notes(self) -> list[str]:
@@ -67,7 +68,7 @@ class FrontReport(Printable):
         ]
 
     def table(self) -> Table:
-        """The front."""
+        """Tabulate the trials on the front."""
         original = self.trials[0]
         rows = [
             [
@@ -75,7 +76,8 @@ class FrontReport(Printable):
                 trial.score.figure,
                 f"{trial.size.parameters:,}",
                 f"{trial.size.macs / max(original.size.macs, 1):.1%}",
-                f"{timing.speedup:.2f}x" + f" ({timing.low:.2f} to {timing.high:.2f})" * bool(trial.number),
+                f"{timing.speedup:.2f}x"
+                + (f" ({timing.low:.2f} to {timing.high:.2f})" if trial.number else ""),
             ]
             for trial in pareto_front(self.trials)
             if (timing := trial.timing)
@@ -83,7 +85,7 @@ class FrontReport(Printable):
         return Table(["trial", f">{original.score.name}", ">parameters", ">MACs", ">measured speed"], rows)
 
     def history(self) -> Table:
-        """Where each trial came from, and what became of it."""
+        """Tabulate where each trial came from, and what became of it."""
         rows = [
             [
                 trial.number,
@@ -96,7 +98,7 @@ class FrontReport(Printable):
         return Table(["trial", "parent", "changes", f">{self.trials[0].score.name}"], rows)
 
     def plots(self) -> list[Plot]:
-        """Against parameters and against time."""
+        """Lay out the score against parameters, and against time."""
         whole = self.trials[0].size.parameters
         return [
             self._plot("parameters", lambda trial: 100 * trial.size.parameters / whole),
@@ -109,13 +111,13 @@ class FrontReport(Printable):
         yield from map(Text, self.notes)
 
     def to_html(self) -> str:
-        """As one page that needs no other file, no network and no script."""
+        """Return the report as one page that needs no other file, no network and no script."""
         return _PAGES.get_template("page.html").render(report=self)
 
     def _repr_html_(self) -> str:
         return _PAGES.get_template("fragment.html").render(report=self)
 
-    def _plot(self, title: str, cost: Callable[[Trial], float]) -> Plot:
+    def _plot(self, title: str, cost: Callable[[SearchTrial], float]) -> Plot:
         on_top = {0, *self.front}
         dots = [(trial, cost(trial)) for trial in self.trials if not trial.error]
         dots.sort(key=lambda dot: dot[0].number in on_top)
@@ -135,7 +137,7 @@ class FrontReport(Printable):
 
 
 def _labels(places: dict[int, tuple[float, float]]) -> dict[int, int]:
-    """Above a dot or else below it, wherever no earlier label or dot is in the way."""
+    """Place each label above its dot or else below, wherever no earlier label or dot is in the way."""
     taken, labels = [(x, y, 1.0) for x, y in places.values()], {}
     for number, (x, y) in places.items():
         reach = 0.6 * len(str(number or "original"))

@@ -1,9 +1,9 @@
-"""The verb `search_front`."""
+"""The verb `search_front`: an architecture search that can be killed and resumed."""
 
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,13 +12,12 @@ from operator import length_hint
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from thinner.backends import RuntimeSpec, read_runtime
 from thinner.backends.harness import LatencyHarness
 from thinner.calibration.agreement import agreements
-from thinner.calibration.context import ModelContext
+from thinner.calibration.context import ModelContext, read_evaluator
 from thinner.calibration.metrics import Evaluator, MetricSpec
 from thinner.core import distributed
 from thinner.core.batches import read_batches
@@ -27,40 +26,41 @@ from thinner.core.errors import BudgetError, DataError, ThinnerError, check_coun
 from thinner.core.files import write_file
 from thinner.core.output_spec import OutputSpec
 from thinner.core.state import device_of, is_fresh, seeded
+from thinner.core.verbs import verb
 from thinner.distillation.teach import largest_batch
-from thinner.graph import Graph
 from thinner.graph.saving import store
 from thinner.graph.saving.paths import without_home
-from thinner.registry import lookup, methods
-from thinner.report.arguments import directed_evaluator
-from thinner.search import Journal, Searcher, Trial, pareto_front
+from thinner.registry import entry_of, make_method
+from thinner.search.folder import SearchFolder
 from thinner.search.generations import Generations
 from thinner.search.report import FrontReport
+from thinner.search.searcher import Searcher
 from thinner.search.trial_runner import TrialRunner, reseeded
-from thinner.training import check_repeatable
+from thinner.search.trials import SearchTrial, pareto_front
+from thinner.training import TrainingOptions, check_repeatable
 from thinner.training.labels import Loss, label_loss
 from thinner.training.stream import digest_batch, digest_holdings, draws_anew
 
 _DIGESTED = 2**15
-"""Of training data that is not a list, so many samples are read to know it by."""
+"""How many samples are read to identify training data that is not a list."""
 
 
 @dataclass(frozen=True, repr=False)
 class Front:
-    """What a search returns. The models are in its folder."""
+    """The result of a search: its report, and access to the models in its folder."""
 
     report: FrontReport
-    journal: Journal
+    folder: SearchFolder
     original: nn.Module
 
     @property
-    def trials(self) -> list[Trial]:
-        """Those on the front, the best score first."""
+    def trials(self) -> list[SearchTrial]:
+        """The trials on the Pareto front, the best score first."""
         return pareto_front(self.report.trials)
 
-    def load(self, trial: Trial | int) -> nn.Module:
-        """The model of any trial that succeeded, in eval mode."""
-        return self.journal.load(trial.number if isinstance(trial, Trial) else trial, self.original)
+    def load(self, trial: SearchTrial | int) -> nn.Module:
+        """Load the model of any trial that succeeded, in eval mode."""
+        return self.folder.load(trial.number if isinstance(trial, SearchTrial) else trial, self.original)
 
     def __repr__(self) -> str:
         return str(self.report)
@@ -69,7 +69,7 @@ class Front:
         return self.report._repr_html_()
 
 
-@torch.inference_mode(False)
+@verb
 def search_front(
     model: nn.Module,
     data: Iterable[Any],
@@ -80,6 +80,7 @@ def search_front(
     minutes: float | None = None,
     steps: int = 100,
     method: str | Searcher = "lemonade",
+    options: Mapping[str, Any] | None = None,
     metric: MetricSpec = None,
     higher_is_better: bool | None = None,
     loss: Loss | None = label_loss,
@@ -93,6 +94,7 @@ def search_front(
     samples: int = 1024,
     seed: int = 0,
     save: Callable[[nn.Module, Path], None] | None = None,
+    **training: Any,
 ) -> Front:
     """Evolve the model's architecture, and return the Pareto front of metric, parameters and measured time.
 
@@ -107,7 +109,8 @@ def search_front(
         trials: The most children to train, those of earlier calls included.
         minutes: The time from this call after which no trial starts.
         steps: Optimizer steps for each child.
-        method: An id from `thinner.methods("search")`, or an object with its options.
+        method: An id from `thinner.methods("search")`, or such a method's object.
+        options: The method's own, such as `children`.
         metric: As for `evaluate`.
         higher_is_better: The direction of a metric that is a function.
         loss: From the output and the labels to a loss. None ignores the labels.
@@ -121,70 +124,76 @@ def search_front(
         samples: The most samples to draw from `data`, to which each child is fitted in closed form.
         seed: With a limit in trials and the same `times`, the same seed gives the same search.
         save: `save(model, folder)` in place of `thinner.save`, to keep more with each model.
+        training: Further fields of TrainingOptions for each child, such as `learning_rate`.
+
+    >>> import tempfile, torch
+    >>> model, data = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), [torch.randn(16, 4)]
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     front = search_front(model, data, folder, eval_data=data, trials=1, steps=0)
+    >>> [trial.number for trial in front.report.trials]
+    [0, 1]
     """
     deadline = _deadline(trials, minutes)
-    for name, count, least in (("steps", steps, 0), ("samples", samples, 2), ("seed", seed, 0)):
-        check_count(name, count, least)
-    searcher = method if isinstance(method, Searcher) else lookup(str(method), "search").implementation()
+    searcher = make_method(method, Searcher, "search", options=options)
+    if TrainingOptions(steps=max(steps, 1), **training).checkpoint:
+        raise ThinnerError("A search resumes from its folder. Leave out checkpoint.")
     engine, table = read_runtime(runtime, threads=threads)
     if table:
         raise ThinnerError("A search times its models on this machine. Name a runtime, not a table.")
-    evaluator = directed_evaluator("A search", eval_data, metric, higher_is_better)
+    evaluator = read_evaluator(eval_data, metric, higher_is_better, needed_by="A search")
+    assert evaluator
     check_repeatable(data, max(steps, 1))
-    journal = Journal(Path(folder), Path(times) if times else None)
-    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+    files = SearchFolder(Path(folder), Path(times) if times else None)
 
-    with seeded(seed):
-        with reseeded(data, seed):
-            context = ModelContext.of(
-                model,
-                data,
-                samples,
-                seed,
-                example=example,
-                extra_examples=extra_examples,
-                ignore=ignore,
-                outputs=outputs,
-            )
-        original, example, protected = context.original, context.example, context.graph.protected
-        sample, counted = context.sample, context.outputs
-        searcher.check(original)
-        analyze = partial(Graph, example=example, ignore=ignore, extra=context.extra)
-        evaluator, by_damage = _completed(evaluator, context)
-        loss = None if by_damage or largest_batch(sample).labels is None else loss
-        _check_needs(searcher, loss)
-        harness = LatencyHarness(engine, original, example)
-        harness.check()
-        score = evaluator.score(original)
-        settings = {
-            "method": repr(searcher),
-            "steps": int(steps),
-            "seed": int(seed),
-            "model": digest_model(original),
-            "data": _digest_data(original, data),
-            "samples": int(samples),
-            "eval_data": _digest_data(original, evaluator.data, whole=True),
-            "metric": f"{score.name} {digest_of(metric)}, higher is better: {score.higher_is_better}",
-            "loss": None
-            if loss is None
-            else f"{getattr(loss, '__name__', type(loss).__name__)} {digest_of(loss)}",
-            "runtime": f"{engine.name} on {engine.device(original)}, threads: {engine.threads}",
-            "timer": digest_code(runtime) if callable(runtime) else None,
-            "example": example.shapes,
-            "extra_examples": [batch.shapes for batch in context.extra],
-            "ignore": ignore,
-            "outputs": counted.kinds,
-        }
-        runner = TrialRunner(searcher, harness, analyze, protected, data, sample, counted, loss, steps)
-        save = save or partial(store.save, overwrite=True)
-        generations = Generations(runner, evaluator, journal, journal.begin(settings), save, int(seed))
-        report = FrontReport(
-            settings=settings, folder=str(folder), trials=generations.run(trials or math.inf, deadline)
+    with reseeded(data, seed):
+        context = ModelContext.of(
+            model,
+            data,
+            samples,
+            seed,
+            example=example,
+            extra_examples=extra_examples,
+            ignore=ignore,
+            outputs=outputs,
         )
-    for name, text in ((store.REPORT, report.to_json()), (store.PAGE, report.to_html())):
-        if distributed.is_main():
-            write_file(journal.folder / name, without_home(text.encode()), overwrite=True)
-    return Front(report, journal, original)
+    original, example, sample = context.original, context.example, context.sample
+    searcher.check(original)
+    evaluator, by_damage = _completed(evaluator, context)
+    loss = None if by_damage or largest_batch(sample).labels is None else loss
+    _check_needs(searcher, loss)
+    harness = LatencyHarness(engine, original, example)
+    harness.check()
+    score = evaluator.score(original)
+    settings = {  # a search resumes only if all of these are unchanged
+        "method": repr(searcher),
+        "steps": steps,
+        "seed": seed,
+        "model": digest_model(original),
+        "data": _digest_data(original, data),
+        "samples": samples,
+        "eval_data": _digest_data(original, evaluator.data, whole=True),
+        "metric": f"{score.name} {digest_of(metric)}, higher is better: {score.higher_is_better}",
+        "loss": None
+        if loss is None
+        else f"{getattr(loss, '__name__', type(loss).__name__)} {digest_of(loss)}",
+        "training": digest_of(training) if training else None,
+        "runtime": f"{engine.name} on {engine.device(original)}, threads: {engine.threads}",
+        "timer": digest_code(runtime) if callable(runtime) else None,
+        "example": example.shapes,
+        "extra_examples": [batch.shapes for batch in context.extra],
+        "ignore": context.ignore,
+        "outputs": context.outputs.kinds,
+    }
+    runner = TrialRunner(searcher, harness, context, data, loss, steps, training)
+    save = save or partial(store.save, overwrite=True)
+    tried = Generations(runner, evaluator, files, files.begin(settings), save, seed).run(
+        trials or math.inf, deadline
+    )
+    report = FrontReport(settings=settings, folder=str(folder), trials=tried)
+    if distributed.is_main():
+        for name, text in ((store.REPORT, report.to_json()), (store.PAGE, report.to_html())):
+            write_file(files.root / name, without_home(text.encode()), overwrite=True)
+    return Front(report, files, original)
 
 
 def _deadline(trials: Any, minutes: Any) -> float:
@@ -197,16 +206,16 @@ def _deadline(trials: Any, minutes: Any) -> float:
 
 
 def _check_needs(searcher: Searcher, loss: Loss | None) -> None:
-    for entry in methods("search"):
-        if isinstance(searcher, entry.implementation) and "labels" in entry.needs and loss is None:
-            raise DataError(
-                f"{entry.id!r} looks for a model that beats yours, so data and eval_data both need labels. "
-                "Pass batches of (inputs, labels), or choose method='lemonade'."
-            )
+    entry = entry_of(searcher)
+    if entry and "labels" in entry.needs and loss is None:
+        raise DataError(
+            f"{entry.id!r} looks for a model that beats yours, so data and eval_data both need labels. "
+            "Pass batches of (inputs, labels), or choose method='lemonade'."
+        )
 
 
 def _completed(evaluator: Evaluator, context: ModelContext) -> tuple[Evaluator, bool]:
-    """The judge, and whether for want of labels it scores the damage."""
+    """Return the evaluator of a search, and whether it scores the damage for want of labels."""
     original = context.original
 
     def damage(model: nn.Module, data: Iterable[Any]) -> float:
@@ -220,7 +229,10 @@ def _completed(evaluator: Evaluator, context: ModelContext) -> tuple[Evaluator, 
 
 
 def _digest_data(model: nn.Module, data: Any, *, whole: bool = False) -> str:
-    """Text that changes with the samples, but not with their order. A user's metric may take any object."""
+    """Return text that changes with the samples, but not with their order.
+
+    The data may be any object, since a user's metric may be its only reader.
+    """
     most = math.inf if isinstance(data, Sequence) or (whole and isinstance(data, Sized)) else _DIGESTED
     with suppress(DataError), seeded(0), reseeded(data, 0):
         if not draws_anew(model, data, partial(reseeded, data, 0)):

@@ -1,4 +1,4 @@
-"""What every search offers: whose children to try next, and how a child differs from its parent."""
+"""The interface of a search method: it picks the next parents, and mutates their children."""
 
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -10,26 +10,26 @@ from torch import nn
 
 from thinner.core.errors import ThinnerError
 from thinner.graph import Graph
-from thinner.morphism import Morphism, Site, usable
-from thinner.search.trials import Proposal, Size, Trial
+from thinner.morphism.base import Morphism, MorphSite, usable
+from thinner.search.trials import ChildProposal, SearchTrial, Size
 from thinner.training.options import Options
 
-Sizes: TypeAlias = Callable[[Sequence[Proposal]], list[Size | None]]
+Sizes: TypeAlias = Callable[[Sequence[ChildProposal]], list[Size | None]]
 """Builds children without training them. None stands for one that cannot be built."""
-Choose: TypeAlias = Callable[[Morphism, list[Site]], list[Site]]
+Choose: TypeAlias = Callable[[Morphism, list[MorphSite]], list[MorphSite]]
 """Picks where an operator goes, of the sites at which it applies."""
 
 
 @dataclass
 class Child:
-    """A model on its way from its parent. `analyze` gives a model's graph.
+    """A model that is being mutated from its parent. `analyze` gives a model's graph.
 
-    `carry_out(operator, graph, sites)` gives the changed model, fitted to data or only sketched.
+    `apply_morphism(operator, graph, sites)` gives the changed model, fitted to data or only sketched.
     """
 
     model: nn.Module
     analyze: Callable[[nn.Module], Graph]
-    carry_out: Callable[[Morphism, Graph, list[Site]], nn.Module]
+    apply_morphism: Callable[[Morphism, Graph, list[MorphSite]], nn.Module]
     changes: list[str] = field(default_factory=list)
     exact: bool = True
     """Whether it still has its parent's function."""
@@ -39,27 +39,29 @@ class Child:
         graph = self.analyze(self.model)
         for label, operator in random.sample(list(operators.items()), len(operators)):
             sites = usable(operator.sites(graph))
-            if not (sites := sites and choose(operator, [site for site in sites if not site.risky] or sites)):
+            if sites:
+                sites = choose(operator, [site for site in sites if not site.risky] or sites)
+            if not sites:
                 continue
-            model = self.carry_out(operator, graph, sites)
+            model = self.apply_morphism(operator, graph, sites)
             if names := [site.name for site in usable(sites)]:
                 self.model, self.exact = model, self.exact and operator.exact
-                others = f" and {len(names) - 1} more" if names[1:] else ""
+                others = f" and {len(names) - 1} more" if len(names) > 1 else ""
                 self.changes.append(f"{label} {names[0]!r}{others}")
                 return
         raise ThinnerError("No morphism applies to the model. thinner.analyze shows what is frozen, and why.")
 
 
 class Searcher(Options):
-    """A way to search. Its fields are its options."""
+    """A way to search among architectures. The fields are the method's options."""
 
     def check(self, original: nn.Module) -> None:
-        """Refuse a model that it cannot work on."""
+        """Refuse a model that the method cannot work on."""
 
     def propose(
-        self, trials: Sequence[Trial], sizes: Sizes, generator: np.random.Generator
-    ) -> list[Proposal]:
-        """The next generation, which is never empty, given the trials that succeeded."""
+        self, trials: Sequence[SearchTrial], sizes: Sizes, generator: np.random.Generator
+    ) -> list[ChildProposal]:
+        """Return the next generation, which is never empty, given the trials that succeeded."""
         raise NotImplementedError
 
     def mutate(self, child: Child, original: nn.Module) -> None:
@@ -67,6 +69,6 @@ class Searcher(Options):
         raise NotImplementedError
 
 
-def children_of(parents: Sequence[Trial], generator: np.random.Generator) -> list[Proposal]:
-    """A child for each."""
-    return [Proposal(parent.number, int(generator.integers(2**31))) for parent in parents]
+def children_of(parents: Sequence[SearchTrial], generator: np.random.Generator) -> list[ChildProposal]:
+    """Propose one child for each parent, with a random seed."""
+    return [ChildProposal(parent.number, int(generator.integers(2**31))) for parent in parents]

@@ -1,8 +1,9 @@
 """Making one child of a search: building, training, scoring and timing it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -11,15 +12,15 @@ import torch
 from torch import nn
 
 from thinner.backends.harness import LatencyHarness
-from thinner.calibration.sample import Sample
-from thinner.core.outputs import Outputs
+from thinner.calibration.context import ModelContext
 from thinner.core.state import freezing, seeded
 from thinner.core.timing import ratio_of
 from thinner.distillation.recover import recover
 from thinner.graph import Graph, record
 from thinner.graph.cost.counts import count_macs
-from thinner.morphism import Morphism, Site
-from thinner.search import Child, Searcher, Size, Timing
+from thinner.morphism.base import Morphism, MorphSite
+from thinner.search.searcher import Child, Searcher
+from thinner.search.trials import Size, TrialTiming
 from thinner.training import TrainingOptions, fit
 from thinner.training.labels import Loss
 from thinner.training.optimizer import default_rate
@@ -28,62 +29,67 @@ from thinner.training.rate_scale import LearningRateScale
 
 @dataclass(frozen=True)
 class TrialRunner:
-    """`analyze` gives a model's graph. Without a `loss`, children learn only from their ancestors."""
+    """What the trials of a search share. Without a `loss`, children learn only from their ancestors."""
 
     searcher: Searcher
     harness: LatencyHarness
-    analyze: Callable[[nn.Module], Graph]
-    protected: set[str]
+    context: ModelContext
     data: Iterable[Any]
-    sample: Sample
-    outputs: Outputs
     loss: Loss | None
     steps: int
+    training: Mapping[str, Any]
+    """Further fields of TrainingOptions."""
 
     def build(self, parent: nn.Module, seed: int, *, sketch: bool = False) -> Child:
-        """An untrained child. Of a `sketch`, only the architecture is right."""
+        """Build an untrained child. In a `sketch`, only the architecture is right."""
 
-        def carry_out(operator: Morphism, graph: Graph, sites: list[Site]) -> nn.Module:
+        def apply_morphism(operator: Morphism, graph: Graph, sites: list[MorphSite]) -> nn.Module:
             if sketch:
-                return operator.sketch(graph, sites, [self.sample.example])
-            return operator.fit(graph, sites, self.sample, self.outputs)
+                return operator.sketch(graph, sites, [self.context.sample.example])
+            return operator.fit(graph, sites, self.context.sample, self.context.outputs)
 
-        child = Child(parent, self.analyze, carry_out)
+        analyze = partial(
+            Graph, example=self.context.example, ignore=self.context.ignore, extra=self.context.extra
+        )
+        child = Child(parent, analyze, apply_morphism)
         with seeded(seed), torch.no_grad():
             self.searcher.mutate(child, self.harness.model)
         return child
 
     def train(self, model: nn.Module, teacher: nn.Module | None, seed: int) -> None:
-        """In place: to copy the teacher or, without one, on the labels."""
+        """Train a child in place, to copy the teacher or, without one, on the labels."""
         if not self.steps:
             return
-        with reseeded(self.data, seed), torch.enable_grad(), freezing(model, self.protected):
+        settings = {"steps": self.steps, "seed": seed, **self.training}
+        with reseeded(self.data, seed), torch.enable_grad(), freezing(model, self.context.graph.protected):
             if teacher is not None:
-                recover(teacher, model, self.data, self.sample, self.outputs, steps=self.steps, seed=seed)
+                recover(teacher, model, self.data, self.context.sample, self.context.outputs, **settings)
             elif self.loss:
-                rate = default_rate(model) * LearningRateScale.of(model, self.data, self.sample.example).share
-                options = TrainingOptions(steps=self.steps, seed=seed, learning_rate=rate)
-                fit(model, self.data, options, loss=self.loss)
+                rate = (
+                    default_rate(model)
+                    * LearningRateScale.of(model, self.data, self.context.sample.example).share
+                )
+                fit(model, self.data, TrainingOptions(**{"learning_rate": rate} | settings), loss=self.loss)
 
     def size(self, model: nn.Module) -> Size:
-        """Its parameters, and its MACs on the example."""
+        """Count a model's parameters, and its MACs on the example."""
         return Size(sum(p.numel() for p in model.parameters()), count_macs(model, self.harness.example))
 
     def architecture(self, model: nn.Module) -> str:
-        """Text that two models share if they take the same time beside the original."""
+        """Return a key that two models share if they run the same ops, and so take the same time."""
         runtime, original = self.harness.runtime, self.harness.model
         where = runtime.name, runtime.threads, runtime.device(model)
         traces = (record(each, self.harness.example) for each in (original, model))
         ops = [[(op.name, [(v.shape, v.dtype) for v in op.inputs]) for op in trace.steps] for trace in traces]
         return sha256(repr((where, ops)).encode()).hexdigest()[:16]
 
-    def time(self, model: nn.Module) -> Timing:
-        """In turn with the original."""
+    def time(self, model: nn.Module) -> TrialTiming:
+        """Time a model in turn with the original."""
         is_original = model is self.harness.model
         served = self.harness.original if is_original else self.harness.serve(model.eval())
         before, after = self.harness.time_pair(served, precise=False)
         low, speedup, high = (1, 1, 1) if is_original else ratio_of(before, after)
-        return Timing(milliseconds=1000 * np.median(after), speedup=speedup, low=low, high=high)
+        return TrialTiming(milliseconds=1000 * np.median(after), speedup=speedup, low=low, high=high)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What a search keeps of each model that it tries, and which of them no other beats."""
+"""The record of each model that a search tries, and the Pareto front among them."""
 
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
@@ -11,8 +11,8 @@ from thinner.calibration.metrics import Score
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
-class Proposal(NamedTuple):
-    """All that it takes to build a child again, in any process."""
+class ChildProposal(NamedTuple):
+    """A parent's number and a seed, from which any process can build the same child."""
 
     parent: int
     seed: int
@@ -25,7 +25,7 @@ class Size(NamedTuple):
     macs: int
 
 
-class Timing(BaseModel):
+class TrialTiming(BaseModel):
     """One call on the example, timed in turn with the original."""
 
     milliseconds: Positive
@@ -35,7 +35,7 @@ class Timing(BaseModel):
     """The ends of the speed-up's 95% interval."""
 
 
-class Trial(BaseModel):
+class SearchTrial(BaseModel):
     """A model that was trained and scored, or an attempt that failed. The original has number 0."""
 
     number: int
@@ -47,7 +47,7 @@ class Trial(BaseModel):
     size: Size = Size(0, 0)
     architecture: str = ""
     """Its key in the table of times."""
-    timing: Timing | None = None
+    timing: TrialTiming | None = None
     seconds: float = 0
     """How long it took to make."""
 
@@ -62,9 +62,9 @@ class Trial(BaseModel):
         return self.loss, self.size.parameters, 1 / self.timing.speedup if self.timing else np.inf
 
 
-def pareto_front(trials: Sequence[Trial]) -> list[Trial]:
-    """The trials that no other matches in every objective and beats in one. Of equals, the first stays."""
-    front: list[Trial] = []
+def pareto_front(trials: Sequence[SearchTrial]) -> list[SearchTrial]:
+    """Return the trials that no other dominates. Of equal ones, the first stays."""
+    front: list[SearchTrial] = []
     for trial in sorted((trial for trial in trials if not trial.error), key=lambda trial: trial.objectives):
         if not any(np.less_equal(better.objectives, trial.objectives).all() for better in front):
             front.append(trial)

@@ -1,4 +1,4 @@
-"""What every morphism offers: the places where it applies, and a changed copy of the model."""
+"""The interface of a morphism: it lists the places where it applies, and makes a changed model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ _NORM_SAMPLES = 128
 
 
 @dataclass(eq=False)
-class Site:
-    """A group, layer or block, with the modules that it belongs to."""
+class MorphSite:
+    """A place where a morphism can act: a group, layer or block (`part`), and its modules."""
 
     modules: Sequence[str]
     part: Any
@@ -29,18 +29,18 @@ class Site:
     """Whether a change here is so hard to repair that a search should rather go elsewhere."""
 
     @classmethod
-    def of_group(cls, group: Group, refusal: str = "", *, risky: bool = False) -> "Site":
-        """A group belongs to every layer that makes its channels."""
+    def of_group(cls, group: Group, refusal: str = "", *, risky: bool = False) -> "MorphSite":
+        """Make the site of a group, which belongs to every layer that produces its channels."""
         makers = [owner(member.tensor) for member in group.with_role("produces")]
         return cls([group.name, *makers], group, str(group.frozen or refusal), risky)
 
     @property
     def name(self) -> str:
-        """What to call it."""
+        """The name by which messages refer to the site."""
         return self.modules[0]
 
     def matches(self, pattern: str) -> bool:
-        """Whether one of its modules matches, or lies in one that does."""
+        """Tell whether one of the site's modules matches a pattern, or lies in a module that does."""
         return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for name in self.modules)
 
 
@@ -53,26 +53,26 @@ class Morphism(Options):
     exact: ClassVar[bool] = True
     """Whether the function stays as it was."""
 
-    def sites(self, graph: Graph) -> list[Site]:
-        """Every place of the right kind, those that it refuses included."""
+    def sites(self, graph: Graph) -> list[MorphSite]:
+        """List every place of the right kind, including those that the morphism refuses."""
         raise NotImplementedError
 
-    def apply(self, graph: Graph, sites: Sequence[Site], batches: Sequence[Batch] = ()) -> nn.Module:
-        """A verified copy of the graph's model, changed at the sites. One that fails gets a refusal.
+    def apply(self, graph: Graph, sites: Sequence[MorphSite], batches: Sequence[Batch] = ()) -> nn.Module:
+        """Return a verified copy of the graph's model, changed at the sites. A site that fails is refused.
 
         `batches` give new BatchNorm layers their statistics. Without any, none is added.
         """
         raise NotImplementedError
 
-    def fit(self, graph: Graph, sites: Sequence[Site], sample: Sample, outputs: Outputs) -> nn.Module:
-        """The same, with the weights that follow the graph's model best on a sample."""
+    def fit(self, graph: Graph, sites: Sequence[MorphSite], sample: Sample, outputs: Outputs) -> nn.Module:
+        """Do as `apply` does, with the weights that follow the graph's model best on a sample."""
         return self.apply(graph, sites, some_of(sample.fitting, _NORM_SAMPLES))
 
-    def sketch(self, graph: Graph, sites: Sequence[Site], batches: Sequence[Batch] = ()) -> nn.Module:
-        """The same architecture for the least work, whatever its weights."""
+    def sketch(self, graph: Graph, sites: Sequence[MorphSite], batches: Sequence[Batch] = ()) -> nn.Module:
+        """Build the architecture that `apply` gives as cheaply as possible, whatever its weights."""
         return self.apply(graph, sites, batches)
 
 
-def usable(sites: Sequence[Site]) -> list[Site]:
-    """Those that are not refused."""
+def usable(sites: Sequence[MorphSite]) -> list[MorphSite]:
+    """Return the sites that are not refused."""
     return [site for site in sites if not site.refusal]

@@ -1,5 +1,6 @@
-"""Finding a network's depth by growing it while it trains."""
+"""AutoGrow, the training hook that finds a network's depth by growing it while it trains."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from thinner.core.batches import as_example
 from thinner.core.errors import ThinnerError
 from thinner.core.state import clone, drop_caches, evaluating, seeded
 from thinner.graph import Graph
-from thinner.morphism.stages import Stage, find_stages
+from thinner.morphism.stages import ResidualStage, find_stages
 from thinner.registry import register
 from thinner.training import Hook, Run
 from thinner.training.options import Options
@@ -24,8 +25,8 @@ GROWING_SHARE = 0.75
 _GROWTHS, _PATIENCE = 15, 4
 
 
-class Policy(Options):
-    """When to grow, and how a new block starts."""
+class GrowthPolicy(Options):
+    """The options of AutoGrow: when to add a block, and how a new block starts."""
 
     every: int | None = Field(default=None, ge=1)
     """The steps between two blocks. By default, a twentieth of the run."""
@@ -51,11 +52,11 @@ class AutoGrow(Hook):
     N(0, 1), from U(0, 1), at zero, or for "adam" is trained alone.
 
     Unlike the paper it counts steps, not epochs, and "adam" lasts half of the time to the next block
-    instead of waiting for the training accuracy. `options` are the fields of `Policy`.
+    instead of waiting for the training accuracy. `options` are the fields of `GrowthPolicy`.
     """
 
     def __init__(self, example: Any, score: Callable[[nn.Module], float], **options: Any) -> None:
-        self.example, self.score, self.policy = example, score, Policy(**options)
+        self.example, self.score, self.policy = example, score, GrowthPolicy(**options)
 
     def setup(self, run: Run) -> None:
         with seeded(0):
@@ -89,7 +90,8 @@ class AutoGrow(Hook):
             self._adam = None
         if turn or not self.growing or self._run.progress > GROWING_SHARE:
             return
-        drop_caches(model := self._run.model)
+        model = self._run.model
+        drop_caches(model)
         with evaluating(model):
             self.scores.append(distributed.broadcast(float(self.score(model))))
         if self._has_stalled():
@@ -115,11 +117,11 @@ class AutoGrow(Hook):
         return f"AutoGrow({self.policy})"
 
     def _has_stalled(self) -> bool:
-        recent = -(-(self.policy.patience or _PATIENCE * self.every) // self.every)
+        recent = math.ceil((self.policy.patience or _PATIENCE * self.every) / self.every)
         earlier = self.scores[:-recent]
         return bool(earlier) and max(self.scores) - max(earlier) < self.policy.tolerance
 
-    def _grow(self, stage: Stage) -> None:
+    def _grow(self, stage: ResidualStage) -> None:
         model = self._run.model
         old = set(model.get_submodule(stage.name).parameters())
         with seeded(derive_seed(self.policy.seed, len(self.grown))):
@@ -132,7 +134,7 @@ class AutoGrow(Hook):
         self._adam = torch.optim.Adam(gate.parameters(), 0.01) if self.policy.init == "adam" else None
 
     def _group_for(self, parameter: nn.Parameter, beside: set[nn.Parameter]) -> list[Any]:
-        """That of its like in the stage. A new group would be unknown to the caller's scheduler."""
+        """Find the optimizer's group for a new parameter. A new group would be unknown to the scheduler."""
         groups = [group["params"] for group in self._run.optimizer.param_groups]
         alike = (group for group in groups if any(p in beside and p.ndim == parameter.ndim for p in group))
         return next(alike, groups[0])

@@ -1,0 +1,105 @@
+"""The data of a report: what a verb measured, without any of its presentation."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from thinner.backends.measurement import Measurement, Speedup
+from thinner.calibration.agreement import Agreement
+from thinner.calibration.metrics import Score
+from thinner.core.uncertainty import Interval
+from thinner.report.analysis import GroupInfo
+from thinner.report.command import current_command
+from thinner.report.compiled import Compilation
+from thinner.training import TrainingSummary
+
+
+class Part(BaseModel):
+    """What is left of one group, layer or block."""
+
+    name: str
+    way: str
+    """Such as channels, block (from 1 to 0), weights (that are not zero), or a factorization's form."""
+    before: int
+    after: int
+    damage: float | None = None
+    """The part's share of all the damage, as predicted before the refit."""
+
+
+class Figure(BaseModel):
+    """A quantity that one verb changes and that a Measurement does not hold, such as non-zero weights."""
+
+    name: str
+    before: int
+    after: int
+    unit: Literal["bytes"] | None = None
+
+    @property
+    def share(self) -> float:
+        """The share of the quantity that is left."""
+        return self.after / max(self.before, 1)
+
+
+class Scores(BaseModel):
+    """The task metric, and what it was taken on."""
+
+    before: Score
+    after: Score
+    on: Literal["eval_data", "held-out samples"]
+    interval: Interval | None = None
+    """The 95% interval of the change. Both models saw the same samples, so it is narrower than their own."""
+
+    def model_post_init(self, context: Any) -> None:
+        self.interval = self.interval or self.after.change_from(self.before)
+
+
+class Point(BaseModel):
+    """The outcome of one of several budgets."""
+
+    budget: str
+    """The budget as it was asked for, such as "speedup=2"."""
+    speedup: Speedup
+    macs: float
+    """The share of the MACs that is kept."""
+    agreement: Agreement
+    metric: Score | None = None
+
+
+class Findings(BaseModel):
+    """The fields of a Report, from which its verdict, tables and page are made."""
+
+    before: Measurement
+    after: Measurement
+    speedup: Speedup
+    agreement: Agreement
+    """The agreement with the original, on samples held out from fitting."""
+    metric: Scores | None = None
+    figures: list[Figure] = Field(default_factory=list)
+    """The verb's own figures. On the page, the first two replace the shares of the MACs and parameters."""
+    outcome: str = ""
+    """Where speed was not the aim, what was done. The verdict goes on from it to the measured speed."""
+    sparsity: float | None = None
+    """The share of zeros among the weights of the layers that were made sparse."""
+    parts: list[Part] = Field(default_factory=list)
+    compilation: Compilation | None = None
+    """For the sparse runtime, each layer's kernel."""
+    frozen: list[GroupInfo] = Field(default_factory=list)
+    training: TrainingSummary | None = None
+    notes: list[str] = Field(default_factory=list)
+    requested: float | None = None
+    """The speed-up that was asked for."""
+    predicted: float | None = None
+    """The speed-up on another machine, by the table that was measured there."""
+    precision: Literal["int8"] | None = None
+    """If set, `after`, `speedup`, `agreement` and `metric` are those of the quantized file."""
+    unquantized: list[str] = Field(default_factory=list)
+    """The layers that the quantized file leaves in float."""
+    instead_of_int8: str | None = None
+    """Why the result is in float, if int8 was asked for."""
+    portable: bool = False
+    """Whether the model works without thinner."""
+    curve: list[Point] = Field(default_factory=list)
+    """Every budget of the call, if there were several."""
+    versions: dict[str, str] = Field(default_factory=dict)
+    command: str = Field(default_factory=current_command)
+    """The call or the command line that repeats the job."""
