@@ -45,7 +45,7 @@ def test_the_front_holds_saved_models_and_rejects_are_never_trained(tmp_path, tr
     model, data, state = mlp(), loader(), torch.get_rng_state()
     order = data.generator.get_state()
     front = search(tmp_path / "<b>", model=model, data=data)
-    assert trained == [proposal.seed for proposal in front.folder.proposals[:4]]
+    assert trained == [proposal.seed for proposal in front.journal.proposals[:4]]
     assert digest(model) == digest(mlp()) and torch.equal(state, torch.get_rng_state())
     assert torch.equal(order, data.generator.get_state())
     assert any(trial.number for trial in front.trials) and not any(
@@ -93,7 +93,7 @@ def test_a_search_that_is_killed_as_it_writes_loses_only_that_trial(tmp_path, tr
             subprocess.run(command, cwd=Path(__file__).parents[2], timeout=300).returncode == -signal.SIGKILL
         )
     parts = search(tmp_path / "parts")
-    assert trained == [proposal.seed for proposal in parts.folder.proposals[2:4]]
+    assert trained == [proposal.seed for proposal in parts.journal.proposals[2:4]]
     assert outcome(parts) == outcome(search(tmp_path / "whole"))
 
 

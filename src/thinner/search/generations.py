@@ -16,7 +16,7 @@ from thinner.core import distributed
 from thinner.core.errors import ThinnerError, brief
 from thinner.core.state import clone
 from thinner.graph.edits import plan_of
-from thinner.search.folder import SearchFolder
+from thinner.search.journal import SearchJournal
 from thinner.search.trial_runner import TrialRunner
 from thinner.search.trials import ChildProposal, SearchTrial, Size
 
@@ -32,24 +32,24 @@ class Generations:
 
     runner: TrialRunner
     evaluator: Evaluator
-    folder: SearchFolder
+    journal: SearchJournal
     trials: dict[int, SearchTrial]
     save: Callable[[nn.Module, Path], None]
     seed: int
 
     def run(self, most: float, deadline: float) -> list[SearchTrial]:
         """Run up to trial number `most`, start none after the deadline, and return all trials in order."""
-        folder = self.folder
+        journal = self.journal
         if 0 not in self.trials:
             self.trials[0] = distributed.spread(self._record_original, [0])[0]
         self._time()
-        while (waiting := self._waiting(most)) or len(folder.proposals) < most:
+        while (waiting := self._waiting(most)) or len(journal.proposals) < most:
             if distributed.broadcast(time.monotonic() >= deadline):
                 break
             if not waiting:
                 sound = [trial for trial in self._in_order() if not trial.error]
-                generator = np.random.default_rng([self.seed, len(folder.proposals)])
-                folder.extend(self.runner.searcher.propose(sound, self._sizes, generator))
+                generator = np.random.default_rng([self.seed, len(journal.proposals)])
+                journal.extend(self.runner.searcher.propose(sound, self._sizes, generator))
                 continue
             ended = distributed.spread(
                 lambda n: self._try(n) if time.monotonic() < deadline else None, waiting
@@ -64,7 +64,7 @@ class Generations:
         return [self.trials[number] for number in sorted(self.trials)]
 
     def _waiting(self, most: float) -> list[int]:
-        return [n for n in range(1, len(self.folder.proposals) + 1) if n <= most and n not in self.trials]
+        return [n for n in range(1, len(self.journal.proposals) + 1) if n <= most and n not in self.trials]
 
     def _check_some_succeed(self, least: int) -> None:
         _, *children = self._in_order()
@@ -76,7 +76,7 @@ class Generations:
 
     def _model(self, number: int) -> nn.Module:
         original = self.runner.harness.model
-        return self.folder.load(number, original).eval() if number else clone(original)
+        return self.journal.load(number, original).eval() if number else clone(original)
 
     def _sizes(self, proposals: Sequence[ChildProposal]) -> list[Size | None]:
         def size(proposal: ChildProposal) -> Size | None:
@@ -88,9 +88,9 @@ class Generations:
         return distributed.spread(size, proposals)
 
     def _try(self, number: int) -> SearchTrial:
-        """Run one trial. An error of the child is recorded in it, and one of the folder ends the search."""
+        """Run one trial. An error of the child is recorded in it, and one of the journal ends the search."""
         started = time.monotonic()
-        parent, seed = self.folder.proposals[number - 1]
+        parent, seed = self.journal.proposals[number - 1]
         trial, best = SearchTrial(number=number, parent=parent), self._best_of_line(parent)
         model, teacher = self._model(parent), self._model(best)
         try:
@@ -101,17 +101,17 @@ class Generations:
         except Exception as error:
             trial.error = brief(error)
         else:
-            self.save(child.model, self.folder.path(number))
+            self.save(child.model, self.journal.path(number))
         trial.seconds = time.monotonic() - started
-        self.folder.record(trial)
+        self.journal.record(trial)
         log.info(f"Trial {number}: {trial.error or f'{trial.score}, {trial.size.parameters:,} parameters'}")
         return trial
 
     def _record_original(self, number: int) -> SearchTrial:
         trial, model = SearchTrial(number=number), self._model(number)
         self._measure(trial, model)
-        self.save(model, self.folder.path(number))
-        self.folder.record(trial)
+        self.save(model, self.journal.path(number))
+        self.journal.record(trial)
         return trial
 
     def _measure(self, trial: SearchTrial, model: nn.Module) -> None:
@@ -136,7 +136,7 @@ class Generations:
 
     def _timed(self, trials: list[SearchTrial]) -> list[SearchTrial]:
         for trial in trials:
-            if trial.architecture not in self.folder.times:
+            if trial.architecture not in self.journal.times:
                 model = self._model(trial.number) if trial.number else self.runner.harness.model
                 try:
                     timing = self.runner.time(model)
@@ -145,7 +145,7 @@ class Generations:
                         raise
                     trial.error = brief(error)
                 else:
-                    self.folder.record_time(trial.architecture, timing)
-            trial.timing = self.folder.times.get(trial.architecture)
-            self.folder.record(trial)
+                    self.journal.record_time(trial.architecture, timing)
+            trial.timing = self.journal.times.get(trial.architecture)
+            self.journal.record(trial)
         return trials

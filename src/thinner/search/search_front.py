@@ -23,7 +23,7 @@ from thinner.core import distributed
 from thinner.core.batches import read_batches
 from thinner.core.digests import digest_code, digest_model, digest_of
 from thinner.core.errors import BudgetError, DataError, ThinnerError, check_count
-from thinner.core.files import write_file
+from thinner.core.journal import write_file
 from thinner.core.output_spec import OutputSpec
 from thinner.core.state import device_of, is_fresh, seeded
 from thinner.core.verbs import verb
@@ -31,7 +31,7 @@ from thinner.distillation.teach import largest_batch
 from thinner.graph.saving import store
 from thinner.graph.saving.paths import without_home
 from thinner.registry import entry_of, make_method
-from thinner.search.folder import SearchFolder
+from thinner.search.journal import SearchJournal
 from thinner.search.generations import Generations
 from thinner.search.report import FrontReport
 from thinner.search.searcher import Searcher
@@ -50,7 +50,7 @@ class Front:
     """The result of a search: its report, and access to the models in its folder."""
 
     report: FrontReport
-    folder: SearchFolder
+    journal: SearchJournal
     original: nn.Module
 
     @property
@@ -60,7 +60,7 @@ class Front:
 
     def load(self, trial: SearchTrial | int) -> nn.Module:
         """Load the model of any trial that succeeded, in eval mode."""
-        return self.folder.load(trial.number if isinstance(trial, SearchTrial) else trial, self.original)
+        return self.journal.load(trial.number if isinstance(trial, SearchTrial) else trial, self.original)
 
     def __repr__(self) -> str:
         return str(self.report)
@@ -143,7 +143,7 @@ def search_front(
     evaluator = read_evaluator(eval_data, metric, higher_is_better, needed_by="A search")
     assert evaluator
     check_repeatable(data, max(steps, 1))
-    files = SearchFolder(Path(folder), Path(times) if times else None)
+    journal = SearchJournal(Path(folder), Path(times) if times else None)
 
     with reseeded(data, seed):
         context = ModelContext.of(
@@ -186,14 +186,14 @@ def search_front(
     }
     runner = TrialRunner(searcher, harness, context, data, loss, steps, training)
     save = save or partial(store.save, overwrite=True)
-    tried = Generations(runner, evaluator, files, files.begin(settings), save, seed).run(
+    tried = Generations(runner, evaluator, journal, journal.begin(settings), save, seed).run(
         trials or math.inf, deadline
     )
     report = FrontReport(settings=settings, folder=str(folder), trials=tried)
     if distributed.is_main():
         for name, text in ((store.REPORT, report.to_json()), (store.PAGE, report.to_html())):
-            write_file(files.root / name, without_home(text.encode()), overwrite=True)
-    return Front(report, files, original)
+            write_file(journal.folder / name, without_home(text.encode()), overwrite=True)
+    return Front(report, journal, original)
 
 
 def _deadline(trials: Any, minutes: Any) -> float:

@@ -28,11 +28,11 @@ class _Record(BaseModel):
     proposals: list[ChildProposal] = []
 
 
-class SearchFolder:
+class SearchJournal:
     """The settings and proposals, a saved model and an entry for each trial, and the table of times."""
 
     def __init__(self, folder: Path, times: Path | None = None) -> None:
-        self.root, self.file, self.times_file = folder, folder / RECORD, times or folder / TIMES
+        self.folder, self.file, self.times_file = folder, folder / RECORD, times or folder / TIMES
         check_writable(self.file)
         check_writable(self.times_file)
         theirs = [path for path in folder.glob("[!.]*") if path != self.times_file]
@@ -50,13 +50,13 @@ class SearchFolder:
         elif changed:
             was, now = (given.get(changed[0]) for given in (self._record.settings, settings))
             raise ThinnerError(
-                f"{self.root} holds a search with other settings: its {changed[0]} was {was!r} and is now "
+                f"{self.folder} holds a search with other settings: its {changed[0]} was {was!r} and is now "
                 f"{now!r}. Repeat the earlier settings to resume it, or choose another folder."
             )
         self.extend([])
         trials = self._trials()
         if not all(distributed.spread(Path.is_file, [self.file] * distributed.world()[1])):
-            raise ThinnerError(f"Not every process sees {self.root}. Choose a folder that they all share.")
+            raise ThinnerError(f"Not every process sees {self.folder}. Choose a folder that they all share.")
         sound = {n: trial for n, trial in trials.items() if not trial.error}
         if sound.keys() - {0}:
             return trials
@@ -86,7 +86,7 @@ class SearchFolder:
 
     def path(self, number: int) -> Path:
         """Return the folder of a trial's model."""
-        return self.root / "trials" / f"{number:04}"
+        return self.folder / "trials" / f"{number:04}"
 
     def load(self, number: int, start: nn.Module) -> nn.Module:
         """Load a trial's model, given the one that the search started with."""
