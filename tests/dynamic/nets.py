@@ -7,8 +7,8 @@ import thinner
 from thinner.calibration.sample import draw
 from thinner.core.outputs import Outputs
 from thinner.core.state import clone, seeded
+from thinner.dynamic.builder import RouterBuilder
 from thinner.dynamic.choose import attach, read_method
-from thinner.dynamic.site import Site
 from thinner.graph import Graph
 from thinner.graph.edits.folding import fold_norms
 from thinner.nn.routers import router_of
@@ -70,9 +70,9 @@ def routed(model, batch, method, outputs=LOGITS, **options):
         def shrink(shares):
             return thinner.compress(model, [batch], macs=0.7 * shares[0], runtime=lambda *_: 1e-3).model
 
-        site = Site(Graph(clone(model), sample.example), sample, counted, shrink)
-        attach(read_method(method, options, steps=1), site, model)
-    return site.model
+        builder = RouterBuilder(Graph(clone(model), sample.example), sample, counted, shrink)
+        attach(read_method(method, options, steps=1), builder, model)
+    return builder.model
 
 
 @torch.no_grad()

@@ -10,23 +10,22 @@ import torch.nn.functional as F
 from tests.dynamic.nets import images, resnet, routed, stirred
 from thinner.core.batches import Batch
 from thinner.core.state import seeded
-from thinner.dynamic import InferenceGraph
-from thinner.dynamic.aig import InferenceGraphHook
+from thinner.dynamic.aig import InferenceGraph, InferenceGraphHook
 from thinner.dynamic.blockdrop import bounded, reinforce, reward
 from thinner.dynamic.cascade import regret
 from thinner.dynamic.channels import BoostingHook
 from thinner.dynamic.exits import ExitHook, spliced
 from thinner.dynamic.pixels import PixelHook, bernoulli_kl
-from thinner.dynamic.threshold import settle, with_setting
+from thinner.dynamic.threshold import find_setting, with_setting
 from thinner.graph.cost.counts import count_macs
 from thinner.nn.routers import router_of
-from thinner.nn.routers.exits import doubt
+from thinner.nn.routers.exits import uncertainty
 
 
-def tutored(kind, model, method=None, progress=0.0, rate=0.5):
-    tutor = kind(method, SimpleNamespace(model=model, rate=rate, costs=[1, 1, 1, 5]))
-    tutor.setup(SimpleNamespace(listening=True, progress=progress))
-    return tutor
+def hooked(kind, model, method=None, progress=0.0, rate=0.5):
+    hook = kind(method, SimpleNamespace(model=model, rate=rate, costs=[1, 1, 1, 5]))
+    hook.setup(SimpleNamespace(listening=True, progress=progress))
+    return hook
 
 
 def rows_seen(module):
@@ -42,16 +41,16 @@ def test_a_closed_gate_is_the_identity():
 
 def test_gates_start_mostly_open_and_get_gradient():
     model = routed(resnet(), images(), "aig")
-    tutor = tutored(InferenceGraphHook, model, InferenceGraph(evenness=1))
+    hook = hooked(InferenceGraphHook, model, InferenceGraph(evenness=1))
     with seeded(0):
         model(images(200)).square().sum().backward()
-    gates = torch.stack(list(tutor.seen.values())).detach()
+    gates = torch.stack(list(hook.seen.values())).detach()
     assert set(gates.round(decimals=5).unique().tolist()) == {0, 1}
     assert float(gates.mean()) == pytest.approx(0.85, abs=0.04)
     assert all(gate.scores.weight.grad.any() for gate in router_of(model).gates)
 
-    tutor.run.progress, tutor.seen = 1, dict(enumerate(torch.tensor([[1.0, 1], [1, 0], [0, 0], [1, 0]])))
-    assert tutor.loss(None, None, {}) == {"rates": 0.125, "budget": 0}
+    hook.run.progress, hook.seen = 1, dict(enumerate(torch.tensor([[1.0, 1], [1, 0], [0, 0], [1, 0]])))
+    assert hook.loss(None, None, {}) == {"rates": 0.125, "budget": 0}
 
 
 def test_the_policy_gradient_is_that_of_the_expected_reward():
@@ -87,7 +86,7 @@ def test_skipping_channels_equals_masking_them():
     model[1][0].conv1.register_forward_hook(lambda _, __, y: live.append(y.flatten(2).any(2)))
     skipped = model(x)
     assert live[0].sum(1).max() == 3 and len(live[0].unique(dim=0)) > 1
-    tutored(BoostingHook, model, progress=1, rate=0.3)
+    hooked(BoostingHook, model, progress=1, rate=0.3)
     torch.testing.assert_close(skipped, model(x))
 
 
@@ -101,18 +100,18 @@ def test_the_first_block_gets_the_mean_gradient_of_the_heads():
     want = torch.autograd.grad(sum(y.square().sum() for y in (*heads[1:], plain)) / 4, weight)[0]
     assert len(router.heads) == len(hooks)
 
-    tutor = tutored(ExitHook, model)
+    hook = hooked(ExitHook, model)
     output = model(x)
     assert torch.equal(output, plain)
-    got = torch.autograd.grad(sum(y.square().sum() for y in (*tutor.seen.values(), output)), weight)[0]
+    got = torch.autograd.grad(sum(y.square().sum() for y in (*hook.seen.values(), output)), weight)[0]
     torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
 
 
 def test_the_first_confident_head_answers_and_parts_of_the_model_run_whole():
     model, x = stirred(routed(resnet(), images(), "multi-exit")), images()
     first = router_of(model).heads[0](model[1][0](model[0](x)))
-    router_of(model).threshold.value.fill_(doubt(first).median().item())
-    sure, later = doubt(first) <= doubt(first).median(), rows_seen(model[1][1].conv1)
+    router_of(model).threshold.value.fill_(uncertainty(first).median().item())
+    sure, later = uncertainty(first) <= uncertainty(first).median(), rows_seen(model[1][1].conv1)
     torch.testing.assert_close(model(x)[sure], first[sure])
     assert later == [8]
     torch.testing.assert_close(model[1](model[0](x)), resnet()[:2](x))
@@ -121,7 +120,7 @@ def test_the_first_confident_head_answers_and_parts_of_the_model_run_whole():
 def test_no_patch_is_the_coarse_net_and_all_are_the_fine_one():
     model, x = routed(resnet(2), images(), "dcn", margin=5), images(3, size=30)
     router, fine = router_of(model), []
-    assert [station.module for station in router.stations] == ["0", "1.0"]
+    assert [routed.module for routed in router.routed_modules] == ["0", "1.0"]
     coarse = router.coarse(x)
     torch.testing.assert_close(with_setting(model, 1)(x), resnet(2)[2:](resnet(2)[1][1](coarse)))
     model = with_setting(model, 0.01)
@@ -134,7 +133,7 @@ def test_saliency_matches_finite_differences():
     model, x, notes = routed(resnet(2).double(), images().double(), "dcn"), images(1, size=4).double(), []
     model, top = with_setting(model, 0.75), resnet(2).double()
     router = router_of(model)
-    model[4].register_forward_hook(lambda *_: notes.append(router.trip.notes))
+    model[4].register_forward_hook(lambda *_: notes.append(router.state.values))
     model(x)
 
     def entropy(vectors):
@@ -153,7 +152,7 @@ def plain(conv, x):
 
 def test_a_pixel_mask_is_binary_and_gets_gradient():
     model, x = routed(resnet(), images(), "pag"), torch.randn(4, 8, 6, 6)
-    tutored(PixelHook, model)
+    hooked(PixelHook, model)
     with seeded(0):
         y = model[1][0].conv1(x)
     computed, passed = ((y - other).abs().amax(1) < 1e-5 for other in (plain(model[1][0].conv1, x), x))
@@ -198,8 +197,8 @@ def test_a_spliced_sentence_starts_as_its_own_and_ends_as_another():
 def test_a_cascade_costs_each_stage_times_the_chance_of_reaching_it():
     model, x = routed(resnet(), images(), "cascade", stages=[0.5, 0.9]), images(20)
     router = router_of(model)
-    router.threshold.value.fill_(doubt(router.stages[0](x)).median().item())
-    unsure = [doubt(stage(x)) > router.threshold.value for stage in router.stages]
+    router.threshold.value.fill_(uncertainty(router.stages[0](x)).median().item())
+    unsure = [uncertainty(stage(x)) > router.threshold.value for stage in router.stages]
     reach = [20, int(unsure[0].sum()), int((unsure[0] & unsure[1]).sum())]
     costs = [count_macs(stage, Batch((x[:1],))) for stage in (*router.stages, resnet())]
     assert costs == sorted(set(costs)) and 0 < reach[2] <= reach[1] < 20
@@ -225,8 +224,10 @@ def test_a_cascade_may_let_only_one_class_leave():
 
 @pytest.mark.parametrize("cost", [lambda at: 1 - 0.9 * at, lambda at: 0.1 + 0.9 * (1 - at) ** 6])
 def test_the_search_ends_in_the_band(cost):
-    assert 0.69 <= cost(settle(cost, (1, 0.1), (0.69, 0.7), start=0.6, trials=8)) <= 0.7
+    assert 0.69 <= cost(find_setting(cost, (1, 0.1), (0.69, 0.7), start=0.6, trials=8)) <= 0.7
 
 
 def test_the_search_stays_within_a_budget_that_lies_on_a_step():
-    assert settle(lambda at: 0.9 if at < 0.4 else 0.6, (1, 0.1), (0.69, 0.7), start=0.3, trials=8) >= 0.4
+    assert (
+        find_setting(lambda at: 0.9 if at < 0.4 else 0.6, (1, 0.1), (0.69, 0.7), start=0.3, trials=8) >= 0.4
+    )

@@ -59,7 +59,7 @@ def test_a_cascade_refuses_to_return_a_wrong_loss():
         routed(bert(), inputs, "cascade", outputs=None)(**inputs, labels=torch.zeros(16).long())
 
 
-def test_threads_do_not_share_a_trip():
+def test_threads_do_not_share_the_state_of_a_call():
     x = images(24)
     model = halved(stirred(routed(resnet(), x, "multi-exit")), Batch((x,)))
     with ThreadPoolExecutor(4) as pool:
@@ -93,7 +93,15 @@ def test_the_default_suits_the_model():
 def test_a_model_without_blocks_has_exits():
     layers = [part for _ in range(4) for part in (nn.Linear(64, 64), nn.ReLU())]
     model = routed(nn.Sequential(*layers, nn.Linear(64, 3)), torch.randn(8, 64), "multi-exit")
-    assert [station.module for station in router_of(model).stations] == ["1", "2", "3", "4", "5", "6", "8"]
+    assert [routed.module for routed in router_of(model).routed_modules] == [
+        "1",
+        "2",
+        "3",
+        "4",
+        "5",
+        "6",
+        "8",
+    ]
 
 
 class Unread:

@@ -76,7 +76,7 @@ def test_a_batch_gives_and_costs_what_its_rows_do_alone(method):
         )
     alone = [flops(half, row) for row in x.split(1)]
     assert flops(half, x) == sum(alone) < flops(adaptive, x)
-    assert router_of(half).counts or len(set(alone)) > 1
+    assert router_of(half).fixed_share or len(set(alone)) > 1
 
 
 @pytest.mark.parametrize("method", SKIPPING)

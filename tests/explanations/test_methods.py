@@ -11,9 +11,10 @@ from torch.testing import assert_close
 from tests.explanations.shapes import SIDE, Planted, batch, drawn, to_tensor, write_concepts
 from thinner import ThinnerError
 from thinner.core.state import seeded
-from thinner.explanations import Concepts, empirical_rf, fgvis, minimal_image, netdissect, segment
-from thinner.explanations.looking import log_probabilities
+from thinner.explanations import Concepts, empirical_rf, fgvis, minimal_image, netdissect
+from thinner.explanations.classifier import log_probabilities
 from thinner.explanations.masks import Bounds, shuffled
+from thinner.explanations.minimal import segment
 from thinner.explanations.units import as_maps
 
 IMAGES, LABELS = batch()

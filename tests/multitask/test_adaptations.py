@@ -15,7 +15,7 @@ from thinner.multitask.adaptation import FineTune, make_adaptation
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.piggyback import Mask
 from thinner.multitask.tailored import choose_paths, expected_cost
-from thinner.multitask.wrappers import Added
+from thinner.multitask.wrappers import AddedPart
 
 
 @cache
@@ -27,7 +27,7 @@ def built(method, shaken=True, **options):
     """A task's network with the backbone's head, and with noise on what the method added."""
     with seeded(0):
         model = make_adaptation(method, options).build(backbone(), None).eval()
-        for part in (module for module in model.modules() if isinstance(module, Added) and shaken):
+        for part in (module for module in model.modules() if isinstance(module, AddedPart) and shaken):
             for parameter in part.parameters():
                 parameter.detach().add_(torch.randn_like(parameter) / 4)
     return model
@@ -84,7 +84,7 @@ def test_a_linear_layers_adapter_has_low_rank_and_fuses(method):
     tasks = Tasks(model, X)
     tasks.add("a", batches(colour), outputs=3, steps=3, method=method)
     change = tasks.fuse("a")[1].weight - model[1].weight
-    (adapter,) = (module for module in tasks["a"].modules() if isinstance(module, Added))
+    (adapter,) = (module for module in tasks["a"].modules() if isinstance(module, AddedPart))
     assert adapter.up.numel() + adapter.down.numel() <= change.numel() / 9
     assert torch.linalg.matrix_rank(change, rtol=1e-3) == len(adapter.down)
     assert_close(tasks.fuse("a")(X), tasks["a"](X))

@@ -18,7 +18,7 @@ from thinner.multitask.backbone import Backbone
 from thinner.multitask.clusters import best_partition
 from thinner.multitask.cross_domain import cluster_rows
 from thinner.multitask.dwa import task_weights
-from thinner.multitask.joint import Design
+from thinner.multitask.joint import JointDesign
 from thinner.multitask.structure import shrink_rows, shrink_spectrum
 
 METHODS = [method.id for method in thinner.methods("multitask")]
@@ -36,7 +36,7 @@ def trained(method):
 
 
 def untrained(method, **options):
-    design = Design(method=method, options=options, tasks=list(HEADS), head=None, domains=False)
+    design = JointDesign(method=method, options=options, tasks=list(HEADS), head=None, domains=False)
     with seeded(0):
         return Joint(Backbone(net(), X), HEADS, design)
 
@@ -104,7 +104,7 @@ def test_the_users_heads_and_losses_and_a_hook_are_used_and_the_seed_fixes_the_r
     ],
 )
 def test_bad_input_is_refused_before_training(given, message, monkeypatch):
-    monkeypatch.setattr("thinner.multitask.trainer.fit", None)
+    monkeypatch.setattr("thinner.training.trainer.fit", None)
     with pytest.raises(ThinnerError, match=message):
         train_jointly(**{"backbone": net(), "heads": HEADS, "data": SAME, "steps": 5} | given)
 

@@ -160,7 +160,7 @@ def test_a_task_can_keep_the_backbones_head():
 )
 def test_bad_input_is_refused_before_training(given, message, monkeypatch):
     tasks, _ = trained()
-    monkeypatch.setattr("thinner.multitask.trainer.fit", None)
+    monkeypatch.setattr("thinner.training.trainer.fit", None)
     with pytest.raises(ThinnerError, match=message):
         tasks.add(**{"name": "new", "data": DATA, "outputs": 3, "steps": 5} | given)
     assert tasks.names == METHODS

@@ -1,5 +1,3 @@
-from functools import partial
-
 import numpy as np
 import pytest
 from torch import nn
@@ -12,7 +10,6 @@ from thinner.backends.harness import LatencyHarness
 from thinner.calibration.context import ModelContext
 from thinner.calibration.metrics import Score
 from thinner.core.state import seeded
-from thinner.graph import Graph
 from thinner.search import Lemonade, NeuroCell
 from thinner.search.lemonade import rarity
 from thinner.search.neuro_cell import find_cells
@@ -75,12 +72,11 @@ def test_lemonade_grows_as_often_as_growth_has_paid():
 
 
 def test_a_sketch_has_the_architecture_of_the_fitted_child():
-    opening = ModelContext.of(resnet(), labelled(), 32, 0)
-    harness = LatencyHarness(read_runtime(None)[0], opening.original, opening.example)
-    analyze = partial(Graph, example=opening.example)
-    runner = TrialRunner(Lemonade(), harness, analyze, set(), [], opening.sample, opening.outputs, None, 0)
+    context = ModelContext.of(resnet(), labelled(), 32, 0)
+    harness = LatencyHarness(read_runtime(None)[0], context.original, context.example)
+    runner = TrialRunner(Lemonade(), harness, context, [], None, 0, {})
     for seed in range(6):
-        sketch, fitted = (runner.build(opening.original, seed, sketch=flag) for flag in (True, False))
+        sketch, fitted = (runner.build(context.original, seed, sketch=flag) for flag in (True, False))
         assert sketch.changes == fitted.changes and repr(sketch.model) == repr(fitted.model)
 
 

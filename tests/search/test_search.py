@@ -104,7 +104,7 @@ def test_a_resume_with_other_settings_is_refused_and_loses_nothing(tmp_path):
     for name, value in (others | {"model": mlp().apply(lambda m: m.requires_grad_(False))}).items():
         if name == "model":
             value[0].bias.add_(1)
-        with pytest.raises(thinner.ThinnerError, match=f"other settings: its {name} was"):
+        with pytest.raises(thinner.ThinnerError, match=f"differs in: {name}"):
             search(tmp_path, **{name: value})
     assert outcome(search(tmp_path, trials=1)) == first
 

@@ -1,4 +1,4 @@
-"""`make_adaptive` and `recalibrate`."""
+"""The verbs `make_adaptive` and `recalibrate`, for dynamic inference: early exit, cascades and gating."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -9,34 +9,35 @@ from torch import nn
 
 from thinner.backends import RuntimeSpec, read_runtime
 from thinner.backends.pytorch import Compiled, Eager
-from thinner.calibration.data_check import check_data
+from thinner.calibration.context import ModelContext, read_evaluator
 from thinner.calibration.metrics import Evaluator, MetricSpec
-from thinner.calibration.sample import draw, rows_are_independent, some_of
+from thinner.calibration.sample import rows_are_independent, some_of
 from thinner.compression.budget import Budget
 from thinner.compression.compress import compress
-from thinner.core.batches import as_example, read_batches
-from thinner.core.errors import BudgetError, ThinnerError, check_count
+from thinner.core.batches import read_batches
+from thinner.core.errors import BudgetError, ThinnerError
 from thinner.core.output_spec import OutputSpec
-from thinner.core.outputs import Outputs
-from thinner.core.state import check_weights, clone, copy_on, device_of, modes_of, seeded, set_modes, unwrap
+from thinner.core.state import clone, copy_on, device_of, modes_of, set_modes, unwrap
+from thinner.core.verbs import training_device, verb
 from thinner.distillation.teach import largest_batch
-from thinner.dynamic import Method
+from thinner.dynamic.builder import RouterBuilder
 from thinner.dynamic.cascade_stages import CascadeStages
-from thinner.dynamic.choose import attach, id_of, read_method
+from thinner.dynamic.choose import attach, read_method
 from thinner.dynamic.deployment import Deployment
 from thinner.dynamic.exits import reads_tokens
-from thinner.dynamic.method import RouterTraining
-from thinner.dynamic.site import Site
+from thinner.dynamic.method import AdaptiveMethod, RouterTraining
 from thinner.graph import Graph
 from thinner.graph.edits.folding import fold_norms
 from thinner.nn.routers import check_static, router_of
-from thinner.report.arguments import command_of, evaluator_for, training_device
+from thinner.registry import id_of
 from thinner.report.result import Result
-from thinner.training import TrainingOptions, check_repeatable
+from thinner.training import Trainer, TrainingOptions, check_repeatable
 
 _SAMPLES, _TOKEN_SAMPLES, _PLANNED = 1024, 8192, 32
 
 
+@verb
+@torch.no_grad()
 def make_adaptive(
     model: nn.Module,
     data: Iterable[Any],
@@ -45,7 +46,7 @@ def make_adaptive(
     macs: float | None = None,
     max_drop: float | None = None,
     steps: int = 800,
-    method: str | Method | None = None,
+    method: str | AdaptiveMethod | None = None,
     options: Mapping[str, Any] | None = None,
     example: Any = None,
     eval_data: Any = None,
@@ -56,9 +57,10 @@ def make_adaptive(
     train_on: str | None = None,
     outputs: OutputSpec = None,
     samples: int | None = None,
+    seed: int = 0,
     **training: Any,
 ) -> Result:
-    """A copy of the model that skips work on easy inputs, trained on `data`, with a report. Give one budget.
+    """Train a copy of the model to skip work on easy inputs, and report on it. Give exactly one budget.
 
     Args:
         model: Any module that works on each sample alone. It is left as it was.
@@ -69,7 +71,7 @@ def make_adaptive(
         steps: Optimizer steps. Only "cascade" works with none.
         method: An id from `thinner.methods("dynamic")`. The default is "multi-exit" for a classifier of
             tokens, "cascade" for any other classifier, and "aig" for any other model.
-        options: The method's own.
+        options: The method's own, such as the `stages` of a cascade.
         example: Inputs are timed in batches of its size, and the worst case is taken on it. By default it is
             the largest sample.
         eval_data: Data that the model was not trained on. The threshold is set on it, and the metric taken.
@@ -81,54 +83,53 @@ def make_adaptive(
         outputs: Which of the model's outputs count, and as what.
         samples: How many are drawn from `data`, an eighth to be held out. Heads on a frozen model learn from
             the rest. The default is 1,024, or 8,192 of tokens.
-        training: Further fields of TrainingOptions, such as `seed`, `learning_rate` and `checkpoint`.
+        seed: The same seed gives the same model, unless the budget is a measured speed.
+        training: Further fields of TrainingOptions, such as `learning_rate` and `checkpoint`.
+
+    >>> model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 3))
+    >>> data, logits = [torch.randn(16, 32)], {"output": "logits"}
+    >>> result = make_adaptive(model, data, macs=0.8, steps=0, method="cascade", outputs=logits)
+    >>> result.report.after.macs < result.report.before.macs
+    True
     """
-    command = command_of(make_adaptive, locals())
-    check_count("steps", steps, 0)
-    settings, chosen = TrainingOptions(steps=max(steps, 1), **training), read_method(method, options, steps)
+    settings = TrainingOptions(steps=max(steps, 1), seed=seed, **training)
+    chosen = read_method(method, options, steps)
     given = {"speedup": speedup, "macs": macs, "max_drop": max_drop}
     budget = _no_budget(given, chosen) if chosen and not chosen.skips else _budget(given)
-    check_count("samples", 2 if samples is None else samples, 2)
     engine, device = _engine(runtime, threads), training_device(train_on)
-    evaluator = evaluator_for(budget.name if budget else "", eval_data, metric, higher_is_better)
+    evaluator = _evaluator(budget, eval_data, metric, higher_is_better)
     check_repeatable(data, steps)
 
-    with seeded(settings.seed), torch.inference_mode(False), torch.no_grad():
-        original = clone(model).eval()
-        drawn = samples or (_TOKEN_SAMPLES if reads_tokens(next(read_batches(original, data))) else _SAMPLES)
-        place = _deployment(
-            original, data, drawn, settings.seed, example, outputs, engine, budget, evaluator, device
-        )
-        sample, device = place.sample, device_of(place.stand_in)
-        folded = fold_norms(original, [sample.example])
-        shrink = partial(compress, folded, sample.fitting, example=place.example, outputs=outputs)
-        shrink = partial(
-            shrink, runtime=runtime, threads=threads, samples=samples or _SAMPLES, seed=settings.seed
-        )
-        understudies = CascadeStages(folded, place, shrink, settings.checkpoint)
-        site = Site(Graph(clone(folded), sample.example), sample, place.outputs, understudies.costing)
-        chosen = attach(chosen, site, folded)
-        adaptive, name = site.model.to(device), id_of(chosen)
-        inputs = place.inputs(sample.held_out)
-        plan = place.tradeoff(adaptive, some_of(inputs, _PLANNED), _PLANNED)
-        if budget:
-            plan.check(budget, f"method={name!r}")
-        course = RouterTraining(
-            adaptive,
-            clone(folded).to(device),
-            data,
-            sample.beside(place.stand_in),
-            place.outputs,
-            settings,
-            rate=plan.rate(budget),
-            costs=[site.macs(station.module) for station in router_of(adaptive).stations],
-        )
-        summary = chosen.train(course) if steps else None
-        understudies.remove()
-        result = place.meet(place.tradeoff(adaptive, inputs), 1 - course.rate, training=summary, method=name)
-    return _finished(result, model, command)
+    of_tokens = samples is None and reads_tokens(next(read_batches(unwrap(model), data)))
+    context = _context(
+        model, data, _TOKEN_SAMPLES if of_tokens else samples or _SAMPLES, seed, example, outputs
+    )
+    deployment = Deployment(context, copy_on(context.original, device), engine, budget, evaluator)
+    sample, device = context.sample, device_of(deployment.reference)
+    folded = fold_norms(context.original, [sample.example])
+    shrink = partial(compress, folded, sample.fitting, example=context.example, outputs=outputs)
+    shrink = partial(shrink, runtime=runtime, threads=threads, samples=samples or _SAMPLES, seed=seed)
+    stages = CascadeStages(folded, deployment, shrink, settings.checkpoint)
+    builder = RouterBuilder(Graph(clone(folded), sample.example), sample, context.outputs, stages.costing)
+    chosen = attach(chosen, builder, folded)
+    adaptive, name = builder.model.to(device), id_of(chosen)
+
+    inputs = deployment.inputs(sample.held_out)
+    untrained = deployment.tradeoff(adaptive, some_of(inputs, _PLANNED), _PLANNED)
+    if budget:
+        untrained.check(budget, f"method={name!r}")
+    trainer = Trainer(data, settings, clone(folded).to(device), sample.beside(deployment.reference))
+    rate = untrained.rate(budget)
+    costs = [builder.macs(routed.module) for routed in router_of(adaptive).routed_modules]
+    summary = chosen.train(RouterTraining(adaptive, trainer, context.outputs, rate, costs)) if steps else None
+    stages.remove()
+    result = deployment.meet(deployment.tradeoff(adaptive, inputs), 1 - rate, training=summary, method=name)
+    set_modes(result.model, context.modes)
+    return result
 
 
+@verb
+@torch.no_grad()
 def recalibrate(
     model: nn.Module,
     original: nn.Module,
@@ -147,70 +148,63 @@ def recalibrate(
     samples: int = _SAMPLES,
     seed: int = 0,
 ) -> Result:
-    """A copy of an adaptive model with its threshold set anew, for another budget, machine or kind of input.
+    """Return a copy of an adaptive model with its threshold set for another budget, machine or kind of input.
 
-    Nothing is trained. `original` is the model that it was made from, and the rest is as for `make_adaptive`.
+    Nothing is trained. The arguments that are not listed here are as for `make_adaptive`.
+
+    Args:
+        model: The model of a result of `make_adaptive`. It is left as it was.
+        original: The model that it was made from.
+        data: Batches of the inputs on which the budget is to be met.
+
+    >>> model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 3))
+    >>> data, logits = [torch.randn(16, 32)], {"output": "logits"}
+    >>> adaptive = make_adaptive(model, data, macs=0.8, steps=0, outputs=logits).model
+    >>> report = recalibrate(adaptive, model, data, macs=0.7, outputs=logits).report
+    >>> report.after.macs < report.before.macs
+    True
     """
-    command = command_of(recalibrate, locals())
     budget = _budget({"speedup": speedup, "macs": macs, "max_drop": max_drop})
-    check_count("samples", samples, 2)
-    check_count("seed", seed, 0)
-    engine, evaluator = (
-        _engine(runtime, threads),
-        evaluator_for(budget.name, eval_data, metric, higher_is_better),
-    )
+    engine, evaluator = _engine(runtime, threads), _evaluator(budget, eval_data, metric, higher_is_better)
     router = router_of(unwrap(model))
     if not (router and router.branches) or router_of(unwrap(original)):
         raise ThinnerError(
             "Pass a model of make_adaptive that skips work, and then the one it was made from."
         )
 
-    with seeded(seed), torch.inference_mode(False), torch.no_grad():
-        place = _deployment(
-            clone(original).eval(), data, samples, seed, example, outputs, engine, budget, evaluator
-        )
-        adaptive = clone(model).eval().to(device_of(original))
-        place.example.attempt(adaptive)
-        tradeoff = place.tradeoff(adaptive, place.inputs(place.sample.fitting))
-        tradeoff.check(budget, "its router")
-        result = place.meet(tradeoff, 1 - tradeoff.rate(budget))
-    return _finished(result, model, command)
+    context = _context(original, data, samples, seed, example, outputs)
+    deployment = Deployment(context, context.original, engine, budget, evaluator)
+    adaptive = clone(model).eval().to(device_of(original))
+    context.example.attempt(adaptive)
+    tradeoff = deployment.tradeoff(adaptive, deployment.inputs(context.sample.fitting))
+    tradeoff.check(budget, "its router")
+    result = deployment.meet(tradeoff, 1 - tradeoff.rate(budget))
+    set_modes(result.model, modes_of(unwrap(model)))
+    return result
 
 
-def _deployment(
-    original: nn.Module,
-    data: Iterable[Any],
-    samples: int,
-    seed: int,
-    example: Any,
-    outputs: OutputSpec,
-    runtime: Eager,
-    budget: Budget | None,
-    evaluator: Evaluator | None,
-    device: torch.device | None = None,
-) -> Deployment:
-    check_weights(original)
-    check_static(original)
-    sample = draw(original, data, samples, seed)
-    first = largest_batch(sample)
-    if not rows_are_independent(original, first):
+def _context(
+    model: nn.Module, data: Iterable[Any], samples: int, seed: int, example: Any, outputs: OutputSpec
+) -> ModelContext:
+    """Build the context, and refuse a model whose work cannot be skipped sample by sample."""
+    check_static(unwrap(model))
+    context = ModelContext.of(
+        model, data, samples, seed, example=example, outputs=outputs, learns=False, trace=False
+    )
+    if not rows_are_independent(context.original, largest_batch(context.sample)):
         raise ThinnerError(
             "Work is skipped sample by sample, so the model must take samples along the first axis of every "
             "input and treat each alone. This one does not. Wrap it so that it does, or use compress."
         )
-    counted = Outputs.of(original, sample.fitting, outputs)
-    check_data(original, sample, counted, learns=False)
-    example = sample.example if example is None else as_example(original, example)
-    example.attempt(original)
-    return Deployment(
-        original, copy_on(original, device), runtime, example, sample, counted, budget, evaluator
-    )
+    context.example.attempt(context.original)
+    return context
 
 
-def _finished(result: Result, given: nn.Module, command: str) -> Result:
-    set_modes(result.model, modes_of(unwrap(given)))
-    result.report.command = command
-    return result
+def _evaluator(
+    budget: Budget | None, eval_data: Any, metric: MetricSpec, higher_is_better: bool | None
+) -> Evaluator | None:
+    needed_by = "max_drop" if budget and budget.name == "max_drop" else None
+    return read_evaluator(eval_data, metric, higher_is_better, needed_by=needed_by)
 
 
 def _budget(given: dict[str, Any]) -> Budget:
@@ -222,7 +216,7 @@ def _budget(given: dict[str, Any]) -> Budget:
     return budget
 
 
-def _no_budget(given: dict[str, Any], method: Method) -> Budget | None:
+def _no_budget(given: dict[str, Any], method: AdaptiveMethod) -> Budget | None:
     if names := [name for name, value in given.items() if value is not None]:
         raise BudgetError(f"method={id_of(method)!r} skips nothing, so it meets no budget. Drop {names[0]}.")
     return None

@@ -1,4 +1,4 @@
-"""One policy that picks the residual blocks for an input."""
+"""BlockDrop: one policy network picks the residual blocks that run for an input."""
 
 import math
 from typing import Any
@@ -9,11 +9,12 @@ from torch import Tensor
 
 from thinner.core.batches import Batch
 from thinner.core.state import evaluating
-from thinner.dynamic.method import BOLD, SOFT_WEIGHT, GateHook, Method, RouterTraining, blend
-from thinner.dynamic.site import Site
-from thinner.nn.routers import BlockPolicy, router_of
+from thinner.dynamic.builder import RouterBuilder
+from thinner.dynamic.method import HIGH_RATES, SOFT_WEIGHT, AdaptiveMethod, GateHook, RouterTraining, blend
+from thinner.nn.routers import router_of
+from thinner.nn.routers.blocks import BlockPolicy
 from thinner.nn.routers.exits import scores_in
-from thinner.nn.routers.station import Pending
+from thinner.nn.routers.routed import PendingCall
 from thinner.registry import register
 from thinner.training import Terms, TrainingSummary
 
@@ -26,7 +27,7 @@ _BOUND = 0.8
     paper="BlockDrop: Dynamic Inference Paths in Residual Networks, Wu 2018",
     needs=("data", "steps"),
 )
-class BlockDrop(Method):
+class BlockDrop(AdaptiveMethod):
     """A policy looks at an input once and picks the residual blocks that run, learning by REINFORCE.
 
     Blocks are kept with probability 0.8 p + 0.2 (1 - p). The reward is 1 - (share kept)^2 for a right answer
@@ -40,40 +41,40 @@ class BlockDrop(Method):
     """The hidden units of the policy."""
     penalty: float = Field(default=1.0, ge=0)
     curriculum: float = Field(default=0.25, ge=0, le=1)
-    """The share of the steps that it takes."""
+    """The share of the steps in which only the policy learns."""
 
-    def attach(self, site: Site) -> None:
-        site.classes()
-        first, *others = site.gated_blocks()
-        stations = [first._replace(reads=site.features(first.module, image=True)), *others]
-        odds = site.first_odds()
-        policy = site.route(BlockPolicy, stations, width=self.width).policy
+    def attach(self, builder: RouterBuilder) -> None:
+        builder.classes()
+        first, *others = builder.gated_blocks()
+        routed_modules = [first._replace(reads=builder.features(first.module, image=True)), *others]
+        odds = builder.first_odds()
+        policy = builder.route(BlockPolicy, routed_modules, width=self.width).policy
         policy.scores.bias.detach().copy_(odds)
-        site.standardize({first.module: policy})
+        builder.standardize({first.module: policy})
 
-    def train(self, course: RouterTraining) -> TrainingSummary:
-        fresh = list(router_of(course.model).parameters())
-        return course.teach(PolicyHook(self, course), fresh=fresh, rates=BOLD)
+    def train(self, training: RouterTraining) -> TrainingSummary:
+        fresh = list(router_of(training.model).parameters())
+        return training.distill(PolicyHook(self, training), fresh=fresh, rates=HIGH_RATES)
 
 
 def bounded(logits: Tensor) -> Tensor:
-    """The chance of keeping each block, which never rules out the other choice."""
+    """Return the chance of keeping each block, bounded so that neither choice is ruled out."""
     p = logits.sigmoid()
     return _BOUND * p + (1 - _BOUND) * (1 - p)
 
 
 def reward(kept: Tensor, right: Tensor, penalty: float) -> Tensor:
-    """For each row of choices."""
+    """Return the reward for each row of choices."""
     return (1 - kept.mean(1).square()).where(right, -penalty)
 
 
 def reinforce(chances: Tensor, kept: Tensor, advantage: Tensor) -> Tensor:
-    """A loss whose gradient, in the mean over `kept`, is minus that of the expected reward."""
+    """Return a loss whose gradient, in the mean over `kept`, is minus that of the expected reward."""
     return -(advantage * chances.where(kept.bool(), 1 - chances).log().sum(1)).mean()
 
 
 class PolicyHook(GateHook):
-    """The training pass takes the greedy choice. A second pass, without gradients, takes a sampled one."""
+    """Trains the policy. The training pass takes the greedy choice, and a second pass a sampled one."""
 
     sampling = False
 
@@ -86,7 +87,7 @@ class PolicyHook(GateHook):
         """Whether the curriculum is still on."""
         return self.run.progress < self.method.curriculum
 
-    def relaxed(self, index: int, call: Pending) -> Any:
+    def relaxed(self, index: int, call: PendingCall) -> Any:
         if index == 0 and not self.sampling:
             self.logits = self.router.policy(call.x.detach(), self.router.mask).float()
             self.kept = self._greedy(self.logits.detach())
@@ -97,8 +98,10 @@ class PolicyHook(GateHook):
         self.kept = chances.detach().bernoulli()
         self.kept[:, :fixed] = 1
         self.sampling = True
-        with evaluating(self.course.original):
-            want, sampled = (scores_in(batch.run(model)) for model in (self.course.original, self.run.model))
+        with evaluating(self.training.trainer.original):
+            want, sampled = (
+                scores_in(batch.run(model)) for model in (self.training.trainer.original, self.run.model)
+            )
         self.sampling = False
         earned, baseline = (
             reward(kept, got.argmax(1) == want.argmax(1), self.method.penalty)
@@ -108,8 +111,8 @@ class PolicyHook(GateHook):
         return {"policy": policy} if self.frozen else terms | {"policy": policy}
 
     def _fixed(self) -> int:
-        """How many of the first blocks the policy does not rule yet."""
-        blocks = len(self.router.stations)
+        """Count the first blocks, which the policy does not control yet."""
+        blocks = len(self.router.routed_modules)
         ruled = math.floor(blocks * self.run.progress / self.method.curriculum) + 1 if self.frozen else blocks
         return max(blocks - ruled, 0)
 

@@ -7,21 +7,21 @@ from pydantic import Field
 from torch import Tensor
 
 from thinner.core.batches import Batch
-from thinner.distillation.teach import teach
-from thinner.dynamic.method import BOLD, GateHook, Method, RouterTraining
-from thinner.dynamic.readers import KEEP_ZEROS, next_convolution
-from thinner.dynamic.site import NoPlaceError, Site
+from thinner.distillation.scoring import HeldOutScore
+from thinner.dynamic.builder import KEEP_ZEROS, NoPlaceError, RouterBuilder, next_convolution
+from thinner.dynamic.method import HIGH_RATES, AdaptiveMethod, GateHook, RouterTraining
 from thinner.graph import Op
 from thinner.graph.layers import sole_reader
-from thinner.nn.routers import Boosting, Excitation, Features, Station
-from thinner.nn.routers.station import Pending
+from thinner.nn.routers import Features, Station
+from thinner.nn.routers.channels import Boosting, Excitation
+from thinner.nn.routers.routed import PendingCall
 from thinner.registry import register
 from thinner.training import Terms, TrainingSummary
 from thinner.training.labels import label_loss
 
 
 @register("se", "dynamic", paper="Squeeze-and-Excitation Networks, Hu 2018", needs=("data", "steps"))
-class SqueezeExcitation(Method):
+class SqueezeExcitation(AdaptiveMethod):
     """Scale each channel by a function of all the channels' means. It adds a little work and skips none.
 
     x sigmoid(W2 relu(W1 mean x)) follows the last convolution of each residual branch or, without any, every
@@ -33,22 +33,23 @@ class SqueezeExcitation(Method):
 
     skips: ClassVar[bool] = False
 
-    def attach(self, site: Site) -> None:
-        convs = site.convolutions
+    def attach(self, builder: RouterBuilder) -> None:
+        convs = builder.convolutions
         ends = [name for name, op in convs.items() if (r := sole_reader(op.outputs[0])) and r.name == "add"]
         if not (names := ends or list(convs)):
             raise NoPlaceError(
                 "The model has no plain 2-D convolution for a gate to follow.", "Choose 'aig'."
             )
-        site.route(Excitation, [Station(name) for name in names], reduction=self.reduction)
+        builder.route(Excitation, [Station(name) for name in names], reduction=self.reduction)
         for name in names:
-            for parameter in site.model.get_submodule(name).parameters():
+            for parameter in builder.model.get_submodule(name).parameters():
                 parameter.detach().mul_(2)
 
-    def train(self, course: RouterTraining) -> TrainingSummary:
-        loss = label_loss if course.outputs.logits else None
-        lesson = course.model, course.data, course.sample, course.options
-        return teach(course.distiller(), *lesson, loss=loss, train_mode=False)
+    def train(self, training: RouterTraining) -> TrainingSummary:
+        loss = label_loss if training.outputs.logits else None
+        distiller = training.distiller()
+        score = HeldOutScore(distiller, training.sample.held_out, loss)
+        return training.trainer.train(training.model, [distiller], loss=loss, score=score)
 
 
 @register(
@@ -57,7 +58,7 @@ class SqueezeExcitation(Method):
     paper="Dynamic Channel Pruning: Feature Boosting and Suppression, Gao 2019",
     needs=("data", "steps"),
 )
-class FeatureBoosting(Method):
+class FeatureBoosting(AdaptiveMethod):
     """Each convolution computes only the channels that a gate expects most of, and the next reads only those.
 
     The gains are a = relu(W mean |x| + b), and the k highest scale the normalised outputs, with an L1 penalty
@@ -68,8 +69,8 @@ class FeatureBoosting(Method):
     penalty: float = Field(default=1e-4, ge=0)
     """The factor on the mean of the kept gains."""
 
-    def attach(self, site: Site) -> None:
-        convs = site.convolutions
+    def attach(self, builder: RouterBuilder) -> None:
+        convs = builder.convolutions
         readers = {name: reader for name, op in convs.items() if (reader := next_convolution(op, KEEP_ZEROS))}
         if not readers:
             raise NoPlaceError(
@@ -79,7 +80,7 @@ class FeatureBoosting(Method):
             )
         sources = {reader.module: name for name, reader in readers.items() if reader.module in convs}
         names = [name for name in convs if name in readers or name in sources]
-        stations = [
+        routed_modules = [
             Station(
                 name,
                 reads=Features("map", convs[name].inputs[0].shape[1]) if name in readers else None,
@@ -87,23 +88,23 @@ class FeatureBoosting(Method):
             )
             for name in names
         ]
-        gains = {name: _first_gains(site, name, reader) for name, reader in readers.items()}
-        gates = site.route(Boosting, stations).gates
+        gains = {name: _first_gains(builder, name, reader) for name, reader in readers.items()}
+        gates = builder.route(Boosting, routed_modules).gates
         for name, gain in gains.items():
             gates[str(names.index(name))].bias.detach().copy_(gain)
-            for parameter in site.model.get_submodule(name).parameters():
+            for parameter in builder.model.get_submodule(name).parameters():
                 parameter.detach().div_(gain.view(-1, *[1] * (parameter.ndim - 1)))
 
-    def train(self, course: RouterTraining) -> TrainingSummary:
-        return course.teach(BoostingHook(self, course), rates=BOLD)
+    def train(self, training: RouterTraining) -> TrainingSummary:
+        return training.distill(BoostingHook(self, training), rates=HIGH_RATES)
 
 
 class BoostingHook(GateHook):
     """Computes every channel, and masks those that would be skipped."""
 
-    def relaxed(self, index: int, call: Pending) -> Tensor:
+    def relaxed(self, index: int, call: PendingCall) -> Tensor:
         y = call()
-        if not call.station.reads:
+        if not call.routed.reads:
             return y
         gains, winners = self.router.winners(index, call.x, self.rate(start=1))
         self.seen[index] = gains
@@ -113,14 +114,14 @@ class BoostingHook(GateHook):
         return terms | {"gains": self.method.penalty * torch.cat(list(self.seen.values()), 1).mean()}
 
 
-def _first_gains(site: Site, name: str, reader: Op) -> Tensor:
-    """From 0.5 to 1.5, by the size of a channel where it is read times that of the weights that read it."""
+def _first_gains(builder: RouterBuilder, name: str, reader: Op) -> Tensor:
+    """Spread the gains from 0.5 to 1.5, by each channel's size times that of the weights reading it."""
     sizes: list[Tensor] = []
-    module: Any = site.model.get_submodule(reader.module)
-    weight = site.model.get_submodule(name).get_parameter("weight")
-    if reader.module in site.convolutions:
+    module: Any = builder.model.get_submodule(reader.module)
+    weight = builder.model.get_submodule(name).get_parameter("weight")
+    if reader.module in builder.convolutions:
         with module.register_forward_pre_hook(lambda _, args: sizes.append(args[0].float().norm(dim=(2, 3)))):
-            site.batch.run(site.model)
+            builder.batch.run(builder.model)
         importance = sizes[0].mean(0) * module.weight.transpose(0, 1).flatten(1).norm(dim=1)
     else:
         importance = weight.flatten(1).norm(dim=1)

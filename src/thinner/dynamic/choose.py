@@ -1,4 +1,4 @@
-"""Choosing a method, and proving that its router leaves the model working."""
+"""Choosing the method of `make_adaptive`, and verifying that its router leaves the model working."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,73 +11,69 @@ from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, brief
 from thinner.core.outputs import are_close, outputs_on, same_outputs, walk
 from thinner.dynamic.aig import InferenceGraph
+from thinner.dynamic.builder import NoPlaceError, RouterBuilder
 from thinner.dynamic.cascade import BoostedCascade
-from thinner.dynamic.exit_points import exit_stations
+from thinner.dynamic.exit_points import exit_modules
 from thinner.dynamic.exits import MultiExit, reads_tokens
-from thinner.dynamic.method import Method
-from thinner.dynamic.site import NoPlaceError, Site
+from thinner.dynamic.method import AdaptiveMethod
 from thinner.dynamic.threshold import with_setting
 from thinner.nn.routers import router_of
-from thinner.registry import lookup, methods
+from thinner.registry import id_of, make_method
 
 
-def read_method(method: str | Method | None, options: Mapping[str, Any] | None, steps: int) -> Method | None:
-    """The method of that id, with these options. None leaves the choice to `attach`."""
+def read_method(
+    method: str | AdaptiveMethod | None, options: Mapping[str, Any] | None, steps: int
+) -> AdaptiveMethod | None:
+    """Return the method that the caller named, or None to leave the choice to `attach`."""
     if method is None and options:
         raise ThinnerError("options belong to one method. Name it, as in method='aig'.")
     if method is None:
         return None if steps else BoostedCascade()
-    if not isinstance(method, Method):
-        method = lookup(method, "dynamic").implementation()
+    method = make_method(method, AdaptiveMethod, "dynamic", options=options)
     if method.needs_steps and not steps:
         raise ThinnerError(
             f"method={id_of(method)!r} has to be trained. Pass steps=, such as 800, or choose 'cascade'."
         )
-    return type(method)(**dict(method) | dict(options or {}))
+    return method
 
 
-def id_of(method: Method) -> str:
-    """Its name in the catalogue."""
-    kind = type(method)
-    return next((entry.id for entry in methods("dynamic") if entry.implementation is kind), kind.__name__)
-
-
-def attach(method: Method | None, site: Site, original: nn.Module) -> Method:
-    """Give the site's model a router: the method's, or else that of the first usual one that fits."""
+def attach(method: AdaptiveMethod | None, builder: RouterBuilder, original: nn.Module) -> AdaptiveMethod:
+    """Give the model the method's router, or else that of the first default method that fits it."""
     reasons = []
-    for candidate in [method] if method else _usual(site):
+    for candidate in [method] if method else _default_methods(builder):
         try:
-            candidate.attach(site)
+            candidate.attach(builder)
         except NoPlaceError as error:
             reasons.append(error)
         else:
-            _verify(site, original, id_of(candidate))
+            _verify(builder, original, id_of(candidate))
             return candidate
     if method:
         raise reasons[0]
     raise NoPlaceError(" ".join(dict.fromkeys(reason.args[0] for reason in reasons)))
 
 
-def _usual(site: Site) -> list[Method]:
-    """The best first. A model with neither a block nor a place for an exit is too shallow for a cascade."""
-    exits, others = [MultiExit()], [*[BoostedCascade()] * _is_deep(site), InferenceGraph()]
-    return [*exits, *others] if reads_tokens(site.batch) else [*others, *exits]
+def _default_methods(builder: RouterBuilder) -> list[AdaptiveMethod]:
+    """List the default methods, the best first. A model with no block and no exit gets no cascade."""
+    exits = [MultiExit()]
+    others = [BoostedCascade(), InferenceGraph()] if _is_deep(builder) else [InferenceGraph()]
+    return [*exits, *others] if reads_tokens(builder.batch) else [*others, *exits]
 
 
-def _is_deep(site: Site) -> bool:
+def _is_deep(builder: RouterBuilder) -> bool:
     with suppress(NoPlaceError):
-        return bool(site.residual or exit_stations(site, 1))
+        return bool(builder.residual or exit_modules(builder, 1))
     return False
 
 
-def _verify(site: Site, original: nn.Module, name: str) -> None:
-    """The model must be the original while all runs, also in a row whose neighbours skip, and run on less."""
-    batches = [*site.graph.batches, site.batch.rows([0, -1, 0])]
+def _verify(builder: RouterBuilder, original: nn.Module, name: str) -> None:
+    """Check that the model runs with all skipped, and equals the original in every row that skips nothing."""
+    batches = [*builder.graph.batches, builder.batch.rows([0, -1, 0])]
     want = outputs_on(original, batches)
     try:
-        outputs_on(with_setting(site.model, 1), batches)
-        sound = same_outputs(outputs_on(site.model, batches), want) and _spares_first_row(
-            site.model, batches[-1], want[-1]
+        outputs_on(with_setting(builder.model, 1), batches)
+        sound = same_outputs(outputs_on(builder.model, batches), want) and _spares_first_row(
+            builder.model, batches[-1], want[-1]
         )
         why = "its output changes"
     except Exception as error:

@@ -12,15 +12,15 @@ from thinner.backends.harness import LatencyHarness
 from thinner.backends.measurement import Measurement, Speedup
 from thinner.backends.pytorch import Eager
 from thinner.calibration.agreement import agreements
+from thinner.calibration.context import ModelContext
 from thinner.calibration.data_check import check_labels
 from thinner.calibration.metrics import Evaluator, Score
 from thinner.calibration.metrics.score import TOP1
-from thinner.calibration.sample import Sample, draw, some_of
+from thinner.calibration.sample import draw, some_of
 from thinner.compression.budget import Budget
 from thinner.compression.solve import STEERED
 from thinner.core.batches import Batch, read_batches
 from thinner.core.errors import DataError
-from thinner.core.outputs import Outputs
 from thinner.core.state import clone, device_of
 from thinner.core.timing import Times
 from thinner.core.uncertainty import Z, ratio_error
@@ -31,55 +31,53 @@ from thinner.graph.cost.counts import count_macs
 from thinner.nn.routers import router_of
 from thinner.report import NOTICEABLE, Point, Scores
 from thinner.report.result import Result, compare
+from thinner.report.wording import plural
 
-_SURVEYED, _TYPICAL, _COMPARED = 2048, 128, 256
-"""So many inputs are sorted by how hard they are; are counted and timed; and give the agreement."""
+_RANKED, _TYPICAL, _COMPARED = 2048, 128, 256
+"""How many inputs are ranked by difficulty, are counted and timed, and give the agreement."""
 
 
 @dataclass
 class Deployment:
-    """Where a model will serve, and on what. `stand_in` is the original on the device that scores."""
+    """The runtime, the inputs and the budget for which an adaptive model's threshold is set."""
 
-    original: nn.Module
-    stand_in: nn.Module
+    context: ModelContext
+    reference: nn.Module
+    """The original, on the device that trains and scores. Time is taken where the context's is."""
     runtime: Eager
-    example: Batch
-    sample: Sample
-    outputs: Outputs
     budget: Budget | None
     evaluator: Evaluator | None
 
     def __post_init__(self) -> None:
-        """Data that cannot be scored is refused here, before any training."""
-        evaluator = self.evaluator and replace(self.evaluator, outputs=self.outputs, original=self.stand_in)
+        """Score the original, so that data which cannot be scored is refused before any training."""
+        outputs, steers = self.context.outputs, bool(self.budget and self.budget.name == "max_drop")
+        evaluator = self.evaluator and replace(self.evaluator, outputs=outputs, original=self.reference)
         self.unseen = evaluator.data if evaluator else None
-        if (
-            evaluator
-            and evaluator.metric is None
-            and next(read_batches(self.stand_in, evaluator.data)).labels is None
-        ):
-            needed = self.outputs.logits or (self.budget and self.budget.name == "max_drop")
-            evaluator = replace(evaluator, metric=TOP1) if needed else None
+        by_default = evaluator and evaluator.metric is None
+        if evaluator and by_default and next(read_batches(self.reference, evaluator.data)).labels is None:
+            evaluator = replace(evaluator, metric=TOP1) if outputs.logits or steers else None
         self.evaluator = evaluator
         if evaluator:
-            check_labels(evaluator, self.outputs, steers=bool(self.budget and self.budget.name == "max_drop"))
-        self.before: Score | None = evaluator.score(self.stand_in) if evaluator else None
+            check_labels(evaluator, outputs, steers=steers)
+        self.before: Score | None = evaluator.score(self.reference) if evaluator else None
 
     def inputs(self, otherwise: list[Batch]) -> list[Batch]:
-        """Those that the cost is to be met on: `eval_data`, unless only the caller's metric can read it."""
+        """Draw the inputs on which the budget is met: of `eval_data` if that is made of batches."""
         with suppress(DataError):
             if self.unseen is not None:
-                return _drawn(self.original, self.unseen, _SURVEYED)
-        return _drawn(self.original, otherwise, _SURVEYED)
+                return _drawn(self.context.original, self.unseen, _RANKED)
+        return _drawn(self.context.original, otherwise, _RANKED)
 
     def tradeoff(self, model: nn.Module, inputs: list[Batch], count: int = _TYPICAL) -> Tradeoff:
-        """The model's costs on a few typical ones."""
+        """Prepare to measure the model's costs on `count` inputs that are typical of these."""
         scores, rows = survey(model, inputs, count)
-        typical = _drawn(self.original, rows, count)
-        return Tradeoff(self.original, model, self.runtime, self.example.size, typical, scores)
+        typical = _drawn(self.context.original, rows, count)
+        return Tradeoff(
+            self.context.original, model, self.runtime, self.context.example.size, typical, scores
+        )
 
     def meet(self, tradeoff: Tradeoff, start: float, **fields: Any) -> Result:
-        """The model at the setting that meets the budget, which is looked for from `start`."""
+        """Search from `start` for the setting that meets the budget, and report on the model there."""
         budget, evaluator, before = self.budget, self.evaluator, self.before
         if budget and budget.name == "max_drop" and evaluator and before:
             setting = tradeoff.within_drop(evaluator, before, budget.value)
@@ -87,12 +85,12 @@ class Deployment:
             setting = tradeoff.within(budget, start) if budget else 0.0
         times = tradeoff.time_pair(setting)
         chosen, *others = self._points(tradeoff, setting, times)
-        model = clone(tradeoff.at_home(setting))
+        model = clone(tradeoff.beside_original(setting))
         report = compare(
-            LatencyHarness(self.runtime, self.original, self.example),
+            LatencyHarness(self.runtime, self.context.original, self.context.example),
             model,
-            self.sample,
-            self.outputs,
+            self.context.sample,
+            self.context.outputs,
             times=times,
             agreement=chosen.agreement,
             metric=Scores(before=before, after=chosen.metric, on="eval_data")
@@ -103,7 +101,7 @@ class Deployment:
             training=fields.pop("training", None),
         ).report
         router = router_of(model)
-        worst = count_macs(model if router.counts else tradeoff.at_home(0), self.example)
+        worst = count_macs(model if router.fixed_share else tradeoff.beside_original(0), self.context.example)
         fields |= {
             "before": _mean(report.before, tradeoff.whole, report.before.macs, times[0]),
             "after": _mean(report.after, tradeoff.whole * chosen.macs, worst, times[1]),
@@ -111,17 +109,19 @@ class Deployment:
             "threshold": float(router.threshold.value),
             "notes": self._notes(tradeoff, chosen) + report.notes[1:],
         }
-        return Result(model, AdaptiveReport(**dict(report) | fields), self.example)
+        return Result(model, AdaptiveReport(**dict(report) | fields), self.context.example)
 
     def _points(self, tradeoff: Tradeoff, setting: float, times: Times) -> list[Point]:
-        """The chosen setting, and then some on both sides of it."""
+        """Measure the chosen setting, and then a few on both sides of it."""
         around = {0.0, setting / 2, setting + (1 - setting) / 4, setting + (1 - setting) / 2} - {setting}
         settings = [setting, *sorted(around)] if router_of(tradeoff.model).branches else [setting]
         theirs, *ours = tradeoff.time_pair(*settings[1:], every=2)
         speedups = [_speedup(*times), *(_speedup(theirs, each) for each in ours)]
         models = list(map(tradeoff.at, settings))
-        held_out = [batch.to(device_of(self.stand_in)) for batch in some_of(self.sample.held_out, _COMPARED)]
-        alike = agreements(self.stand_in, models, held_out, self.outputs)
+        held_out = [
+            batch.to(device_of(self.reference)) for batch in some_of(self.context.sample.held_out, _COMPARED)
+        ]
+        alike = agreements(self.reference, models, held_out, self.context.outputs)
         return [
             Point(
                 budget=str(self.budget) if at == setting else _threshold(model, at),
@@ -138,8 +138,8 @@ class Deployment:
         count = sum(batch.size for batch in tradeoff.inputs)
         notes = [
             f"MACs and latency are means over {count:,} typical inputs, gates and heads included, in "
-            f"batches of {tradeoff.rows} in eager PyTorch on {device_of(self.original)} with {threads} "
-            f"thread{'s' * (threads > 1)}. The worst case is for an input of {self.example.shapes}."
+            f"batches of {tradeoff.rows} in eager PyTorch on {device_of(self.context.original)} with "
+            f"{plural(threads, 'thread')}. The worst case is for an input of {self.context.example.shapes}."
         ]
         if chosen.macs < 1 and chosen.speedup.median < NOTICEABLE:
             notes.append("The method saves MACs here but no time: its added calls cost what it skips.")
@@ -156,13 +156,13 @@ class Deployment:
 
 
 def _drawn(model: nn.Module, data: Iterable[Any], most: int) -> list[Batch]:
-    """Up to so many samples of the data, shuffled, in batches that are quick to run."""
+    """Draw up to `most` samples of the data, shuffled, in batches that are quick to run."""
     sample = draw(model, data, max(most, 2))
-    return sample.fitting + sample.held_out * bool(sample.sizes[1])
+    return sample.fitting + sample.unseen
 
 
 def _speedup(before: Times, after: Times) -> Speedup:
-    """The ratio of the mean times."""
+    """Return the ratio of the mean times, with its interval."""
     ratio, reach = before.sum() / after.sum(), Z * (ratio_error(before, after) or 0)
     return Speedup(median=ratio, low=max(ratio - reach, 0), high=ratio + reach)
 

@@ -1,4 +1,4 @@
-"""Heads from which a classifier can answer early."""
+"""Early exit: small heads part of the way through a classifier, from which it can answer."""
 
 from typing import Any
 
@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from thinner.core.batches import Batch
 from thinner.core.progress import track
 from thinner.distillation.losses import kd
-from thinner.dynamic.exit_points import exit_stations
-from thinner.dynamic.method import GateHook, Method, RouterTraining
-from thinner.dynamic.site import Site, read
-from thinner.nn.routers import Exits, router_of
-from thinner.nn.routers.exits import scores_in
-from thinner.nn.routers.station import Pending
+from thinner.dynamic.builder import RouterBuilder, read
+from thinner.dynamic.exit_points import exit_modules
+from thinner.dynamic.method import AdaptiveMethod, GateHook, RouterTraining
+from thinner.nn.routers import router_of
+from thinner.nn.routers.exits import Exits, scores_in
+from thinner.nn.routers.routed import PendingCall
 from thinner.registry import register
-from thinner.training import Terms, TrainingOptions, TrainingSummary, fit
+from thinner.training import Terms, Trainer, TrainingSummary
 
 _ROWS, _VALIDATIONS, _HEAD_RATE = 128, 16, 0.03
 _HEAD_WEIGHT = 0.2
@@ -29,7 +29,7 @@ _HEAD_WEIGHT = 0.2
     paper="Improved Techniques for Training Adaptive Deep Networks, Li 2019",
     needs=("data", "steps"),
 )
-class MultiExit(Method):
+class MultiExit(AdaptiveMethod):
     """Small heads along a classifier, of which the first that is confident gives the answer.
 
     Each head adds a linear map of the one before, and distils from the last classifier. At branch i of k the
@@ -46,31 +46,35 @@ class MultiExit(Method):
     frozen: bool | None = None
     """Whether the model's own weights stay as they are. By default they do if it reads tokens."""
 
-    def attach(self, site: Site) -> None:
-        router = site.route(Exits, exit_stations(site, self.exits), width=self.width, classes=site.classes())
-        site.standardize(_heads_by_module(router), on_output=True)
+    def attach(self, builder: RouterBuilder) -> None:
+        router = builder.route(
+            Exits, exit_modules(builder, self.exits), width=self.width, classes=builder.classes()
+        )
+        builder.standardize(_heads_by_module(router), on_output=True)
 
-    def train(self, course: RouterTraining) -> TrainingSummary:
-        if reads_tokens(course.sample.example) if self.frozen is None else self.frozen:
-            return self._train_heads(course)
-        return course.teach(ExitHook(self, course), fresh=list(router_of(course.model).parameters()))
+    def train(self, training: RouterTraining) -> TrainingSummary:
+        if reads_tokens(training.sample.example) if self.frozen is None else self.frozen:
+            return self._train_heads(training)
+        return training.distill(ExitHook(self, training), fresh=list(router_of(training.model).parameters()))
 
     def loss(self, heads: Tensor, last: Tensor) -> Tensor:
-        """The sum over the heads, which are along axis 1."""
+        """Sum the distillation losses of the heads, which lie along axis 1."""
         return heads.shape[1] * kd(heads.float(), last[:, None].expand_as(heads).float(), self.temperature)
 
-    def _train_heads(self, course: RouterTraining) -> TrainingSummary:
-        heads = _Heads(router_of(course.model))
+    def _train_heads(self, training: RouterTraining) -> TrainingSummary:
+        heads = _Heads(router_of(training.model))
         fitting, held_out = (
-            _features(course, part) for part in (course.sample.fitting, course.sample.held_out)
+            _features(training, part) for part in (training.sample.fitting, training.sample.held_out)
         )
-        defaults: dict[str, Any] = {"learning_rate": _HEAD_RATE, "validations": _VALIDATIONS}
-        options = TrainingOptions(**defaults | course.options.model_dump(exclude_unset=True))
-        return fit(
+        trainer = Trainer(_Shuffled(fitting), training.trainer.options, heads)
+        if "validations" not in trainer.options.model_fields_set:
+            trainer = trainer.with_options(validations=_VALIDATIONS)
+        return trainer.train(
             heads,
-            _Shuffled(fitting),
-            options,
             loss=self.loss,
+            rate=_HEAD_RATE,
+            train_mode=True,
+            derived=False,
             score=lambda _: float(self.loss(held_out.feed(heads), held_out.labels)),
         )
 
@@ -81,7 +85,7 @@ def reads_tokens(batch: Batch) -> bool:
 
 
 def spliced(batch: Batch) -> Batch:
-    """New sequences, each of which starts as one of the batch and ends as another."""
+    """Make new sequences, each of which starts as one of the batch and ends as another."""
     tokens = batch.tensors[0]
     lengths = (torch.ones_like(tokens) if batch.mask is None else batch.mask).sum(1).cpu()
     others = torch.randperm(len(tokens))
@@ -91,16 +95,16 @@ def spliced(batch: Batch) -> Batch:
 
 
 def scale_gradient(x: Tensor, factor: float) -> Tensor:
-    """The same values, with the gradient times a factor."""
+    """Return the same values, with their gradient multiplied by a factor."""
     return x.detach() + factor * (x - x.detach())
 
 
 class ExitHook(GateHook):
     """Runs every head on every row."""
 
-    def relaxed(self, index: int, call: Pending) -> Any:
+    def relaxed(self, index: int, call: PendingCall) -> Any:
         output, places = call(), self.router.places
-        y = call.station.unpack(output)
+        y = call.routed.unpack(output)
         if index not in places:
             self.last = y
             return output
@@ -108,7 +112,7 @@ class ExitHook(GateHook):
         heads_left = len(places) + 1 - number
         pooled = self.router.heads[number].pool(scale_gradient(y, 1 / heads_left), self.router.mask)
         self.seen[number] = self.router.answer(number, pooled, self.seen.get(number - 1))
-        return call.station.pack(scale_gradient(y, 1 - 1 / heads_left))
+        return call.routed.pack(scale_gradient(y, 1 - 1 / heads_left))
 
     def loss(self, batch: Batch, output: Any, terms: Terms) -> Terms:
         heads = torch.stack(list(self.seen.values()), 1)
@@ -141,16 +145,18 @@ class _Shuffled:
 
 
 def _heads_by_module(router: Exits) -> dict[str, Any]:
-    return {router.stations[at].module: head for at, head in zip(router.places, router.heads, strict=True)}
+    return {
+        router.routed_modules[at].module: head for at, head in zip(router.places, router.heads, strict=True)
+    }
 
 
-def _features(course: RouterTraining, batches: list[Batch]) -> Batch:
-    """What each head reads, labelled with the model's own logits."""
+def _features(training: RouterTraining, batches: list[Batch]) -> Batch:
+    """Collect what each head reads, labelled with the model's own logits."""
     if reads_tokens(batches[0]) and batches[0].tensors[0].ndim == 2:
         batches = [*batches, *map(spliced, batches)]
-    heads, rows = _heads_by_module(router_of(course.model)), []
+    heads, rows = _heads_by_module(router_of(training.model)), []
     for batch in track(batches, "Reading features"):
-        pooled, output = read(course.original, heads, batch, on_output=True)
+        pooled, output = read(training.trainer.original, heads, batch, on_output=True)
         rows.append((*pooled.values(), scores_in(output)))
     *features, logits = map(torch.cat, zip(*rows, strict=True))
     return Batch(tuple(features), {}, logits)

@@ -13,11 +13,11 @@ from thinner.core.state import clone
 from thinner.core.timing import Times
 
 _PASSES, _SECONDS = 3, 2.0
-"""No further pass over the inputs starts after so many seconds."""
+"""No further pass over the inputs starts after this many seconds."""
 
 
 def time_each(runtime: Eager, models: Sequence[nn.Module], inputs: Sequence[Batch]) -> Times:
-    """Seconds of shape (models, inputs), each the quickest of a few. The models take every input in turn."""
+    """Time each model on each input, in turn. Returns the least of a few runs, of shape (models, inputs)."""
     passes: list[list[list[float]]] = []
     if is_main():
         twins = [clone(model, share_weights=True).eval() for model in models]

@@ -1,8 +1,7 @@
-"""The shape of a method: it gives a model a router, and then trains the two."""
+"""The interface of an adaptive method, which gives a model a router and then trains the two together."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
@@ -10,18 +9,16 @@ from torch import Tensor, nn
 from thinner.calibration.sample import Sample
 from thinner.core.outputs import Outputs
 from thinner.distillation import Distiller
-from thinner.distillation import Method as Recipe
 from thinner.distillation.features import Recovery
+from thinner.distillation.scoring import HeldOutScore
 from thinner.distillation.teach import largest_batch
-from thinner.dynamic.site import Site
+from thinner.dynamic.builder import RouterBuilder
 from thinner.nn.routers import router_of
-from thinner.nn.routers.station import Pending
+from thinner.nn.routers.routed import PendingCall
 from thinner.stochastic import st_gumbel
-from thinner.training import Hook, Run, Soap, TrainingOptions, TrainingSummary, fit
-from thinner.training.layout import takes_channels_last
+from thinner.training import Hook, Run, Trainer, TrainingSummary
 from thinner.training.optimizer import FRESH_RATE, TUNING_RATE
 from thinner.training.options import Options
-from thinner.training.rate_scale import LearningRateScale
 
 OPEN = 0.85
 """A gate starts with this chance of being open."""
@@ -31,32 +28,32 @@ SOFT_WEIGHT = 0.03
 _RAMP, _SETTLED, _LEAST_NOISE = 0.3, 0.7, 0.05
 
 
-class Rates(NamedTuple):
+class LearningRates(NamedTuple):
     """The learning rates of the model's own weights, and of a router's new ones."""
 
     own: float
     fresh: float
 
 
-USUAL = Rates(TUNING_RATE, FRESH_RATE)
-BOLD = Rates(2 * TUNING_RATE, 3 * TUNING_RATE)
-"""For a model that has to learn to do without whole blocks or channels, under gates that move calmly."""
+USUAL_RATES = LearningRates(TUNING_RATE, FRESH_RATE)
+HIGH_RATES = LearningRates(2 * TUNING_RATE, 3 * TUNING_RATE)
+"""For a model that has to learn to do without whole blocks or channels, while its gates change slowly."""
 
 
-class Method(Options):
-    """A way to make a model adaptive. Its fields are its options."""
+class AdaptiveMethod(Options):
+    """A way to make a model adaptive. The fields are the method's options."""
 
     skips: ClassVar[bool] = True
-    """Whether it can save any work."""
+    """Whether the method can save any work."""
     needs_steps: ClassVar[bool] = True
     """Whether its router is of no use before training."""
 
-    def attach(self, site: Site) -> None:
-        """Give the site's model a router that leaves its function as it is, or raise a NoPlaceError."""
+    def attach(self, builder: RouterBuilder) -> None:
+        """Give the builder's model a router that leaves its function unchanged, or raise a NoPlaceError."""
         raise NotImplementedError
 
-    def train(self, course: "RouterTraining") -> TrainingSummary:
-        """Train the course's model in place."""
+    def train(self, training: "RouterTraining") -> TrainingSummary:
+        """Train the model and its router in place."""
         raise NotImplementedError
 
 
@@ -65,75 +62,59 @@ class RouterTraining:
     """The training of a model with a router. The original's outputs stand in for labels."""
 
     model: nn.Module
-    original: nn.Module
-    data: Iterable[Any]
-    sample: Sample
+    trainer: Trainer
     outputs: Outputs
-    options: TrainingOptions
     rate: float
-    """The share of the work that the router could skip which it should leave to be done."""
+    """The share of the skippable work that the router should still do."""
     costs: list[int]
-    """The MACs of each station."""
+    """The MACs of each routed module."""
 
-    def distiller(self, recipe: Recipe | None = None) -> Distiller:
-        """The hook that makes a model copy the original."""
-        recipe = recipe or Recovery(soft_weight=SOFT_WEIGHT)
-        return Distiller(self.original, largest_batch(self.sample), recipe, outputs=self.outputs)
+    @property
+    def sample(self) -> Sample:
+        """The calibration sample, on the device that trains."""
+        assert self.trainer.sample
+        return self.trainer.sample
 
-    def teach(
+    def distiller(self, method: Any = None) -> Distiller:
+        """Make the hook by which the model copies the original, by default its last features and outputs."""
+        method = method or Recovery(soft_weight=SOFT_WEIGHT)
+        return Distiller(self.trainer.original, largest_batch(self.sample), method, outputs=self.outputs)
+
+    def distill(
         self,
         *hooks: Hook,
-        recipe: Recipe | None = None,
+        method: Any = None,
         fresh: Sequence[nn.Parameter] = (),
-        rates: Rates = USUAL,
+        rates: LearningRates = USUAL_RATES,
     ) -> TrainingSummary:
-        """Run the shared loop, with dropout off. The last weights stand, as the first skip nothing."""
-        hooks = self.distiller(recipe), *hooks
-        unseen = self.sample.unseen
-        return fit(
+        """Train the model to copy the original, with dropout off and its own rate for the `fresh` parameters.
+
+        Under `hooks` the last weights are kept, since the first score best only because they skip nothing.
+        """
+        trainer, distiller = self.trainer, self.distiller(method)
+        given = trainer.options.learning_rate
+        return trainer.train(
             self.model,
-            self.data,
-            self.tuning(fresh, rates),
-            hooks=hooks,
-            loss=None,
-            held_out=unseen,
-            train_mode=False,
-            origin=self.original,
+            [distiller, *hooks],
+            rate=rates.own * trainer.scale.share,
+            rates=dict.fromkeys(fresh, given * rates.fresh / rates.own if given else rates.fresh),
+            longest=trainer.scale.longest,
+            score=None if hooks else HeldOutScore(distiller, self.sample.held_out),
         )
-
-    def tuning(self, fresh: Sequence[nn.Parameter] = (), rates: Rates = USUAL) -> TrainingOptions:
-        """The options, with what suits a trained model where the caller has set nothing."""
-        example = self.sample.example
-        stride = LearningRateScale.of(self.original, self.data, example)
-        if given := self.options.learning_rate:
-            rates = Rates(given, given * rates.fresh / rates.own)
-        else:
-            rates = rates._replace(own=rates.own * stride.share)
-        defaults = {
-            "optimizer": partial(_optimizer, rates, stride.longest, set(fresh)),
-            "channels_last": all(takes_channels_last(m, example) for m in (self.model, self.original)),
-        }
-        unset = {name: value for name, value in defaults.items() if getattr(self.options, name) is None}
-        return self.options.model_copy(update=unset)
-
-
-def _optimizer(rates: Rates, longest: int, fresh: set[nn.Parameter], parameters: list[nn.Parameter]) -> Soap:
-    own, new = ([p for p in parameters if (p in fresh) == is_new] for is_new in (False, True))
-    return Soap([{"params": own, "lr": rates.own}, {"params": new, "lr": rates.fresh}], longest=longest)
 
 
 class GateHook(Hook):
-    """Takes a router's place in training passes, with a form of it that gradients pass through."""
+    """Replaces a router's hard choices, in training passes, by a relaxation that gradients pass through."""
 
-    def __init__(self, method: Any, course: RouterTraining) -> None:
-        self.method, self.course, self.target = method, course, course.rate
-        self.router = router_of(course.model)
+    def __init__(self, method: Any, training: RouterTraining) -> None:
+        self.method, self.training, self.target = method, training, training.rate
+        self.router = router_of(training.model)
         self.seen: dict[int, Tensor] = {}
-        """What each station's latest visit has left for the loss."""
+        """What the latest call of each routed module has left for the loss."""
 
-    def relaxed(self, index: int, call: Pending) -> Any:
-        """Answer a call of one station."""
-        return self.router.visit(index, call)
+    def relaxed(self, index: int, call: PendingCall) -> Any:
+        """Answer a call of one routed module in a training pass."""
+        return self.router.run_module(index, call)
 
     @property
     def active(self) -> bool:
@@ -141,7 +122,7 @@ class GateHook(Hook):
         return self.run.listening
 
     def rate(self, start: float = OPEN) -> float:
-        """The share of the work to do by now. It falls to the target early in the run."""
+        """Return the share of the work to do at this step. It falls to the target early in the run."""
         return self.target + max(start - self.target, 0) * max(1 - self.run.progress / _RAMP, 0)
 
     @property
@@ -150,17 +131,18 @@ class GateHook(Hook):
         return max(1 - self.run.progress / _SETTLED, _LEAST_NOISE)
 
     def draw(self, logits: Tensor) -> Tensor:
-        """`st-gumbel` over the last axis, at temperature 1 and with the noise of the moment."""
+        """Draw straight-through Gumbel samples over the last axis, at temperature 1 and the current noise."""
         return st_gumbel(logits.float() / self.noise, 1 / self.noise)
 
     def setup(self, run: Run) -> None:
         self.run = run
-        self.router.tutor = lambda index, call: (self.relaxed if self.active else self.router.visit)(
-            index, call
-        )
+        self.router.override = self._answer
+
+    def _answer(self, index: int, call: PendingCall) -> Any:
+        return self.relaxed(index, call) if self.active else self.router.run_module(index, call)
 
     def finish(self) -> None:
-        self.router.tutor = None
+        self.router.override = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"target": self.target}  # it may come from a timing, which does not repeat
@@ -172,8 +154,8 @@ class GateHook(Hook):
         return repr(self.method)
 
 
-def blend(call: Pending, keep: Tensor) -> Any:
+def blend(call: PendingCall, keep: Tensor) -> Any:
     """Run a block on every row, and take its output where `keep` is 1 and skip it where that is 0."""
-    y = call.station.unpack(call())
+    y = call.routed.unpack(call())
     keep = keep.to(y.dtype).view(-1, *[1] * (y.ndim - 1))
-    return call.station.pack(call.skipped().to(y.dtype).lerp(y, keep))
+    return call.routed.pack(call.skipped().to(y.dtype).lerp(y, keep))

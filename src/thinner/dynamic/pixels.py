@@ -10,25 +10,24 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from thinner.core.batches import Batch
-from thinner.dynamic.method import OPEN, GateHook, Method, RouterTraining
-from thinner.dynamic.readers import KEEP_SCALE, next_convolution
-from thinner.dynamic.site import NoPlaceError, Site
+from thinner.dynamic.builder import KEEP_SCALE, NoPlaceError, RouterBuilder, next_convolution
+from thinner.dynamic.method import OPEN, AdaptiveMethod, GateHook, RouterTraining
 from thinner.graph import Op
 from thinner.graph.layers import read_product
-from thinner.nn.routers import PixelGates, Station, router_of
-from thinner.nn.routers.pixels import MOST_DILATION
-from thinner.nn.routers.station import Pending
+from thinner.nn.routers import Station, router_of
+from thinner.nn.routers.pixels import MOST_DILATION, PixelGates
+from thinner.nn.routers.routed import PendingCall
 from thinner.registry import register
 from thinner.stochastic import gumbel_softmax
 from thinner.training import Terms, TrainingSummary
 
 _PAPER = "Pixel-wise Attentional Gating for Scene Parsing, Kong 2019"
-_LOUDER, _MOST_SCALE = 8, 64
-"""A gated convolution's output starts so many times as large as its input, within what float16 bears."""
+_AMPLIFICATION, _MOST_SCALE = 8, 64
+"""A gated convolution's output starts this many times as large as its input, within what float16 bears."""
 
 
 @register("pag", "dynamic", paper=_PAPER, needs=("data", "steps"))
-class PixelGating(Method):
+class PixelGating(AdaptiveMethod):
     """In each residual block, a gate picks the pixels at which the wide convolution is computed.
 
     O = I + F3((1 - G) X + G F2(X)) with X = F1(I), where G is st-gumbel on a two-way 1x1 convolution. The
@@ -40,11 +39,13 @@ class PixelGating(Method):
     weight: float = Field(default=5.0, ge=0)
     """The factor on the mean of the gates' divergences."""
 
-    def attach(self, site: Site) -> None:
-        _attach(site, [])
+    def attach(self, builder: RouterBuilder) -> None:
+        _attach(builder, [])
 
-    def train(self, course: RouterTraining) -> TrainingSummary:
-        return course.teach(PixelHook(self, course), fresh=list(router_of(course.model).gates.parameters()))
+    def train(self, training: RouterTraining) -> TrainingSummary:
+        return training.distill(
+            PixelHook(self, training), fresh=list(router_of(training.model).gates.parameters())
+        )
 
 
 @register("multipool", "dynamic", paper=_PAPER, needs=("data", "steps"))
@@ -61,14 +62,14 @@ class MultiPool(PixelGating):
     )
     """The multiples of the convolution's own dilation that are added."""
 
-    def attach(self, site: Site) -> None:
-        _attach(site, self.dilations)
+    def attach(self, builder: RouterBuilder) -> None:
+        _attach(builder, self.dilations)
 
 
 class PixelHook(GateHook):
     """Computes every branch at every pixel, and mixes them."""
 
-    def relaxed(self, index: int, call: Pending) -> Tensor:
+    def relaxed(self, index: int, call: PendingCall) -> Tensor:
         x, dilated = call.x, self.router.dilated[index]
         logits = self.router.gates[index](x.detach()).movedim(1, -1)
         shares = gumbel_softmax(logits.float() / self.noise) if dilated else self.draw(logits)
@@ -83,49 +84,54 @@ class PixelHook(GateHook):
 
 
 def bernoulli_kl(target: float, density: Tensor) -> Tensor:
-    """KL(target || density), with both drawn a little off 0 and 1."""
+    """Return KL(target
+
+    density), with both moved a little off 0 and 1.
+    """
     p, q = 0.001 + 0.998 * target, 0.001 + 0.998 * density
     return p * (p / q).log() + (1 - p) * ((1 - p) / (1 - q)).log()
 
 
-def _attach(site: Site, dilations: list[int]) -> None:
-    able = [name for name, op in site.convolutions.items() if _keeps_shape(site, name, op)]
-    firsts = (next(filter(block.holds, able), None) for block in site.residual)
+def _attach(builder: RouterBuilder, dilations: list[int]) -> None:
+    able = [name for name, op in builder.convolutions.items() if _keeps_shape(builder, name, op)]
+    firsts = (next(filter(block.holds, able), None) for block in builder.residual)
     if not (names := list(filter(None, firsts))):
         raise NoPlaceError(
             "The model has no pixels to gate: no residual block holds a plain 2-D convolution that is wider "
             "than 1x1 and keeps the shape.",
             "Choose 'aig' or 'multi-exit'.",
         )
-    _drown_identity(site, names)
-    router = site.route(PixelGates, [Station(name) for name in names], dilations=dilations)
+    _amplify(builder, names)
+    router = builder.route(PixelGates, [Station(name) for name in names], dilations=dilations)
     for name, gate, copies in zip(names, router.gates, router.dilated, strict=True):
         gate.bias.detach()[1] = math.log((1 + len(dilations)) * OPEN / (1 - OPEN))
         for copy in copies:
-            copy.load_state_dict(site.model.get_submodule(name).state_dict())
+            copy.load_state_dict(builder.model.get_submodule(name).state_dict())
 
 
-def _drown_identity(site: Site, names: list[str]) -> None:
+def _amplify(builder: RouterBuilder, names: list[str]) -> None:
     """Scale these convolutions up and their readers down, by powers of two, which keeps the function."""
-    convs, factors = site.convolutions, dict[str, float]()
+    convs, factors = builder.convolutions, dict[str, float]()
 
-    def note(name: str, module: nn.Module, args: Any, y: Tensor) -> None:
-        ratio = _LOUDER * args[0].float().norm() / y.float().norm()
+    def record(name: str, module: nn.Module, args: Any, y: Tensor) -> None:
+        ratio = _AMPLIFICATION * args[0].float().norm() / y.float().norm()
         factors[name] = 2 ** round(float(ratio.nan_to_num(1).clamp(1, _MOST_SCALE).log2()))
 
     with ExitStack() as hooks:
         for name in names:
-            hooks.enter_context(site.model.get_submodule(name).register_forward_hook(partial(note, name)))
-        site.batch.run(site.model)
+            hooks.enter_context(
+                builder.model.get_submodule(name).register_forward_hook(partial(record, name))
+            )
+        builder.batch.run(builder.model)
     for name, factor in factors.items():
         if (reader := next_convolution(convs[name], KEEP_SCALE)) and reader.module in convs:
-            for parameter in site.model.get_submodule(name).parameters():
+            for parameter in builder.model.get_submodule(name).parameters():
                 parameter.detach().mul_(factor)
-            site.model.get_parameter(f"{reader.module}.weight").detach().div_(factor)
+            builder.model.get_parameter(f"{reader.module}.weight").detach().div_(factor)
 
 
-def _keeps_shape(site: Site, name: str, op: Op) -> bool:
-    product, padding = read_product(op), site.model.get_submodule(name).padding
+def _keeps_shape(builder: RouterBuilder, name: str, op: Op) -> bool:
+    product, padding = read_product(op), builder.model.get_submodule(name).padding
     if not product or isinstance(padding, str) or op.inputs[0].shape != op.outputs[0].shape:
         return False
     return max(product.window.kernel) > 1 and max(product.window.stride) == 1

@@ -14,11 +14,11 @@ class MeanLatency(Latency):
 
 
 class MeanMeasurement(Measurement):
-    """`macs` is the mean over inputs, with those of gates, policies and heads."""
+    """A measurement whose `macs` are the mean over inputs, with those of gates, policies and heads."""
 
     latency: MeanLatency
     worst_macs: int
-    """On the example, if nothing is skipped that the input decides."""
+    """The MACs on the example, if nothing is skipped that the input decides."""
 
     def figures(self) -> dict[str, str]:
         parameters, macs, *others = super().figures().items()
@@ -26,7 +26,7 @@ class MeanMeasurement(Measurement):
 
 
 class AdaptiveReport(Report):
-    """`speedup` is the ratio of the mean times, and `curve` is the same model at several thresholds."""
+    """A report whose `speedup` is a ratio of mean times, and whose `curve` is of several thresholds."""
 
     before: MeanMeasurement
     after: MeanMeasurement

@@ -1,4 +1,4 @@
-"""One number, from 0 to 1, for how much of its work an adaptive model skips."""
+"""The setting of an adaptive model: one number, from 0 to 1, for how much of its work it skips."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,23 +14,26 @@ from thinner.nn.routers import router_of
 from thinner.nn.routers.base import FAR
 
 _SCORES = 1024
-"""At most so many scores are kept of one gate's answer to one batch."""
+"""At most this many scores are kept of one gate's answer to one batch."""
 
 
 def with_setting(model: nn.Module, setting: float, scores: Sequence[float] = ()) -> nn.Module:
-    """A twin that shares the weights. Its threshold is that quantile of the scores, unless it is a share."""
+    """Return a copy that shares the weights, with its threshold at the `setting` quantile of the scores.
+
+    For a router that skips a fixed share, the setting is the threshold itself.
+    """
     twin = clone(model, share_weights=True)
     router = router_of(twin)
-    if not router.counts:
+    if not router.fixed_share:
         setting = -FAR if setting <= 0 else FAR if setting >= 1 else float(np.quantile(scores, setting))
     router.threshold.value.fill_(setting)
     return twin
 
 
 def survey(model: nn.Module, batches: Sequence[Batch], count: int) -> tuple[list[float], list[Batch]]:
-    """The scores that the router gives when all runs, and up to `count` single rows that are typical of them.
+    """Return the scores that the router gives when nothing is skipped, and up to `count` typical rows.
 
-    Those are evenly spaced from the easiest to the hardest, so their mean cost is close to that of all.
+    The rows are evenly spaced from the easiest to the hardest, so their mean cost is close to the whole's.
     """
     twin, scores, hardness = with_setting(model, 0), list[float](), list[float]()
     for batch in batches:
@@ -48,13 +51,13 @@ def survey(model: nn.Module, batches: Sequence[Batch], count: int) -> tuple[list
 def _scores(model: nn.Module, batch: Batch) -> list[Tensor]:
     seen: list[Tensor] = []
     router = router_of(model)
-    if not router.counts:
+    if not router.fixed_share:
         with router.threshold.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
             outputs_on(model, [batch.to(device_of(model))])
     return [found.float().clamp(-FAR, FAR).reshape(batch.size, -1).cpu() for found in seen]
 
 
-def settle(
+def find_setting(
     cost: Callable[[float], float],
     ends: tuple[float, float],
     band: tuple[float, float],
@@ -62,9 +65,9 @@ def settle(
     trials: int,
     excess: float = np.inf,
 ) -> float:
-    """A setting whose cost lies in `band`, by secants within a bracket. The costs at 0 and 1 are `ends`.
+    """Find a setting whose cost lies in `band`, by secants within a bracket. `ends` are the costs at 0 and 1.
 
-    Failing that, it is the nearest that was tried, where a cost above the band counts `excess` times.
+    Failing that, return the nearest that was tried, where a cost above the band counts `excess` times.
     """
     (least, most), low, high = band, 0.0, 1.0
     if ends[0] <= most:

@@ -16,7 +16,7 @@ from thinner.core.errors import BudgetError
 from thinner.core.state import copy_on, device_of
 from thinner.core.timing import Times
 from thinner.dynamic.mean_latency import time_each
-from thinner.dynamic.threshold import settle, with_setting
+from thinner.dynamic.threshold import find_setting, with_setting
 from thinner.graph.cost.counts import count_macs
 from thinner.nn.routers import router_of
 
@@ -26,13 +26,16 @@ USUAL_SHARE = 0.7
 _SPARE = 1.015, 1.05
 """A speed-up is set to between these multiples of the request, as timings and inputs vary."""
 _CLOSE = 0.99
-_FEWEST_TIMED, _RACES, _COUNTS, _BISECTIONS = 8, 6, 12, 7
+_FEWEST_TIMED, _TIMINGS, _COUNTS, _BISECTIONS = 8, 6, 12, 7
 _RATES = 0.05, 0.95
 
 
 @dataclass
 class Tradeoff:
-    """MACs are counted where `model` is. Time is taken where `original` is, in batches of `rows`."""
+    """The costs of an adaptive model. MACs are counted on its device, and time on the original's.
+
+    Time is taken in batches of `rows`, and `scores` are the router's, of which a setting is a quantile.
+    """
 
     original: nn.Module
     model: nn.Module
@@ -43,11 +46,11 @@ class Tradeoff:
     _macs: dict[float, float] = field(default_factory=dict, init=False)
 
     def at(self, setting: float) -> nn.Module:
-        """The model at a setting."""
+        """Return the model at a setting."""
         return with_setting(self.model, setting, self.scores)
 
-    def at_home(self, setting: float) -> nn.Module:
-        """The same, on the original's device."""
+    def beside_original(self, setting: float) -> nn.Module:
+        """Return the model at a setting, on the original's device."""
         return copy_on(self.at(setting), device_of(self.original))
 
     @cached_property
@@ -56,15 +59,15 @@ class Tradeoff:
         return self._mean_macs(self.original)
 
     def share(self, setting: float) -> float:
-        """The mean share of them that the model runs."""
+        """Return the mean share of the original's MACs that the model runs at a setting."""
         if setting not in self._macs:
             self._macs[setting] = self._mean_macs(self.at(setting))
         return self._macs[setting] / max(self.whole, 1)
 
     def time_pair(self, *settings: float, every: int = 1) -> Times:
-        """The original's times and each setting's, on every so many of the inputs."""
+        """Time the original and each setting, on one in `every` of the inputs."""
         timed = self._timed[:: every if len(self._timed) >= every * _FEWEST_TIMED else 1]
-        return time_each(self.runtime, [self.original, *map(self.at_home, settings)], timed)
+        return time_each(self.runtime, [self.original, *map(self.beside_original, settings)], timed)
 
     @cached_property
     def time_ends(self) -> tuple[float, float]:
@@ -73,7 +76,7 @@ class Tradeoff:
         return most / before, least / before
 
     def reaches(self, speedup: float) -> bool:
-        """Whether any setting is so fast."""
+        """Tell whether any setting gives this speed-up."""
         return self.time_ends[1] * speedup <= 1
 
     def check(self, budget: Budget, name: str) -> None:
@@ -89,11 +92,11 @@ class Tradeoff:
             )
 
     def rate(self, budget: Budget | None) -> float:
-        """About what share of the work that can be skipped is still done within the budget."""
+        """Estimate the share of the skippable work that can still be done within the budget."""
         if budget is None or budget.name == "max_drop":
             most, least = self.share(0), self.share(1)
             aim = max(USUAL_SHARE, (most + least) / 2)
-        elif router_of(self.model).counts:  # its cost does not depend on what it will learn
+        elif router_of(self.model).fixed_share:  # its cost does not depend on what it will learn
             return float(np.clip(1 - self.within(budget, 0.5), *_RATES))
         elif budget.name == "speedup" and self.reaches(budget.value):
             (most, least), aim = self.time_ends, 2 / (budget.value * sum(_SPARE))
@@ -102,7 +105,7 @@ class Tradeoff:
         return float(np.clip((aim - least) / max(most - least, 1e-9), *_RATES))
 
     def within(self, budget: Budget, start: float) -> float:
-        """The setting for a budget in time or MACs. A speed that is out of reach is taken to mean MACs."""
+        """Find the setting for a budget in time or MACs. A speed out of reach is taken to mean MACs."""
         if budget.name != "speedup" or not self.reaches(budget.value):
             return self._within_macs(share_for(budget), start)
 
@@ -111,7 +114,7 @@ class Tradeoff:
             return after / before
 
         least, most = (1 / (budget.value * spare) for spare in reversed(_SPARE))
-        return settle(cost, self.time_ends, (least, most), start, _RACES, excess=3)
+        return find_setting(cost, self.time_ends, (least, most), start, _TIMINGS, excess=3)
 
     def within_drop(self, evaluator: Evaluator, before: Score, max_drop: float) -> float:
         """Bisect for the highest setting whose score drops by at most `max_drop`."""
@@ -131,10 +134,12 @@ class Tradeoff:
         return low
 
     def _within_macs(self, share: float, start: float) -> float:
-        return settle(self.share, (self.share(0), self.share(1)), (_CLOSE * share, share), start, _COUNTS)
+        return find_setting(
+            self.share, (self.share(0), self.share(1)), (_CLOSE * share, share), start, _COUNTS
+        )
 
     def _mean_macs(self, model: nn.Module) -> float:
-        varies = (router := router_of(model)) and not router.counts
+        varies = (router := router_of(model)) and not router.fixed_share
         counted = [(batch, 1) if varies else (batch.rows([0]), batch.size) for batch in self.inputs]
         total = sum(times * count_macs(model, batch.to(device_of(model))) for batch, times in counted)
         return self.rows * total / sum(batch.size for batch in self.inputs)
@@ -151,7 +156,7 @@ class Tradeoff:
 
 
 def share_for(budget: Budget | None) -> float:
-    """The share of the cost that a budget leaves."""
+    """Return the share of the cost that a budget leaves."""
     if budget is None or budget.name == "max_drop":
         return USUAL_SHARE
     return budget.share or 1 / budget.value

@@ -16,7 +16,6 @@ from thinner.compression.shrinker import Shrinker
 from thinner.compression.solve import point_of
 from thinner.core.errors import ThinnerError
 from thinner.core.output_spec import OutputSpec
-from thinner.core.state import freezing
 from thinner.core.verbs import verb
 from thinner.elastic.samplers import Sharing, SubnetSampler, make_sampler
 from thinner.elastic.subnets import calibrate, extract
@@ -30,10 +29,8 @@ from thinner.report.finish import finish
 from thinner.report.result import Result
 from thinner.report.wording import plural
 from thinner.strategies.context import Imitation
-from thinner.training import TrainingOptions, TrainingSummary, check_repeatable, fit
-from thinner.training.batchnorm import match_batchnorm
+from thinner.training import Trainer, TrainingOptions, check_repeatable
 from thinner.training.labels import Loss, label_loss
-from thinner.training.layout import takes_channels_last
 
 _WITHIN_REACH = 0.7
 """Groups under a norm stay whole if the others alone can bring the MACs down to this share."""
@@ -116,7 +113,15 @@ def make_elastic(
     _check_any(graph, [sizes for sizes in choices.values() if len(sizes) > 1])
     net = sampler.supernet(shrinker, choices, listed)
     _check_any(graph, net.orders)
-    summary = _train(net.model, sampler, shrinker, data, loss, settings) if steps else None
+    summary = None
+    if steps:
+        loss = loss or (label_loss if context.outputs.logits else None)
+        hooks = [
+            Imitation(context.original, context.outputs),
+            Sharing(sampler, context.outputs, loss, batch_statistics=True),
+        ]
+        trainer = Trainer(data, settings, context.original, sample, graph.protected)
+        summary = trainer.train(net.model, hooks, loss=loss, match_norms=True)
     calibrate(
         net.switch, sample.fitting, [*net.switch.listed, net.switch.whole] if steps else net.switch.listed
     )
@@ -133,36 +138,6 @@ def make_elastic(
     results = {1: result} | subnets
     result.report.curve = [point_of(Budget("width", width), each) for width, each in results.items()]
     return result
-
-
-def _train(
-    model: nn.Module,
-    sampler: SubnetSampler,
-    shrinker: Shrinker,
-    data: Any,
-    loss: Loss | None,
-    settings: TrainingOptions,
-) -> TrainingSummary:
-    """Train the full width on the original's outputs and the labels, with dropout off."""
-    original, sample = shrinker.graph.model, shrinker.sample
-    loss = loss or (label_loss if shrinker.outputs.logits else None)
-    if settings.channels_last is None:
-        settings = settings.model_copy(update={"channels_last": takes_channels_last(model, sample.example)})
-    with torch.enable_grad(), freezing(model, shrinker.graph.protected):
-        match_batchnorm(model, sample.fitting)
-        return fit(
-            model,
-            sample.alike(original, data),
-            settings,
-            hooks=[
-                Imitation(original, shrinker.outputs),
-                Sharing(sampler, shrinker.outputs, loss, batch_statistics=True),
-            ],
-            loss=loss,
-            held_out=sample.unseen,
-            train_mode=False,
-            origin=original,
-        )
 
 
 def _read_widths(widths: Any) -> list[float]:

@@ -1,19 +1,9 @@
-"""What an image classifier looks at, and what its units detect."""
+"""Explanations of image classifiers: saliency masks, receptive fields and the concepts that units detect."""
 
 from thinner.explanations.concepts import Concepts
-from thinner.explanations.dissection import Dissection, netdissect
-from thinner.explanations.fields import Field, empirical_rf
+from thinner.explanations.dissection import netdissect
+from thinner.explanations.fields import empirical_rf
 from thinner.explanations.masks import fgvis
-from thinner.explanations.minimal import Minimal, minimal_image, segment
+from thinner.explanations.minimal import minimal_image
 
-__all__ = [
-    "Concepts",
-    "Dissection",
-    "Field",
-    "Minimal",
-    "empirical_rf",
-    "fgvis",
-    "minimal_image",
-    "netdissect",
-    "segment",
-]
+__all__ = ["Concepts", "empirical_rf", "fgvis", "minimal_image", "netdissect"]

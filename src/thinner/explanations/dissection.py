@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from thinner.core.errors import DataError, ThinnerError
 from thinner.core.progress import track
+from thinner.explanations.classifier import as_images, inspecting, rows_for
 from thinner.explanations.concepts import Concepts
-from thinner.explanations.looking import as_images, looking, rows_for
 from thinner.explanations.units import choose_layer, enlarged, unit_maps
 from thinner.registry import register
 
@@ -58,7 +58,7 @@ def netdissect(
     """
     if not 0 < share < 1:
         raise ThinnerError(f"share must lie between 0 and 1; got {share!r}.")
-    with looking(model) as model:
+    with inspecting(model) as model:
         (first,) = as_images(model, concepts.image(0)[None])
         layer = choose_layer(model, first, layer)
         levels = _levels(_each_map(model, layer, concepts), len(concepts), share)

@@ -12,11 +12,17 @@ from thinner.core.batches import IGNORED, read_batches
 from thinner.core.errors import ThinnerError, check_count, require, suggest
 from thinner.core.state import seeded
 from thinner.explanations import Concepts
+from thinner.explanations.classifier import (
+    as_images,
+    choose_classes,
+    has_gradients,
+    inspecting,
+    log_probabilities,
+)
 from thinner.explanations.galleries import Galleries
-from thinner.explanations.looking import as_images, choose_classes, has_gradients, log_probabilities, looking
 from thinner.explanations.masks import check_gradients
+from thinner.explanations.predictions import Predictions, classify, images_of
 from thinner.explanations.report import Change, ClassChange, Explanation, Strip
-from thinner.explanations.survey import Survey, images_of, survey
 from thinner.explanations.units import check_unit, choose_layer, map_layers, unit_maps
 from thinner.graph.saving.store import Reported
 from thinner.registry import lookup
@@ -69,7 +75,7 @@ def explain(
     require("PIL.Image", "vision")
     given = [model] if compressed is None else [model, _module(compressed)]
     with seeded(seed), ExitStack() as stack:
-        models = [stack.enter_context(looking(each)) for each in given]
+        models = [stack.enter_context(inspecting(each)) for each in given]
         model, batches = models[0], read_batches(models[0], data)
         image = images_of(model, first := next(batches))[:1]
         scores = log_probabilities(model, image)
@@ -88,7 +94,7 @@ def explain(
             folder = Concepts(concepts, transform, "L" if image.shape[1] == 1 else "RGB")
             log_probabilities(model, as_images(model, folder.image(0)[None]))
 
-        found = survey(models, chain([first], batches), images, index, seed)
+        found = classify(models, chain([first], batches), images, index, seed)
         titles = [f"Image {n}" for n in range(len(found.labels))] if titles is None else [*map(str, titles)]
         if len(titles) != len(found.labels):
             raise ThinnerError(f"titles= names {len(titles)} images, but the data has {len(found.labels)}.")
@@ -142,7 +148,7 @@ def _index(target: int | str, names: list[str]) -> int:
     return names.index(target) if target in names else int(target)
 
 
-def _change(found: Survey, names: list[str], examples: list[Strip]) -> Change:
+def _change(found: Predictions, names: list[str], examples: list[Strip]) -> Change:
     labelled = bool((found.labels != IGNORED).any())
     truth = found.labels if labelled else found.answers[0]
     truth, (old, new) = truth[truth != IGNORED], found.answers[:, truth != IGNORED]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from thinner.core.errors import check_count
-from thinner.explanations.looking import as_images, looking, rows_for
+from thinner.explanations.classifier import as_images, inspecting, rows_for
 from thinner.explanations.minimal import PAPER
 from thinner.explanations.units import check_unit, choose_layer, enlarged, unit_maps
 from thinner.registry import register
@@ -49,7 +49,7 @@ def empirical_rf(
     """
     for name, value in (("top", top), ("occluder", occluder), ("stride", stride)):
         check_count(name, value, 1)
-    with looking(model) as model:
+    with inspecting(model) as model:
         images = as_images(model, images)
         layer = choose_layer(model, images[0], layer)
         check_unit(unit, unit_maps(model, layer, images[:1]).shape[1], layer)

@@ -9,21 +9,21 @@ from torch import Tensor, nn
 from thinner.core.batches import IGNORED
 from thinner.core.progress import track
 from thinner.explanations import Concepts, empirical_rf, fgvis, minimal_image, netdissect
-from thinner.explanations.looking import as_images, choose_classes, has_gradients, log_probabilities
+from thinner.explanations.classifier import as_images, choose_classes, has_gradients, log_probabilities
 from thinner.explanations.masks import DELETED, Game, shuffled
-from thinner.explanations.pictures import Painter
+from thinner.explanations.pictures import Renderer
+from thinner.explanations.predictions import Predictions, Selection
 from thinner.explanations.report import Match, Matches, Picture, Strip
-from thinner.explanations.survey import Shown, Survey
 from thinner.explanations.units import enlarged, unit_maps
 
-_FAVOURITES, _OCCLUDERS_ACROSS, _CONCEPTS_SHOWN = 4, 11, 6
+_TOP_IMAGES, _OCCLUDERS_ACROSS, _CONCEPTS_SHOWN = 4, 11, 6
 
 
 @dataclass
 class Galleries:
     """Runs the methods on the surveyed images."""
 
-    survey: Survey
+    predictions: Predictions
     names: Sequence[str]
     """Of the classes."""
     titles: Sequence[str]
@@ -33,11 +33,11 @@ class Galleries:
     seed: int
 
     def __post_init__(self) -> None:
-        self.painter = Painter(self.survey.pool.images)
+        self.renderer = Renderer(self.predictions.pool.images)
 
     def examples(self, model: nn.Module, target: int | None) -> list[Strip]:
         """Each example with all that explains one class in it."""
-        shown = self.survey.examples
+        shown = self.predictions.examples
         images = as_images(model, shown.images)
         classes = choose_classes(log_probabilities(model, images), target)
         columns = [self._answers(model, images, classes, "")]
@@ -52,7 +52,7 @@ class Galleries:
 
     def flips(self, original: nn.Module, compressed: nn.Module) -> list[Strip]:
         """Each flipped image, with both models' explanations of their own answers."""
-        shown, columns = self.survey.flipped, []
+        shown, columns = self.predictions.flipped, []
         if not len(shown.places):
             return []
         first = as_images(compressed, shown.images)[0]
@@ -69,24 +69,24 @@ class Galleries:
 
     def fields(self, model: nn.Module, layer: str, units: int | Sequence[int]) -> list[Strip]:
         """Some units, or so many of those that fire most strongly, each with its favourite images."""
-        places, images = self.survey.pool.places, as_images(model, self.survey.pool.images)
+        places, images = self.predictions.pool.places, as_images(model, self.predictions.pool.images)
         peaks = torch.cat([unit_maps(model, layer, part).amax((2, 3)) for part in images.split(16)])
-        strongest, favourites = peaks.topk(min(_FAVOURITES, len(peaks)), dim=0)
+        strongest, top_rows = peaks.topk(min(_TOP_IMAGES, len(peaks)), dim=0)
         chosen = (
             strongest.mean(0).argsort(descending=True)[:units].tolist() if isinstance(units, int) else units
         )
         stride, strips = -(-max(images.shape[2:]) // (_OCCLUDERS_ACROSS + 1)), []
         for unit in track(chosen, "Occluding"):
-            rows = favourites[:, unit].tolist()
+            rows = top_rows[:, unit].tolist()
             field = empirical_rf(
                 model, images[rows], unit, layer, occluder=2 * stride, stride=stride, seed=self.seed
             )
             caption = f"Covered by {2 * stride} pixels square, {stride} apart."
-            pictures = [Picture(title="Field", caption=caption, source=self.painter.heat(field.drops))]
+            pictures = [Picture(title="Field", caption=caption, source=self.renderer.heat(field.drops))]
             for index, peak, located in zip(field.images, field.peaks, field.located, strict=True):
                 title, source = (
                     self._title(int(places[rows[index]])),
-                    self.painter.spotlight(images[rows[index]], located),
+                    self.renderer.spotlight(images[rows[index]], located),
                 )
                 pictures.append(
                     Picture(
@@ -106,9 +106,9 @@ class Galleries:
             image = concepts.image(index)
             maps = unit_maps(model, layer, as_images(model, image[None]))[:, unit]
             sources = {
-                concepts.files[index].name: self.painter.photo(image),
-                "The concept's mask": self.painter.spotlight(image, concepts.masks(index)[concept]),
-                "Where the unit fires": self.painter.spotlight(
+                concepts.files[index].name: self.renderer.photo(image),
+                "The concept's mask": self.renderer.spotlight(image, concepts.masks(index)[concept]),
+                "Where the unit fires": self.renderer.spotlight(
                     image, enlarged(maps, image)[0] >= found.levels[unit]
                 ),
             }
@@ -126,7 +126,7 @@ class Galleries:
                 title=whose + self.names[int(index)],
                 caption=f"Probability {p:.1%}",
                 figures={"probability": p},
-                source=self.painter.photo(image),
+                source=self.renderer.photo(image),
             )
             for image, index, p in zip(images, classes, _probabilities(model, images, classes), strict=True)
         ]
@@ -140,11 +140,11 @@ class Galleries:
         pictures = []
         for image, mask, whole, left, check in zip(images, masks, *scores, strict=True):
             if game == "deletion":
-                size, source = float(1 - mask.mean()), self.painter.heat((1 - mask).amax(0), image)
+                size, source = float(1 - mask.mean()), self.renderer.heat((1 - mask).amax(0), image)
                 caption = f"Fading {size:.2%} leaves {left:.1%}; at random, {check:.1%}."
                 caption += " The mask missed its aim." * (left > 2 * DELETED * whole)
             else:
-                size, source = float(mask.mean()), self.painter.spotlight(image, mask.amax(0))
+                size, source = float(mask.mean()), self.renderer.spotlight(image, mask.amax(0))
                 caption = f"Keeping {size:.1%} gives {left:.1%}; at random, {check:.1%}."
             figures = {"size": size, "probability": left, "random": check}
             pictures.append(Picture(title=title, caption=caption, figures=figures, source=source))
@@ -156,16 +156,16 @@ class Galleries:
             found = minimal_image(model, image, target)
             figures = {"size": float(found.kept.float().mean()), "probability": found.probability}
             caption = "Keeping {size:.1%} gives {probability:.1%}.".format(**figures)
-            source = self.painter.photo(found.image)
+            source = self.renderer.photo(found.image)
             pictures.append(Picture(title=title, caption=caption, figures=figures, source=source))
         return pictures
 
-    def _strips(self, shown: Shown, columns: list[list[Picture]]) -> list[Strip]:
+    def _strips(self, shown: Selection, columns: list[list[Picture]]) -> list[Strip]:
         rows = zip(shown.places.tolist(), zip(*columns, strict=True), strict=True)
         return [Strip(title=self._title(place), pictures=list(pictures)) for place, pictures in rows]
 
     def _title(self, place: int) -> str:
-        label = int(self.survey.labels[place])
+        label = int(self.predictions.labels[place])
         return self.titles[place] + ("" if label == IGNORED else f", labelled {self.names[label]}")
 
 

@@ -10,13 +10,13 @@ from torch.overrides import TorchFunctionMode
 
 from thinner.core.errors import ThinnerError, check_count
 from thinner.core.progress import track
-from thinner.explanations.looking import (
+from thinner.explanations.classifier import (
     as_background,
     as_images,
     choose_classes,
     has_gradients,
+    inspecting,
     log_probabilities,
-    looking,
     rows_for,
 )
 from thinner.registry import register
@@ -27,7 +27,7 @@ DELETED, PRESERVED = 0.02, 0.9
 """The share of the class's probability that each game aims to leave."""
 
 _STEP, _MOMENTUM, _ROUNDS = 0.3, 0.5, 4
-_FIRST_PRICE, _LEAST_PRICE, _DEARER, _CHEAPER = 0.05, 0.02, 1.1, 0.9
+_FIRST_PENALTY, _LEAST_PENALTY, _RAISE, _LOWER = 0.05, 0.02, 1.1, 0.9
 _MISSED = 2
 """A mask that misses the aim costs at least this, and one that meets it less."""
 _EACH = (1, 2, 3)
@@ -42,7 +42,7 @@ class Bounds(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.noted: dict[tuple[int, torch.Size], tuple[Tensor, Tensor]] = {}
+        self.bounds: dict[tuple[int, torch.Size], tuple[Tensor, Tensor]] = {}
         self.place = 0
 
     def __enter__(self) -> "Bounds":
@@ -55,10 +55,10 @@ class Bounds(TorchFunctionMode):
         output = function(*args, **kwargs or {})
         if getattr(function, "__name__", "").rstrip("_") in _NONLINEARITIES:
             key, self.place = (self.place, output.shape), self.place + 1
-            low, high = self.noted.get(key, (output.new_zeros(()),) * 2)
+            low, high = self.bounds.get(key, (output.new_zeros(()),) * 2)
             if not output.requires_grad:
-                self.noted[key] = low.minimum(output), high.maximum(output)
-            elif key in self.noted:  # an adaptive model may take another path
+                self.bounds[key] = low.minimum(output), high.maximum(output)
+            elif key in self.bounds:  # an adaptive model may take another path
                 output.register_hook(partial(torch.mul, other=(low <= output) & (output <= high)))
         return output
 
@@ -95,13 +95,13 @@ def fgvis(
     check_count("steps", steps, 1)
     if game not in get_args(Game):
         raise ThinnerError(f"game is 'deletion' or 'preservation'; got {game!r}.")
-    with looking(model) as model:
+    with inspecting(model) as model:
         images = as_images(model, images)
         chosen, rows = choose_classes(log_probabilities(model, images), classes), rows_for(images[0])
         check_gradients(model, images[0])
         backgrounds = as_background(reference, images)
         parts = zip(images.split(rows), backgrounds.split(rows), chosen.split(rows), strict=True)
-        return torch.cat([_play(model, *part, game == "deletion", steps) for part in parts])
+        return torch.cat([_optimize_masks(model, *part, game == "deletion", steps) for part in parts])
 
 
 def check_gradients(model: nn.Module, image: Tensor) -> None:
@@ -110,12 +110,12 @@ def check_gradients(model: nn.Module, image: Tensor) -> None:
         raise ThinnerError("fgvis needs gradients, and none reach this model's input. Use 'minimal-image'.")
 
 
-def _play(
+def _optimize_masks(
     model: nn.Module, images: Tensor, reference: Tensor, classes: Tensor, deleting: bool, steps: int
 ) -> Tensor:
     bounds, sign = Bounds(), -1 if deleting else 1
 
-    def evaluator(mask: Tensor) -> tuple[Tensor, Tensor]:
+    def score(mask: Tensor) -> tuple[Tensor, Tensor]:
         """The probability of the class, and its log-odds, whose gradient does not fade near 0 or 1."""
         with torch.enable_grad(), bounds:
             scores = log_probabilities(model, torch.lerp(reference, images, mask.to(images.dtype)))
@@ -123,25 +123,25 @@ def _play(
             return own.detach().exp()[..., None, None], (own[:, 0] - others.logsumexp(1)).sum()
 
     mask = torch.ones_like(images, dtype=torch.promote_types(images.dtype, torch.float32))
-    aim = evaluator(mask)[0] * (DELETED if deleting else PRESERVED)
+    aim = score(mask)[0] * (DELETED if deleting else PRESERVED)
     best, lowest = mask, torch.full_like(aim, torch.inf)
-    price, course = torch.full_like(aim, _FIRST_PRICE), torch.zeros_like(mask)
+    penalty, velocity = torch.full_like(aim, _FIRST_PENALTY), torch.zeros_like(mask)
     for step in track(range(steps), "Finding masks"):
         if step and step % -(-steps // _ROUNDS) == 0 and (stuck := lowest >= _MISSED).any():
-            evaluator(mask.where(stuck, 1))
-        probability, odds = evaluator(variable := mask.clone().requires_grad_())
+            score(mask.where(stuck, 1))
+        probability, odds = score(variable := mask.clone().requires_grad_())
         short = sign * (aim - probability)
         cost = torch.where(short > 0, _MISSED + short, sign * mask.mean(_EACH, keepdim=True))
         best, lowest = mask.where(cost < lowest, best), lowest.minimum(cost)
         slopes = sign * torch.autograd.grad(odds, variable)[0]
         can_move = torch.where(slopes > 0, mask < 1, mask > 0)
-        course = _MOMENTUM * course + _levelled(slopes * can_move)
-        price = (price * torch.where(short > 0, _CHEAPER, _DEARER)).clamp(_LEAST_PRICE, 1)
-        mask = (mask + _STEP * (_levelled(course) - sign * price)).clamp(0, 1)
+        velocity = _MOMENTUM * velocity + _normalized(slopes * can_move)
+        penalty = (penalty * torch.where(short > 0, _LOWER, _RAISE)).clamp(_LEAST_PENALTY, 1)
+        mask = (mask + _STEP * (_normalized(velocity) - sign * penalty)).clamp(0, 1)
     return best
 
 
-def _levelled(slopes: Tensor) -> Tensor:
+def _normalized(slopes: Tensor) -> Tensor:
     return slopes / slopes.abs().amax(_EACH, keepdim=True).clamp(min=1e-30)
 
 

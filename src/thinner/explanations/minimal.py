@@ -7,7 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from thinner.core.errors import DataError, check_count
-from thinner.explanations.looking import as_background, as_images, choose_classes, log_probabilities, looking
+from thinner.explanations.classifier import (
+    as_background,
+    as_images,
+    choose_classes,
+    inspecting,
+    log_probabilities,
+)
 from thinner.registry import register
 
 PAPER = "Object Detectors Emerge in Deep Scene CNNs, Zhou 2015"
@@ -56,7 +62,7 @@ def minimal_image(
     `segments` is their number, or each pixel's segment. A removed segment is filled with the reference, where
     the paper smooths it over by solving Poisson's equation.
     """
-    with looking(model) as model:
+    with inspecting(model) as model:
         (image,) = as_images(model, image[None])
         scores = log_probabilities(model, image[None])
         target = int(choose_classes(scores, target))

@@ -10,11 +10,11 @@ from torch import Tensor
 from thinner.core.errors import require
 
 _LONGEST, _LOSSLESS_UP_TO = 320, 96
-_FIRE = torch.tensor([[0.35, 0.05, 0.55], [0.9, 0.2, 0.3], [1.0, 0.65, 0.05], [1.0, 1.0, 0.75]])
+_HEAT_COLOURS = torch.tensor([[0.35, 0.05, 0.55], [0.9, 0.2, 0.3], [1.0, 0.65, 0.05], [1.0, 1.0, 0.75]])
 _DIM = 0.4
 
 
-class Painter:
+class Renderer:
     """Undoes the model's normalisation, by stretching each colour's range over some images to 0 to 1."""
 
     def __init__(self, images: Tensor) -> None:
@@ -36,7 +36,7 @@ class Painter:
     def heat(self, values: Tensor, image: Tensor | None = None) -> str:
         """Non-negative values of pixels as fire, over a dark copy of an image or over black."""
         strength = _strength(values)
-        shades = F.interpolate(_FIRE.T[None], 256, mode="linear", align_corners=True)[0]
+        shades = F.interpolate(_HEAT_COLOURS.T[None], 256, mode="linear", align_corners=True)[0]
         ground = torch.zeros(1) if image is None else _DIM * self._colours(image).mean(0)
         return _encoded(torch.lerp(ground, shades[:, (strength * 255).long()], (4 * strength).clamp(max=1)))
 

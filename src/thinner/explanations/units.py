@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, suggest
 from thinner.core.outputs import walk
-from thinner.explanations.looking import rows_for
+from thinner.explanations.classifier import rows_for
 from thinner.graph import record
 from thinner.graph.features import feature_of, is_activation
 
@@ -69,7 +69,7 @@ def as_maps(features: Tensor, image: Tensor) -> Tensor | None:
     return maps if maps is not None and skew(maps) < 1 and maps.shape[2] * maps.shape[3] > 1 else None
 
 
-class _Reached(Exception):
+class _StopForward(Exception):
     """The rest of the model need not run."""
 
 
@@ -79,11 +79,11 @@ def unit_maps(model: nn.Module, layer: str, images: Tensor) -> Tensor:
 
     def take(module: nn.Module, args: Any, output: Any) -> None:
         found.append(as_maps(next(t for _, t in walk(output) if t.is_floating_point()), images))
-        raise _Reached
+        raise _StopForward
 
     with model.get_submodule(layer).register_forward_hook(take):
         for part in images.split(rows_for(images[0])):
-            with suppress(_Reached):
+            with suppress(_StopForward):
                 model(part.clone())
     return torch.cat(found).to(torch.promote_types(images.dtype, torch.float32))
 

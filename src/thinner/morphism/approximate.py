@@ -18,6 +18,7 @@ from thinner.compression.sliced import SlicedModel
 from thinner.compression.space import whole_of
 from thinner.core.batches import Batch
 from thinner.core.outputs import Outputs
+from thinner.core.torch_private import schema_of
 from thinner.graph import Graph, Group
 from thinner.graph.blocks import Block, find_blocks, is_sum
 from thinner.graph.cost.budgets import Counted
@@ -136,7 +137,7 @@ def _why_needed(layer: Layer) -> str:
     if any(op.inputs[0].shape != op.outputs[0].shape for op in layer.ops):
         return "its output has another shape than its input"
     overwritten = any(
-        reader.function._schema.is_mutable for op in layer.ops for reader in op.outputs[0].readers
+        schema_of(reader.function).is_mutable for op in layer.ops for reader in op.outputs[0].readers
     )
     return "an in-place op would then overwrite its input" if overwritten else ""
 

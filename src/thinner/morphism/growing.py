@@ -17,7 +17,7 @@ from thinner.morphism.growth_hook import GROWING_SHARE, AutoGrow, GrowthPolicy
 from thinner.report.finish import finish
 from thinner.report.result import Result
 from thinner.report.wording import plural
-from thinner.training import TrainingOptions, check_repeatable, fit
+from thinner.training import Trainer, TrainingOptions, check_repeatable
 from thinner.training.labels import Loss, label_loss
 from thinner.training.options import warm_up_and_decay
 
@@ -78,7 +78,9 @@ def autogrow(
     score, grown = context.evaluator.score, clone(model)
     before = score(context.original)
     hook = AutoGrow(context.example, lambda model: -score(model).drop_from(before), **dict(policy))
-    summary = fit(grown, data, settings, hooks=[hook], loss=loss)
+    summary = Trainer(data, settings, context.original).train(
+        grown, [hook], loss=loss, train_mode=True, derived=False
+    )
     outcome = f"The model grew by {plural(len(hook.grown), 'block')}"
     return finish(context, grown, outcome=outcome, training=summary, notes=_notes(hook))
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from thinner.core.outputs import outputs_on, same_outputs
 from thinner.core.state import clone
-from thinner.core.torch_private import AnyBatchNorm
+from thinner.core.torch_private import AnyBatchNorm, child_table
 from thinner.graph import Call, Graph
 from thinner.graph.blocks import is_sum
 from thinner.graph.edits import apply_edits
@@ -45,7 +45,7 @@ def find_stages(graph: Graph) -> list[ResidualStage]:
     for name, holder in reversed(list(graph.model.named_modules())):  # children come first
         if not isinstance(holder, nn.Sequential | nn.ModuleList) or not len(holder):
             continue
-        prefix, key = f"{name}." if name else "", list(holder._modules)[-1]
+        prefix, key = f"{name}." if name else "", list(child_table(holder))[-1]
         taken = (*graph.protected, *(stage.name for stage in stages))
         if (last := calls.get(prefix + key)) and not any(part.startswith(prefix) for part in taken):
             offers = (ResidualStage(name, *offer) for offer in _blocks_after(graph, last, key))

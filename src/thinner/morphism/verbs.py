@@ -12,14 +12,14 @@ from thinner.calibration.sample import draw
 from thinner.core.batches import as_example, as_examples
 from thinner.core.errors import DataError, ThinnerError, suggest
 from thinner.core.output_spec import OutputSpec
-from thinner.core.state import check_weights, clone, freezing, in_mode
+from thinner.core.state import check_weights, clone, in_mode
 from thinner.core.verbs import verb
-from thinner.distillation.recover import recover
+from thinner.distillation.recovery import recover
 from thinner.graph import Graph
 from thinner.graph.edits.plain_weights import fold_parametrizations
 from thinner.morphism.base import Morphism, MorphSite, usable
 from thinner.registry import make_method
-from thinner.training import TrainingOptions, check_repeatable
+from thinner.training import Trainer, TrainingOptions, check_repeatable
 
 _REASONS_SHOWN = 5
 
@@ -63,7 +63,7 @@ def morph(
     morphism = make_method(method, Morphism, "morphism", options=options)
     morphism = make_method(morphism, Morphism, options=keywords)
     patterns = _read_patterns(at)
-    TrainingOptions(steps=max(steps, 1), **training)  # refuses a bad option before any work
+    settings = TrainingOptions(steps=max(steps, 1), seed=seed, **training)
     if steps and morphism.exact:
         raise ThinnerError("An exact morphism leaves nothing to repair. Leave out steps.")
     if steps and data is None:
@@ -92,8 +92,7 @@ def morph(
         child = morphism.fit(graph, chosen, sample, counted)
     _chosen(sites, patterns)
     if steps:
-        with freezing(child, graph.protected):
-            recover(parent.eval(), child, data, sample, counted, steps=steps, seed=seed, **training)
+        recover(Trainer(data, settings, parent.eval(), sample, graph.protected), child, counted)
     return child
 
 

@@ -1,16 +1,7 @@
-"""Many tasks on one backbone: added one by one to a frozen one, or trained together."""
+"""Multi-task learning and adapters: tasks added one by one to a frozen backbone, or trained together."""
 
-from thinner.multitask import (
-    adapters,
-    clusters,
-    cross_domain,
-    cross_stitch,
-    dwa,
-    mtan,
-    nettailor,
-    piggyback,
-    structure,
-)
+# Importing these registers their methods.
+from thinner.multitask import adapters, cross_domain, cross_stitch, nettailor, piggyback, structure  # noqa: F401
 from thinner.multitask.clusters import cluster_tasks
 from thinner.multitask.dwa import DynamicWeightAverage
 from thinner.multitask.joint import Joint
@@ -19,21 +10,4 @@ from thinner.multitask.score import decathlon
 from thinner.multitask.tasks import Tasks
 from thinner.multitask.wrappers import Headed
 
-__all__ = [
-    "DynamicWeightAverage",
-    "Headed",
-    "Joint",
-    "Tasks",
-    "adapters",
-    "cluster_tasks",
-    "clusters",
-    "cross_domain",
-    "cross_stitch",
-    "decathlon",
-    "dwa",
-    "mtan",
-    "nettailor",
-    "piggyback",
-    "structure",
-    "train_jointly",
-]
+__all__ = ["DynamicWeightAverage", "Headed", "Joint", "Tasks", "cluster_tasks", "decathlon", "train_jointly"]

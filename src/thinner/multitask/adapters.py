@@ -14,15 +14,15 @@ from thinner.graph.edits.primitives import AddBias
 from thinner.graph.layers import Layer
 from thinner.multitask.adaptation import LayerAdaptation
 from thinner.multitask.backbone import Backbone
-from thinner.multitask.trainer import Trainer
-from thinner.multitask.wrappers import Added
+from thinner.multitask.staged_training import StagedTraining
+from thinner.multitask.wrappers import AddedPart
 from thinner.registry import register
 
 _SHARE = 1 / 9
 """A 1x1 adapter's share of a 3x3 layer's weights. A low-rank one takes no more of its layer's."""
 
 
-class Adapter(Added):
+class Adapter(AddedPart):
     """Holds a matrix A that starts at zero: whole, or as the product of two thin ones."""
 
     rate = None
@@ -42,7 +42,7 @@ class Adapter(Added):
         return self.up if self.down is None else self.up @ self.down
 
     def times(self, columns: Tensor) -> Tensor:
-        """A times (..., inputs, n), without forming a thin A."""
+        """Multiply columns of shape (..., inputs, n) by A, without forming a low-rank A."""
         return self.up @ (columns if self.down is None else self.down @ columns)
 
     @torch.no_grad()
@@ -65,14 +65,14 @@ class AdapterMethod(LayerAdaptation):
     rate: ClassVar[float] = 0.045
 
 
-def over_weight(model: nn.Module, layer: Layer, part: Added) -> None:
+def parametrize_weight(model: nn.Module, layer: Layer, part: AddedPart) -> None:
     """Have the layer use `part(weight)` in place of its weight, wherever the model's code reads that."""
     module, name = model.get_submodule(layer.name), layer.weight.rpartition(".")[2]
     register_parametrization(module, name, part.placed(model))
 
 
 class CentreTap(Adapter):
-    """From W to W with A added at the centre of its kernel. A is measured in the size of W's filters."""
+    """Adds A at the centre of a weight's kernel. A is measured in the size of the weight's filters."""
 
     gain: Tensor
 
@@ -101,11 +101,11 @@ class ParallelAdapter(AdapterMethod):
     """
 
     def adapt(self, model: nn.Module, layer: Layer) -> None:
-        over_weight(model, layer, CentreTap(layer, layer.matrix(model), self.rank))
+        parametrize_weight(model, layer, CentreTap(layer, layer.matrix(model), self.rank))
 
 
 class Controller(Adapter):
-    """From W to (I + A) W."""
+    """Maps a weight W to (I + A) W."""
 
     def forward(self, weight: Tensor) -> Tensor:
         change = self.times(weight.T).T if self.transposed else self.times(weight.flatten(1))
@@ -133,12 +133,12 @@ class DeepAdaptation(AdapterMethod):
         controller = Controller(layer, width, self.rank)
         if self.start == "random":
             controller.assign(torch.randn(width, width) / width**0.5 - torch.eye(width))
-        over_weight(model, layer, controller)
+        parametrize_weight(model, layer, controller)
 
-    def train(self, model: nn.Module, outputs: int | None, trainer: Trainer) -> Self:
+    def train(self, model: nn.Module, outputs: int | None, staged: StagedTraining) -> Self:
         if self.start == "fitted":
-            self.imitate(model, self.fine_tune_first(model, outputs, trainer), trainer.backbone)
-        self.run(model, outputs, trainer, during=(1 / 3 * (self.start == "fitted"), 1))
+            self.imitate(model, self.fine_tune_first(model, outputs, staged), staged.backbone)
+        self.run(model, outputs, staged, during=(1 / 3 if self.start == "fitted" else 0, 1))
         return self
 
     @torch.no_grad()
@@ -152,7 +152,7 @@ class DeepAdaptation(AdapterMethod):
 
 
 class Series(Adapter):
-    """From y to y + A BN(y)."""
+    """Maps a layer's output y to y + A BN(y)."""
 
     def __init__(self, layer: Layer, rank: int | None) -> None:
         super().__init__(layer, len(layer.outputs), rank)
@@ -165,14 +165,14 @@ class Series(Adapter):
         return y + self.times(rows.T).T.reshape(y.shape).to(y.dtype)
 
     def _normalised(self, values: Tensor) -> Tensor:
-        """A single row has no statistics of its own."""
+        """Apply the norm, in eval mode for a single row, which has no statistics of its own."""
         if not self.training or values.numel() > values.shape[1]:
             return self.norm(values)
         with in_mode(self.norm, training=False):
             return self.norm(values)
 
     def affine(self) -> tuple[Tensor, Tensor]:
-        """The matrix and the shift that it comes to in eval mode."""
+        """Return the matrix and the shift that the adapter amounts to in eval mode."""
         norm: Any = self.norm
         slope = norm.weight.double() / (norm.running_var.double() + norm.eps).sqrt()
         matrix, eye = self.matrix.double(), torch.ones_like(slope).diag()

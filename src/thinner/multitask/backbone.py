@@ -1,4 +1,4 @@
-"""A user's backbone, with what its graph says about it."""
+"""The backbone that tasks share: where its head and its layers are, and how a task's network is made of it."""
 
 import copy
 from collections import Counter
@@ -10,22 +10,24 @@ from functools import partial
 from itertools import groupby
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
 from thinner.core.batches import Batch, as_example
 from thinner.core.errors import ThinnerError, check_count, suggest
 from thinner.core.outputs import outputs_on
 from thinner.core.state import check_weights, clone, device_of
-from thinner.core.torch_private import AnyBatchNorm
+from thinner.core.ties import Ties
+from thinner.core.torch_private import AnyBatchNorm, parameter_table
 from thinner.graph import Graph, record
 from thinner.graph.edits.heads import MOST_OUTPUTS, NewHead
 from thinner.graph.edits.plan import apply_edits
 from thinner.graph.edits.replaceable import replaceable
 from thinner.graph.layers import Layer, find_layers
 from thinner.graph.links import Link, find_links
+from thinner.multitask.handlers import allow_handlers
 from thinner.multitask.heads import describe_head, find_head
-from thinner.multitask.relay import add_relay
-from thinner.multitask.wrappers import Headed
+from thinner.multitask.wrappers import Headed, Rewired
 from thinner.training.layout import takes_channels_last
 from thinner.training.optimizer import TUNING_RATE, default_rate
 
@@ -39,7 +41,7 @@ class Backbone:
     def __init__(
         self, model: nn.Module, example: Any, head: str | None = None, *, whole: bool = False
     ) -> None:
-        """With `whole`, or if the model has no head, heads go after it."""
+        """Copy and analyze the model. With `whole`, or if it has no head, the tasks' heads go after it."""
         model = clone(model).eval()
         check_weights(model)
         batch = replace(as_example(model, example), labels=None)
@@ -55,9 +57,11 @@ class Backbone:
         self.spans = {c.module: range(c.start, c.stop) for c in trace.calls if runs[c.module] == 1}
         """The ops of each module that runs once."""
         self.first_uses = {name: v.readers[0].index for name, v in trace.tensors.items() if v.readers}
-        holders = Counter(p for module in self.model.modules() for p in module.parameters(recurse=False))
+        ties = Ties(self.model)
         layers = [
-            layer for layer in find_layers(graph) if holders[self.model.get_parameter(layer.weight)] == 1
+            layer
+            for layer in find_layers(graph)
+            if not ties.is_shared(self.model.get_parameter(layer.weight))
         ]
         self.called = {layer.weight for layer in replaceable(graph, layers)}
         """The weights that are used only by calling their module."""
@@ -73,17 +77,21 @@ class Backbone:
         return self.spans[self.head].start
 
     def apart(self) -> "Backbone":
-        """The same with weights of its own."""
+        """Return a copy of the backbone with weights of its own."""
         other = copy.copy(self)
         other.model = clone(self.model)
         return other
 
+    def head_in(self, network: nn.Module) -> nn.Module:
+        """Return the head of a task's network."""
+        return (network.model if isinstance(network, Rewired) else network).get_submodule(self.head)
+
     def is_in_head(self, name: str) -> bool:
-        """Whether a tensor or a module is a part of the backbone's own head."""
+        """Tell whether a tensor or a module is a part of the backbone's own head."""
         return f"{name}.".startswith(f"{self.head}.")
 
     def choose_layers(self, patterns: Collection[str] | None) -> list[Layer]:
-        """The layers, outside the head, whose weight or module matches a pattern. By default all."""
+        """List the layers outside the head whose weight or module matches a pattern. None matches all."""
         layers = [layer for layer in self.layers if not self.is_in_head(layer.weight)]
         for pattern in patterns or ():
             if not any(_matches(layer, pattern) for layer in layers):
@@ -92,7 +100,7 @@ class Backbone:
         return [layer for layer in layers if patterns is None or any(_matches(layer, p) for p in patterns)]
 
     def chain(self, least: int, method: str) -> list[Link]:
-        """The links before the head, for a method that needs so many."""
+        """Return the links before the head, and refuse a backbone with fewer than `least`."""
         if len(self.links) < least:
             raise ThinnerError(
                 f"{method} needs at least {least} modules with weights that each run once and hand their "
@@ -101,11 +109,11 @@ class Backbone:
         return self.links
 
     def stages(self, method: str) -> list[list[Link]]:
-        """Runs of links whose outputs have one shape."""
+        """Group consecutive links whose outputs have one shape."""
         return [list(run) for _, run in groupby(self.chain(1, method), lambda link: (link.width, link.size))]
 
     def view(self, head: Head, own: Collection[str] = ()) -> nn.Module:
-        """A network that shares the backbone's parameters, except the named ones, and has a new head."""
+        """Build a network with a new head that shares the backbone's parameters, except those in `own`."""
         model = clone(self.model, share_weights=True)
         copies = {
             p: nn.Parameter(p.detach().clone(), p.requires_grad)
@@ -113,7 +121,8 @@ class Backbone:
             if name in own
         }
         for module in model.modules():
-            module._parameters.update({n: copies[p] for n, p in module._parameters.items() if p in copies})
+            table = parameter_table(module)
+            table.update({name: copies[p] for name, p in table.items() if p in copies})
         if isinstance(head, nn.Module):
             model.set_submodule(self.head, clone(head).to(device_of(model)))
         elif head is not None:
@@ -123,9 +132,9 @@ class Backbone:
         return model
 
     def branches(self, heads: Collection[Head], split: int, *, finest: bool = False) -> list[nn.Module]:
-        """A network for each head. They share the modules that end, and the weights read, before an op.
+        """Build a network for each head, sharing all that runs before the op at index `split`.
 
-        The outermost shared modules get a relay or, for the `finest`, those that hold no further link.
+        The outermost shared modules take handlers or, if `finest`, those that hold no further link.
         """
         split = min(split, self.end)
         own = [name for name, _ in self.model.named_parameters() if self.first_uses.get(name, 0) >= split]
@@ -138,13 +147,14 @@ class Backbone:
             if name and span and span.stop <= split and has_weights and not (holds_link or is_inside):
                 trunk.append(name)
         for name in trunk:
-            add_relay(shared := nets[0].get_submodule(name))
+            shared = nets[0].get_submodule(name)
+            allow_handlers(shared)
             for net in nets[1:]:
                 net.set_submodule(name, shared)
         return nets
 
     def head_edit(self, outputs: int) -> NewHead:
-        """The edit that gives the backbone a last layer with so many outputs."""
+        """Return the edit that gives the backbone a last layer with this many outputs."""
         check_count("The number of a head's outputs", outputs, 1)
         if self.new_head is None:
             raise ThinnerError(
@@ -157,9 +167,9 @@ class Backbone:
 
 
 def _rate(model: nn.Module) -> float:
-    """A new task asks for longer steps than recovery does, where BatchNorm makes them safe."""
+    """Choose the learning rate. A new task wants a higher one than recovery, if BatchNorm makes that safe."""
     is_normalised = any(isinstance(module, AnyBatchNorm) for module in model.modules())
-    return max(default_rate(model), 3 * TUNING_RATE * is_normalised)
+    return max(default_rate(model), 3 * TUNING_RATE) if is_normalised else default_rate(model)
 
 
 def _matches(layer: Layer, pattern: str) -> bool:
@@ -167,16 +177,16 @@ def _matches(layer: Layer, pattern: str) -> bool:
 
 
 def _lengths(model: nn.Module, example: Batch) -> dict[str, int | None]:
-    """For each module that returns a tensor, None, and for each that returns a tuple, its length."""
+    """Map each module that returns a tensor to None, and each that returns a tuple to its length."""
     found: dict[str, int | None] = {}
 
-    def note(name: str, module: nn.Module, args: Any, output: Any) -> None:
+    def keep(name: str, module: nn.Module, args: Any, output: Any) -> None:
         if isinstance(output, Tensor) or (type(output) is tuple and output and isinstance(output[0], Tensor)):
             found[name] = None if isinstance(output, Tensor) else len(output)
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
-            if not hasattr(module, "_c"):  # TorchScript takes no hooks
-                hooks.enter_context(module.register_forward_hook(partial(note, name)))
+            if not isinstance(module, torch.jit.ScriptModule):  # TorchScript takes no hooks
+                hooks.enter_context(module.register_forward_hook(partial(keep, name)))
         outputs_on(model, [example])
     return found

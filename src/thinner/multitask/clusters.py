@@ -25,7 +25,7 @@ _LIGHTEST, _STEPS, _RATE, _EXACT_UP_TO = 0.01, 50, 0.05, 10
 
 
 @dataclass(frozen=True)
-class Clusters:
+class TaskClusters:
     """Groups of related tasks."""
 
     groups: list[list[str]]
@@ -35,8 +35,18 @@ class Clusters:
     """At (i, j), the nearest-neighbour accuracy on task i under the metric of task j."""
 
 
-def cluster_tasks(tasks: Mapping[str, Examples], count: int) -> Clusters:
-    """Divide tasks, each given as features and classes, into `count` groups that each share a metric."""
+def cluster_tasks(tasks: Mapping[str, Examples], count: int) -> TaskClusters:
+    """Divide tasks into groups, each of which shares a nearest-neighbour metric.
+
+    Args:
+        tasks: For each task's name, its features (samples, features) and a class for each sample.
+        count: The number of groups.
+
+    >>> x = torch.cartesian_prod(torch.arange(4.0), torch.arange(4.0))
+    >>> left, low = (x < 2).long().T
+    >>> cluster_tasks({"left": (x, left), "low": (x, low), "right": (x, 1 - left)}, 2).groups
+    [['left', 'right'], ['low']]
+    """
     check_count("The number of clusters", count, 1)
     if count > len(tasks):
         raise ThinnerError(f"{len(tasks)} tasks cannot make {count} clusters. Ask for fewer.")
@@ -53,18 +63,19 @@ def cluster_tasks(tasks: Mapping[str, Examples], count: int) -> Clusters:
     transfer = torch.tensor([[neighbour_accuracy(task, metric) for metric in metrics] for task in scaled])
     groups, names = best_partition(transfer, count), list(tasks)
     shared = [learn_metric([scaled[i] for i in group]) / spread**2 for group in groups]
-    return Clusters([[names[i] for i in group] for group in groups], shared, transfer)
+    return TaskClusters([[names[i] for i in group] for group in groups], shared, transfer)
 
 
 def learn_metric(tasks: Sequence[Examples]) -> Tensor:
-    """Feature weights from 0.01 to 1 that minimise the mean distance within classes less that between."""
+    """Learn feature weights from 0.01 to 1 that minimise the mean distance within classes less that between."""
     with torch.inference_mode(False), torch.enable_grad():
         weights = torch.full(tasks[0][0].shape[1:], 0.5, requires_grad=True)
         optimizer = torch.optim.Adam([weights], _RATE)
         signs = []
         for _, classes in tasks:
             same = (classes[:, None] == classes).fill_diagonal_(False)
-            signs.append(same / same.sum() - (other := classes[:, None] != classes) / other.sum())
+            other = classes[:, None] != classes
+            signs.append(same / same.sum() - other / other.sum())
         for _ in range(_STEPS):
             optimizer.zero_grad()
             for (features, _), sign in zip(tasks, signs, strict=True):
@@ -75,7 +86,7 @@ def learn_metric(tasks: Sequence[Examples]) -> Tensor:
 
 
 def neighbour_accuracy(task: Examples, metric: Tensor) -> float:
-    """How often a sample's nearest other sample has its class."""
+    """Return how often a sample's nearest other sample has its class."""
     features, classes = task
     nearest = _distances(features, metric).fill_diagonal_(torch.inf).argmin(1)
     return float((classes[nearest] == classes).float().mean())
@@ -88,7 +99,7 @@ def _distances(features: Tensor, weights: Tensor) -> Tensor:
 
 
 def best_partition(transfer: Tensor, count: int) -> list[Group]:
-    """The groups under whose members' metrics tasks score best on average.
+    """Find the groups under whose members' metrics tasks score best on average.
 
     It is exact for up to ten tasks. More are first merged greedily.
     """
@@ -100,12 +111,14 @@ def best_partition(transfer: Tensor, count: int) -> list[Group]:
     @cache
     def best(parts: tuple[Group, ...], count: int) -> tuple[float, tuple[Group, ...]]:
         if count == 1:
-            return worth(whole := sum(parts, ())), (whole,)
+            whole = sum(parts, ())
+            return worth(whole), (whole,)
         options = []
         for size in range(len(parts) - count + 1):
             for others in combinations(parts[1:], size):
                 value, groups = best(tuple(part for part in parts[1:] if part not in others), count - 1)
-                options.append((value + worth(group := sum(others, parts[0])), (group, *groups)))
+                group = sum(others, parts[0])
+                options.append((value + worth(group), (group, *groups)))
         return max(options, key=lambda option: option[0])
 
     parts: list[Group] = [(task,) for task in range(len(transfer))]
@@ -136,7 +149,7 @@ class TaskCluster(JointMethod):
     groups: tuple[tuple[str, ...], ...] | None = None
     """The clusters, which by default are found from the data."""
 
-    def settled(self, backbone: Backbone, samples: Mapping[str, list[Batch]]) -> Self:
+    def resolved(self, backbone: Backbone, samples: Mapping[str, list[Batch]]) -> Self:
         if self.groups:
             return self
         tasks = {name: _examples(backbone, batches, name) for name, batches in samples.items()}
@@ -155,15 +168,15 @@ class TaskCluster(JointMethod):
 
 
 def _examples(backbone: Backbone, batches: list[Batch], task: str) -> Examples:
-    """What the backbone's head reads, averaged over any positions, for the samples that have a label."""
+    """Collect what the backbone's head reads, averaged over any positions, for the labelled samples."""
     rows, channels_first = [], bool(backbone.new_head and backbone.new_head.kernel)
 
-    def note(module: nn.Module, args: Any) -> None:
+    def record(module: nn.Module, args: Any) -> None:
         features = next(tensor for _, tensor in walk(args) if tensor.is_floating_point())
         features = features.movedim(1, -1) if channels_first else features
         rows.append(features.reshape(len(features), -1, features.shape[-1]).mean(1))
 
-    with backbone.model.get_submodule(backbone.head).register_forward_pre_hook(note):
+    with backbone.model.get_submodule(backbone.head).register_forward_pre_hook(record):
         outputs_on(backbone.model, batches)
     if not all(isinstance(b.labels, Tensor) and b.labels.shape == (b.size,) for b in batches):
         raise DataError(f"task-cluster needs one class a sample, and the task {task!r} has other labels.")

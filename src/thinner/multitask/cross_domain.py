@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from thinner.core.batches import Batch
+from thinner.core.torch_private import child_table, parameter_table
 from thinner.graph.layers import Layer
 from thinner.multitask.backbone import Backbone, Head
-from thinner.multitask.sharing import NEEDS, JointMethod, Stage
+from thinner.multitask.sharing import NEEDS, JointMethod, TrainStage
 from thinner.registry import register
 from thinner.training import Hook, Run, Terms
 
@@ -22,14 +23,14 @@ _GROUPINGS = 4
 
 
 def channels_of(nets: list[nn.Module], layer: Layer) -> Tensor:
-    """A row for each input channel of a layer in each network, holding the weights that read it."""
+    """Return a row for each input channel of a layer in each network, with the weights that read it."""
     weights = [net.get_parameter(layer.weight) for net in nets]
     rows = torch.cat([(w if layer.transposed else w.transpose(0, 1)).flatten(1) for w in weights])
     return rows.to(torch.promote_types(rows.dtype, torch.float32))
 
 
 def cluster_rows(rows: Tensor, count: int) -> Tensor:
-    """Each row's cluster, of exactly `count`, by Ward's method: each merge adds the least scatter."""
+    """Assign the rows to exactly `count` clusters by Ward's method: each merge adds the least scatter."""
     if count >= len(rows):
         return torch.arange(len(rows), device=rows.device)
     wide = rows.detach().cpu().double()
@@ -39,13 +40,13 @@ def cluster_rows(rows: Tensor, count: int) -> Tensor:
 
 
 def centres_of(rows: Tensor, clusters: Tensor, count: int) -> Tensor:
-    """The mean of each cluster."""
+    """Return the mean of each cluster."""
     sums = rows.new_zeros(count, rows.shape[1]).index_add(0, clusters, rows)
     return sums / rows.new_zeros(count).index_add(0, clusters, rows.new_ones(len(rows)))[:, None]
 
 
-class Pick(nn.Module):
-    """From the channels that all networks draw on to one network's weight."""
+class SelectChannels(nn.Module):
+    """Selects one network's weight from the pool of channels that all networks share."""
 
     clusters: Tensor
 
@@ -67,11 +68,12 @@ def tie(nets: list[nn.Module], layer: Layer, clusters: Tensor, count: int) -> No
         centres = centres.view(count, len(weight), *weight.shape[2:]).transpose(0, 1).contiguous()
     pool = nn.Parameter(centres, weight.requires_grad)
     for net, own in zip(nets, clusters.chunk(len(nets)), strict=True):
-        setattr(module := net.get_submodule(layer.name), name, pool)
-        parametrize.register_parametrization(module, name, Pick(own, layer.transposed), unsafe=True)
+        module = net.get_submodule(layer.name)
+        setattr(module, name, pool)
+        parametrize.register_parametrization(module, name, SelectChannels(own, layer.transposed), unsafe=True)
 
 
-class _Gather(Hook):
+class _ClusterPenalty(Hook):
     """Pulls each channel towards its cluster, and clusters them anew now and then."""
 
     def __init__(self, nets: list[nn.Module], counts: dict[Layer, int], strength: float) -> None:
@@ -85,15 +87,14 @@ class _Gather(Hook):
         scatters = []
         for (layer, count), clusters in zip(self.counts.items(), self.clusters, strict=False):
             rows = channels_of(self.nets, layer)
-            centres = centres_of(rows.detach(), clusters := clusters.to(rows.device), count)
+            clusters = clusters.to(rows.device)
+            centres = centres_of(rows.detach(), clusters, count)
             scatters.append(
                 (rows - centres[clusters]).square().sum() / (rows.detach().square().sum() + 1e-30)
             )
-        return (
-            terms | {"scatter of channels": self.strength * torch.stack(scatters).sum()}
-            if scatters
-            else terms
-        )
+        if not scatters:
+            return terms
+        return terms | {"scatter of channels": self.strength * torch.stack(scatters).sum()}
 
     def after_step(self) -> None:
         if self.run.step % max(1, self.run.steps // _GROUPINGS) == 0 and self.run.step < self.run.steps:
@@ -130,9 +131,9 @@ class CrossDomainShare(JointMethod):
     def build(self, backbone: Backbone, heads: Mapping[str, Head]) -> list[nn.Module]:
         return backbone.branches(heads.values(), 0)
 
-    def train(self, nets: list[nn.Module], backbone: Backbone, stage: Stage) -> None:
+    def train(self, nets: list[nn.Module], backbone: Backbone, stage: TrainStage) -> None:
         counts = self._counts(backbone, len(nets))
-        stage([_Gather(nets, counts, self.strength)], (0, 0.5))
+        stage([_ClusterPenalty(nets, counts, self.strength)], (0, 0.5))
         for layer, count in counts.items():
             tie(nets, layer, cluster_rows(channels_of(nets, layer), count), count)
         stage(during=(0.5, 1))
@@ -144,13 +145,16 @@ class CrossDomainShare(JointMethod):
 
     def make_plain(self, net: nn.Module) -> None:
         for module in list(net.modules()):
-            parts = module._modules.get("parametrizations")
-            if isinstance(parts, nn.ModuleDict) and isinstance(parts[next(iter(parts))][0], Pick):  # type: ignore[index]
+            parts = child_table(module).get("parametrizations")
+            if isinstance(parts, nn.ModuleDict) and isinstance(parts[next(iter(parts))][0], SelectChannels):  # type: ignore[index]
                 weights = {name: nn.Parameter(getattr(module, name).detach()) for name in parts}
                 # torch's own removal would also strip the class that this copy shares with the original.
                 module.__class__ = parametrize.type_before_parametrizations(module)
-                del module._modules["parametrizations"]
-                vars(module)["_parameters"] = weights | module._parameters
+                del child_table(module)["parametrizations"]
+                table = parameter_table(module)
+                ordered = weights | table
+                table.clear()
+                table.update(ordered)
 
     def _counts(self, backbone: Backbone, twins: int) -> dict[Layer, int]:
         layers = backbone.choose_layers(None)[1:]

@@ -1,4 +1,4 @@
-"""One network for each task, and learned exchanges between them."""
+"""Cross-stitch networks: one network for each task, with learned mixing of their features."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -11,18 +11,19 @@ from torch import Tensor, nn
 
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError
+from thinner.core.forward import SignatureOf
 from thinner.graph.links import Link
 from thinner.multitask.backbone import Backbone, Head
-from thinner.multitask.relay import add_relay, relaying
+from thinner.multitask.handlers import allow_handlers, handling
 from thinner.multitask.sharing import NEEDS, JointMethod
-from thinner.multitask.wrappers import Added, Around, take_arguments_of
+from thinner.multitask.wrappers import AddedPart, Rewired
 from thinner.registry import register
 
 _PLACES = 4
-"""A backbone with fewer stages is stitched at so many evenly spaced links."""
+"""A backbone with fewer stages is stitched at this many evenly spaced links."""
 
 
-class Stitch(Added):
+class Stitch(AddedPart):
     """For each channel, a matrix that mixes the tasks' features."""
 
     rate = 0.02
@@ -46,7 +47,7 @@ class Streams(nn.Module):
         self.nets, self.stitches = nn.ModuleList(nets), nn.ModuleList(stitches)
         self.names = [stitch.link.name for stitch in stitches]
         for module in (self, *(net.get_submodule(name) for net in nets for name in self.names)):
-            add_relay(module)
+            allow_handlers(module)
 
     def forward(self, *args: Any, **kwargs: Any) -> list[Any]:
         runners = [greenlet(partial(self._run, net, Batch(args, kwargs))) for net in self.nets]
@@ -62,17 +63,17 @@ class Streams(nn.Module):
             caller: Any = getcurrent().parent
             return caller.switch(proceed(*args, **kwargs))[0]
 
-        with relaying({net.get_submodule(name): pause for name in self.names}):
+        with handling({net.get_submodule(name): pause for name in self.names}):
             return batch.run(net)
 
 
-class Stitched(Around):
+class Stitched(Rewired):
     """One task's output of the streams."""
 
     def __init__(self, streams: Streams, index: int) -> None:
         super().__init__()
         self.streams, self.index = streams, index
-        take_arguments_of(self, self.model)
+        SignatureOf(self, self.model).install()
 
     @property
     def model(self) -> nn.Module:  # type: ignore[override]
@@ -101,7 +102,7 @@ class CrossStitch(JointMethod):
 
     def build(self, backbone: Backbone, heads: Mapping[str, Head]) -> list[nn.Module]:
         places, links = [stage[-1] for stage in backbone.stages("cross-stitch")], backbone.links
-        places = places if places[1:] else links[:: -max(1, len(links) // _PLACES)][::-1]
+        places = places if len(places) > 1 else links[:: -max(1, len(links) // _PLACES)][::-1]
         stitches = [Stitch(link, len(heads), self.own).placed(backbone.model) for link in places]
         streams = Streams(backbone.branches(heads.values(), 0), stitches)
         return [Stitched(streams, index) for index in range(len(heads))]

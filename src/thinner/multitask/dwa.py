@@ -10,7 +10,7 @@ from thinner.core import distributed
 from thinner.core.batches import Batch
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.mtan import PAPER
-from thinner.multitask.sharing import NEEDS, HardSharing, Stage
+from thinner.multitask.sharing import NEEDS, HardSharing, TrainStage
 from thinner.registry import register
 from thinner.training import Hook, Run, Terms
 
@@ -18,13 +18,17 @@ _PERIODS = 10
 
 
 def task_weights(earlier: Tensor, later: Tensor, temperature: float) -> Tensor:
-    """K softmax(r / T), where r is each of K losses in one period as a share of that in the period before."""
+    """Return K softmax(r / T), where r holds each of K losses as a share of its value a period earlier."""
     rates = (later / earlier).nan_to_num(nan=1.0, posinf=1.0, neginf=1.0)
     return len(rates) * (rates / temperature).softmax(0)
 
 
 class DynamicWeightAverage(Hook):
-    """Multiplies every term of the loss so far by its weight. By default a period is a tenth of the run."""
+    """A training hook that gives more weight to the terms of the loss that fall slowly.
+
+    A higher `temperature` makes the weights more even. They change every `period` steps, by default a tenth
+    of the run.
+    """
 
     def __init__(self, temperature: float = 2.0, period: int | None = None) -> None:
         self.temperature, self.period = temperature, period
@@ -76,7 +80,7 @@ class WeightedSharing(HardSharing):
 
     temperature: float = Field(default=2.0, gt=0)
     period: int | None = Field(default=None, ge=1)
-    """In steps."""
+    """The number of steps between two updates of the weights."""
 
-    def train(self, nets: list[nn.Module], backbone: Backbone, stage: Stage) -> None:
+    def train(self, nets: list[nn.Module], backbone: Backbone, stage: TrainStage) -> None:
         stage([DynamicWeightAverage(self.temperature, self.period)])

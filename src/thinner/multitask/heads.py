@@ -18,10 +18,11 @@ _AFTER_A_HEAD = re.compile(
 
 
 def find_head(model: nn.Module, trace: Trace) -> str | None:
-    """The layer that makes the model's first output or, failing that, an Identity that it last passes."""
+    """Name the layer that makes the model's first output or, failing that, the last Identity it passes."""
     value = output = next((value for value in trace.outputs if is_activation(value) and value.ndim), None)
     while value and (op := value.producer):
-        if read_product(op) and _is_layer(model, call := op.call):
+        call = op.call
+        if read_product(op) and _is_layer(model, call):
             is_factor = call.parent and isinstance(model.get_submodule(call.parent.module), Factorized)
             return call.parent.module if call.parent and is_factor and op.name == "linear" else call.module
         value = op.inputs[0] if op.name in VIEWS or _AFTER_A_HEAD.fullmatch(op.name) else None
@@ -30,7 +31,7 @@ def find_head(model: nn.Module, trace: Trace) -> str | None:
 
 
 def describe_head(model: nn.Module, trace: Trace, name: str) -> Factor | None:
-    """A layer with one output that can stand in a module's place. None if that reads no single tensor."""
+    """Describe a one-output layer that can replace a module, or return None if that reads no one tensor."""
     calls = [call for call in trace.calls if call.module == name]
     if len(calls) != 1 or not name:
         known = {call.module for call in trace.calls if _is_layer(model, call) or _is_slot(model, call)}
@@ -42,7 +43,8 @@ def describe_head(model: nn.Module, trace: Trace, name: str) -> Factor | None:
     if product and product.x.shape == x.shape:
         window = product.window
     elif x.ndim > 2 and not product and channel_axis(trace, call) == 1:
-        window = Window(ones := (1,) * (x.ndim - 2), ones, (0,) * len(ones), ones)
+        ones = (1,) * (x.ndim - 2)
+        window = Window(ones, ones, (0,) * len(ones), ones)
     else:
         window = Window()
     geometry: dict[str, Any] = {key: list(numbers) for key, numbers in window._asdict().items()}

@@ -11,21 +11,22 @@ from torch import Tensor, nn
 
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError
+from thinner.core.forward import SignatureOf
 from thinner.core.state import clone, seeded
 from thinner.core.torch_private import tree_map_only
 from thinner.graph.edits.base import Strict
 from thinner.graph.saving import store
 from thinner.graph.saving.manifest import MANIFEST, first_problem, read_manifest
 from thinner.multitask.backbone import Backbone, Head
+from thinner.multitask.handlers import HandledForward, disallow_handlers, handling
 from thinner.multitask.names import check_new, index_of
-from thinner.multitask.relay import has_relay, relaying, remove_relays
 from thinner.multitask.sharing import JointMethod
-from thinner.multitask.wrappers import Around, take_arguments_of
-from thinner.registry import lookup
+from thinner.multitask.wrappers import Rewired
+from thinner.registry import make_method
 from thinner.training import TrainingSummary
 
 
-class Design(Strict):
+class JointDesign(Strict):
     """What builds a `Joint` again from the backbone and the heads."""
 
     method: str
@@ -36,27 +37,30 @@ class Design(Strict):
     """Whether each task has its own inputs, and so its own running statistics."""
 
     @property
-    def recipe(self) -> JointMethod:
+    def joint_method(self) -> JointMethod:
         """The method with its options."""
-        return lookup(self.method, "multitask").implementation(**self.options)
+        return make_method(self.method, JointMethod, "multitask", options=self.options)
 
 
 class Joint(nn.Module):
-    """Returns every task's output by name. `joint[name]` is one task's network."""
+    """The result of `train_jointly`: a module that returns every task's output by name.
+
+    `joint[name]` is one task's network.
+    """
 
     summary: TrainingSummary | None = None
 
-    def __init__(self, backbone: Backbone, heads: Mapping[str, Head], design: Design) -> None:
+    def __init__(self, backbone: Backbone, heads: Mapping[str, Head], design: JointDesign) -> None:
         super().__init__()
-        nets = design.recipe.build(backbone, heads)
+        nets = design.joint_method.build(backbone, heads)
         self.networks = nn.ModuleList(clone(n, share_weights=True) if design.domains else n for n in nets)
         self.design = design
-        take_arguments_of(self, backbone.model)
+        SignatureOf(self, backbone.model).install()
         self.eval()
 
     @property
     def names(self) -> list[str]:
-        """The tasks."""
+        """The names of the tasks."""
         return list(self.design.tasks)
 
     def __getitem__(self, name: str) -> nn.Module:
@@ -70,20 +74,20 @@ class Joint(nn.Module):
                 outputs[module] = proceed(*args, **kwargs)
             return tree_map_only(Tensor, Tensor.clone, outputs[module])  # an in-place op may follow
 
-        shared = () if self.design.domains else filter(has_relay, self.modules())
-        with relaying({module: partial(once, module) for module in shared}):
+        shared = () if self.design.domains else filter(HandledForward.find, self.modules())
+        with handling({module: partial(once, module) for module in shared}):
             return {name: Batch(args, kwargs).run(self[name]) for name in self.design.tasks}
 
     def fuse(self, name: str) -> nn.Module:
-        """One task as a model of its own, of the backbone's class and with nothing added, in eval mode."""
-        if isinstance(self[name], Around):
+        """Return one task as a plain model of the backbone's class, in eval mode."""
+        if isinstance(self[name], Rewired):
             raise ThinnerError(
                 f"A {self.design.method} task has connections that the backbone lacks, so it does not fuse. "
                 "Use joint[name] as it is, or train with 'mtl-baselines'."
             )
         plain = clone(self[name]).eval()
-        remove_relays(plain)
-        self.design.recipe.make_plain(plain)
+        disallow_handlers(plain)
+        self.design.joint_method.make_plain(plain)
         return plain
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -96,7 +100,7 @@ class Joint(nn.Module):
     ) -> "Joint":
         """Rebuild saved tasks from a backbone and heads like the first ones, whose weights do not matter."""
         try:
-            design = Design.model_validate((read_manifest(folder).source or {}).get("config"))
+            design = JointDesign.model_validate((read_manifest(folder).source or {}).get("config"))
         except ValidationError as error:
             raise ThinnerError(
                 f"{Path(folder, MANIFEST)} describes no joint tasks ({first_problem(error)}). "
@@ -107,9 +111,9 @@ class Joint(nn.Module):
                 f"{folder} holds the tasks {design.tasks}. Pass a head for each, and no other."
             )
         with seeded(0):
-            base = open_backbone(backbone, heads, example, design.head)
+            base = make_backbone(backbone, heads, example, design.head)
             joint = cls(base, {name: heads[name] for name in design.tasks}, design)
-            design.recipe.reshape(list(joint.networks), base)
+            design.joint_method.reshape(list(joint.networks), base)
         loaded: Any = store.load(folder, joint)
         return loaded
 
@@ -122,7 +126,7 @@ def check_heads(heads: Mapping[str, Head]) -> None:
         check_new(name, ())
 
 
-def open_backbone(model: nn.Module, heads: Mapping[str, Head], example: Any, head: str | None) -> Backbone:
-    """Heads that are modules read what the model returns, unless `head` names their place."""
+def make_backbone(model: nn.Module, heads: Mapping[str, Head], example: Any, head: str | None) -> Backbone:
+    """Analyze the backbone. Heads that are modules read its output, unless `head` names their place."""
     whole = head is None and any(isinstance(each, nn.Module) for each in heads.values())
     return Backbone(model, example, head, whole=whole)

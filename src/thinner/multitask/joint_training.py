@@ -1,91 +1,99 @@
-"""Training tasks together."""
+"""The verb `train_jointly`: multi-task learning on one backbone."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, ThinnerError, brief
 from thinner.core.outputs import outputs_on
-from thinner.core.state import clone, seeded
+from thinner.core.state import clone
+from thinner.core.verbs import verb
 from thinner.multitask.backbone import Head
-from thinner.multitask.joint import Design, Joint, check_heads, open_backbone
+from thinner.multitask.joint import Joint, JointDesign, check_heads, make_backbone
 from thinner.multitask.names import index_of
-from thinner.multitask.trainer import Trainer, check_labels, labelled_sample
-from thinner.multitask.wrappers import Around
-from thinner.registry import lookup
+from thinner.multitask.sharing import JointMethod
+from thinner.multitask.staged_training import StagedTraining, check_labels, labelled_sample
+from thinner.registry import id_of, make_method
 from thinner.training import Hook, Terms, TrainingOptions
 from thinner.training.labels import Loss, label_loss
 from thinner.training.stream import derive_seed, endless
 
 
-@torch.inference_mode(False)
+@verb
 def train_jointly(
     backbone: nn.Module,
     heads: Mapping[str, Head],
     data: Iterable[Any] | Mapping[str, Iterable[Any]],
     *,
     steps: int,
-    method: str = "mtl-baselines",
+    method: str | JointMethod = "mtl-baselines",
     options: Mapping[str, Any] | None = None,
     losses: Mapping[str, Loss] | None = None,
     head: str | None = None,
     hooks: Sequence[Hook] = (),
+    seed: int = 0,
     **training: Any,
 ) -> Joint:
     """Train copies of a backbone and of heads on the sum of the tasks' losses, for `steps` optimizer steps.
 
     Args:
+        backbone: Any module. It is left as it was.
         heads: For each task, a module that reads the backbone's output, or the number of outputs of a new
             layer that replaces the backbone's last.
         data: Batches of (inputs, {task: labels}) or, where tasks have their own inputs, batches of
             (inputs, labels) for each task. A step then takes one of each.
-        method: An id from `thinner.methods("multitask")`.
+        steps: Optimizer steps.
+        method: An id from `thinner.methods("multitask")`, or such a method's object.
         options: The method's own, such as `split`.
         losses: For some tasks, a function from the output and the labels to a loss.
         head: The module that heads replace, if not the one that the backbone ends in.
         hooks: Further training hooks, such as DynamicWeightAverage. Each task's loss is a term of its name.
-        training: Further fields of TrainingOptions, such as `seed` and `learning_rate`.
+        seed: The same seed gives the same networks.
+        training: Further fields of TrainingOptions, such as `learning_rate`.
+
+    >>> import torch
+    >>> backbone, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 5)), torch.randn(6, 4)
+    >>> data = [(x, {"colour": torch.arange(6) % 3, "size": torch.arange(6) % 2})]
+    >>> joint = train_jointly(backbone, {"colour": 3, "size": 2}, data, steps=2)
+    >>> joint(x)["colour"].shape
+    torch.Size([6, 3])
     """
-    settings = TrainingOptions(steps=steps, **training)
-    recipe = lookup(method, "multitask").implementation(**options or {})
+    settings = TrainingOptions(steps=steps, seed=seed, **training)
+    chosen = make_method(method, JointMethod, "multitask", options=options)
     check_heads(heads)
     names = list(heads)
     for name in losses or ():
         index_of(name, names)
     task_losses = _Losses(dict.fromkeys(names, label_loss) | dict(losses or {}))
-    with seeded(settings.seed):
-        samples = _samples(clone(backbone, share_weights=True), data, names, settings.seed)
-        base = open_backbone(backbone, heads, samples[names[0]][0], head)
-        options, domains = recipe.settled(base, samples).model_dump(mode="json"), isinstance(data, Mapping)
-        joint = Joint(
-            base, heads, Design(method=method, options=options, tasks=names, head=head, domains=domains)
-        )
-        for name in names:
-            if head is None and isinstance(heads[name], nn.Module):
-                _check_head(joint[name], samples[name][0], name)
-            check_labels(joint[name], task_losses.losses[name], samples[name], name)
+    samples = _samples(clone(backbone, share_weights=True), data, names, seed)
+    base = make_backbone(backbone, heads, samples[names[0]][0], head)
+    options, domains = chosen.resolved(base, samples).model_dump(mode="json"), isinstance(data, Mapping)
+    design = JointDesign(method=id_of(chosen), options=options, tasks=names, head=head, domains=domains)
+    joint = Joint(base, heads, design)
+    for name in names:
+        if head is None and isinstance(heads[name], nn.Module):
+            _check_head(joint[name], samples[name][0], name)
+        check_labels(joint[name], task_losses.losses[name], samples[name], name)
 
-        nets = list(joint.networks)
-        owners = [joint[name] for name in names if heads[name] is not None]
-        new = [(net.model if isinstance(net, Around) else net).get_submodule(base.head) for net in owners]
-        stream = _Rounds(joint, data, settings.seed) if isinstance(data, Mapping) else data
-        model, trainer = _EachOnItsOwn(joint) if domains else joint, Trainer(base, stream, settings, None)
-        given = hooks
+    owners = [joint[name] for name in names if heads[name] is not None]
+    new_heads = [base.head_in(net) for net in owners]
+    stream = _TaskBatches(joint, data, seed) if isinstance(data, Mapping) else data
+    model, staged = _SeparateInputs(joint) if domains else joint, StagedTraining(base, stream, settings, None)
+    for_every_stage = [task_losses, *hooks]
 
-        def stage(hooks: Sequence[Hook] = (), during: tuple[float, float] = (0, 1)) -> None:
-            trainer.run(model, new, hooks=[task_losses, *given, *hooks], during=during)
+    def stage(hooks: Sequence[Hook] = (), during: tuple[float, float] = (0, 1)) -> None:
+        staged.run(model, new_heads, hooks=[*for_every_stage, *hooks], during=during)
 
-        joint.design.recipe.train(nets, base, stage)
-    joint.summary = trainer.summary
+    design.joint_method.train(list(joint.networks), base, stage)
+    joint.summary = staged.summary
     return joint.eval()
 
 
 def _samples(model: nn.Module, data: Any, names: list[str], seed: int) -> dict[str, list[Batch]]:
-    """Some batches of each task, with its labels alone."""
+    """Draw some batches of each task, with that task's labels alone."""
     if isinstance(data, Mapping):
         for name in data:
             index_of(name, names)
@@ -124,7 +132,7 @@ def _by_task(batch: Batch, names: list[str]) -> Mapping[str, Any]:
 
 
 class _Losses(Hook):
-    """A term for each task that the batch has labels for."""
+    """Adds a term to the loss for each task that the batch has labels for."""
 
     def __init__(self, losses: dict[str, Loss]) -> None:
         self.losses = losses
@@ -132,13 +140,14 @@ class _Losses(Hook):
     def loss(self, batch: Batch, output: Any, terms: Terms) -> Terms:
         labels = _by_task(batch, list(self.losses))
         terms = {name: self.losses[name](output[name], labels[name]) for name in labels}
-        if name := next((name for name, term in terms.items() if getattr(term, "ndim", None) != 0), None):
-            raise ThinnerError(f"The loss of the task {name!r} must return a tensor of one number.")
+        for name, term in terms.items():
+            if getattr(term, "ndim", None) != 0:
+                raise ThinnerError(f"The loss of the task {name!r} must return a tensor of one number.")
         return terms
 
 
 @dataclass
-class _Rounds:
+class _TaskBatches:
     """Endless batches that each hold a batch of every task."""
 
     joint: Joint
@@ -155,7 +164,7 @@ class _Rounds:
             )
 
 
-class _EachOnItsOwn(nn.Module):
+class _SeparateInputs(nn.Module):
     def __init__(self, joint: Joint) -> None:
         super().__init__()
         self.joint = joint

@@ -1,4 +1,4 @@
-"""One shared network, from which each task picks its features by attention."""
+"""Multi-task attention: one shared network, from which each task picks its features by masks."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -9,18 +9,19 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from thinner.core.forward import SignatureOf
 from thinner.graph.links import Link
 from thinner.multitask.backbone import Backbone, Head
-from thinner.multitask.relay import relaying
+from thinner.multitask.handlers import handling
 from thinner.multitask.sharing import NEEDS, JointMethod
-from thinner.multitask.wrappers import Added, Around, conv_norm, pool, take_arguments_of
+from thinner.multitask.wrappers import AddedPart, Rewired, conv_norm, pool
 from thinner.registry import register
 
 PAPER = "End-to-End Multi-Task Learning with Attention, Liu 2019"
 
 
-class AttentionMask(Added):
-    """1x1, BN, ReLU, 1x1, BN and a sigmoid. It starts even, so that pretrained features pass unharmed."""
+class AttentionMask(AddedPart):
+    """A mask from 1x1, BN, ReLU, 1x1, BN and a sigmoid. It starts uniform, to keep pretrained features."""
 
     def __init__(self, link: Link, inputs: int) -> None:
         super().__init__()
@@ -32,8 +33,8 @@ class AttentionMask(Added):
         return self.second(self.first(maps).relu()).sigmoid()
 
 
-class Bridge(Added):
-    """3x3, BN and ReLU, from one stage's width to the next. Tokens are not mixed, as some are padding."""
+class Bridge(AddedPart):
+    """Carries features to the next stage by 3x3, BN and ReLU. Tokens are not mixed, as some are padding."""
 
     def __init__(self, before: Link, after: Link) -> None:
         super().__init__()
@@ -44,24 +45,25 @@ class Bridge(Added):
         return self.layers(maps).relu()
 
 
-class Attending(Around):
+class Attending(Rewired):
     """A model that goes on, after its last stage, with the features that one task's masks chose."""
 
     def __init__(self, model: nn.Module, stages: list[tuple[Link, Link]], bridges: nn.ModuleList) -> None:
         super().__init__()
         self.model, self.stages, self.bridges = model, stages, bridges
         self.masks = nn.ModuleList(
-            AttentionMask(last, last.width * (1 + bool(index))).placed(model)
+            AttentionMask(last, 2 * last.width if index else last.width).placed(model)
             for index, (_, last) in enumerate(stages)
         )
-        take_arguments_of(self, model)
+        SignatureOf(self, model).install()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         firsts: list[Tensor] = []
         attended: list[Tensor] = []
 
         def attend(index: int, link: Link, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
-            maps = link.maps(output := proceed(*args, **kwargs))
+            output = proceed(*args, **kwargs)
+            maps = link.maps(output)
             first, last = self.stages[index]
             if link == first:
                 carried = [pool(self.bridges[index - 1](attended[-1]), maps.shape[2:])] if index else []
@@ -71,7 +73,7 @@ class Attending(Around):
             return link.output(attended[-1], output) if link == self.stages[-1][1] else output
 
         links = [(index, link) for index, stage in enumerate(self.stages) for link in stage]
-        with relaying({self.model.get_submodule(link.name): partial(attend, i, link) for i, link in links}):
+        with handling({self.model.get_submodule(link.name): partial(attend, i, link) for i, link in links}):
             return self.model(*args, **kwargs)
 
 

@@ -1,4 +1,4 @@
-"""Fitting the architecture to a task: frozen blocks give way to small proxies where they are not needed."""
+"""NetTailor: frozen blocks give way to small proxies where a task does not need them."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -15,13 +15,13 @@ from thinner.core.state import evaluating
 from thinner.graph.links import Link
 from thinner.multitask.adaptation import Adaptation
 from thinner.multitask.backbone import Backbone
+from thinner.multitask.staged_training import StagedTraining
 from thinner.multitask.tailored import Paths, Tailored, choose_paths
-from thinner.multitask.trainer import Trainer
 from thinner.registry import register
 from thinner.training import Hook, Run, Terms
 
 
-class _Tailoring(Hook):
+class _TailoringLoss(Hook):
     """Pulls each link's output towards a teacher's, and the mixtures towards few parameters."""
 
     def __init__(self, student: Tailored, teacher: nn.Module, imitation: float, strength: float) -> None:
@@ -33,8 +33,8 @@ class _Tailoring(Hook):
         self.listeners = ExitStack()
         for model in (self.student.model, self.teacher):
             for link in self.links:
-                note = partial(self._note, model, link)
-                self.listeners.enter_context(model.get_submodule(link.name).register_forward_hook(note))
+                record = partial(self._record, model, link)
+                self.listeners.enter_context(model.get_submodule(link.name).register_forward_hook(record))
 
     def loss(self, batch: Batch, output: Any, terms: Terms) -> Terms:
         with evaluating(self.teacher):
@@ -49,7 +49,7 @@ class _Tailoring(Hook):
     def finish(self) -> None:
         self.listeners.close()
 
-    def _note(self, model: nn.Module, link: Link, module: nn.Module, args: Any, output: Any) -> None:
+    def _record(self, model: nn.Module, link: Link, module: nn.Module, args: Any, output: Any) -> None:
         self.maps[model, link] = link.maps(output)
 
 
@@ -78,9 +78,9 @@ class NetTailor(Adaptation):
     threshold: float = Field(default=0.05, ge=0, le=1)
     """Paths with a lower weight go."""
     remove: int = Field(default=0, ge=0)
-    """So many of the weakest blocks go, whatever their weight."""
+    """This many of the weakest blocks go, whatever their weight."""
     paths: Paths | None = None
-    """What is kept, which training finds."""
+    """The paths that are kept. By default training finds them."""
 
     rate: ClassVar[float] = 0.045
 
@@ -90,14 +90,15 @@ class NetTailor(Adaptation):
             tailored.keep(self.paths)
         return tailored
 
-    def train(self, model: Any, outputs: int | None, trainer: Trainer) -> Self:
-        teacher = self.fine_tune_first(model.model, outputs, trainer)
-        search = _Tailoring(model, teacher, self.imitation, self.strength * (self.paths is None))
-        self.run(model, outputs, trainer, during=(1 / 3, 2 / 3), hooks=[search])
+    def train(self, model: Any, outputs: int | None, staged: StagedTraining) -> Self:
+        teacher = self.fine_tune_first(model.model, outputs, staged)
+        search = _TailoringLoss(model, teacher, self.imitation, self.strength if self.paths is None else 0)
+        self.run(model, outputs, staged, during=(1 / 3, 2 / 3), hooks=[search])
         shares = [mixture.shares().tolist() for mixture in model.mixtures]
-        model.keep(paths := self.paths or choose_paths(shares, self.threshold, self.remove))
-        tuning = _Tailoring(model, teacher, self.imitation, 0)
-        self.run(model, outputs, trainer, during=(2 / 3, 1), hooks=[tuning])
+        paths = self.paths or choose_paths(shares, self.threshold, self.remove)
+        model.keep(paths)
+        tuning = _TailoringLoss(model, teacher, self.imitation, 0)
+        self.run(model, outputs, staged, during=(2 / 3, 1), hooks=[tuning])
         return self.model_copy(update={"paths": paths})
 
     def fuse(self, model: nn.Module, backbone: Backbone, outputs: int | None) -> nn.Module:

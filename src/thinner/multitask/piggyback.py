@@ -1,4 +1,4 @@
-"""A task as one bit for each of the backbone's weights."""
+"""Piggyback: a task is a mask with one bit for each of the backbone's weights."""
 
 from typing import ClassVar, Self
 
@@ -7,16 +7,16 @@ from torch import Tensor, nn
 
 from thinner.graph.layers import Layer
 from thinner.multitask.adaptation import LayerAdaptation
-from thinner.multitask.adapters import over_weight
-from thinner.multitask.trainer import Trainer
-from thinner.multitask.wrappers import Added
+from thinner.multitask.adapters import parametrize_weight
+from thinner.multitask.staged_training import StagedTraining
+from thinner.multitask.wrappers import AddedPart
 from thinner.registry import register
 
 START, THRESHOLD = 0.01, 0.005
 
 
-class Mask(Added):
-    """From W to W times a mask, which follows real-valued `scores` while it is open."""
+class Mask(AddedPart):
+    """Multiplies a weight by a binary mask, which follows real-valued `scores` while it is open."""
 
     rate = None
     kept: Tensor
@@ -65,13 +65,13 @@ class Piggyback(LayerAdaptation):
         return self.norms
 
     def adapt(self, model: nn.Module, layer: Layer) -> None:
-        over_weight(model, layer, Mask(model.get_parameter(layer.weight).shape))
+        parametrize_weight(model, layer, Mask(model.get_parameter(layer.weight).shape))
 
-    def train(self, model: nn.Module, outputs: int | None, trainer: Trainer) -> Self:
+    def train(self, model: nn.Module, outputs: int | None, staged: StagedTraining) -> Self:
         masks = [module for module in model.modules() if isinstance(module, Mask)]
         for mask in masks:
             mask.open()
-        self.run(model, outputs, trainer)
+        self.run(model, outputs, staged)
         for mask in masks:
             mask.close()
         return self

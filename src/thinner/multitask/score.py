@@ -1,4 +1,4 @@
-"""One figure for many tasks."""
+"""The Visual Decathlon score, which sums up the error rates of many tasks."""
 
 from collections.abc import Mapping
 
@@ -16,5 +16,10 @@ def decathlon(errors: Mapping[str, float], baseline: Mapping[str, float]) -> flo
         raise ThinnerError(f"The errors are of {sorted(errors)} and the baseline's of {sorted(baseline)}.")
     if not all(error >= 0 for error in (*errors.values(), *baseline.values())):
         raise ThinnerError("An error rate is a number of at least 0.")
-    shares = [e / (2 * baseline[task]) if baseline[task] else 0.5 + bool(e) for task, e in errors.items()]
-    return sum(1000 * max(1 - share, 0) ** 2 for share in shares)
+    return sum(_points(error, baseline[task]) for task, error in errors.items())
+
+
+def _points(error: float, baseline: float) -> float:
+    if not baseline:
+        return 0.0 if error else 250.0
+    return 1000 * max(1 - error / (2 * baseline), 0) ** 2

@@ -1,4 +1,4 @@
-"""The shape of a method that trains tasks together, and the plainest one."""
+"""The interface of a method that trains tasks together, and the plainest one: hard parameter sharing."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Protocol, Self
@@ -16,25 +16,25 @@ from thinner.training.options import Options
 NEEDS: Any = ("data", "labels", "steps")
 
 
-class Stage(Protocol):
+class TrainStage(Protocol):
     """Trains all the tasks from one share of the steps to another."""
 
     def __call__(self, hooks: Sequence[Hook] = (), during: tuple[float, float] = (0, 1)) -> None: ...
 
 
 class JointMethod(Options):
-    """How tasks' networks share. Its fields are its options."""
+    """A way for the tasks' networks to share weights. The fields are the method's options."""
 
-    def settled(self, backbone: Backbone, samples: Mapping[str, list[Batch]]) -> Self:
-        """With the options that depend on each task's data spelled out."""
+    def resolved(self, backbone: Backbone, samples: Mapping[str, list[Batch]]) -> Self:
+        """Return a copy with the options that depend on the tasks' data spelled out."""
         return self
 
     def build(self, backbone: Backbone, heads: Mapping[str, Head]) -> list[nn.Module]:
-        """Each task's untrained network. A shared module with a relay runs once for all of them."""
+        """Build each task's untrained network. A shared module that takes handlers runs once for all."""
         raise NotImplementedError
 
-    def train(self, nets: list[nn.Module], backbone: Backbone, stage: Stage) -> None:
-        """Spend all the steps."""
+    def train(self, nets: list[nn.Module], backbone: Backbone, stage: TrainStage) -> None:
+        """Spend all the steps, in one call of `stage` or several."""
         stage()
 
     def reshape(self, nets: list[nn.Module], backbone: Backbone) -> None:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from thinner.core.errors import ThinnerError
 from thinner.multitask.backbone import Backbone
-from thinner.multitask.sharing import NEEDS, HardSharing, Stage
+from thinner.multitask.sharing import NEEDS, HardSharing, TrainStage
 from thinner.registry import register
 from thinner.training import Hook, Run
 
@@ -20,17 +20,17 @@ _RATE, _MOMENTUM, _MEMORY = 0.3, 0.7, 0.99
 
 
 def shrink_rows(matrix: Tensor, amount: Any) -> Tensor:
-    """The proximal step of the sum of the rows' norms."""
+    """Take the proximal step of the sum of the rows' norms."""
     return matrix * (1 - amount / matrix.norm(dim=1, keepdim=True).clamp(min=1e-30)).clamp(min=0)
 
 
 def shrink_spectrum(matrix: Tensor, amount: Any) -> Tensor:
-    """The proximal step of the nuclear norm."""
+    """Take the proximal step of the nuclear norm."""
     left, values, right = torch.linalg.svd(matrix, full_matrices=False)
     return left * (values - amount).clamp(min=0) @ right
 
 
-class Proximal(Optimizer):
+class ProximalDescent(Optimizer):
     """Proximal gradient descent, with momentum, on several weights as one matrix (features, outputs).
 
     One step size, `lr` over the gradient's RMS, serves all entries, so it stops at the penalised minimum.
@@ -43,7 +43,8 @@ class Proximal(Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         """Update the weights."""
-        weights, state = (group := self.param_groups[0])["params"], self.state[group["params"][0]]
+        (group,) = self.param_groups
+        weights, state = group["params"], self.state[group["params"][0]]
         gradient = _stacked([torch.zeros_like(w) if w.grad is None else w.grad for w in weights])
         state["count"] = count = state.get("count", 0) + 1
         state["mean"] = _MOMENTUM * state.get("mean", gradient) + (1 - _MOMENTUM) * gradient
@@ -59,7 +60,7 @@ def _stacked(weights: list[Tensor]) -> Tensor:
     return matrix.to(torch.promote_types(matrix.dtype, torch.float32))
 
 
-class _TakeOver(Hook):
+class _SeparateOptimizer(Hook):
     """Moves some weights from the run's optimizer to another."""
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -83,10 +84,16 @@ class SharedStructure(HardSharing):
     penalty: Literal["rows", "nuclear"] = "rows"
     strength: float = Field(default=1e-3, ge=0)
 
-    def train(self, nets: list[nn.Module], backbone: Backbone, stage: Stage) -> None:
+    def train(self, nets: list[nn.Module], backbone: Backbone, stage: TrainStage) -> None:
         heads = [net.get_submodule(backbone.head) for net in nets]
         weights: Any = [next((p for p in head.parameters() if p.ndim > 1), None) for head in heads]
         if any(weight is None for weight in weights) or len({weight[0].numel() for weight in weights}) > 1:
             raise ThinnerError("mtl-structure needs heads that each begin with a layer on the same features.")
         prox = shrink_rows if self.penalty == "rows" else shrink_spectrum
-        stage([_TakeOver(Proximal(weights, _RATE / weights[0][0].numel() ** 0.5, prox, self.strength))])
+        stage(
+            [
+                _SeparateOptimizer(
+                    ProximalDescent(weights, _RATE / weights[0][0].numel() ** 0.5, prox, self.strength)
+                )
+            ]
+        )

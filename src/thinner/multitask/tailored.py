@@ -1,4 +1,4 @@
-"""A network in which small proxies stand beside, or in place of, a backbone's blocks."""
+"""The network that NetTailor trains, in which small proxies stand beside, or in place of, a backbone's blocks."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,15 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from thinner.core.errors import ThinnerError
+from thinner.core.forward import SignatureOf
 from thinner.graph.links import Link
-from thinner.multitask.relay import add_relay, relaying
-from thinner.multitask.wrappers import Added, Around, conv_norm, pool, take_arguments_of
+from thinner.multitask.handlers import allow_handlers, handling
+from thinner.multitask.wrappers import AddedPart, Rewired, conv_norm, pool
 
 Paths: TypeAlias = tuple[tuple[int, ...], ...]
 """For each link after the first, what it keeps: 0 is its block, and n the proxy from n links before."""
 
 
-class Shares(Added):
+class Shares(AddedPart):
     """Softmax weights over a block, which starts with nearly all, and its proxies."""
 
     rate = 1.0
@@ -29,7 +30,7 @@ class Shares(Added):
         return self.logits.softmax(0)
 
 
-class Mixture(Added):
+class Mixture(AddedPart):
     """One link's output, as a weighted sum of its frozen block's and of proxies of earlier links'."""
 
     def __init__(self, link: Link, earlier: Sequence[Link]) -> None:
@@ -62,7 +63,7 @@ class Mixture(Added):
         return total.to(block.dtype)
 
 
-class Tailored(Around):
+class Tailored(Rewired):
     """A model in which each link but the first is a `Mixture`. A block that was removed does not run."""
 
     def __init__(self, model: nn.Module, links: list[Link], reach: int) -> None:
@@ -72,8 +73,8 @@ class Tailored(Around):
             Mixture(links[i], links[max(0, i - reach) : i]).placed(model) for i in range(1, len(links))
         )
         for link in links:
-            add_relay(model.get_submodule(link.name))
-        take_arguments_of(self, model)
+            allow_handlers(model.get_submodule(link.name))
+        SignatureOf(self, model).install()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         earlier: list[Tensor] = []
@@ -85,18 +86,18 @@ class Tailored(Around):
             return link.output(earlier[-1].clone(), output)
 
         steps = zip(self.links, [None, *self.mixtures], strict=True)
-        with relaying({self.model.get_submodule(link.name): partial(mix, link, m) for link, m in steps}):
+        with handling({self.model.get_submodule(link.name): partial(mix, link, m) for link, m in steps}):
             return self.model(*args, **kwargs)
 
     def keep(self, paths: Paths) -> None:
-        """Remove every other path."""
+        """Remove all paths but these."""
         if len(paths) != len(self.mixtures):
             raise ThinnerError(f"paths has {len(paths)} entries, for {len(self.mixtures)} blocks.")
         for mixture, kept in zip(self.mixtures, paths, strict=True):
             mixture.keep(kept)
 
     def complexity(self) -> Tensor:
-        """The expected share of the blocks' parameters that is in use."""
+        """Return the expected share of the blocks' parameters that is in use."""
         blocks = [_count(self.model.get_submodule(link.name)) for link in self.links[1:]]
         costs = [[n, *map(_count, m.proxies.values())] for n, m in zip(blocks, self.mixtures, strict=True)]
         return expected_cost([mixture.shares() for mixture in self.mixtures], costs) / sum(blocks)
@@ -107,12 +108,12 @@ def _count(module: nn.Module) -> int:
 
 
 def _source(link: int, path: int) -> int:
-    """The link whose output a path reads. The one before the first mixture is -1."""
+    """Return the link whose output a path reads. The one before the first mixture is -1."""
     return link - max(path, 1)
 
 
 def expected_cost(shares: Sequence[Tensor], costs: Sequence[Sequence[float]]) -> Tensor:
-    """The sum over paths of cost (a - P(nothing feeds its input) - P(nothing reads its output))."""
+    """Sum, over the paths, cost * (share - P(nothing feeds its input) - P(nothing reads its output))."""
     edges = [(link, path) for link, weights in enumerate(shares) for path in range(len(weights))]
     unfed = [(1 - weights).prod() for weights in shares]
     unread = [
@@ -129,11 +130,11 @@ def expected_cost(shares: Sequence[Tensor], costs: Sequence[Sequence[float]]) ->
 
 
 def choose_paths(shares: list[list[float]], threshold: float, remove: int) -> Paths:
-    """Each link's paths of at least `threshold`, or its best. Links that nothing reads keep none."""
+    """Keep each link's paths of at least `threshold`, or else its best. An unread link keeps none."""
     weakest = sorted(range(len(shares)), key=lambda link: shares[link][0])[:remove]
     paths, read = [], {len(shares) - 1}
     for link in reversed(range(len(shares))):
-        offered = range(link in weakest, len(shares[link]))
+        offered = range(1 if link in weakest else 0, len(shares[link]))
         strong = [path for path in offered if shares[link][path] >= threshold]
         kept = tuple(strong or [max(offered, key=shares[link].__getitem__)]) if link in read else ()
         read |= {_source(link, path) for path in kept}

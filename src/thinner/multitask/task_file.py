@@ -5,7 +5,6 @@ masks, eight to a byte. A header entry for each of them would outweigh the adapt
 """
 
 from collections.abc import Mapping
-from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -16,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from thinner.core.digests import digest_bytes, digest_tensors
 from thinner.core.errors import ThinnerError, brief
-from thinner.core.state import digest_tensors
 from thinner.graph.edits.base import Strict
 from thinner.graph.saving.manifest import damaged, first_problem
 
@@ -26,8 +25,8 @@ Packed: TypeAlias = dict[str, Tensor]
 _KEY = "thinner task"
 
 
-class Entry(Strict):
-    """All but the numbers."""
+class TaskEntry(Strict):
+    """The description of a task: all that its file holds but the tensors."""
 
     format: Literal[1] = 1
     name: str
@@ -40,7 +39,7 @@ class Entry(Strict):
 
 
 class _Header(Strict):
-    task: Entry
+    task: TaskEntry
     layout: str
     """The digest of the tensors' names and shapes."""
     content: str
@@ -48,7 +47,7 @@ class _Header(Strict):
 
 
 def pack(tensors: Mapping[str, Tensor]) -> Packed:
-    """The tensors end to end."""
+    """Lay the tensors end to end, as `values` and `bits`."""
     values, masks = ([t.detach().cpu().flatten() for t in part] for part in _parts(tensors))
     bits = np.packbits(torch.cat([torch.zeros(0, dtype=torch.bool), *masks]).numpy())
     return {"values": torch.cat(values) if values else torch.zeros(0), "bits": torch.from_numpy(bits)}
@@ -64,22 +63,23 @@ def unpack(packed: Packed, tensors: Mapping[str, Tensor]) -> None:
             tensor.copy_(piece.view(tensor.shape))
 
 
-def encode(entry: Entry, tensors: Mapping[str, Tensor]) -> bytes:
-    """The file's content."""
+def encode(entry: TaskEntry, tensors: Mapping[str, Tensor]) -> bytes:
+    """Return the content of a task's file."""
     packed = pack(tensors)
     header = _Header(task=entry, layout=_layout(tensors), content=digest_tensors(packed.values()))
     return save(packed, {_KEY: header.model_dump_json()})
 
 
 class TaskFile:
-    """A file that has been read and found whole."""
+    """A task's file that has been read and checked against its digests."""
 
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise ThinnerError(f"There is no file {path}. Name one that Tasks.save wrote.")
         try:
             with safe_open(path, "pt") as file:
-                if _KEY not in (metadata := file.metadata() or {}):
+                metadata = file.metadata() or {}
+                if _KEY not in metadata:
                     raise ThinnerError(f"{path} holds no task. Name a file that Tasks.save wrote.")
                 header = _Header.model_validate_json(metadata[_KEY])
                 self.packed = {name: file.get_tensor(name) for name in ("values", "bits")}
@@ -110,4 +110,4 @@ def _parts(tensors: Mapping[str, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
 
 
 def _layout(tensors: Mapping[str, Tensor]) -> str:
-    return sha256(repr([(name, *tensor.shape) for name, tensor in tensors.items()]).encode()).hexdigest()
+    return digest_bytes(repr([(name, *tensor.shape) for name, tensor in tensors.items()]), 64)

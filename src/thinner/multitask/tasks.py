@@ -10,16 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from thinner.core import distributed
+from thinner.core.digests import digest_tensors
 from thinner.core.errors import ThinnerError, check_count
 from thinner.core.files import write_file
-from thinner.core.state import digest_tensors, seeded
+from thinner.core.forward import SignatureOf
+from thinner.core.state import seeded
+from thinner.core.verbs import verb
 from thinner.graph.saving.manifest import damaged
-from thinner.multitask.adaptation import Adaptation, make_adaptation
+from thinner.multitask.adaptation import Adaptation, adaptation_id, make_adaptation
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.names import check_new, index_of
-from thinner.multitask.task_file import Entry, TaskFile, encode, pack, unpack
-from thinner.multitask.trainer import Trainer, check_labels, labelled_sample
-from thinner.multitask.wrappers import take_arguments_of
+from thinner.multitask.staged_training import StagedTraining, check_labels, labelled_sample
+from thinner.multitask.task_file import TaskEntry, TaskFile, encode, pack, unpack
 from thinner.training import TrainingOptions, TrainingSummary
 from thinner.training.labels import Loss, label_loss
 
@@ -28,8 +30,19 @@ class Tasks(nn.Module):
     """A frozen copy of a backbone, and tasks that each add a little to it and never change each other.
 
     `tasks[name]` is a task's network, which shares the backbone's weights. Calling `tasks` itself runs the
-    task that is in `use`, or the backbone. `head` names the module that a task's new last layer replaces.
-    By default it is the layer or the Identity that the backbone ends in; without one, heads go after it.
+    task that is in `use`, or the backbone.
+
+    Args:
+        backbone: Any module. It is left as it was.
+        example: One input.
+        head: The module that a task's new last layer replaces. By default it is the layer or the Identity
+            that the backbone ends in; without one, heads go after the backbone.
+
+    >>> x = torch.randn(6, 4)
+    >>> tasks = Tasks(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 5)), x)
+    >>> summary = tasks.add("colour", [(x, torch.arange(6) % 3)], outputs=3, steps=2)
+    >>> tasks["colour"](x).shape
+    torch.Size([6, 3])
     """
 
     @torch.inference_mode(False)
@@ -39,14 +52,14 @@ class Tasks(nn.Module):
         self.backbone, self.networks = self._backbone.model.requires_grad_(False), nn.ModuleList()
         weights = self.backbone.state_dict().values()
         self._digest = digest_tensors(t for t in weights if isinstance(t, Tensor) and t.is_floating_point())
-        self._entries: list[Entry] = []
+        self._entries: list[TaskEntry] = []
         self.active: str | None = None
-        take_arguments_of(self, self.backbone)
+        SignatureOf(self, self.backbone).install()
         self.eval()
 
     @property
     def names(self) -> list[str]:
-        """The tasks, in the order in which they came."""
+        """The names of the tasks, in the order in which they were added."""
         return [entry.name for entry in self._entries]
 
     def __getitem__(self, name: str) -> nn.Module:
@@ -59,11 +72,11 @@ class Tasks(nn.Module):
         return (self.backbone if self.active is None else self[self.active])(*args, **kwargs)
 
     def train(self, mode: bool = True) -> Self:
-        """The backbone stays in eval mode, as do tasks that use its statistics, which must never move."""
+        """Set the mode. The backbone stays in eval mode, as do tasks that share its norms' statistics."""
         super().train(mode)
         self.backbone.eval()
         for entry, network in zip(self._entries, self.networks, strict=True):
-            network.train(mode and _recipe(entry).owns_norms)
+            network.train(mode and _adaptation_of(entry).owns_norms)
         return self
 
     def use(self, name: str | None) -> Self:
@@ -71,7 +84,7 @@ class Tasks(nn.Module):
         self.active = None if name is None else self.names[index_of(name, self.names)]
         return self
 
-    @torch.inference_mode(False)
+    @verb
     def add(
         self,
         name: str,
@@ -79,45 +92,50 @@ class Tasks(nn.Module):
         *,
         outputs: int | None,
         steps: int,
-        method: str = "parallel-adapter",
+        method: str | Adaptation = "parallel-adapter",
         options: Mapping[str, Any] | None = None,
         loss: Loss = label_loss,
+        seed: int = 0,
         **training: Any,
     ) -> TrainingSummary:
         """Train a new task for `steps` optimizer steps. After an error, nothing has been added.
 
         Args:
+            name: A name that no other task has.
             data: Batches of (inputs, labels), read for as many passes as needed.
             outputs: The number of the task's classes or values. None keeps the backbone's own head.
+            steps: Optimizer steps.
             method: An id from `thinner.methods("adaptation")`, or the baseline "head" or "fine-tune".
             options: The method's own, such as `layers` and `rank`.
             loss: From the network's output and the labels to a loss.
-            training: Further fields of TrainingOptions, such as `seed` and `learning_rate`.
+            seed: The same seed gives the same task.
+            training: Further fields of TrainingOptions, such as `learning_rate`.
         """
         check_new(name, self.names)
         if outputs is not None:
             check_count("outputs", outputs, 1)
-        backbone, settings = self._backbone, TrainingOptions(steps=steps, **training)
-        recipe = make_adaptation(method, options).settled(backbone)
-        with seeded(settings.seed):
-            model = recipe.build(backbone, outputs)
-            sample = labelled_sample(model, data, settings.seed, repr(name))
-            check_labels(model, loss, sample, name)
-            if outputs and isinstance(labels := sample[0].labels, Tensor) and labels.is_floating_point():
-                loss = partial(loss)  # a model that computes its own loss would take values for classes
-            recipe = recipe.train(model, outputs, trainer := Trainer(backbone, data, settings, loss))
-        entry = Entry(
+        backbone, settings = self._backbone, TrainingOptions(steps=steps, seed=seed, **training)
+        adaptation = make_adaptation(method, options).resolved(backbone)
+        model = adaptation.build(backbone, outputs)
+        sample = labelled_sample(model, data, seed, repr(name))
+        check_labels(model, loss, sample, name)
+        labels = sample[0].labels
+        if outputs and isinstance(labels, Tensor) and labels.is_floating_point():
+            loss = partial(loss)  # a model that computes its own loss would take values for classes
+        staged = StagedTraining(backbone, data, settings, loss)
+        adaptation = adaptation.train(model, outputs, staged)
+        entry = TaskEntry(
             name=name,
             backbone=self._digest,
             head=backbone.head,
             outputs=outputs,
-            method=method,
-            options=recipe.model_dump(mode="json"),
+            method=adaptation_id(adaptation),
+            options=adaptation.model_dump(mode="json"),
         )
         network, tensors = self._build(entry)  # so that the task is exactly what its file will hold
-        unpack(pack(recipe.own_tensors(model, backbone)), tensors)
+        unpack(pack(adaptation.own_tensors(model, backbone)), tensors)
         self._enter(entry, network)
-        return trainer.summary
+        return staged.summary
 
     def remove(self, name: str) -> None:
         """Forget a task."""
@@ -128,7 +146,7 @@ class Tasks(nn.Module):
     def save(self, name: str, file: str | os.PathLike[str], *, overwrite: bool = False) -> int:
         """Write one task to a safetensors file, without the backbone, and return the file's size."""
         entry = self._entries[index_of(name, self.names)]
-        content = encode(entry, _recipe(entry).own_tensors(self[name], self._backbone))
+        content = encode(entry, _adaptation_of(entry).own_tensors(self[name], self._backbone))
         if distributed.is_main():
             write_file(Path(file), content, overwrite=overwrite)
         return len(content)
@@ -146,9 +164,8 @@ class Tasks(nn.Module):
             )
         if entry.head != self._backbone.head:
             raise ThinnerError(f"{file} replaces another head. Build Tasks with head={entry.head!r}.")
-        if entry.outputs and self._backbone.head_edit(entry.outputs).layer.size > len(
-            stored.packed["values"]
-        ):
+        head_size = self._backbone.head_edit(entry.outputs).layer.size if entry.outputs else 0
+        if head_size > len(stored.packed["values"]):
             raise damaged(stored.path, "its head is larger than its values")
         network, tensors = self._build(entry)
         stored.fill(tensors)
@@ -157,20 +174,20 @@ class Tasks(nn.Module):
 
     @torch.inference_mode(False)
     def fuse(self, name: str) -> nn.Module:
-        """One task as a model of its own, of the backbone's class and with nothing added, in eval mode."""
+        """Return one task as a plain model of the backbone's class, in eval mode."""
         entry = self._entries[index_of(name, self.names)]
-        return _recipe(entry).fuse(self[name], self._backbone, entry.outputs).eval()
+        return _adaptation_of(entry).fuse(self[name], self._backbone, entry.outputs).eval()
 
-    def _build(self, entry: Entry) -> tuple[nn.Module, dict[str, Tensor]]:
+    def _build(self, entry: TaskEntry) -> tuple[nn.Module, dict[str, Tensor]]:
         with seeded(0):
-            network = _recipe(entry).build(self._backbone, entry.outputs)
-        return network, _recipe(entry).own_tensors(network, self._backbone)
+            network = _adaptation_of(entry).build(self._backbone, entry.outputs)
+        return network, _adaptation_of(entry).own_tensors(network, self._backbone)
 
-    def _enter(self, entry: Entry, network: nn.Module) -> None:
+    def _enter(self, entry: TaskEntry, network: nn.Module) -> None:
         self.networks.append(network)
         self._entries.append(entry)
         self.train(self.training)
 
 
-def _recipe(entry: Entry) -> Adaptation:
+def _adaptation_of(entry: TaskEntry) -> Adaptation:
     return make_adaptation(entry.method, entry.options)

@@ -31,8 +31,8 @@ from thinner.distillation.teach import largest_batch
 from thinner.graph.saving import store
 from thinner.graph.saving.paths import without_home
 from thinner.registry import entry_of, make_method
-from thinner.search.journal import SearchJournal
 from thinner.search.generations import Generations
+from thinner.search.journal import SearchJournal
 from thinner.search.report import FrontReport
 from thinner.search.searcher import Searcher
 from thinner.search.trial_runner import TrialRunner, reseeded

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -13,18 +12,19 @@ from torch import nn
 
 from thinner.backends.harness import LatencyHarness
 from thinner.calibration.context import ModelContext
-from thinner.core.state import freezing, seeded
+from thinner.core.digests import digest_bytes
+from thinner.core.state import seeded
 from thinner.core.timing import ratio_of
-from thinner.distillation.recover import recover
+from thinner.distillation.recovery import recover
 from thinner.graph import Graph, record
 from thinner.graph.cost.counts import count_macs
 from thinner.morphism.base import Morphism, MorphSite
 from thinner.search.searcher import Child, Searcher
 from thinner.search.trials import Size, TrialTiming
-from thinner.training import TrainingOptions, fit
+from thinner.training import Trainer, TrainingOptions
 from thinner.training.labels import Loss
 from thinner.training.optimizer import default_rate
-from thinner.training.rate_scale import LearningRateScale
+from thinner.training.trainer import LearningRateScale
 
 
 @dataclass(frozen=True)
@@ -60,16 +60,15 @@ class TrialRunner:
         """Train a child in place, to copy the teacher or, without one, on the labels."""
         if not self.steps:
             return
-        settings = {"steps": self.steps, "seed": seed, **self.training}
-        with reseeded(self.data, seed), torch.enable_grad(), freezing(model, self.context.graph.protected):
+        options = TrainingOptions(steps=self.steps, seed=seed, **self.training)
+        sample, protected = self.context.sample, self.context.graph.protected
+        with reseeded(self.data, seed):
             if teacher is not None:
-                recover(teacher, model, self.data, self.context.sample, self.context.outputs, **settings)
+                recover(Trainer(self.data, options, teacher, sample, protected), model, self.context.outputs)
             elif self.loss:
-                rate = (
-                    default_rate(model)
-                    * LearningRateScale.of(model, self.data, self.context.sample.example).share
-                )
-                fit(model, self.data, TrainingOptions(**{"learning_rate": rate} | settings), loss=self.loss)
+                rate = default_rate(model) * LearningRateScale.of(model, self.data, sample.example).share
+                trainer = Trainer(self.data, options, model, protected=protected)
+                trainer.train(model, loss=self.loss, rate=rate, train_mode=True, derived=False)
 
     def size(self, model: nn.Module) -> Size:
         """Count a model's parameters, and its MACs on the example."""
@@ -81,7 +80,7 @@ class TrialRunner:
         where = runtime.name, runtime.threads, runtime.device(model)
         traces = (record(each, self.harness.example) for each in (original, model))
         ops = [[(op.name, [(v.shape, v.dtype) for v in op.inputs]) for op in trace.steps] for trace in traces]
-        return sha256(repr((where, ops)).encode()).hexdigest()[:16]
+        return digest_bytes(repr((where, ops)))
 
     def time(self, model: nn.Module) -> TrialTiming:
         """Time a model in turn with the original."""

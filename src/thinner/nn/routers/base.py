@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from thinner.core.batches import MASK
 from thinner.core.errors import ThinnerError
-from thinner.nn.routers.station import Pending, Station
+from thinner.core.forward import ForwardOverride
+from thinner.core.torch_private import child_table
+from thinner.nn.routers.routed import PendingCall, Station
 
 NAME = "thinner_router"
 """The attribute under which a model holds its router."""
@@ -30,7 +32,7 @@ class Threshold(nn.Module):
         self.register_buffer("value", torch.tensor(value))
 
     def forward(self, scores: Tensor) -> Tensor:
-        """True where the work is to be done."""
+        """Return True where the work is to be done."""
         return scores > self.value
 
     @property
@@ -40,75 +42,74 @@ class Threshold(nn.Module):
 
 
 def count_of(total: int, density: float) -> int:
-    """A share of so many parts, rounded up, and at least one."""
+    """Return a share of `total` parts, rounded up, and at least one."""
     return max(1, math.ceil(round(total * density, 4)))
 
 
 @dataclass
-class Trip:
+class CallState:
     """What a router remembers during one call of the model. Each thread has its own."""
 
     router: "Router"
     mask: Tensor | None
-    notes: dict[Any, Any] = field(default_factory=dict)
+    values: dict[Any, Any] = field(default_factory=dict)
 
 
-_trip: ContextVar[Trip | None] = ContextVar("trip", default=None)
+_state: ContextVar[CallState | None] = ContextVar("state", default=None)
 
 
 class Router(nn.Module):
-    """Holds all that a method adds to a model. It starts by letting all of the work be done."""
+    """Holds all that a method adds to a model, and decides what runs. At first it skips nothing."""
 
     branches: ClassVar[bool] = True
     """Whether the ops that run depend on the input."""
-    counts: ClassVar[bool] = False
+    fixed_share: ClassVar[bool] = False
     """Whether the threshold is a share of parts to skip for every input, rather than a score."""
 
-    def __init__(self, model: nn.Module, stations: Sequence[Station]) -> None:
+    def __init__(self, model: nn.Module, routed_modules: Sequence[Station]) -> None:
         super().__init__()
-        self.stations = tuple(stations)
-        self.threshold = Threshold(0.0 if self.counts else -FAR)
-        self.tutor: Callable[[int, Pending], Any] | None = None
-        """Stands in for `visit` while a method trains the model."""
+        self.routed_modules = tuple(routed_modules)
+        self.threshold = Threshold(0.0 if self.fixed_share else -FAR)
+        self.override: Callable[[int, PendingCall], Any] | None = None
+        """Stands in for `run_module` while a method trains the model."""
         names = list(inspect.signature(model.forward).parameters)
         self._mask_at = names.index(MASK) if MASK in names else len(names)
 
-    def run(self, call: Pending) -> Any:
+    def run_model(self, call: PendingCall) -> Any:
         """Answer a call of the whole model."""
         return call()
 
-    def visit(self, index: int, call: Pending) -> Any:
-        """Answer a call of one station."""
+    def run_module(self, index: int, call: PendingCall) -> Any:
+        """Answer a call of one routed module."""
         return call()
 
     def forward(self, x: Any) -> Any:
-        """Nothing: a model that is a `Sequential` calls all of its children."""
+        """Pass the input through, since a model that is a `Sequential` calls all of its children."""
         return x
 
     @property
-    def trip(self) -> Trip | None:
-        """None if a part of the model has been called on its own."""
-        trip = _trip.get()
-        return trip if trip and trip.router is self else None
+    def state(self) -> CallState | None:
+        """The state of the model's current call, or None if a part of the model was called on its own."""
+        state = _state.get()
+        return state if state and state.router is self else None
 
     @property
     def mask(self) -> Tensor | None:
         """The padding mask that the model was given."""
-        return trip.mask if (trip := self.trip) else None
+        return state.mask if (state := self.state) else None
 
     def install(self, model: nn.Module) -> None:
-        """Take over the calls of the model and of the stations."""
-        for index, station in enumerate(self.stations):
-            module = model.get_submodule(station.module)
-            vars(module)["forward"] = Detour(module, station, self, index)
-        vars(model)["forward"] = Detour(model, Station(""), self, None)
+        """Take over the calls of the model and of the routed modules."""
+        for index, routed in enumerate(self.routed_modules):
+            RoutedForward(model.get_submodule(routed.module), routed, self, index).install()
+        RoutedForward(model, Station(""), self, None).install()
         model.add_module(NAME, self)
         for module in model.modules():
             if isinstance(module, nn.TransformerEncoder):  # or its layers would get rows of unequal length
                 module.use_nested_tensor = False
 
-    def enter(self, call: Pending) -> Any:
-        """Begin and end a trip."""
+    def enter(self, call: PendingCall) -> Any:
+        """Answer a call of the whole model, within a fresh state."""
         if self.branches and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
             raise ThinnerError(
                 "The model chooses its path for each input, and an exported file would keep only the path of "
@@ -116,33 +117,32 @@ class Router(nn.Module):
                 "thinner.compress, whose results export."
             )
         mask = call.args[self._mask_at] if self._mask_at < len(call.args) else call.kwargs.get(MASK)
-        token = _trip.set(Trip(self, mask if isinstance(mask, Tensor) and mask.ndim == 2 else None))
+        token = _state.set(CallState(self, mask if isinstance(mask, Tensor) and mask.ndim == 2 else None))
         try:
-            return self.run(call)
+            return self.run_model(call)
         finally:
-            _trip.reset(token)
+            _state.reset(token)
 
 
-class Detour:
-    """Stands in for a module's `forward` attribute, and hands each call to a router."""
+class RoutedForward(ForwardOverride):
+    """Hands each call of a module to a router. The whole model has no `index`."""
 
-    def __init__(self, module: nn.Module, station: Station, router: Router, index: int | None) -> None:
-        self.module, self.station, self.router, self.index = module, station, router, index
-        self.earlier = vars(module).get("forward")
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """The real `forward`, where `inspect.signature` looks."""
-        return self.earlier or type(self.module).forward.__get__(self.module)
+    def __init__(self, module: nn.Module, routed: Station, router: Router, index: int | None) -> None:
+        super().__init__(module)
+        self.routed, self.router, self.index = routed, router, index
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        router, call = self.router, Pending(self.station, self.module, self.__wrapped__, args, kwargs)
-        return router.enter(call) if self.index is None else (router.tutor or router.visit)(self.index, call)
+        router, call = self.router, PendingCall(self.routed, self.module, self.__wrapped__, args, kwargs)
+        return (
+            router.enter(call)
+            if self.index is None
+            else (router.override or router.run_module)(self.index, call)
+        )
 
 
 def router_of(model: nn.Module) -> Any:
-    """The router of an adaptive model, or None."""
-    return None if isinstance(model, torch.jit.ScriptModule) else model._modules.get(NAME)
+    """Return the router of an adaptive model, or None."""
+    return None if isinstance(model, torch.jit.ScriptModule) else child_table(model).get(NAME)
 
 
 def check_static(model: nn.Module) -> None:

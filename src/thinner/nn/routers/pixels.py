@@ -1,4 +1,4 @@
-"""Choosing for each pixel whether a convolution runs there, and with which dilation."""
+"""The router that chooses for each pixel whether a convolution runs there, and with which dilation."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,30 +7,32 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from thinner.nn.routers.base import Router
-from thinner.nn.routers.reader import zeroed
-from thinner.nn.routers.station import Pending, Station
+from thinner.nn.routers.routed import PendingCall, Station
+from thinner.nn.routers.scorer import zeroed
 
 MOST_DILATION = 64
 
 
 class PixelGates(Router):
-    """A 1x1 gate picks a pixel's branch: the identity, the station's convolution, or one of more dilation."""
+    """A 1x1 gate picks a pixel's branch: the identity, the routed convolution, or one of more dilation."""
 
-    def __init__(self, model: nn.Module, stations: Sequence[Station], dilations: Sequence[int] = ()) -> None:
-        super().__init__(model, stations)
+    def __init__(
+        self, model: nn.Module, routed_modules: Sequence[Station], dilations: Sequence[int] = ()
+    ) -> None:
+        super().__init__(model, routed_modules)
         if len(dilations) > MOST_DILATION or not all(0 < factor <= MOST_DILATION for factor in dilations):
             raise ValueError(f"there are at most {MOST_DILATION} dilations, each from 1 to {MOST_DILATION}")
-        convs: list[Any] = [model.get_submodule(station.module) for station in stations]
+        convs: list[Any] = [model.get_submodule(routed.module) for routed in routed_modules]
         self.gates = nn.ModuleList(zeroed(nn.Conv2d(c.in_channels, 2 + len(dilations), 1)) for c in convs)
         self.dilated: Any = nn.ModuleList(nn.ModuleList(_dilated(c, f) for f in dilations) for c in convs)
 
     def choose(self, index: int, x: Tensor) -> Tensor:
-        """The number of each pixel's branch."""
+        """Return the number of each pixel's branch."""
         logits = self.gates[index](x)
         best, which = logits[:, 1:].max(1)
         return (which + 1) * self.threshold(best - logits[:, 0])
 
-    def visit(self, index: int, call: Pending) -> Tensor:
+    def run_module(self, index: int, call: PendingCall) -> Tensor:
         x = call.x
         branches = self.choose(index, x)
         if (branches == 1).all():
@@ -44,7 +46,7 @@ class PixelGates(Router):
 
 
 def convolve_at(conv: Any, x: Tensor, where: tuple[Tensor, ...]) -> Tensor:
-    """Shape (pixels, channels): a convolution that keeps the size, at some samples' rows and columns."""
+    """Compute a size-keeping convolution at some (sample, row, column), as (pixels, channels)."""
     (high, wide), (down, across) = conv.padding, conv.dilation
     padded = F.pad(x, (wide, wide, high, high)).permute(0, 2, 3, 1)
     patches = padded.unfold(1, 2 * high + 1, 1).unfold(2, 2 * wide + 1, 1)[..., ::down, ::across]

@@ -16,32 +16,33 @@ from thinner.nn.routers import Station
 _PLAIN = Tensor | int | float | str | None
 
 
-def find_stations(model: nn.Module, names: Iterable[str], batches: Sequence[Batch]) -> dict[str, Station]:
-    """The modules that run once, map features to features row by row, and are given no cache.
+def find_routable(model: nn.Module, names: Iterable[str], batches: Sequence[Batch]) -> dict[str, Station]:
+    """Find the modules that run once, map features to features row by row, and are given no cache.
 
     Each is set to give zeros for a row that it skips. The batches must differ in their number of rows.
     """
     seen: dict[str, list[Station | None]] = defaultdict(list)
 
-    def note(name: str, rows: int, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        seen[name].append(_station(name, rows, dict(enumerate(args)) | kwargs, output))
+    def record(name: str, rows: int, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        seen[name].append(_describe(name, rows, dict(enumerate(args)) | kwargs, output))
 
     modules = {name: model.get_submodule(name) for name in names}
     for batch in batches:
         with ExitStack() as hooks:
             for name, module in modules.items():
-                hook = partial(note, name, batch.size)
+                hook = partial(record, name, batch.size)
                 hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
             outputs_on(model, [batch])
-    stations = {}
+    routed_modules = {}
     for name, calls in seen.items():
-        if len(found := list(filter(None, calls))) == len(calls) == len(batches):
-            shared = dict.fromkeys(key for station in found for key in station.shared)
-            stations[name] = found[0]._replace(shared=tuple(shared))
-    return stations
+        found = [call for call in calls if call]
+        if len(found) == len(calls) == len(batches):
+            shared = dict.fromkeys(key for routed in found for key in routed.shared)
+            routed_modules[name] = found[0]._replace(shared=tuple(shared))
+    return routed_modules
 
 
-def _station(name: str, rows: int, arguments: dict[Any, Any], output: Any) -> Station | None:
+def _describe(name: str, rows: int, arguments: dict[Any, Any], output: Any) -> Station | None:
     x = next((item for item in arguments.values() if isinstance(item, Tensor)), None)
     y, *others = output if type(output) is tuple and output else [output]
     if not (

@@ -17,7 +17,7 @@ _VALUES = 1_500_000
 
 
 @contextmanager
-def looking(model: nn.Module) -> Iterator[nn.Module]:
+def inspecting(model: nn.Module) -> Iterator[nn.Module]:
     """The model in eval mode and without gradients, and afterwards as it was."""
     model = unwrap(model)
     with torch.inference_mode(False), sandbox(model), evaluating(model), differentiating(model, ()):

@@ -1,7 +1,7 @@
-"""A model that is to become adaptive, with the places in it where a router can act."""
+"""Finding the places in a model where a router can act, and installing one."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,7 +18,7 @@ from thinner.core.errors import ThinnerError
 from thinner.core.outputs import Outputs, outputs_on, relative_error, walk
 from thinner.core.state import clone
 from thinner.distillation.teach import largest_batch
-from thinner.dynamic.ports import find_stations
+from thinner.dynamic.routable import find_routable
 from thinner.graph import Call, Graph, Op, Trace
 from thinner.graph.blocks import Block, find_blocks
 from thinner.graph.edits import apply_edits
@@ -26,9 +26,14 @@ from thinner.graph.edits.blocks import droppable, outermost
 from thinner.graph.edits.primitives import Drop
 from thinner.graph.edits.routing import Route
 from thinner.graph.features import channel_axis
-from thinner.graph.layers import read_product
+from thinner.graph.layers import read_product, sole_reader
 from thinner.nn.routers import Features, Router, Station, router_of
-from thinner.nn.routers.reader import Reader
+from thinner.nn.routers.scorer import Scorer
+
+KEEP_SCALE = {"relu", "leaky_relu", "max_pool2d", "avg_pool2d"}
+"""Ops whose output scales with their input."""
+KEEP_ZEROS = KEEP_SCALE | {"relu6", "hardtanh", "gelu", "silu", "hardswish"}
+"""Ops after which a channel of zeros is still one."""
 
 _PROBED = 32
 _LEAST_ODDS, _MOST_ODDS = -0.5, 5.5
@@ -38,16 +43,16 @@ _LEAST_ODDS, _MOST_ODDS = -0.5, 5.5
 class NoPlaceError(ThinnerError):
     """The model has nothing that a method could act on."""
 
-    def __init__(self, cause: str, mend: str = "Use compress.") -> None:
-        super().__init__(cause, mend)
+    def __init__(self, cause: str, fix: str = "Use compress.") -> None:
+        super().__init__(cause, fix)
 
     def __str__(self) -> str:
         return " ".join(self.args)
 
 
 @dataclass
-class Site:
-    """The graph's model is a private copy, which `route` changes in place."""
+class RouterBuilder:
+    """What a method needs in order to give a model a router. `route` changes the graph's model in place."""
 
     graph: Graph
     sample: Sample
@@ -57,12 +62,12 @@ class Site:
 
     @property
     def model(self) -> nn.Module:
-        """The model."""
+        """The private copy that becomes adaptive."""
         return self.graph.model
 
     @property
     def trace(self) -> Trace:
-        """Its run on the example, before it had a router."""
+        """The model's run on the example, before it had a router."""
         return self.graph.traces[0]
 
     @cached_property
@@ -77,10 +82,10 @@ class Site:
         return {call.module: call for call in self.trace.calls if call.module and runs[call.module] == 1}
 
     @cached_property
-    def stations(self) -> dict[str, Station]:
-        """Those of them that can be run on some rows."""
+    def routed_modules(self) -> dict[str, Station]:
+        """The modules that run once and can be run on only some rows of a batch."""
         batches = [self.batch.rows([0, -1, 0][:rows]) for rows in (2, 3)]
-        return find_stations(self.model, self.calls, batches)
+        return find_routable(self.model, self.calls, batches)
 
     @cached_property
     def spent(self) -> list[int]:
@@ -89,7 +94,7 @@ class Site:
         return [0, *accumulate(sum(n * prod(map(len, axes)) for n, axes in macs) for macs in each)]
 
     def macs(self, name: str) -> int:
-        """Those of one module."""
+        """Return the MACs of one module."""
         call = self.calls[name]
         return self.spent[call.stop] - self.spent[call.start]
 
@@ -100,8 +105,10 @@ class Site:
 
     @cached_property
     def blocks(self) -> list[Block]:
-        """Those that the model can do without. There is at least one."""
-        blocks = droppable(self.graph, [block for block in self.residual if block.name in self.stations])
+        """The residual blocks that the model can do without. A model with none is refused."""
+        blocks = droppable(
+            self.graph, [block for block in self.residual if block.name in self.routed_modules]
+        )
         if not blocks:
             raise NoPlaceError(
                 "The model has no block to skip: no module adds a residual branch to its input, keeps its "
@@ -111,29 +118,31 @@ class Site:
         return blocks
 
     def first_odds(self) -> Tensor:
-        """For each of those, the log-odds of running to start with: the more it is missed, the higher."""
+        """Return the log-odds of running that each of `blocks` starts with, by how much it is missed."""
         batch = self.batch.rows(slice(_PROBED))
         want = self.outputs.select(outputs_on(self.model, [batch])[0], batch)
 
         def damage(drop: Drop) -> float:
-            drop.apply(twin := clone(self.model, share_weights=True))
+            twin = clone(self.model, share_weights=True)
+            drop.apply(twin)
             got = self.outputs.select(outputs_on(twin, [batch])[0], batch)
             # As values, since a confident model's probabilities hardly move when one block goes.
             return sum(float(relative_error(got[name], want[name])) for name in got) / self.macs(drop.module)
 
         drops = [
-            Drop(module=b.name, passes=b.passes, length=self.stations[b.name].length) for b in self.blocks
+            Drop(module=b.name, passes=b.passes, length=self.routed_modules[b.name].length)
+            for b in self.blocks
         ]
         ranks = torch.tensor([damage(drop) for drop in drops]).argsort(stable=True).argsort()
         return _LEAST_ODDS + (_MOST_ODDS - _LEAST_ODDS) * (ranks + 0.5) / len(ranks)
 
     def gated_blocks(self) -> list[Station]:
-        """The blocks as stations whose input is read."""
-        stations = []
+        """Describe `blocks` as routed modules whose input a gate reads."""
+        routed_modules = []
         for block in self.blocks:
-            station = self.stations[block.name]._replace(reads=self.features(block.name))
-            stations.append(station._replace(zeros=None) if block.passes else station)
-        sequences = any(station.reads and station.reads.layout != "map" for station in stations)
+            routed = self.routed_modules[block.name]._replace(reads=self.features(block.name))
+            routed_modules.append(routed._replace(zeros=None) if block.passes else routed)
+        sequences = any(routed.reads and routed.reads.layout != "map" for routed in routed_modules)
         if sequences and any(
             value.ndim == 3 and value.dtype.is_floating_point for value in self.trace.outputs
         ):
@@ -142,10 +151,10 @@ class Site:
                 "could let one see those after it.",
                 "Wrap it to return a pooled output, or use compress.",
             )
-        return stations
+        return routed_modules
 
     def features(self, name: str, *, image: bool = False) -> Features:
-        """How a module's output is read. Where padding cannot be told apart, only the first token is."""
+        """Say how a module's output is pooled. Where padding cannot be told apart, only token 0 is read."""
         shape, batch = self.calls[name].outputs[0].shape, self.trace.batch
         if channel_axis(self.trace, self.calls[name]) == 1:
             return Features("image" if image and len(shape) == 4 else "map", shape[1])
@@ -158,14 +167,15 @@ class Site:
         found = {}
         for name, call in self.calls.items():
             module = self.model.get_submodule(name)
-            if type(module) is nn.Conv2d and name in self.stations and call.stop - call.start == 1:
-                product = read_product(op := self.trace.ops[call.start])
+            if type(module) is nn.Conv2d and name in self.routed_modules and call.stop - call.start == 1:
+                op = self.trace.ops[call.start]
+                product = read_product(op)
                 if product and product.groups == 1 and product.weight.name and product.weight.readers == [op]:
                     found[name] = op
         return found
 
     def classes(self) -> int:
-        """The number of classes. Any model but a classifier is refused."""
+        """Return the number of classes, and refuse any model but a classifier."""
         shapes = [value.shape for value in self.trace.outputs]
         if len(shapes) != 1 or len(shapes[0]) != 2 or not self.outputs.logits:
             raise NoPlaceError(
@@ -176,30 +186,39 @@ class Site:
             )
         return shapes[0][1]
 
-    def route(self, kind: type[Router], stations: Sequence[Station], **sizes: Any) -> Any:
+    def route(self, kind: type[Router], routed_modules: Sequence[Station], **sizes: Any) -> Any:
         """Give the model a router, and return it."""
-        apply_edits(self.model, [Route(router=kind.__name__, stations=list(stations), sizes=sizes)])
+        apply_edits(self.model, [Route(router=kind.__name__, stations=list(routed_modules), sizes=sizes)])
         return router_of(self.model)
 
-    def standardize(self, readers: dict[str, Any], *, on_output: bool = False) -> None:
-        """Suit each reader to the input, or the output, of its module."""
-        for name, pooled in read(self.model, readers, self.batch, on_output=on_output)[0].items():
-            readers[name].standardize(pooled)
+    def standardize(self, scorers: dict[str, Any], *, on_output: bool = False) -> None:
+        """Standardize each scorer on the input, or the output, of the module that is its key."""
+        for name, pooled in read(self.model, scorers, self.batch, on_output=on_output)[0].items():
+            scorers[name].standardize(pooled)
 
 
 @torch.no_grad()
 def read(
-    model: nn.Module, readers: dict[str, Reader], batch: Batch, *, on_output: bool
+    model: nn.Module, scorers: dict[str, Scorer], batch: Batch, *, on_output: bool
 ) -> tuple[dict[str, Tensor], Any]:
-    """What each reader pools from its module in one run, and the model's output."""
+    """Run the model once, and return what each scorer pools from its module, and the model's output."""
     pooled = {}
 
-    def note(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def record(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         _, x = next(walk(output if on_output else (args, kwargs)))
-        pooled[name] = readers[name].pool(x, batch.mask).clone()
+        pooled[name] = scorers[name].pool(x, batch.mask).clone()
 
     with ExitStack() as hooks:
-        for name in readers:
-            hook = partial(note, name)
+        for name in scorers:
+            hook = partial(record, name)
             hooks.enter_context(model.get_submodule(name).register_forward_hook(hook, with_kwargs=True))
         return pooled, outputs_on(model, [batch])[0]
+
+
+def next_convolution(op: Op, through: Collection[str]) -> Op | None:
+    """Return the convolution that alone reads this one's output, with only `through` ops between."""
+    reader = sole_reader(op.outputs[0])
+    while reader and reader.name in through and not reader.args.get("min_val"):
+        reader = sole_reader(reader.outputs[0])
+    same = reader and reader.name == "conv2d" and reader.inputs[0].shape[:2] == op.outputs[0].shape[:2]
+    return reader if same else None

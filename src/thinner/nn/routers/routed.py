@@ -12,39 +12,39 @@ Layout: TypeAlias = Literal["map", "image", "tokens", "first"]
 
 
 class Features(NamedTuple):
-    """What a router looks at."""
+    """The layout and the width of the features that a router scores."""
 
     layout: Layout
     channels: int
 
 
 class Station(NamedTuple):
-    """What must be known of a module to run it on only some rows of a batch."""
+    """What must be known of a module to run it on only some rows. A plan lists these under "stations"."""
 
     module: str
     reads: Features | None = None
     shared: tuple[int | str, ...] = ()
     """The positions and keywords of the arguments that have no row for each sample."""
     length: int | None = None
-    """That of the tuple which it returns, whose first item alone is a tensor."""
+    """The length of the tuple that the module returns, whose first item alone is a tensor."""
     zeros: tuple[int | None, ...] | None = None
     """A skipped row gives zeros of this shape, where None is the input's size. Without it, its input."""
     source: int | None = None
-    """The earlier station whose channels it reads."""
+    """The index of the earlier routed module whose channels this one reads."""
 
     def unpack(self, output: Any) -> Tensor:
-        """The tensor in the module's output."""
+        """Return the tensor in the module's output."""
         return output if self.length is None else output[0]
 
     def pack(self, y: Tensor) -> Any:
-        """An output in the module's own form."""
+        """Wrap a tensor in the form of the module's output."""
         return y if self.length is None else (y, *[None] * (self.length - 1))
 
 
-class Pending(NamedTuple):
-    """A call of a station's module that has not been made yet."""
+class PendingCall(NamedTuple):
+    """A call of a routed module that has not been made yet."""
 
-    station: Station
+    routed: Station
     module: Any
     forward: Callable[..., Any]
     args: tuple[Any, ...]
@@ -58,11 +58,11 @@ class Pending(NamedTuple):
         """The first tensor among the arguments."""
         return next(item for item in (*self.args, *self.kwargs.values()) if isinstance(item, Tensor))
 
-    def rows(self, chosen: Tensor) -> "Pending":
-        """The call for the rows that are true in `chosen`."""
+    def rows(self, chosen: Tensor) -> "PendingCall":
+        """Return the call for the rows that are true in `chosen`."""
 
         def part(key: int | str, value: Any) -> Any:
-            if key in self.station.shared:
+            if key in self.routed.shared:
                 return value
             return tree_map_only(Tensor, lambda t: t[chosen] if t.shape[:1] == chosen.shape else t, value)
 
@@ -72,19 +72,19 @@ class Pending(NamedTuple):
         )
 
     def only(self, chosen: Tensor) -> Any:
-        """The output for the whole batch, of which only the chosen rows are computed."""
-        flags, station = chosen.tolist(), self.station
+        """Return the output for the whole batch, of which only the chosen rows are computed."""
+        flags, routed = chosen.tolist(), self.routed
         if all(flags):
             return self()
         if not any(flags):
-            return station.pack(self.skipped())
-        y = station.unpack(self.rows(chosen)())
-        rest = self.x if station.zeros is None else y.new_zeros(len(flags), *y.shape[1:])
-        return station.pack(rest.index_put((chosen,), y.to(rest.dtype)))
+            return routed.pack(self.skipped())
+        y = routed.unpack(self.rows(chosen)())
+        rest = self.x if routed.zeros is None else y.new_zeros(len(flags), *y.shape[1:])
+        return routed.pack(rest.index_put((chosen,), y.to(rest.dtype)))
 
     def skipped(self) -> Tensor:
-        """What stands in for the module's output."""
-        x, zeros = self.x, self.station.zeros
+        """Return what stands in for the module's output when it is skipped."""
+        x, zeros = self.x, self.routed.zeros
         if zeros is None:
             return x
         return x.new_zeros(len(x), *(x.shape[axis] if n is None else n for axis, n in enumerate(zeros, 1)))

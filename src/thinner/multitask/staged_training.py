@@ -1,13 +1,11 @@
-"""One budget of steps in the shared loop, spent in stages, with longer steps for what is new."""
+"""Training tasks in stages that share one budget of steps, with higher learning rates for new parts."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from thinner.calibration.sample import draw
 from thinner.core.batches import Batch, read_batches
@@ -15,8 +13,8 @@ from thinner.core.errors import DataError
 from thinner.core.state import evaluating, sandbox
 from thinner.core.torch_private import AnyBatchNorm
 from thinner.multitask.backbone import Backbone
-from thinner.multitask.wrappers import Added
-from thinner.training import Hook, Soap, TrainingOptions, TrainingSummary, check_repeatable, fit
+from thinner.multitask.wrappers import AddedPart
+from thinner.training import Hook, Trainer, TrainingOptions, TrainingSummary, check_repeatable
 from thinner.training.labels import Loss, Task
 from thinner.training.optimizer import FRESH_RATE
 
@@ -27,8 +25,8 @@ _STALE = 1e-3
 
 
 @dataclass
-class Trainer:
-    """The data and the settings of a run."""
+class StagedTraining:
+    """The data and the settings of a run, and the summaries of its stages so far."""
 
     backbone: Backbone
     data: Iterable[Any]
@@ -46,54 +44,38 @@ class Trainer:
         hooks: Sequence[Hook] = (),
         train_mode: bool = True,
     ) -> None:
-        """Train from one share of the steps to another. The caller's learning rate goes before `rate`."""
+        """Train from one share of the steps to another. The user's learning rate overrides `rate`."""
         settings = self.settings
         first, last = (round(share * settings.steps) for share in during)
         rate = settings.learning_rate or rate or self.backbone.rate
         rates = {p: FRESH_RATE for head in heads for p in head.parameters()}
         for module in model.modules():
-            if isinstance(module, Added):
+            if isinstance(module, AddedPart):
                 rates |= dict.fromkeys(module.parameters(), module.rate or rate)
 
-        def soap(parameters: list[nn.Parameter]) -> Optimizer:
-            groups = defaultdict(list)
-            for parameter in parameters:
-                groups[rates.get(parameter, rate)].append(parameter)
-            return Soap([{"params": members, "lr": lr} for lr, members in groups.items()])
-
-        stage = {
-            "steps": last - first,
-            "seed": settings.seed + first,
-            "optimizer": settings.optimizer or soap,
-        }
+        stage: dict[str, Any] = {"steps": last - first, "seed": settings.seed + first}
         if settings.channels_last is None:
             stage["channels_last"] = self.backbone.channels_last
         if settings.checkpoint and first:  # a finished stage leaves no file, and is run again
             stage["checkpoint"] = settings.checkpoint.with_name(f"{settings.checkpoint.name}.{first}")
         if last > first:
-            options = settings.model_copy(update=stage)
-            with _keeping_up(model, settings.steps):
-                summary = fit(
-                    model,
-                    self.data,
-                    options,
-                    hooks=hooks,
-                    loss=self.loss,
-                    train_mode=train_mode,
-                    origin=self.backbone.model,
+            trainer = Trainer(self.data, settings, self.backbone.model).with_options(**stage)
+            with _faster_norm_statistics(model, settings.steps):
+                summary = trainer.train(
+                    model, hooks, loss=self.loss, rate=rate, rates=rates, train_mode=train_mode
                 )
             self.stages.append(summary)
 
     @property
     def summary(self) -> TrainingSummary:
-        """All the stages as one run."""
+        """The summary of all the stages as one run."""
         steps, seconds = self.settings.steps, sum(stage.seconds for stage in self.stages)
         return self.stages[-1].model_copy(update={"steps": steps, "kept_step": steps, "seconds": seconds})
 
 
 @contextmanager
-def _keeping_up(model: nn.Module, steps: int) -> Iterator[None]:
-    """Raise any BatchNorm's momentum that is too low to reach a new domain within so many steps."""
+def _faster_norm_statistics(model: nn.Module, steps: int) -> Iterator[None]:
+    """Raise any BatchNorm's momentum that is too low to reach a new domain within `steps`."""
     norms = {m: m.momentum for m in model.modules() if isinstance(m, AnyBatchNorm)}
     try:
         for norm, momentum in norms.items():
@@ -105,7 +87,7 @@ def _keeping_up(model: nn.Module, steps: int) -> Iterator[None]:
 
 
 def labelled_sample(model: nn.Module, data: Iterable[Any], seed: int, what: str) -> list[Batch]:
-    """Batches from all along the data, which must have labels."""
+    """Draw batches from all along the data, and refuse data without labels."""
     check_repeatable(data, 1)
     first = next(read_batches(model, data))
     if first.labels is None:

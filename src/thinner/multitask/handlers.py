@@ -1,4 +1,4 @@
-"""Stepping into the calls of a model's modules for the length of one forward pass.
+"""Intercepting the calls of a model's modules for the length of one forward pass.
 
 Unlike a hook, a handler can skip the call, and is seen only by the thread that set it.
 """
@@ -11,21 +11,16 @@ from typing import Any, TypeAlias
 
 from torch import nn
 
+from thinner.core.forward import ForwardOverride
+
 Handler: TypeAlias = Callable[..., Any]
 """Takes the function that does the call, then the call's arguments, and returns the output."""
 
 _handlers: ContextVar[tuple[Mapping[nn.Module, Handler], ...]] = ContextVar("handlers", default=())
 
 
-class Relay:
-    """Stands in for a module's `forward` attribute. Without a handler it changes nothing."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.replaced = module, vars(module).get("forward")
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self.replaced or type(self.module).forward.__get__(self.module)
+class HandledForward(ForwardOverride):
+    """Passes a module's calls through the handlers that are set for it. Without any it changes nothing."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         proceed = self.__wrapped__
@@ -35,26 +30,21 @@ class Relay:
         return proceed(*args, **kwargs)
 
 
-def add_relay(module: nn.Module) -> None:
+def allow_handlers(module: nn.Module) -> None:
     """Open a module's calls to handlers."""
-    if not has_relay(module):
-        vars(module)["forward"] = Relay(module)
+    if not HandledForward.find(module):
+        HandledForward(module).install()
 
 
-def has_relay(module: nn.Module) -> bool:
-    """Whether its calls are open to handlers."""
-    return isinstance(vars(module).get("forward"), Relay)
-
-
-def remove_relays(model: nn.Module) -> None:
-    """Undo `add_relay` throughout a model."""
-    for module in filter(has_relay, model.modules()):
-        if replaced := vars(module).pop("forward").replaced:
-            vars(module)["forward"] = replaced
+def disallow_handlers(model: nn.Module) -> None:
+    """Undo `allow_handlers` throughout a model."""
+    for module in model.modules():
+        if found := HandledForward.find(module):
+            found.remove()
 
 
 @contextmanager
-def relaying(handlers: Mapping[nn.Module, Handler]) -> Iterator[None]:
+def handling(handlers: Mapping[nn.Module, Handler]) -> Iterator[None]:
     """Hand these modules' calls to their handlers, which proceed to those that were set before."""
     token = _handlers.set((*_handlers.get(), handlers))
     try:

@@ -1,22 +1,22 @@
-"""The small network with which a router looks at features: a gate, a policy or an exit's head."""
+"""The small network with which a router scores features: a gate, a policy or an exit's head."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from thinner.nn.routers.station import Features
+from thinner.nn.routers.routed import Features
 
 _GRID = 8
-"""An image is pooled to at most so many positions a side."""
+"""An image is pooled to at most this many positions a side."""
 
 
-class Reader(nn.Module):
+class Scorer(nn.Module):
     """Pooling, one hidden layer, and scores that start at zero."""
 
     def __init__(self, features: Features | None, width: int, outputs: int) -> None:
         super().__init__()
         if features is None:
-            raise ValueError("a station does not say what is read there")
+            raise ValueError("a routed module does not say what is read there")
         self.layout, channels = features
         self.hidden: nn.Conv2d | nn.Linear = (
             nn.Conv2d(channels, width, 3, stride=2, padding=1)
@@ -29,7 +29,7 @@ class Reader(nn.Module):
         return self.score(self.pool(x, mask))
 
     def pool(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        """The part that has no weights. Padding does not change it."""
+        """Pool the features to a fixed size. This has no weights, and padding does not change it."""
         if self.layout == "map":
             return x.mean(tuple(range(2, x.ndim))) if x.ndim > 2 else x
         if self.layout == "image":
@@ -44,7 +44,7 @@ class Reader(nn.Module):
         return first if self.layout == "first" else torch.cat([first, mean], 1)
 
     def score(self, pooled: Tensor) -> Tensor:
-        """The rest."""
+        """Compute the scores from pooled features."""
         hidden = self.hidden(pooled).relu()
         return self.scores(hidden.mean((2, 3)) if hidden.ndim == 4 else hidden)
 
@@ -60,7 +60,7 @@ class Reader(nn.Module):
 
 
 def zeroed(layer: nn.Module) -> nn.Module:
-    """The layer, with zeros for its weights."""
+    """Set a layer's parameters to zero, and return it."""
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from thinner.core.batches import IGNORED, Batch, read_batches
 from thinner.core.errors import DataError, ThinnerError
 from thinner.core.progress import track
-from thinner.explanations.looking import as_images, log_probabilities
+from thinner.explanations.classifier import as_images, log_probabilities
 from thinner.training.labels import class_rows
 
 POOL = 256
-"""Among so many images, units' favourites are sought."""
+"""Among so many images, units' top_rows are sought."""
 
 
-class Shown(NamedTuple):
+class Selection(NamedTuple):
     """Some of the images, with their places in the data."""
 
     places: Tensor
@@ -30,30 +30,30 @@ class _Highest:
     def __init__(self, count: int) -> None:
         self.count, self.held = count, list[Tensor]()
 
-    def offer(self, keys: Tensor, shown: Shown) -> None:
+    def offer(self, keys: Tensor, shown: Selection) -> None:
         new = [keys, *shown]
         both = [torch.cat(pair) for pair in zip(self.held, new, strict=True)] if self.held else new
         order = both[0].argsort(descending=True, stable=True)[: self.count]
         self.held = [part[order[both[0][order] > -torch.inf]] for part in both]
 
     @property
-    def shown(self) -> Shown:
-        return Shown(*self.held[1:])
+    def shown(self) -> Selection:
+        return Selection(*self.held[1:])
 
 
 @dataclass(frozen=True)
-class Survey:
+class Predictions:
     """All on the CPU."""
 
     labels: Tensor
     """For each image, its class or IGNORED."""
     answers: Tensor
     """Of shape (models, images)."""
-    pool: Shown
+    pool: Selection
     """An even draw."""
-    examples: Shown
+    examples: Selection
     """The first of the pool, or the images that are likeliest to be of the target class."""
-    flipped: Shown
+    flipped: Selection
     """Where the second model left the first one's answer most firmly, those that were right first."""
 
 
@@ -62,7 +62,9 @@ def images_of(model: nn.Module, batch: Batch) -> Tensor:
     return as_images(model, batch.tensors[0] if len(batch.tensors) == 1 else batch.tensors)
 
 
-def survey(models: list[nn.Module], data: Iterable[Any], count: int, target: int | None, seed: int) -> Survey:
+def classify(
+    models: list[nn.Module], data: Iterable[Any], count: int, target: int | None, seed: int
+) -> Predictions:
     """Run a model, or an original and its compressed one, over the data."""
     generator, labels, answers, seen = torch.Generator().manual_seed(seed), [], [], 0
     pool, examples, flipped = _Highest(POOL), _Highest(count), _Highest(count)
@@ -80,7 +82,7 @@ def survey(models: list[nn.Module], data: Iterable[Any], count: int, target: int
         labels.append(unlabelled if batch.labels is None else class_rows(before, batch.labels)[1])
         answers.append(answer := torch.stack([each.argmax(1) for each in scores]))
         shown, keys = (
-            Shown(torch.arange(seen, seen := seen + len(images)), images),
+            Selection(torch.arange(seen, seen := seen + len(images)), images),
             torch.rand(len(images), generator=generator),
         )
         pool.offer(keys, shown)
@@ -89,4 +91,4 @@ def survey(models: list[nn.Module], data: Iterable[Any], count: int, target: int
             answer[0] == labels[-1]
         )
         flipped.offer(loss.where(answer[0] != answer[-1], -torch.inf), shown)
-    return Survey(torch.cat(labels), torch.cat(answers, 1), pool.shown, examples.shown, flipped.shown)
+    return Predictions(torch.cat(labels), torch.cat(answers, 1), pool.shown, examples.shown, flipped.shown)
