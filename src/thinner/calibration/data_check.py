@@ -20,11 +20,11 @@ from thinner.core.outputs import Outputs
 from thinner.core.state import is_fresh
 
 _SCORED, _FEWEST = 256, 16
-"""So many of the data's own labels are checked. Fewer than the second figure show nothing."""
+"""How many of the data's own labels are checked, and the fewest that can show anything."""
 _DRY_RUN = 100
 """An untrained model on fewer samples is someone trying out a script, who has no quality to lose."""
 _BATCHES = 16
-"""So many batches of `eval_data` show the order of its classes, if its metric is another than top-1."""
+"""How many batches of `eval_data` are read to check the order of its classes, if its metric is not top-1."""
 _NO_SKILL, _SOME_SKILL = 0.02, 0.4
 """Shares of the way from chance to a perfect score. A model is refused only if it is surely under the second,
 and from there up the data is the model's, whatever else it shows."""
@@ -55,16 +55,17 @@ def check_data(original: nn.Module, sample: Sample, outputs: Outputs, *, learns:
 def check_labels(
     evaluator: Evaluator, outputs: Outputs, *, learns: bool = False, steers: bool = False
 ) -> None:
-    """Refuse `eval_data` if the score of the judge's original shows that its labels are not the model's.
+    """Refuse `eval_data` if the original's score on it shows that its labels are not the model's.
 
     A score that `steers` the choice of a model must be over chance on however few samples.
     """
-    if evaluator.original is None or (score := evaluator.score(evaluator.original)).is_agreement:
+    if evaluator.original is None:
         return
-    samples, is_flipped = (
-        score.samples or 0,
-        score.name == TOP1 and (score.skill or 0) < -3 * score.skill_error,
-    )
+    score = evaluator.score(evaluator.original)
+    if score.is_agreement:
+        return
+    samples = score.samples or 0
+    is_flipped = score.name == TOP1 and (score.skill or 0) < -3 * score.skill_error
     is_dry_run = samples < _DRY_RUN and not is_flipped and is_fresh(evaluator.original)
     strict = not is_dry_run and (steers or (not learns and samples >= _FEWEST))
     if not _is_about_the_output(score, outputs):
@@ -85,29 +86,26 @@ def check_labels(
 
 
 def are_placeholders(sample: Sample) -> bool:
-    """Whether all the samples have one and the same label, as a loader gives to a folder without classes."""
+    """Tell whether all the samples have one label, as a loader gives to a folder without classes."""
     labels = [batch.labels for batch in (*sample.fitting, *sample.unseen)]
     tensors = [label.flatten() for label in labels if isinstance(label, Tensor)]
     return len(tensors) == len(labels) and len(torch.cat(tensors).unique()) == 1
 
 
 def _is_about_the_output(score: Score, outputs: Outputs) -> bool:
-    """False for the top-1 of an output that holds no class scores, such as an embedding."""
+    """Return False for the top-1 of an output that holds no class scores, such as an embedding."""
     return (
         score.name != TOP1 or is_meaningful(score, outputs) or Confusion(score.confusion).answers_are_labels
     )
 
 
 def _top1(original: nn.Module, data: Iterable[object], outputs: Outputs) -> Score | None:
-    """The top-1 on the first of some data that is meant for another metric, if it has classes."""
+    """Take the top-1 on the first batches of data that is meant for another metric, if it has classes."""
 
     def without_void(batch: Batch) -> Batch:
-        is_mask = batch.labels.ndim > 2
-        return (
-            replace(batch, labels=batch.labels.long().where(batch.labels != VOID, IGNORED))
-            if is_mask
-            else batch
-        )
+        if batch.labels.ndim <= 2:
+            return batch
+        return replace(batch, labels=batch.labels.long().where(batch.labels != VOID, IGNORED))
 
     with suppress(Exception):  # the caller's own metric may read any kind of data
         batches = list(map(without_void, islice(read_batches(original, data), _BATCHES)))
@@ -130,7 +128,8 @@ def _check_chance(score: Score, source: str) -> None:
 
 def _check_order(score: Score, source: str) -> None:
     confusion = Confusion(score.confusion)
-    if not (confusion.counts and (order := confusion.better_order())):
+    order = confusion.better_order() if confusion.counts else None
+    if not order:
         return
     listed = ", ".join(f"{label}: {index}" for label, index in islice(order.items(), _SHOWN))
     raise DataError(

@@ -160,7 +160,7 @@ def recalibrate(
     >>> model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 3))
     >>> data, logits = [torch.randn(16, 32)], {"output": "logits"}
     >>> adaptive = make_adaptive(model, data, macs=0.8, steps=0, outputs=logits).model
-    >>> report = recalibrate(adaptive, model, data, macs=0.7, outputs=logits).report
+    >>> report = recalibrate(adaptive, model, data, macs=0.9, outputs=logits).report
     >>> report.after.macs < report.before.macs
     True
     """

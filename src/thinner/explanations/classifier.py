@@ -1,4 +1,4 @@
-"""Showing images to a classifier, and reading its scores."""
+"""Running an image classifier for an explanation: checking its inputs and reading its scores."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,14 +18,14 @@ _VALUES = 1_500_000
 
 @contextmanager
 def inspecting(model: nn.Module) -> Iterator[nn.Module]:
-    """The model in eval mode and without gradients, and afterwards as it was."""
+    """Put the model in eval mode and turn gradients off, and afterwards restore it."""
     model = unwrap(model)
     with torch.inference_mode(False), sandbox(model), evaluating(model), differentiating(model, ()):
         yield model
 
 
 def as_images(model: nn.Module, images: Any) -> Tensor:
-    """A copy of (images, colours, height, width) on the model's device and in its dtype."""
+    """Check a tensor (images, colours, height, width), and copy it to the model's device and dtype."""
     if (
         not isinstance(images, Tensor)
         or images.ndim != 4
@@ -42,7 +42,7 @@ def as_images(model: nn.Module, images: Any) -> Tensor:
 
 
 def as_background(reference: float | Tensor, images: Tensor) -> Tensor:
-    """What pixels fade to, in the images' shape: one value, one for each colour, or an image."""
+    """Expand what pixels fade to (one value, one for each colour, or an image) to the images' shape."""
     given = torch.as_tensor(reference).to(images)
     try:
         return (given[:, None, None] if given.ndim == 1 else given).expand_as(images)
@@ -54,12 +54,12 @@ def as_background(reference: float | Tensor, images: Tensor) -> Tensor:
 
 
 def rows_for(image: Tensor) -> int:
-    """How many such images make a batch."""
+    """Return how many images of this size make a batch."""
     return min(max(_VALUES // image.numel(), 1), 128)
 
 
 def log_probabilities(model: nn.Module, images: Tensor) -> Tensor:
-    """Of shape (images, classes), whether the model returns logits or probabilities."""
+    """Return log-probabilities (images, classes), whether the model gives logits or probabilities."""
     parts = [scores_of(Batch((part,)).attempt(model)) for part in images.split(rows_for(images[0]))]
     scores = torch.cat(parts).to(torch.promote_types(images.dtype, torch.float32))
     rounding = max(1e-3, 2 * torch.finfo(parts[0].dtype).eps)
@@ -71,21 +71,23 @@ def log_probabilities(model: nn.Module, images: Tensor) -> Tensor:
 
 
 def has_gradients(model: nn.Module, image: Tensor) -> bool:
-    """Whether they reach the image. Compiled and quantized layers pass none."""
+    """Tell whether gradients reach the image. Compiled and quantized layers pass none."""
     with suppress(RuntimeError, ThinnerError), torch.enable_grad():
-        torch.autograd.grad(log_probabilities(model, x := image[None].clone().requires_grad_())[0, 0], x)
+        x = image[None].clone().requires_grad_()
+        torch.autograd.grad(log_probabilities(model, x)[0, 0], x)
         return True
     return False
 
 
 def choose_classes(scores: Tensor, classes: int | Sequence[int] | Tensor | None) -> Tensor:
-    """A class for each image: the caller's, or else the model's answer."""
+    """Return a class for each image: the caller's, or else the model's answer."""
     if isinstance(classes, str):
         raise ThinnerError(f"Pass the index of the class {classes!r}. Only explain() knows classes' names.")
     chosen = scores.argmax(1) if classes is None else torch.as_tensor(classes, device=scores.device).flatten()
     count = scores.shape[1]
     if chosen.is_floating_point() or len(chosen) not in (1, len(scores)):
         raise ThinnerError(f"Pass one class index, or one for each of the {len(scores)} images.")
-    if len(wrong := chosen[(chosen < 0) | (chosen >= count)]):
+    wrong = chosen[(chosen < 0) | (chosen >= count)]
+    if len(wrong):
         raise ThinnerError(f"The class {int(wrong[0])} is out of range: the model has 0 to {count - 1}.")
     return chosen.long().expand(len(scores))

@@ -19,13 +19,17 @@ from thinner.core.image_io import IMAGE_SUFFIXES, decode, in_mode, upright, upri
 
 _LAYOUT = "It must hold images/NAME.png, and masks/CONCEPT/NAME.png for each concept that an image shows."
 _LOSSY = (".jpg", ".jpeg", ".jfif", ".webp", ".avif")
-"""These blur a mask's edges into its black, so it counts from half of its brightest value."""
+"""These formats blur a mask's edges, so such a mask counts from half of its brightest value."""
 
 
 class Concepts:
-    """Such a folder, checked. `transform` makes the model's input of a Pillow image in `mode`.
+    """A checked folder of images and concept masks, as `netdissect` reads it.
 
-    Masks go through the same transform, so that they are scaled and cropped as their images are.
+    Args:
+        folder: Holds images/NAME.png, and masks/CONCEPT/NAME.png for each concept that an image shows.
+        transform: Makes the model's input of a Pillow image. Masks go through it too, so that they are scaled
+            and cropped as their images are.
+        mode: The Pillow mode in which `transform` gets each image.
     """
 
     def __init__(
@@ -46,18 +50,20 @@ class Concepts:
                     f"The mask {file} is {size[0]}x{size[1]}, but its image is "
                     f"{sizes[stem][0]}x{sizes[stem][1]} when upright. Save each mask at its image's size."
                 )
-        if not isinstance(first := self.image(0), Tensor) or not torch.equal(first, self.image(0)):
+        first = self.image(0)
+        if not isinstance(first, Tensor) or not torch.equal(first, self.image(0)):
             raise DataError("transform must make a tensor of an image, and the same one each time.")
 
     def __len__(self) -> int:
         return len(self.files)
 
     def image(self, index: int) -> Tensor:
-        """One image, as the model takes it."""
-        return self.transform(in_mode(decode(file := self.files[index], str(file)), self.mode))
+        """Return one image, as the model takes it."""
+        file = self.files[index]
+        return self.transform(in_mode(decode(file, str(file)), self.mode))
 
     def masks(self, index: int) -> dict[int, Tensor]:
-        """For each concept in an image, by its number, where it is in the model's input."""
+        """Map the number of each concept in an image to where it is in the model's input."""
         name, concepts = _name(self.files[index]), enumerate(self._masks.values())
         found = {concept: _read_mask(files[name]) for concept, files in concepts if name in files}
         if not found:
@@ -72,11 +78,11 @@ class Concepts:
 
 
 def _read_mask(file: Path) -> np.ndarray:
-    """True where it is not transparent or, if it is opaque throughout, where it is not black."""
+    """Return True where a mask is not transparent or, if it is opaque throughout, not black."""
     mask = upright(file, str(file))
     if mask.has_transparency_data and not (shown := np.array(mask.convert("RGBA"))[..., 3] > 0).all():
         return shown
-    has_colours = mask.mode == "P" or mask.getbands()[1:]
+    has_colours = mask.mode == "P" or len(mask.getbands()) > 1
     values = np.atleast_3d(np.array(mask.convert("RGB") if has_colours else mask)).max(2)
     if mask.mode == "P" and values.all():  # a palette without black only numbers the regions
         return np.array(mask) > 0
@@ -88,7 +94,7 @@ def _visible(folder: Path) -> list[Path]:
 
 
 def _pictures(folder: Path) -> dict[str, Path]:
-    """A folder's image files by their names."""
+    """Return a folder's image files by their names."""
     found: dict[str, Path] = {}
     for file in _visible(folder):
         if file.suffix.lower() in IMAGE_SUFFIXES.split() and found.setdefault(_name(file), file) != file:
@@ -97,5 +103,5 @@ def _pictures(folder: Path) -> dict[str, Path]:
 
 
 def _name(file: Path) -> str:
-    """Without the extension. macOS decomposes accents."""
+    """Return a file's name without its extension, and compose the accents that macOS decomposes."""
     return unicodedata.normalize("NFC", file.stem)

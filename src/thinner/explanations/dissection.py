@@ -1,4 +1,4 @@
-"""Matching units to the concepts whose masks they cover."""
+"""Network dissection: matching a layer's units to the concepts whose masks they cover."""
 
 import math
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ class Dissection:
     layer: str
     concepts: list[str]
     iou: Tensor
-    """Of shape (units, concepts)."""
+    """The intersection over union, of shape (units, concepts)."""
     levels: Tensor
     """The activation from which each unit counts as firing."""
     best_images: Tensor
@@ -71,18 +71,16 @@ def netdissect(
             counts, which = _overlaps(maps, levels, present, first), list(masks)
             here = torch.zeros_like(both).index_copy(1, torch.tensor(which, dtype=torch.long), counts[:, 1:])
             labelled[which] += present[1:].sum(1)
-            fired, both, best_images = (
-                fired + counts[:, :1],
-                both + here,
-                best_images.where(here <= most, index),
-            )
+            fired, both = fired + counts[:, :1], both + here
+            best_images = best_images.where(here <= most, index)
             most = most.maximum(here)
         iou = both / (fired + labelled - both).clamp(min=1)
         return Dissection(layer, concepts.names, iou, levels, best_images)
 
 
 def _each_map(model: nn.Module, layer: str, concepts: Concepts) -> Iterator[Tensor]:
-    rows = rows_for(first := concepts.image(0))
+    first = concepts.image(0)
+    rows = rows_for(first)
     for start in track(range(0, len(concepts), rows), "Dissecting"):
         images = [concepts.image(index) for index in range(start, min(start + rows, len(concepts)))]
         if any(image.shape != first.shape for image in images):
@@ -91,7 +89,7 @@ def _each_map(model: nn.Module, layer: str, concepts: Concepts) -> Iterator[Tens
 
 
 def _levels(maps: Iterator[Tensor], count: int, share: float) -> Tensor:
-    """Each unit's top level, found while holding only the values above it."""
+    """Find the level that each unit passes in the top `share` of positions, holding only those values."""
     top = lowest = None
     for each in maps:
         values, wanted = each.flatten(1), math.ceil(share * count * each[0].numel())
@@ -105,7 +103,7 @@ def _levels(maps: Iterator[Tensor], count: int, share: float) -> Tensor:
 
 
 def _overlaps(maps: Tensor, levels: Tensor, masks: Tensor, image: Tensor) -> Tensor:
-    """In how many pixels of each flat mask each unit fires."""
+    """Count, for each unit and each flat mask, the pixels in which the unit fires."""
     counts, columns = torch.zeros(len(maps), len(masks), dtype=torch.float64), masks.T.to(maps)
     for units in (maps.amax((1, 2)) >= levels).nonzero()[:, 0].split(_UNITS_AT_ONCE):
         if len(units):

@@ -1,4 +1,4 @@
-"""Showing what a classifier looks at, and what compression changed."""
+"""The verb `explain`, which shows what a classifier looks at and what compression changed."""
 
 import os
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from thinner.core.batches import IGNORED, read_batches
 from thinner.core.errors import ThinnerError, check_count, require, suggest
-from thinner.core.state import seeded
-from thinner.explanations import Concepts
+from thinner.core.verbs import verb
 from thinner.explanations.classifier import (
     as_images,
     choose_classes,
@@ -19,6 +18,7 @@ from thinner.explanations.classifier import (
     inspecting,
     log_probabilities,
 )
+from thinner.explanations.concepts import Concepts
 from thinner.explanations.galleries import Galleries
 from thinner.explanations.masks import check_gradients
 from thinner.explanations.predictions import Predictions, classify, images_of
@@ -28,6 +28,7 @@ from thinner.graph.saving.store import Reported
 from thinner.registry import lookup
 
 
+@verb
 def explain(
     model: nn.Module,
     data: Iterable[Any],
@@ -48,6 +49,7 @@ def explain(
     """Explain an image classifier in pictures. `explain(...).save("page.html")` writes them.
 
     Args:
+        model: A classifier of images. It is left as it was.
         data: Batches of images, with or without labels. It is read once, to its end.
         compressed: A model or a result made from `model`. The page then leads with what changed.
         methods: Ids from `thinner.methods("explanation")`. By default all that can run.
@@ -59,25 +61,30 @@ def explain(
         units: Which units' receptive fields are measured, or how many of the strongest.
         concepts: A folder of images/NAME.png and masks/CONCEPT/NAME.png.
         transform: From a Pillow image of that folder to the model's input.
-        steps: For each of fgvis's masks.
+        steps: The steps of optimization for each of fgvis's masks.
+        seed: The same seed gives the same pictures.
+
+    >>> import torch
+    >>> model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    >>> explain(model, [torch.rand(5, 3, 8, 8)], methods=["fgvis"], steps=2).headline
+    'What the model looks at, in 5 images.'
     """
     chosen = _asked(methods, concepts is not None)
-    for name, value in (
-        ("images", images),
-        ("steps", steps),
-        ("units", units if isinstance(units, int) else 1),
-    ):
-        check_count(name, value, 1)
+    check_count("images", images, 1)
+    check_count("steps", steps, 1)
+    if isinstance(units, int):
+        check_count("units", units, 1)
     if "netdissect" in chosen and (concepts is None or transform is None):
         raise ThinnerError(
             "netdissect needs concepts=, a folder of masks, and the transform= for its images."
         )
     require("PIL.Image", "vision")
     given = [model] if compressed is None else [model, _module(compressed)]
-    with seeded(seed), ExitStack() as stack:
+    with ExitStack() as stack:
         models = [stack.enter_context(inspecting(each)) for each in given]
         model, batches = models[0], read_batches(models[0], data)
-        image = images_of(model, first := next(batches))[:1]
+        first = next(batches)
+        image = images_of(model, first)[:1]
         scores = log_probabilities(model, image)
         names = _names(classes, scores.shape[1])
         index = None if target is None else int(choose_classes(scores, _index(target, names)))
@@ -104,7 +111,7 @@ def explain(
             accuracy=float((found.answers[0] == found.labels)[known].double().mean())
             if known.any()
             else None,
-            change=_change(found, names, galleries.flips(*models)) if models[1:] else None,
+            change=_change(found, names, galleries.flips(*models)) if len(models) > 1 else None,
             examples=galleries.examples(model, index),
             layer=layer,
             fields=galleries.fields(model, layer, units) if layer and "empirical-rf" in chosen else [],
@@ -123,7 +130,7 @@ def _asked(methods: Collection[str] | None, has_concepts: bool) -> set[str]:
 
 
 def _possible(model: nn.Module, image: Tensor, *, shows_units: bool) -> set[str]:
-    """The methods that run unasked. A caller who names units is told if there are none."""
+    """Return the methods that run by default. A caller who names units is told if the model has none."""
     runs = {
         "fgvis": has_gradients(model, image),
         "minimal-image": True,

@@ -1,4 +1,4 @@
-"""The part of an image that a unit really responds to."""
+"""Empirical receptive fields: measuring the part of an image that a unit really responds to."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -27,7 +27,7 @@ class Field:
     """The images that excite the unit most, the best first."""
     peaks: list[float]
     located: Tensor
-    """For each of those, True where the unit fires."""
+    """For each of those images, True where the unit fires."""
 
 
 @register("empirical-rf", "explanation", paper=PAPER, needs=("data",))
@@ -75,13 +75,14 @@ def _drops(
     stride: int,
     generator: torch.Generator,
 ) -> Tensor:
-    """For each pixel, the mean drop of one response over the occluders that cover it."""
+    """Return, for each pixel, the mean drop of one response over the occluders that cover it."""
     starts = [sorted({*range(0, n - occluder, stride), max(n - occluder, 0)}) for n in image.shape[1:]]
     patches = [(slice(y, y + occluder), slice(x, x + occluder)) for y, x in product(*starts)]
     low, high = image.aminmax()
     before = unit_maps(model, layer, image[None])[0][response]
     totals = before.new_zeros(2, *image.shape[1:])
-    for start in range(0, len(patches), rows := rows_for(image)):
+    rows = rows_for(image)
+    for start in range(0, len(patches), rows):
         some = patches[start : start + rows]
         covered = image.repeat(len(some), 1, 1, 1)
         for copy, patch in zip(covered, some, strict=True):
@@ -94,6 +95,6 @@ def _drops(
 
 
 def _recentred(drops: Tensor, place: tuple[int, int], grid: torch.Size) -> Tensor:
-    """Moved so that the pixel under a place in the grid of responses comes to the centre."""
+    """Shift a map so that the pixel under a place in the grid of responses comes to the centre."""
     down, right = (n // 2 - int((i + 0.5) * n / m) for n, i, m in zip(drops.shape, place, grid, strict=True))
     return F.pad(drops, (right, -right, down, -down))

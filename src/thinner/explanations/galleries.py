@@ -21,13 +21,11 @@ _TOP_IMAGES, _OCCLUDERS_ACROSS, _CONCEPTS_SHOWN = 4, 11, 6
 
 @dataclass
 class Galleries:
-    """Runs the methods on the surveyed images."""
+    """Runs the explanation methods on the images that `classify` selected, and makes their pictures."""
 
     predictions: Predictions
-    names: Sequence[str]
-    """Of the classes."""
-    titles: Sequence[str]
-    """Of the images."""
+    class_names: Sequence[str]
+    image_titles: Sequence[str]
     methods: Collection[str]
     steps: int
     seed: int
@@ -36,7 +34,7 @@ class Galleries:
         self.renderer = Renderer(self.predictions.pool.images)
 
     def examples(self, model: nn.Module, target: int | None) -> list[Strip]:
-        """Each example with all that explains one class in it."""
+        """Make a strip for each example, with all that explains one class in it."""
         shown = self.predictions.examples
         images = as_images(model, shown.images)
         classes = choose_classes(log_probabilities(model, images), target)
@@ -48,10 +46,10 @@ class Galleries:
             ]
         if "minimal-image" in self.methods:
             columns.append(self._minimal(model, images, classes, "Minimal image"))
-        return self._strips(shown, columns) if columns[1:] else []
+        return self._strips(shown, columns) if len(columns) > 1 else []
 
     def flips(self, original: nn.Module, compressed: nn.Module) -> list[Strip]:
-        """Each flipped image, with both models' explanations of their own answers."""
+        """Make a strip for each flipped image, with both models' explanations of their own answers."""
         shown, columns = self.predictions.flipped, []
         if not len(shown.places):
             return []
@@ -68,7 +66,7 @@ class Galleries:
         return self._strips(shown, columns)
 
     def fields(self, model: nn.Module, layer: str, units: int | Sequence[int]) -> list[Strip]:
-        """Some units, or so many of those that fire most strongly, each with its favourite images."""
+        """Make a strip for each of some units, or of the strongest few, with its field and top images."""
         places, images = self.predictions.pool.places, as_images(model, self.predictions.pool.images)
         peaks = torch.cat([unit_maps(model, layer, part).amax((2, 3)) for part in images.split(16)])
         strongest, top_rows = peaks.topk(min(_TOP_IMAGES, len(peaks)), dim=0)
@@ -84,10 +82,8 @@ class Galleries:
             caption = f"Covered by {2 * stride} pixels square, {stride} apart."
             pictures = [Picture(title="Field", caption=caption, source=self.renderer.heat(field.drops))]
             for index, peak, located in zip(field.images, field.peaks, field.located, strict=True):
-                title, source = (
-                    self._title(int(places[rows[index]])),
-                    self.renderer.spotlight(images[rows[index]], located),
-                )
+                title = self._title(int(places[rows[index]]))
+                source = self.renderer.spotlight(images[rows[index]], located)
                 pictures.append(
                     Picture(
                         title=title, caption=f"Activation {peak:.3g}", figures={"peak": peak}, source=source
@@ -97,7 +93,7 @@ class Galleries:
         return strips
 
     def matches(self, model: nn.Module, layer: str, concepts: Concepts) -> Matches:
-        """The detectors, and for some concepts the image on which the best one overlaps them most."""
+        """List the detectors, and show for some concepts the image on which the best overlaps them most."""
         found, strips = netdissect(model, concepts, layer), dict[int, Strip]()
         for unit, concept, iou in found.detectors:
             if concept in strips or len(strips) == _CONCEPTS_SHOWN:
@@ -123,7 +119,7 @@ class Galleries:
     def _answers(self, model: nn.Module, images: Tensor, classes: Tensor, whose: str) -> list[Picture]:
         return [
             Picture(
-                title=whose + self.names[int(index)],
+                title=whose + self.class_names[int(index)],
                 caption=f"Probability {p:.1%}",
                 figures={"probability": p},
                 source=self.renderer.photo(image),
@@ -142,7 +138,8 @@ class Galleries:
             if game == "deletion":
                 size, source = float(1 - mask.mean()), self.renderer.heat((1 - mask).amax(0), image)
                 caption = f"Fading {size:.2%} leaves {left:.1%}; at random, {check:.1%}."
-                caption += " The mask missed its aim." * (left > 2 * DELETED * whole)
+                if left > 2 * DELETED * whole:
+                    caption += " The mask missed its aim."
             else:
                 size, source = float(mask.mean()), self.renderer.spotlight(image, mask.amax(0))
                 caption = f"Keeping {size:.1%} gives {left:.1%}; at random, {check:.1%}."
@@ -166,7 +163,9 @@ class Galleries:
 
     def _title(self, place: int) -> str:
         label = int(self.predictions.labels[place])
-        return self.titles[place] + ("" if label == IGNORED else f", labelled {self.names[label]}")
+        return self.image_titles[place] + (
+            "" if label == IGNORED else f", labelled {self.class_names[label]}"
+        )
 
 
 def _probabilities(model: nn.Module, images: Tensor, classes: Tensor) -> list[float]:

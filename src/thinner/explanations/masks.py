@@ -1,5 +1,6 @@
-"""The fewest pixel values that make, or break, a classifier's answer."""
+"""Fine-grained saliency masks: the fewest pixel values that make, or break, a classifier's answer."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
@@ -38,7 +39,7 @@ _NONLINEARITIES = frozenset(
 
 
 class Bounds(TorchFunctionMode):
-    """Gradient passes a nonlinearity only where its output lies between 0 and those of runs without any."""
+    """Lets gradient pass a nonlinearity only where its output is within the range of earlier plain runs."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -116,7 +117,7 @@ def _optimize_masks(
     bounds, sign = Bounds(), -1 if deleting else 1
 
     def score(mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The probability of the class, and its log-odds, whose gradient does not fade near 0 or 1."""
+        """Return the class's probability, and its log-odds, whose gradient does not fade near 0 or 1."""
         with torch.enable_grad(), bounds:
             scores = log_probabilities(model, torch.lerp(reference, images, mask.to(images.dtype)))
             own, others = scores.gather(1, classes[:, None]), scores.scatter(1, classes[:, None], -torch.inf)
@@ -127,9 +128,11 @@ def _optimize_masks(
     best, lowest = mask, torch.full_like(aim, torch.inf)
     penalty, velocity = torch.full_like(aim, _FIRST_PENALTY), torch.zeros_like(mask)
     for step in track(range(steps), "Finding masks"):
-        if step and step % -(-steps // _ROUNDS) == 0 and (stuck := lowest >= _MISSED).any():
-            score(mask.where(stuck, 1))
-        probability, odds = score(variable := mask.clone().requires_grad_())
+        stuck = lowest >= _MISSED
+        if step and step % math.ceil(steps / _ROUNDS) == 0 and stuck.any():
+            score(mask.where(stuck, 1))  # widens the bounds
+        variable = mask.clone().requires_grad_()
+        probability, odds = score(variable)
         short = sign * (aim - probability)
         cost = torch.where(short > 0, _MISSED + short, sign * mask.mean(_EACH, keepdim=True))
         best, lowest = mask.where(cost < lowest, best), lowest.minimum(cost)
@@ -146,6 +149,6 @@ def _normalized(slopes: Tensor) -> Tensor:
 
 
 def shuffled(masks: Tensor, generator: torch.Generator) -> Tensor:
-    """Random masks of the same size: each one's values in another order."""
+    """Return random masks of the same size: each one's values in another order."""
     orders = torch.stack([torch.randperm(mask.numel(), generator=generator) for mask in masks])
     return masks.flatten(1).gather(1, orders.to(masks.device)).view_as(masks)

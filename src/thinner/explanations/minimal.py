@@ -1,4 +1,4 @@
-"""Simplifying an image for as long as it is still recognised."""
+"""Minimal images: removing an image's segments for as long as it is still recognised."""
 
 from dataclasses import dataclass
 
@@ -34,7 +34,7 @@ class Minimal:
 
 
 def segment(image: Tensor, count: int = 16) -> Tensor:
-    """For each pixel of (colours, height, width), which of `count` connected regions holds it."""
+    """Divide an image (colours, height, width) into `count` connected regions, and return each pixel's."""
     from sklearn.cluster import AgglomerativeClustering  # slow to import
     from sklearn.feature_extraction.image import grid_to_graph
 
@@ -72,7 +72,7 @@ def minimal_image(
         background = as_background(reference, image)
         left, removed, kept = regions.unique().tolist(), [], torch.ones_like(regions, dtype=torch.bool)
         score = scores[0, target]
-        while left[1:]:
+        while len(left) > 1:
             trials = torch.stack([kept & (regions != region) for region in left])
             scores = log_probabilities(model, image.where(trials[:, None], background))
             best = int(scores[:, target].argmax())

@@ -1,4 +1,4 @@
-"""From tensors to small pictures that a page can hold."""
+"""Rendering tensors as small pictures, in data URIs that a page can hold."""
 
 import base64
 import io
@@ -15,7 +15,7 @@ _DIM = 0.4
 
 
 class Renderer:
-    """Undoes the model's normalisation, by stretching each colour's range over some images to 0 to 1."""
+    """Renders inputs. It undoes their normalisation by stretching each colour's range over `images`."""
 
     def __init__(self, images: Tensor) -> None:
         self.low, self.high = (
@@ -23,18 +23,18 @@ class Renderer:
         )
 
     def photo(self, image: Tensor) -> str:
-        """An input as it would look."""
+        """Render an input as it would look."""
         return _encoded(self._colours(image))
 
     def spotlight(self, image: Tensor, where: Tensor) -> str:
-        """Dark where a mask of pixels is zero, and fully lit where it is highest."""
+        """Render an input dark where a mask of pixels is zero, and fully lit where it is highest."""
         colours = self._colours(image)
         return _encoded(
             torch.lerp(_DIM * colours.mean(0), _DIM / 2 + (1 - _DIM / 2) * colours, _strength(where))
         )
 
     def heat(self, values: Tensor, image: Tensor | None = None) -> str:
-        """Non-negative values of pixels as fire, over a dark copy of an image or over black."""
+        """Render non-negative values as a heat map, over a dark copy of an image or over black."""
         strength = _strength(values)
         shades = F.interpolate(_HEAT_COLOURS.T[None], 256, mode="linear", align_corners=True)[0]
         ground = torch.zeros(1) if image is None else _DIM * self._colours(image).mean(0)
@@ -46,14 +46,14 @@ class Renderer:
 
 
 def _strength(values: Tensor) -> Tensor:
-    """From 0 to 1, which all but a few outliers stay under."""
+    """Scale values to the range from 0 to 1, clipping a few outliers."""
     values = values.detach().cpu().float()
     lit = values[values > 0].sort().values
     return (values / lit[int(0.98 * len(lit))]).clamp(max=1) if len(lit) else values
 
 
 def _encoded(colours: Tensor) -> str:
-    """(3, height, width) from 0 to 1 as a data URI."""
+    """Encode colours (3, height, width) from 0 to 1 as a data URI."""
     picture = require("PIL.Image", "vision").fromarray((255 * colours).round().byte().movedim(0, -1).numpy())
     picture.thumbnail((_LONGEST, _LONGEST))
     kind, file = "png" if max(picture.size) <= _LOSSLESS_UP_TO else "jpeg", io.BytesIO()

@@ -1,4 +1,4 @@
-"""One pass over the data: every answer, and the few images worth a picture."""
+"""One pass over the data, which keeps every answer and the few images that are worth a picture."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from thinner.explanations.classifier import as_images, log_probabilities
 from thinner.training.labels import class_rows
 
 POOL = 256
-"""Among so many images, units' top_rows are sought."""
+"""How many images are searched for those that excite a unit most."""
 
 
 class Selection(NamedTuple):
@@ -43,14 +43,14 @@ class _Highest:
 
 @dataclass(frozen=True)
 class Predictions:
-    """All on the CPU."""
+    """The labels and the answers for all the images, and some of the images, on the CPU."""
 
     labels: Tensor
     """For each image, its class or IGNORED."""
     answers: Tensor
-    """Of shape (models, images)."""
+    """The predicted classes, of shape (models, images)."""
     pool: Selection
-    """An even draw."""
+    """Images drawn evenly from the data."""
     examples: Selection
     """The first of the pool, or the images that are likeliest to be of the target class."""
     flipped: Selection
@@ -58,7 +58,7 @@ class Predictions:
 
 
 def images_of(model: nn.Module, batch: Batch) -> Tensor:
-    """A batch's images, which must be all that the model needs."""
+    """Return a batch's images, which must be all that the model needs."""
     return as_images(model, batch.tensors[0] if len(batch.tensors) == 1 else batch.tensors)
 
 
@@ -80,15 +80,14 @@ def classify(
             )
         unlabelled = torch.full((len(images),), IGNORED)
         labels.append(unlabelled if batch.labels is None else class_rows(before, batch.labels)[1])
-        answers.append(answer := torch.stack([each.argmax(1) for each in scores]))
-        shown, keys = (
-            Selection(torch.arange(seen, seen := seen + len(images)), images),
-            torch.rand(len(images), generator=generator),
-        )
+        answer = torch.stack([each.argmax(1) for each in scores])
+        answers.append(answer)
+        shown = Selection(torch.arange(seen, seen + len(images)), images)
+        seen += len(images)
+        keys = torch.rand(len(images), generator=generator)
         pool.offer(keys, shown)
         examples.offer(keys if target is None else before[:, target], shown)
-        loss = (before.exp() - after.exp()).gather(1, answer[0, :, None])[:, 0] + 2 * (
-            answer[0] == labels[-1]
-        )
+        loss = (before.exp() - after.exp()).gather(1, answer[0, :, None])[:, 0]
+        loss = torch.where(answer[0] == labels[-1], loss + 2, loss)  # answers that were right come first
         flipped.offer(loss.where(answer[0] != answer[-1], -torch.inf), shown)
     return Predictions(torch.cat(labels), torch.cat(answers, 1), pool.shown, examples.shown, flipped.shown)

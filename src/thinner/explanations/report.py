@@ -12,6 +12,7 @@ from rich.text import Text
 
 from thinner.core.files import write_file
 from thinner.core.printable import Printable, Table
+from thinner.report.command import current_command
 from thinner.report.page import templates_of
 
 _LISTED = 10
@@ -59,7 +60,7 @@ class Change(BaseModel):
     """The share of right answers."""
     after: float
     classes: list[ClassChange]
-    """Those that lost, the most first."""
+    """The classes that lost right answers, the worst first."""
     examples: list[Strip]
 
     @property
@@ -116,6 +117,7 @@ class Explanation(Printable):
     layer: str | None
     fields: list[Strip]
     matches: Matches | None
+    command: str = Field(default_factory=current_command)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -136,10 +138,11 @@ class Explanation(Printable):
             yield Text(
                 f"Detectors in {self.layer}: {len(self.matches.detectors)} of {self.matches.units} units."
             )
-            yield from [self.matches.table] * bool(self.matches.detectors)
+            if self.matches.detectors:
+                yield self.matches.table
 
     def to_html(self) -> str:
-        """As one page that needs no other file, no network and no script."""
+        """Return the explanation as one page that needs no other file, no network and no script."""
         return templates_of("thinner.explanations").get_template("explanation.html").render(explanation=self)
 
     def save(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""A layer's units, as maps over the image."""
+"""Reading a layer's units as maps over the image."""
 
 from contextlib import suppress
 from math import isqrt
@@ -20,7 +20,7 @@ _MOST_EXTRA_TOKENS = 8
 
 
 def map_layers(model: nn.Module, image: Tensor) -> dict[str, int]:
-    """The modules whose output is a map over the image, and how many ops have run when each ends."""
+    """Find the modules whose output is a map over the image, with the number of ops run when each ends."""
     trace = record(model, Batch((image[None],)))
     ends = {}
     for call in trace.calls:
@@ -33,7 +33,7 @@ def map_layers(model: nn.Module, image: Tensor) -> dict[str, int]:
 
 
 def choose_layer(model: nn.Module, image: Tensor, layer: str | None) -> str:
-    """The named module, if its output is a map over the image. By default the last of that kind."""
+    """Check that the named module's output is a map over the image, or choose the last such module."""
     ends = map_layers(model, image)
     if layer is None and ends:
         return max(ends, key=ends.__getitem__)
@@ -52,7 +52,7 @@ def check_unit(unit: int, count: int, layer: str) -> None:
 
 
 def as_maps(features: Tensor, image: Tensor) -> Tensor | None:
-    """Features as (images, units, height, width), from either layout or from a grid of patches' tokens."""
+    """View features as (images, units, height, width), from either layout or from patches' tokens."""
     height, width = image.shape[-2:]
     layouts = [features, features.movedim(-1, 1)] if features.ndim == 4 else []
     if features.ndim == 3:
@@ -62,7 +62,7 @@ def as_maps(features: Tensor, image: Tensor) -> Tensor | None:
             layouts = [features[:, -rows * columns :].mT.unflatten(2, (rows, columns))]
 
     def skew(maps: Tensor) -> float:
-        """By how many positions its sides are out of the image's proportion."""
+        """Return by how many positions the maps' sides are out of the image's proportion."""
         return abs(maps.shape[2] * width - maps.shape[3] * height) / max(height, width)
 
     maps = min(layouts, key=skew, default=None)
@@ -74,7 +74,7 @@ class _StopForward(Exception):
 
 
 def unit_maps(model: nn.Module, layer: str, images: Tensor) -> Tensor:
-    """The output of a module that `choose_layer` passed, as (images, units, height, width)."""
+    """Return the output of a module that `choose_layer` accepted, as (images, units, height, width)."""
     found: list[Any] = []
 
     def take(module: nn.Module, args: Any, output: Any) -> None:
@@ -89,5 +89,5 @@ def unit_maps(model: nn.Module, layer: str, images: Tensor) -> Tensor:
 
 
 def enlarged(maps: Tensor, image: Tensor) -> Tensor:
-    """Maps (n, height, width) at the image's size."""
+    """Resize maps (n, height, width) to the image's size."""
     return F.interpolate(maps[None], image.shape[-2:], mode="bilinear")[0]

@@ -1,4 +1,4 @@
-"""The backbone that tasks share: where its head and its layers are, and how a task's network is made of it."""
+"""The backbone that tasks share: where its head and layers are, and how a task's network is made of it."""
 
 import copy
 from collections import Counter

@@ -67,7 +67,7 @@ def cluster_tasks(tasks: Mapping[str, Examples], count: int) -> TaskClusters:
 
 
 def learn_metric(tasks: Sequence[Examples]) -> Tensor:
-    """Learn feature weights from 0.01 to 1 that minimise the mean distance within classes less that between."""
+    """Learn feature weights, from 0.01 to 1, that make distances small within classes and large between."""
     with torch.inference_mode(False), torch.enable_grad():
         weights = torch.full(tasks[0][0].shape[1:], 0.5, requires_grad=True)
         optimizer = torch.optim.Adam([weights], _RATE)

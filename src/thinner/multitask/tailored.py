@@ -1,4 +1,4 @@
-"""The network that NetTailor trains, in which small proxies stand beside, or in place of, a backbone's blocks."""
+"""The network that NetTailor trains: small proxies stand beside, or in place of, a backbone's blocks."""
 
 from collections.abc import Sequence
 from functools import partial

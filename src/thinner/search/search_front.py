@@ -23,7 +23,7 @@ from thinner.core import distributed
 from thinner.core.batches import read_batches
 from thinner.core.digests import digest_code, digest_model, digest_of
 from thinner.core.errors import BudgetError, DataError, ThinnerError, check_count
-from thinner.core.journal import write_file
+from thinner.core.files import write_file
 from thinner.core.output_spec import OutputSpec
 from thinner.core.state import device_of, is_fresh, seeded
 from thinner.core.verbs import verb
