@@ -121,7 +121,7 @@ def test_a_search_knows_labels_code_and_data_that_is_never_read_alike(tmp_path):
     other[1] = torch.nn.Tanh()
     changes = {"data": Noisy(list(loader(2))), "metric": within(2), "model": other}
     for name, value in (changes | {"eval_data": [(-x, y) for x, y in loader(1)]}).items():
-        with pytest.raises(thinner.ThinnerError, match=f"its {name} was"):
+        with pytest.raises(thinner.ThinnerError, match=f"differs in: {name}"):
             run(**{name: value})
     assert run() == first
 
@@ -194,7 +194,7 @@ def test_bad_input(changes, message, tmp_path):
 def test_a_folder_with_other_files_is_left_alone(tmp_path):
     (tmp_path / "report.html").write_text("mine")
     for folder, options in ((tmp_path, {}), (tmp_path / "new", {"times": tmp_path / "report.html"})):
-        with pytest.raises(thinner.ThinnerError, match=r"other files|no file of a search"):
+        with pytest.raises(thinner.ThinnerError, match=r"other files|not a file of a search"):
             search(folder, **options)
     assert (tmp_path / "report.html").read_text() == "mine"
 
