@@ -5,7 +5,7 @@ from torch import nn
 from benchmarks.cifar_resnet import ResNet
 from tests.graph.nets import graph_of
 from tests.morphism.models import gap, images, labelled, resnet
-from thinner.backends import read_runtime
+from thinner.backends import read_backend
 from thinner.backends.harness import LatencyHarness
 from thinner.calibration.context import ModelContext
 from thinner.calibration.metrics import Score
@@ -73,7 +73,7 @@ def test_lemonade_grows_as_often_as_growth_has_paid():
 
 def test_a_sketch_has_the_architecture_of_the_fitted_child():
     context = ModelContext.of(resnet(), labelled(), 32, 0)
-    harness = LatencyHarness(read_runtime(None)[0], context.original, context.example)
+    harness = LatencyHarness(read_backend(), context.original, context.example)
     runner = TrialRunner(Lemonade(), harness, context, [], None, 0, {})
     for seed in range(6):
         sketch, fitted = (runner.build(context.original, seed, sketch=flag) for flag in (True, False))

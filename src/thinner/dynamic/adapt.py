@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinner.backends import RuntimeSpec, read_runtime
+from thinner.backends import RuntimeSpec, read_backend
 from thinner.backends.pytorch import Compiled, Eager
 from thinner.calibration.context import ModelContext, read_evaluator
 from thinner.calibration.metrics import Evaluator, MetricSpec
@@ -96,7 +96,7 @@ def make_adaptive(
     chosen = read_method(method, options, steps)
     given = {"speedup": speedup, "macs": macs, "max_drop": max_drop}
     budget = _no_budget(given, chosen) if chosen and not chosen.skips else _budget(given)
-    engine, device = _engine(runtime, threads), training_device(train_on)
+    backend, device = _backend(runtime, threads), training_device(train_on)
     evaluator = _evaluator(budget, eval_data, metric, higher_is_better)
     check_repeatable(data, steps)
 
@@ -104,7 +104,7 @@ def make_adaptive(
     context = _context(
         model, data, _TOKEN_SAMPLES if of_tokens else samples or _SAMPLES, seed, example, outputs
     )
-    deployment = Deployment(context, copy_on(context.original, device), engine, budget, evaluator)
+    deployment = Deployment(context, copy_on(context.original, device), backend, budget, evaluator)
     sample, device = context.sample, device_of(deployment.reference)
     folded = fold_norms(context.original, [sample.example])
     shrink = partial(compress, folded, sample.fitting, example=context.example, outputs=outputs)
@@ -165,7 +165,7 @@ def recalibrate(
     True
     """
     budget = _budget({"speedup": speedup, "macs": macs, "max_drop": max_drop})
-    engine, evaluator = _engine(runtime, threads), _evaluator(budget, eval_data, metric, higher_is_better)
+    backend, evaluator = _backend(runtime, threads), _evaluator(budget, eval_data, metric, higher_is_better)
     router = router_of(unwrap(model))
     if not (router and router.branches) or router_of(unwrap(original)):
         raise ThinnerError(
@@ -173,7 +173,7 @@ def recalibrate(
         )
 
     context = _context(original, data, samples, seed, example, outputs)
-    deployment = Deployment(context, context.original, engine, budget, evaluator)
+    deployment = Deployment(context, context.original, backend, budget, evaluator)
     adaptive = clone(model).eval().to(device_of(original))
     context.example.attempt(adaptive)
     tradeoff = deployment.tradeoff(adaptive, deployment.inputs(context.sample.fitting))
@@ -222,11 +222,11 @@ def _no_budget(given: dict[str, Any], method: AdaptiveMethod) -> Budget | None:
     return None
 
 
-def _engine(runtime: RuntimeSpec, threads: int | None) -> Eager:
-    engine, table = read_runtime(runtime, threads=threads)
-    if table or not isinstance(engine, Eager) or isinstance(engine, Compiled):
+def _backend(runtime: RuntimeSpec, threads: int | None) -> Eager:
+    backend = read_backend(runtime, threads)
+    if not isinstance(backend, Eager) or isinstance(backend, Compiled):
         raise ThinnerError(
             "An adaptive model branches in Python, so it is timed in eager PyTorch. Leave out runtime, or "
             "pass a function timer(model, example) -> seconds."
         )
-    return engine
+    return backend

@@ -21,7 +21,7 @@ def time_each(runtime: Eager, models: Sequence[nn.Module], inputs: Sequence[Batc
     passes: list[list[list[float]]] = []
     if is_main():
         twins = [clone(model, share_weights=True).eval() for model in models]
-        turns = [[runtime._stopwatch(twin, batch) for twin in twins] for batch in inputs]
+        turns = [[runtime.stopwatch(twin, batch) for twin in twins] for batch in inputs]
         for stopwatch in turns[0]:
             stopwatch()
         start = time.perf_counter()

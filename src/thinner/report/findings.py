@@ -5,12 +5,12 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from thinner.backends.measurement import Measurement, Speedup
+from thinner.backends.sparse_report import Compilation
 from thinner.calibration.agreement import Agreement
 from thinner.calibration.metrics import Score
 from thinner.core.uncertainty import Interval
 from thinner.report.analysis import GroupInfo
 from thinner.report.command import current_command
-from thinner.report.compiled import Compilation
 from thinner.training import TrainingSummary
 
 
@@ -90,12 +90,12 @@ class Findings(BaseModel):
     """The speed-up that was asked for."""
     predicted: float | None = None
     """The speed-up on another machine, by the table that was measured there."""
-    precision: Literal["int8"] | None = None
+    precision: str | None = None
     """If set, `after`, `speedup`, `agreement` and `metric` are those of the quantized file."""
     unquantized: list[str] = Field(default_factory=list)
     """The layers that the quantized file leaves in float."""
     instead_of_int8: str | None = None
-    """Why the result is in float, if int8 was asked for."""
+    """Why the result is in float, if a precision was asked for."""
     portable: bool = False
     """Whether the model works without thinner."""
     curve: list[Point] = Field(default_factory=list)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from thinner.backends import read_runtime
+from thinner.backends import read_backend
 from thinner.backends.harness import LatencyHarness
 from thinner.calibration.context import ModelContext
 from thinner.core.state import set_modes
@@ -20,7 +20,7 @@ def finish(context: ModelContext, model: nn.Module, **fields: Any) -> Result:
     if evaluator := context.evaluator:
         before, after = evaluator.score(context.original), evaluator.score(model)
         fields["metric"] = Scores(before=before, after=after, on="eval_data")
-    harness = LatencyHarness(read_runtime("eager")[0], context.original, context.example)
+    harness = LatencyHarness(read_backend(), context.original, context.example)
     result = compare(harness, model, context.sample, context.outputs, **fields)
     set_modes(model, context.modes)
     return result

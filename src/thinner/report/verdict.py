@@ -104,7 +104,7 @@ def _where(report: Findings) -> str:
         return " with the sparse kernels"
     if runtime == "eager":
         return ""
-    return f" in {runtime} with int8" if report.precision else f" in {runtime}"
+    return f" in {runtime} with {report.precision}" if report.precision else f" in {runtime}"
 
 
 def _answers(report: Findings) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from thinner.backends import RuntimeSpec, read_runtime
+from thinner.backends import RuntimeSpec, read_backend
 from thinner.backends.harness import LatencyHarness
 from thinner.calibration.agreement import agreements
 from thinner.calibration.context import ModelContext, read_evaluator
@@ -137,9 +137,7 @@ def search_front(
     searcher = make_method(method, Searcher, "search", options=options)
     if TrainingOptions(steps=max(steps, 1), **training).checkpoint:
         raise ThinnerError("A search resumes from its folder. Leave out checkpoint.")
-    engine, table = read_runtime(runtime, threads=threads)
-    if table:
-        raise ThinnerError("A search times its models on this machine. Name a runtime, not a table.")
+    backend = read_backend(runtime, threads)
     evaluator = read_evaluator(eval_data, metric, higher_is_better, needed_by="A search")
     assert evaluator
     check_repeatable(data, max(steps, 1))
@@ -161,7 +159,7 @@ def search_front(
     evaluator, by_damage = _completed(evaluator, context)
     loss = None if by_damage or largest_batch(sample).labels is None else loss
     _check_needs(searcher, loss)
-    harness = LatencyHarness(engine, original, example)
+    harness = LatencyHarness(backend, original, example)
     harness.check()
     score = evaluator.score(original)
     settings = {  # a search resumes only if all of these are unchanged
@@ -177,7 +175,7 @@ def search_front(
         if loss is None
         else f"{getattr(loss, '__name__', type(loss).__name__)} {digest_of(loss)}",
         "training": digest_of(training) if training else None,
-        "runtime": f"{engine.name} on {engine.device(original)}, threads: {engine.threads}",
+        "runtime": f"{backend.name} on {backend.device(original)}, threads: {backend.threads}",
         "timer": digest_code(runtime) if callable(runtime) else None,
         "example": example.shapes,
         "extra_examples": [batch.shapes for batch in context.extra],

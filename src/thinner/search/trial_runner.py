@@ -76,8 +76,8 @@ class TrialRunner:
 
     def architecture(self, model: nn.Module) -> str:
         """Return a key that two models share if they run the same ops, and so take the same time."""
-        runtime, original = self.harness.runtime, self.harness.model
-        where = runtime.name, runtime.threads, runtime.device(model)
+        backend, original = self.harness.backend, self.harness.model
+        where = backend.name, backend.threads, backend.device(model)
         traces = (record(each, self.harness.example) for each in (original, model))
         ops = [[(op.name, [(v.shape, v.dtype) for v in op.inputs]) for op in trace.steps] for trace in traces]
         return digest_bytes(repr((where, ops)))
@@ -85,8 +85,8 @@ class TrialRunner:
     def time(self, model: nn.Module) -> TrialTiming:
         """Time a model in turn with the original."""
         is_original = model is self.harness.model
-        served = self.harness.original if is_original else self.harness.serve(model.eval())
-        before, after = self.harness.time_pair(served, precise=False)
+        artifact = self.harness.original if is_original else self.harness.build(model.eval())
+        before, after = self.harness.time_pair(artifact, precise=False)
         low, speedup, high = (1, 1, 1) if is_original else ratio_of(before, after)
         return TrialTiming(milliseconds=1000 * np.median(after), speedup=speedup, low=low, high=high)
 
