@@ -26,8 +26,9 @@ from benchmarks.images import TrainingLoader, read_images
 from benchmarks.results import Results, Row, markdown_table
 from benchmarks.tasks import Cifar, load_task
 from thinner.graph.cost.counts import count_macs
-from thinner.search import Lemonade, NeuroCell, Proposal, Trial
+from thinner.search import Lemonade, NeuroCell
 from thinner.search.searcher import children_of
+from thinner.search.trials import ChildProposal, SearchTrial
 
 BUDGETS = 0.9, 0.7, 0.5
 BATCH, HELD_OUT = 64, 1000
@@ -37,7 +38,9 @@ DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 class RandomSearch(Lemonade):
     """The same operators and training, with parents drawn evenly from all trials, and no child rejected."""
 
-    def propose(self, trials: Sequence[Trial], sizes: Any, generator: np.random.Generator) -> list[Proposal]:
+    def propose(
+        self, trials: Sequence[SearchTrial], sizes: Any, generator: np.random.Generator
+    ) -> list[ChildProposal]:
         return children_of(
             [trials[i] for i in generator.integers(len(trials), size=self.children)], generator
         )

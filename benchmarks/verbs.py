@@ -23,7 +23,7 @@ from benchmarks.results import Results, cell, markdown_table
 from thinner.core.state import clone
 from thinner.sources.data import open_data
 from thinner.sources.example import example_from
-from thinner.sources.opener import Opener
+from thinner.sources.model_source import ModelSource
 from thinner.sources.options import flag
 from thinner.sources.saved import save_result
 
@@ -57,7 +57,7 @@ MODELS = {"small": small, "larger": larger}
 
 def calls(source: dict[str, Any], file: str) -> Iterator[tuple[str, Callable[[], Any] | None, list[str]]]:
     """Each verb as a function and as a command's words. One without a command is a recipe of one step."""
-    loaded = Opener.parse(source).open()
+    loaded = ModelSource.parse(source).open()
     loader = open_data(Path(file), loaded, "evaluation")
     model, data, x = loaded.model, list(loader), example_from(loader, loaded)
     pruned, fresh = thinner.prune(model, x, 0.25, criterion="l1-norm"), clone(model)

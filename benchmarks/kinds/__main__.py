@@ -30,7 +30,8 @@ from benchmarks.tasks import call
 from thinner.calibration.sample import draw
 from thinner.core.batches import as_example
 from thinner.core.outputs import Outputs, walk
-from thinner.distillation.recover import recover
+from thinner.distillation.recovery import recover
+from thinner.training import Trainer, TrainingOptions
 
 KINDS: dict[str, type[Kind]] = {
     "chat": Chat,
@@ -93,10 +94,8 @@ def recovered(kind: Kind, model: nn.Module, steps: int) -> nn.Module:
     """What `compress(steps=)` goes on to do. The rival gets the same."""
     sample = draw(kind.model, kind.training[: kind.fitted])
     outputs = Outputs.infer(call(kind.model, kind.example), as_example(kind.model, kind.example))
-    with torch.enable_grad():
-        print(
-            recover(kind.model, model, kind.training, sample, outputs, steps=steps, seed=0), file=sys.stderr
-        )
+    trainer = Trainer(kind.training, TrainingOptions(steps=steps), kind.model, sample)
+    print(recover(trainer, model, outputs), file=sys.stderr)
     return model
 
 

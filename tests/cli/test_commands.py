@@ -10,7 +10,7 @@ import torch
 from tests.sources.tiny import WORDS, cnn, png, save_transformer, write, write_parquet
 from thinner import registry
 from thinner.sources.models import build
-from thinner.sources.options import Options
+from thinner.sources.options import DataOptions
 
 pytestmark = pytest.mark.usefixtures("files")
 
@@ -30,7 +30,7 @@ def test_help_does_not_import_torch():
 
 def test_the_collector_passes_over_imports_but_still_frees_later_cycles():
     code = (
-        "import gc, weakref; from thinner.cli.collector import spare_imports; spare_imports();"
+        "import gc, weakref; from thinner.cli import freeze_imported_objects as freeze; freeze();"
         "import decimal; gc.collect(); knot = lambda: None; knot.me = knot; seen = weakref.ref(knot);"
         "gc.collect(); del knot; gc.collect(); print(gc.get_freeze_count() > 0, seen())"
     )
@@ -82,7 +82,7 @@ def test_a_transformer_result_needs_nothing_outside_its_folder(thinner, tmp_path
 
 def test_a_hub_result_can_be_compressed_again(thinner, tmp_path):
     pytest.importorskip("timm")
-    trained = build("timm:test_resnet", Options(classes=("a", "b")), {}, pretrained=False)
+    trained = build("timm:test_resnet", DataOptions(classes=("a", "b")), {}, pretrained=False)
     torch.save(trained.model.state_dict(), "weights.pt")
     for grey in range(24):
         write(tmp_path / "images" / "ab"[grey % 2] / f"{grey}.png", png(grey * 10))

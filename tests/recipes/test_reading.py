@@ -8,8 +8,8 @@ from pydantic import ConfigDict, TypeAdapter
 import thinner
 from tests.sources.tiny import write
 from thinner.recipes.document import read_document, write_document
-from thinner.recipes.keys import SUPPLIED, VERBS
 from thinner.recipes.recipe import Recipe
+from thinner.recipes.schema import SUPPLIED, VERBS
 from thinner.strategies import AMC
 
 FIRST = "prune; ratio = 0.25"
@@ -95,7 +95,7 @@ def test_a_file_from_windows_with_the_command_lines_spelling(recipe):
     clean = Recipe.read(file).steps[0]
     text = file.read_text().replace("max_drop = 1", "Max-Drop = '1'").replace("./", ".\\").replace("[8]", "8")
     odd = Recipe.read(write(file, "\ufeff" + text.replace("\n", "\r\n"))).steps[0]
-    assert (odd.options, odd.eval_data, odd.opener) == (clean.options, clean.eval_data, clean.opener)
+    assert (odd.options, odd.eval_data, odd.source) == (clean.options, clean.eval_data, clean.source)
 
 
 def test_a_method_takes_its_options_in_a_table(recipe):

@@ -5,8 +5,8 @@ from torch import nn
 
 from tests.sources.tiny import batches, labels_of, loaded_cnn
 from thinner.core.errors import DataError
-from thinner.sources.loaded import Loaded
-from thinner.sources.options import Options
+from thinner.sources.loaded import LoadedModel
+from thinner.sources.options import DataOptions
 
 X, Y = np.random.default_rng(0).random((4, 3, 8, 8)), np.array([0, 1, 2, 1])
 
@@ -43,7 +43,7 @@ def test_bytes_are_images(file, axes):
 
 def test_arrays_named_after_arguments(file):
     np.savez(file, input1=X[:, 0, 0], input2=X[:, 1, 1], y=Y)
-    (batch,) = batches(file, Loaded(nn.Bilinear(8, 8, 3), Options()))
+    (batch,) = batches(file, LoadedModel(nn.Bilinear(8, 8, 3), DataOptions()))
     assert set(batch.kwargs) == {"input1", "input2"}
 
 

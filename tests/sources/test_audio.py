@@ -9,9 +9,9 @@ from tests.sources.tiny import batches, labels_of, loaded_cnn, save_listener, st
 from thinner.core.errors import DataError
 from thinner.sources import audio
 from thinner.sources.huggingface import describe_tokenizer, rebuild_tokenizer
-from thinner.sources.loaded import Loaded
+from thinner.sources.loaded import LoadedModel
 from thinner.sources.models import open_model
-from thinner.sources.options import Options
+from thinner.sources.options import DataOptions
 
 pytest.importorskip("duckdb")
 pytest.importorskip("soundfile")
@@ -19,12 +19,12 @@ pytest.importorskip("soundfile")
 
 @pytest.fixture(scope="module")
 def writer(tmp_path_factory):
-    return open_model(save_listener(tmp_path_factory.mktemp("writer"), "writes"), Options())
+    return open_model(save_listener(tmp_path_factory.mktemp("writer"), "writes"), DataOptions())
 
 
 def own_model(**options):
     model = nn.Sequential(nn.AdaptiveAvgPool1d(4), nn.Linear(4, 2))
-    return Loaded(model, Options.parse(sample_rate=16000, **options))
+    return LoadedModel(model, DataOptions.parse(sample_rate=16000, **options))
 
 
 def transcripts(path, loaded):
@@ -109,20 +109,20 @@ def test_data_and_model_must_be_of_one_kind(tmp_path, writer):
     with pytest.raises(DataError, match="--sample-rate"):
         batches(tone(tmp_path / "a.wav"), loaded_cnn())
     with pytest.raises(DataError, match="takes 16000 Hz"):
-        batches(tmp_path, replace(writer, options=Options(sample_rate=8000)))
+        batches(tmp_path, replace(writer, options=DataOptions(sample_rate=8000)))
     with pytest.raises(DataError, match="takes sound"):
         batches(write(tmp_path / "text" / "a.txt", "good"), writer)
 
 
 def test_a_tokenizer_of_letters_decodes_alike_once_saved(tmp_path):
-    tokenizer = open_model(save_listener(tmp_path, "spells"), Options()).tokenizer
+    tokenizer = open_model(save_listener(tmp_path, "spells"), DataOptions()).tokenizer
     for each in (tokenizer, rebuild_tokenizer(*describe_tokenizer(tokenizer))):
         assert each.decode([6, 7, 7, 5, 2, 3], skip_special_tokens=True, group_tokens=False) == "GOOD A"
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_pieces_of_a_recording_are_all_of_it(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(audio, "_WINDOW", 1)
+    monkeypatch.setattr(audio, "_WINDOW_SECONDS", 1)
     random = np.random.default_rng(seed)
     wave = random.integers(-(2**14), 2**14, size=(random.integers(2000, 70000), 1 + seed % 2), dtype=np.int16)
     file = tmp_path / ["a.wav", "a.aiff", "a.flac", "piped.flac"][seed // 3]
@@ -145,7 +145,7 @@ def test_a_spectrogram_model_hears_all_of_a_long_clip(tmp_path):
         transformers.ASTForAudioClassification(config),
         transformers.ASTFeatureExtractor(**sizes),
     )
-    loaded = Loaded(model, Options(classes=("no", "yes")), processor=processor)
+    loaded = LoadedModel(model, DataOptions(classes=("no", "yes")), processor=processor)
     tone(tmp_path / "no" / "a.wav", seconds=1.015)  # the 100 frames end here
     tone(tmp_path / "yes" / "a.wav", seconds=2.5)
     assert labels_of(tmp_path, loaded) == sorted(labels_of(tmp_path, loaded, "fitting")) == [0, 1, 1, 1]

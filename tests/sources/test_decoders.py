@@ -7,14 +7,14 @@ from thinner.calibration.targets import answered
 from thinner.core.batches import Batch
 from thinner.sources.data import open_data
 from thinner.sources.models import open_model
-from thinner.sources.options import Options
+from thinner.sources.options import DataOptions
 
 transformers = pytest.importorskip("transformers")
 
 
 @pytest.mark.parametrize("end", [0, [0]])
 def test_what_follows_an_end_token_of_0_is_padding(tmp_path, monkeypatch, end):
-    model = open_model(save_transformer(tmp_path, "translator"), Options()).model
+    model = open_model(save_transformer(tmp_path, "translator"), DataOptions()).model
     model.generation_config.eos_token_id = end
     monkeypatch.setattr(model, "generate", lambda **_: torch.tensor([[9, 4, 0, 9, 9], [9, 4, 5, 6, 0]]))
     batch = answered(model, Batch((), {"input_ids": torch.ones(2, 3, dtype=torch.long)}))
@@ -40,7 +40,7 @@ def test_a_reader_of_images_is_compressed(tmp_path):
     model.encoder.pooler = None
     model.save_pretrained(tmp_path)
     transformers.ViTImageProcessor(size={"height": 8, "width": 8}).save_pretrained(tmp_path)
-    loaded = open_model(f"hf:{tmp_path}", Options())
+    loaded = open_model(f"hf:{tmp_path}", DataOptions())
     data = open_data(write_photos(tmp_path / "photos", [(8, 8)] * 8), loaded, "fitting")
     small = thinner.compress(loaded.model, data, params=0.8).model
     assert small.num_parameters() <= 0.8 * loaded.model.num_parameters()

@@ -6,7 +6,7 @@ import pytest
 from tests.sources.tiny import batches, save_transformer, write
 from thinner.core.errors import DataError
 from thinner.sources.models import open_model
-from thinner.sources.options import Options
+from thinner.sources.options import DataOptions
 
 pytest.importorskip("duckdb")
 
@@ -17,13 +17,13 @@ TEMPLATE = (
 
 @pytest.fixture(scope="module")
 def translator(tmp_path_factory):
-    return open_model(save_transformer(tmp_path_factory.mktemp("t5"), "translator"), Options())
+    return open_model(save_transformer(tmp_path_factory.mktemp("t5"), "translator"), DataOptions())
 
 
 @pytest.fixture(scope="module")
 def talker(tmp_path_factory):
     spec = save_transformer(tmp_path_factory.mktemp("chat"), "language model", chat_template=TEMPLATE)
-    return open_model(spec, Options())
+    return open_model(spec, DataOptions())
 
 
 def chat(*texts):
@@ -46,7 +46,7 @@ def lines(*conversations):
     ],
 )
 def test_sources_and_targets(tmp_path, translator, name, content, options):
-    loaded = replace(translator, options=Options.parse(prefix="very ", **options))
+    loaded = replace(translator, options=DataOptions.parse(prefix="very ", **options))
     (batch,) = batches(write(tmp_path / name, content), loaded)
     assert batch.kwargs["input_ids"].tolist() == [[6, 3, 5], [6, 4, 0]]
     assert batch.kwargs["labels"].tolist() == batch.labels.tolist() == [[10, -100], [11, 9]]
@@ -84,4 +84,4 @@ def test_what_the_model_cannot_hold_is_cut_only_when_asked(tmp_path, talker, tra
     ):
         with pytest.raises(DataError, match=r"4\d tokens in line 3 of .* at most 32.*--max-length 32"):
             batches(file, loaded)
-        assert batches(file, replace(loaded, options=Options(max_length=32)))[0].labels.shape[1] == 32
+        assert batches(file, replace(loaded, options=DataOptions(max_length=32)))[0].labels.shape[1] == 32

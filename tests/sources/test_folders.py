@@ -17,9 +17,9 @@ from tests.sources.tiny import (
 from thinner.core.errors import DataError
 from thinner.sources.data import files_of, open_data
 from thinner.sources.files import find_files
-from thinner.sources.loaded import Loaded
+from thinner.sources.loaded import LoadedModel
 from thinner.sources.models import open_model
-from thinner.sources.options import Options
+from thinner.sources.options import DataOptions
 
 pytest.importorskip("PIL")
 
@@ -45,15 +45,17 @@ def fill(folder, names):
     return folder
 
 
-def greys(folder, loaded, use):
-    return [round(float(image[0, 0, 0]) * 255) for b in batches(folder, loaded, use) for image in b.args[0]]
+def greys(folder, loaded, purpose):
+    return [
+        round(float(image[0, 0, 0]) * 255) for b in batches(folder, loaded, purpose) for image in b.args[0]
+    ]
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_class_folders_are_read_whole_whatever_their_names(tmp_path, seed):
     random = Random(seed)
     names = random.sample(NAMES, random.randint(2, 4))
-    loaded = Loaded(cnn(classes=len(names)), Options(), classes=names)
+    loaded = LoadedModel(cnn(classes=len(names)), DataOptions(), classes=names)
     above, below = random.choice(["", "val/"]), random.choice(["", "/monday"])
     fill(tmp_path, [f"{above}{name}{below}" for name in names])
     assert sorted(greys(tmp_path, loaded, "fitting")) == list(range(len(names)))
@@ -77,12 +79,12 @@ def test_what_may_be_classes_or_not_is_refused(tmp_path, names):
 )
 def test_splits_stay_splits(tmp_path, names):
     fill(tmp_path, names.split())
-    assert [greys(tmp_path, loaded_cnn(), use) for use in ("fitting", "evaluation")] == [[0], [1]]
+    assert [greys(tmp_path, loaded_cnn(), purpose) for purpose in ("fitting", "evaluation")] == [[0], [1]]
 
 
 def test_every_folder_that_names_no_split_is_read(tmp_path):
     fill(tmp_path, ["day", "night", "test"])
-    assert sorted(greys(tmp_path, Loaded(nn.Identity(), Options()), "fitting")) == [0, 1]
+    assert sorted(greys(tmp_path, LoadedModel(nn.Identity(), DataOptions()), "fitting")) == [0, 1]
 
 
 def test_a_link_to_a_folder_above_is_not_followed(tmp_path):
@@ -108,7 +110,7 @@ def test_a_test_table_without_a_label_column_gives_way(tmp_path):
     pytest.importorskip("duckdb")
     write(tmp_path / "data" / "test.tsv", "index\tsentence\n0\tgood\n")
     write(tmp_path / "data" / "dev.tsv", "sentence\tlabel\nbad\t0\ngood\t1\n")
-    loaded = open_model(save_transformer(tmp_path / "model", "classifier"), Options())
+    loaded = open_model(save_transformer(tmp_path / "model", "classifier"), DataOptions())
     assert labels_of(tmp_path / "data", loaded) == [0, 1]
 
 

@@ -10,9 +10,9 @@ from tests.sources.tiny import labels_of, loaded_cnn, png, save_transformer, wri
 from thinner.core.errors import DataError
 from thinner.sources.data import open_data
 from thinner.sources.labels import match_labels
-from thinner.sources.loaded import Loaded
+from thinner.sources.loaded import LoadedModel
 from thinner.sources.models import open_model
-from thinner.sources.options import Options
+from thinner.sources.options import DataOptions
 from thinner.sources.samples import Samples
 from thinner.sources.tasks import metric_for
 
@@ -20,7 +20,7 @@ from thinner.sources.tasks import metric_for
 def matched(in_file, in_model):
     """The output for each class of a file that names its classes."""
     samples = Samples(len(in_file), None, range(len(in_file)), in_file)
-    return match_labels(samples, Loaded(None, Options(), classes=in_model), len(in_model), Path("a"))
+    return match_labels(samples, LoadedModel(None, DataOptions(), classes=in_model), len(in_model), Path("a"))
 
 
 def test_imagenets_classes_keep_their_indices_however_they_are_spelled():
@@ -62,7 +62,7 @@ def test_a_list_that_has_shifted_is_not_taken_for_the_models():
 
 
 def scorer(folder, outputs=1, problem=None, **options):
-    loaded = open_model(save_transformer(folder, "classifier"), Options(**options))
+    loaded = open_model(save_transformer(folder, "classifier"), DataOptions(**options))
     loaded.model.classifier = nn.Linear(32, outputs)
     loaded.model.config.num_labels, loaded.model.config.problem_type = outputs, problem
     return loaded
@@ -87,7 +87,7 @@ def test_several_columns_are_several_targets(tmp_path):
     loaded = scorer(tmp_path, 2, "regression", label_column="y,x")
     file = write(tmp_path / "a.csv", "text,x,y\ngood,1,2\nbad,3,4.5\n")
     assert labels_of(file, loaded) == [[2, 1], [4.5, 3]]
-    loaded.options = Options(label_column="x")
+    loaded.options = DataOptions(label_column="x")
     assert labels_of(write(tmp_path / "a.jsonl", '{"text": "good", "x": [1, 2]}'), loaded) == [[1, 2]]
     with pytest.raises(DataError, match="returns 2 numbers"):
         labels_of(file, loaded)
@@ -105,17 +105,17 @@ def test_arrays_give_a_regressor_floats_in_the_shape_of_its_output(tmp_path, sha
     y = np.arange(3 * max(shape, default=1), dtype=dtype).reshape(3, -1).squeeze() + 290
     np.savez(tmp_path / "a.npz", x=np.ones((3, 4)), y=y)
     model = nn.Linear(4, *shape) if shape else nn.Sequential(nn.Linear(4, 1), nn.Flatten(0))
-    (batch,) = open_data(tmp_path / "a.npz", Loaded(model, Options()), "evaluation")
+    (batch,) = open_data(tmp_path / "a.npz", LoadedModel(model, DataOptions()), "evaluation")
     torch.testing.assert_close(batch.labels, torch.tensor(y).float().reshape(3, *shape))
 
 
 def test_one_logit_is_ranked_and_not_trained_towards_its_labels(tmp_path):
     np.savez(file := tmp_path / "a.npz", x=np.ones((3, 4)), y=[0, 1, 1])
-    loaded = Loaded(nn.Linear(4, 1), Options())
+    loaded = LoadedModel(nn.Linear(4, 1), DataOptions())
     assert metric_for(loaded, open_data(file, loaded, "evaluation")) == "spearman"
     assert labels_of(file, loaded, "fitting") is None
 
 
 def test_one_hot_arrays_are_classes(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.ones((2, 4)), y=np.eye(3)[[2, 0]])
-    assert labels_of(tmp_path / "a.npz", Loaded(nn.Linear(4, 3), Options())) == [2, 0]
+    assert labels_of(tmp_path / "a.npz", LoadedModel(nn.Linear(4, 3), DataOptions())) == [2, 0]

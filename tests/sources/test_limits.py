@@ -14,8 +14,8 @@ from tests.sources.tiny import loaded_cnn, state_length, tone, write
 from thinner.sources.data import open_data
 from thinner.sources.files import LONGEST_LINE
 from thinner.sources.labels import with_class_list
-from thinner.sources.loaded import Loaded
-from thinner.sources.options import Options
+from thinner.sources.loaded import LoadedModel
+from thinner.sources.options import DataOptions
 
 
 def refused(file, loaded=None):
@@ -24,7 +24,7 @@ def refused(file, loaded=None):
 
 
 def listener():
-    return Loaded(nn.AdaptiveAvgPool1d(2), Options(sample_rate=16000))
+    return LoadedModel(nn.AdaptiveAvgPool1d(2), DataOptions(sample_rate=16000))
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.txt"])
@@ -71,4 +71,4 @@ def test_arrays_that_the_disk_cannot_hold(tmp_path, monkeypatch):
 
 
 def test_the_number_of_classes():
-    assert "1,000,000" in refusal(lambda: with_class_list(Options.parse(classes=10**9)))
+    assert "1,000,000" in refusal(lambda: with_class_list(DataOptions.parse(classes=10**9)))

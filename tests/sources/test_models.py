@@ -8,7 +8,7 @@ from tests.sources.tiny import batches, labels_of, png, save_transformer, write
 from thinner.core.errors import MissingExtraError, ThinnerError
 from thinner.sources.example import make_example
 from thinner.sources.models import build, open_model
-from thinner.sources.options import Options
+from thinner.sources.options import DataOptions
 
 
 def rebuilt(loaded):
@@ -19,7 +19,7 @@ def test_a_factory_may_import_its_neighbours(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     write(tmp_path / "neighbour_widths.py", "WIDTH = 7")
     code = "from torch import nn\nfrom neighbour_widths import WIDTH\ndef make(): return nn.Linear(WIDTH, 2)"
-    loaded = open_model(f"{write(tmp_path / 'net.py', code)}:make", Options())
+    loaded = open_model(f"{write(tmp_path / 'net.py', code)}:make", DataOptions())
     assert loaded.model.in_features == 7 and not loaded.model.training
 
 
@@ -38,19 +38,19 @@ def test_bad_sources(tmp_path, monkeypatch, spec, message):
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "net.py", "def make(): return 1\ndef fail(): return 1 / 0")
     with pytest.raises(ThinnerError, match=message):
-        open_model(spec, Options())
+        open_model(spec, DataOptions())
 
 
 def test_a_missing_extra_gives_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(MissingExtraError, match=r"\[vision\]"):
-        open_model("timm:resnet18", Options())
+        open_model("timm:resnet18", DataOptions())
 
 
 @pytest.mark.parametrize(("hub", "name"), [("timm", "test_resnet"), ("torchvision", "squeezenet1_1")])
 def test_image_hubs_with_the_users_own_head(tmp_path, hub, name):
     pytest.importorskip(hub)
-    options = Options.parse(classes="a,b", size="64")
+    options = DataOptions.parse(classes="a,b", size="64")
     trained = build(f"{hub}:{name}", options, {}, pretrained=False)
     torch.save(trained.model.state_dict(), tmp_path / "a.pt")
     loaded = open_model(f"{hub}:{name}", options, tmp_path / "a.pt")
@@ -66,11 +66,11 @@ def test_imagenet_folders_by_name_or_wordnet_id(tmp_path):
     for name in ("goldfish", "n01440764"):
         write(tmp_path / name / "a.png", png(0))
     for spec in ("timm:test_resnet", "torchvision:squeezenet1_1"):
-        assert labels_of(tmp_path, build(spec, Options.parse(size="64"), {}, pretrained=False)) == [1, 0]
+        assert labels_of(tmp_path, build(spec, DataOptions.parse(size="64"), {}, pretrained=False)) == [1, 0]
 
 
 def test_a_transformer_is_rebuilt_from_its_config_alone(tmp_path):
-    loaded = open_model(save_transformer(tmp_path / "bert", "classifier"), Options())
+    loaded = open_model(save_transformer(tmp_path / "bert", "classifier"), DataOptions())
     (tmp_path / "bert").rename(tmp_path / "moved")
     loaded.config["model"] |= {"attn_implementation": "somebody/kernel", "auto_map": {"AutoModel": "a.B"}}
     twin, example = rebuilt(loaded), make_example(loaded)
@@ -86,7 +86,7 @@ def test_a_transformer_is_never_left_half_loaded(tmp_path, architecture, message
     spec, file = save_transformer(tmp_path, "classifier"), tmp_path / "config.json"
     write(file, json.dumps(json.loads(file.read_text()) | {"architectures": [architecture]}))
     with pytest.raises(ThinnerError, match=message):
-        open_model(spec, Options())
+        open_model(spec, DataOptions())
 
 
 def test_a_transformer_for_images_brings_its_processor(tmp_path):
@@ -95,6 +95,6 @@ def test_a_transformer_for_images_brings_its_processor(tmp_path):
     config = transformers.ViTConfig(image_size=16, patch_size=8, **size)
     transformers.ViTForImageClassification(config).save_pretrained(tmp_path / "vit")
     transformers.ViTImageProcessor(size=16, image_mean=0.2, image_std=0.5).save_pretrained(tmp_path / "vit")
-    loaded, file = open_model(f"hf:{tmp_path / 'vit'}", Options()), write(tmp_path / "a.png", png(255))
+    loaded, file = open_model(f"hf:{tmp_path / 'vit'}", DataOptions()), write(tmp_path / "a.png", png(255))
     for source in (loaded, rebuilt(loaded)):
         torch.testing.assert_close(batches(file, source)[0].args[0], torch.full((1, 3, 16, 16), 1.6))

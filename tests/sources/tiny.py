@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from thinner.sources.data import open_data
-from thinner.sources.loaded import Loaded
-from thinner.sources.options import Options
+from thinner.sources.loaded import LoadedModel
+from thinner.sources.options import DataOptions
 
 WORDS = ["[PAD]", "[UNK]", "[EOS]", "good", "bad", "film", "very", "a", "not", "plot", "fine", "dull"]
 
@@ -29,15 +29,15 @@ def cnn(channels=3, classes=3):
 
 
 def loaded_cnn(names=(), channels=3, **options):
-    return Loaded(cnn(channels), Options.parse(**options), classes=names)
+    return LoadedModel(cnn(channels), DataOptions.parse(**options), classes=names)
 
 
-def batches(path, loaded, use="inspection"):
-    return list(open_data(path, loaded, use))
+def batches(path, loaded, purpose="inspection"):
+    return list(open_data(path, loaded, purpose))
 
 
-def labels_of(path, loaded, use="evaluation"):
-    found = [batch.labels for batch in batches(path, loaded, use)]
+def labels_of(path, loaded, purpose="evaluation"):
+    found = [batch.labels for batch in batches(path, loaded, purpose)]
     return None if found[0] is None else torch.cat(found).tolist()
 
 

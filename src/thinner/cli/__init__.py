@@ -1,28 +1,18 @@
-"""The `thinner` command. Commands import torch only once they run, so that `--help` is quick."""
+"""The `thinner` command line. Commands import torch only once they run, so that `--help` is quick."""
 
+import atexit
+import gc
 import io
 import re
 import shlex
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import typer
 
-from thinner.cli.adaptive import make_adaptive
-from thinner.cli.collector import spare_imports
-from thinner.cli.compress import compress
-from thinner.cli.demo import demo
-from thinner.cli.elastic import make_elastic
-from thinner.cli.evaluate import evaluate
-from thinner.cli.explain import explain
-from thinner.cli.export import export
-from thinner.cli.inspect import inspect
-from thinner.cli.methods import methods
-from thinner.cli.profile import profile
-from thinner.cli.run import run
-from thinner.cli.running import as_command, command_line
-from thinner.cli.search import search
-from thinner.cli.sparsify import sparsify
+from thinner.cli import demo, evaluate, explain, export, inspect, methods, profile, results, run, search
+from thinner.cli.command import as_command, command_line
 
 app = typer.Typer(
     help="Make a trained PyTorch model smaller and faster. Start with `thinner demo`.",
@@ -34,19 +24,20 @@ app = typer.Typer(
         "token_normalize_func": lambda name: name.replace("_", "-"),
     },
 )
-app.command("demo")(as_command(demo))
-app.command("inspect")(as_command(inspect))
-app.command("compress")(as_command(compress))
-app.command("sparsify")(as_command(sparsify))
-app.command("make-adaptive")(as_command(make_adaptive))
-app.command("make-elastic")(as_command(make_elastic))
-app.command("eval")(as_command(evaluate))
-app.command("explain")(as_command(explain))
-app.command("export")(as_command(export))
-app.command("run")(as_command(run))
-app.command("profile")(as_command(profile))
-app.command("search")(as_command(search))
-app.command("methods")(as_command(methods))
+# Each command's function, then the verbs whose options it takes.
+app.command("demo")(as_command(demo.demo))
+app.command("inspect")(as_command(inspect.inspect, "measure", "analyze"))
+app.command("compress")(as_command(results.compress, "compress"))
+app.command("sparsify")(as_command(results.sparsify, "sparsify"))
+app.command("make-adaptive")(as_command(results.make_adaptive, "make_adaptive"))
+app.command("make-elastic")(as_command(results.make_elastic, "make_elastic"))
+app.command("eval")(as_command(evaluate.evaluate))
+app.command("explain")(as_command(explain.explain, "explain"))
+app.command("export")(as_command(export.export, "export"))
+app.command("run")(as_command(run.run))
+app.command("profile")(as_command(profile.profile, "profile"))
+app.command("search")(as_command(search.search, "search_front"))
+app.command("methods")(as_command(methods.methods))
 
 _TAKES_NUMBERS = re.compile("--(mean|std|size|shape|widths|speedup|macs|params|energy|max[-_]drop)")
 
@@ -55,11 +46,28 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command line, by default this process's own, and exit."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII terminal must not cost the report
-    if arguments is None:  # the process is ours
-        spare_imports()
+    if arguments is None:  # the process is ours, so we may tune its garbage collector
+        freeze_imported_objects()
     words = _join_numbers(sys.argv[1:] if arguments is None else arguments)
     command_line.set(shlex.join(["thinner", *words]))
     app(words, prog_name="thinner")
+
+
+def freeze_imported_objects() -> None:
+    """Keep the garbage collector from examining again any object that outlives an import.
+
+    torch and transformers define about a million, and walking them takes a third of a short command's time.
+    """
+    known_modules = 0
+
+    def freeze(phase: str, info: dict[str, Any]) -> None:
+        nonlocal known_modules
+        if phase == "stop" and len(sys.modules) > known_modules:
+            known_modules = len(sys.modules)
+            gc.freeze()
+
+    gc.callbacks.append(freeze)
+    atexit.register(gc.freeze)
 
 
 def _join_numbers(words: Sequence[str]) -> list[str]:

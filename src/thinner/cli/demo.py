@@ -1,54 +1,45 @@
-"""`thinner demo`."""
+"""The command `thinner demo`, which goes from training a small model to scoring its compressed copy."""
 
 import logging
 import shlex
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Option
 
-from thinner.cli.compress import compress
+from thinner.cli.command import CommandOutput
 from thinner.cli.evaluate import evaluate
-from thinner.cli.making import eval_command, unused_folder
-from thinner.cli.running import Answer
+from thinner.cli.options import OUT_FLAGS
+from thinner.cli.results import compress, eval_command, unused_folder
 from thinner.core.errors import OutputExistsError
-from thinner.sources.opener import Opener
+from thinner.sources.model_source import ModelSource
 
 log = logging.getLogger(__name__)
 
-_SPEEDUP, _SHAPE = 4, "64,1,8,8"
+_SPEEDUP, _SHAPE = 4, (64, 1, 8, 8)
 
 
 def demo(
-    out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="The folder to write (a new thinner-demo).")
-    ] = None,
-) -> Answer:
+    out: Annotated[Path | None, Option(*OUT_FLAGS, help="The folder to write (a new thinner-demo).")] = None,
+) -> CommandOutput:
     """Train a small network on digits, speed it up, save it and load it again. Needs no download."""
     from thinner.cli.demo_files import one_thread, write_demo
 
     folder = out or unused_folder("thinner-demo")
     if folder.exists() and any(folder.iterdir()):
         raise OutputExistsError(f"{folder} is not empty. Name a new folder with --out.")
-    small = folder / "small"
+    small, shape = folder / "small", ",".join(map(str, _SHAPE))
     with one_thread():
         log.info(f"Training a small residual network on scikit-learn's digits, in {folder}")
         spec, weights, train, test = write_demo(folder)
-        log.info(f"Making it {_SPEEDUP} times as fast on a batch of the shape {_SHAPE}")
-        made = compress(
-            Opener(spec, weights),
-            train,
-            small,
-            eval_data=test,
-            speedup=str(_SPEEDUP),
-            shape=_SHAPE,
-            threads=1,
-        )
-        reloaded = evaluate(Opener(str(small), architecture=spec), test)
+        log.info(f"Making it {_SPEEDUP} times as fast on a batch of the shape {shape}")
+        source = ModelSource(spec, weights)
+        made = compress(source, small, data=train, eval_data=test, speedup=_SPEEDUP, shape=_SHAPE, threads=1)
+        reloaded = evaluate(ModelSource(str(small), architecture=spec), test)
     further = ["thinner", "compress", spec, "--weights", weights, "--data", train, "--eval-data", test]
-    further += ["--shape", _SHAPE, "--threads", "1", "--speedup", f"{_SPEEDUP / 2:g},{_SPEEDUP * 1.5:g}"]
+    further += ["--shape", shape, "--threads", "1", "--speedup", f"{_SPEEDUP / 2:g},{_SPEEDUP * 1.5:g}"]
     commands = [eval_command(small, spec, test), shlex.join(map(str, further))]
-    return Answer(
+    return CommandOutput(
         made.data | {"reloaded": reloaded.data, "next": commands},
         [
             made.shown[0],

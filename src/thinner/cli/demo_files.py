@@ -20,7 +20,7 @@ _STEPS, _HELD_OUT = 120, 500
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Layers this small gain little from more threads, and on a busy machine lose a great deal."""
+    """Run on one thread. Layers this small gain little from more, and lose much on a busy machine."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -30,7 +30,7 @@ def one_thread() -> Iterator[None]:
 
 
 def write_demo(folder: Path) -> tuple[str, Path, Path, Path]:
-    """Return the model's source, and the files of its weights, training data and held-out data."""
+    """Write the demo's files. Return the model's source, and its weights, training data and test data."""
     folder.mkdir(parents=True, exist_ok=True)
     code, weights, train, test = (
         folder / n for n in ("model.py", "weights.safetensors", "train.npz", "test.npz")

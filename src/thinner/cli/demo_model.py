@@ -7,7 +7,7 @@ def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs))
 
 
-class Residual(nn.Module):
+class ResidualBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.first, self.second = convolution(width, width), convolution(width, width)
@@ -20,9 +20,9 @@ class DigitNet(nn.Module):
     def __init__(self, width: int = 48) -> None:
         super().__init__()
         self.stem = convolution(1, width)
-        self.fine = Residual(width)
+        self.fine = ResidualBlock(width)
         self.shrink = convolution(width, 2 * width, stride=2)
-        self.coarse = Residual(2 * width)
+        self.coarse = ResidualBlock(2 * width)
         self.head = nn.Linear(2 * width, 10)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,49 +1,156 @@
-"""The options that several commands share, and how their text is read."""
+"""How a verb's parameters become options of its command.
 
+A parameter of type int, float, str or bool needs nothing here: its flag, type, default and help come from the
+verb's signature and docstring. Any other is an option only if `OPTIONS` says how to write it as text.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+import typer
 
-from thinner.core.errors import ThinnerError
-from thinner.sources.options import split_names, split_numbers
+from thinner.cli.signatures import VerbParameter, read_parameters
+from thinner.core.errors import BudgetError, ThinnerError
+from thinner.sources.options import flag, split_names, split_numbers
 
-
-def _timing(help: str) -> Any:
-    return Option(help=help, rich_help_panel="Timing")
-
-
-Data = Annotated[Path | None, Option(help="Data to take one sample from.")]
-Ignore = Annotated[
-    list[str] | None, Option(help="Modules to leave whole, such as 'layer1.*'. May be repeated.")
-]
-Shape = Annotated[
-    str | None, Option(help="The shape of one input or of a batch: 3,32,32, or 8,64 for 64 tokens.")
-]
-Out = Annotated[
-    Path | None, Option("--out", "--output", "-o", help="The folder to write (a new thinner-out).")
-]
-EvalData = Annotated[Path | None, Option(help="Data to score on, before and after.")]
-Outputs = Annotated[list[str] | None, Option(help="The model's outputs to preserve, by name.")]
-Seed = Annotated[int, Option(help="The same seed gives the same model.")]
-Resume = Annotated[Path | None, Option(help="A file from which interrupted training resumes.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the result in --out.")]
-Runtime = Annotated[
-    str | None,
-    _timing("eager (the default), compile, sparse, onnxruntime or its provider; for compress, a table."),
-]
-Precision = Annotated[str | None, _timing("int8 also quantizes, for onnxruntime.")]
-Threads = Annotated[int | None, _timing("The threads to time with (as many as torch uses).")]
+OUT_FLAGS = ("--out", "--output", "-o")
 
 
-def read_shape(shape: str | None) -> list[int]:
-    """The sizes of `--shape`, if it was given."""
-    words = split_numbers(shape) if shape else []
+@dataclass(frozen=True)
+class CommandOption:
+    """An option of a command."""
+
+    kind: Any
+    """The type that typer parses."""
+    help: str = ""
+    """If empty, the verb's own description of the parameter is shown."""
+    read: Callable[[str, Any], Any] | None = None
+    """Turns the flag and its parsed value into the verb's argument."""
+    panel: str | None = None
+    default: Any = None
+    flags: tuple[str, ...] = ()
+
+    def parameter(self, name: str) -> Parameter:
+        """Describe the option in the way that typer reads."""
+        is_switch = self.default is False  # has no --no-NAME
+        flags = self.flags or ((flag(name),) if is_switch else ())
+        option = typer.Option(*flags, help=self.help, rich_help_panel=self.panel)
+        annotation = Annotated[self.kind | None, option]  # type: ignore[name-defined]
+        return Parameter(name, Parameter.KEYWORD_ONLY, default=self.default, annotation=annotation)
+
+
+def _read_budget(flag: str, text: str) -> float | list[float]:
+    """Read `2`, `2x` and `1.5,2,3`."""
+    try:
+        values = [float(word.lower().removesuffix("x")) for word in split_numbers(text)]
+    except ValueError as error:
+        raise BudgetError(f"{flag} takes numbers, such as 0.5 or 1.5,2; got {text!r}.") from error
+    return list(dict.fromkeys(values)) if len(set(values)) > 1 else values[0]
+
+
+def _read_shares(flag: str, text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, split_numbers(text)))
+    except ValueError:
+        raise ThinnerError(f"{flag} {text!r} is not a list of shares. Write it as 0.5,0.75,1.") from None
+
+
+def _read_shape(flag: str, text: str) -> list[int]:
+    words = split_numbers(text) if text else []
     if not all(word.isdecimal() and int(word) for word in words):
-        raise ThinnerError(f"--shape {shape!r} is not a list of sizes. Write it as 3,32,32.")
+        raise ThinnerError(f"{flag} {text!r} is not a list of sizes. Write it as 3,32,32.")
     return [int(word) for word in words]
 
 
-def read_names(values: list[str] | None) -> list[str] | None:
+def _read_names(flag: str, values: list[str]) -> list[str]:
     """Read both `--using a --using b` and `--using a,b`."""
-    return split_names(",".join(values)) if values else None
+    return split_names(",".join(values))
+
+
+def _read_axes(flag: str, values: list[str]) -> list[int] | dict[str, list[int]]:
+    """Read the axes of all inputs (`2,3`), or of each input by name (`x:2,3`)."""
+    found: dict[str, list[int]] = {}
+    for value in values:
+        name, _, axes = value.rpartition(":")
+        words = split_numbers(axes)
+        if not all(word.removeprefix("-").isdecimal() for word in words):
+            raise ThinnerError(f"{flag} {value!r} is not a list of axes. Write it as 2,3 or as x:2,3.")
+        found.setdefault(name, []).extend(map(int, words))
+    if "" in found and len(found) > 1:
+        raise ThinnerError(f"{flag} names an input only in some places. Name one in each, as in x:2,3.")
+    return found.get("") or found
+
+
+def _budget(help: str) -> CommandOption:
+    return CommandOption(str, help, _read_budget, "Budget")
+
+
+_SHAPE = CommandOption(
+    str, "The shape of one input or of a batch: 3,32,32, or 8,64 for 64 tokens.", _read_shape
+)
+_RUNTIMES = "eager (the default), compile, sparse, onnxruntime or its provider; for compress, a table."
+
+OPTIONS = {
+    "data": CommandOption(Path, "Samples to fit to; labels are optional. Of a folder, the train split."),
+    "eval_data": CommandOption(Path),
+    "speedup": _budget("How many times as fast as the original to be: 2."),
+    "macs": _budget("The share of the multiply-accumulates to keep: 0.5."),
+    "params": _budget("The share of the parameters to keep."),
+    "energy": _budget("The share of the energy to keep, by an analytic model."),
+    "max_drop": _budget("The most that the metric on --eval-data may worsen."),
+    "runtime": CommandOption(str, _RUNTIMES, panel="Timing"),
+    "precision": CommandOption(str, "int8 also quantizes, for onnxruntime.", panel="Timing"),
+    "threads": CommandOption(int, "The threads to time with (as many as torch uses).", panel="Timing"),
+    "workload": CommandOption(str, "generate: time 32 new tokens, not one pass.", panel="Timing"),
+    "method": CommandOption(str, "A method's id, from `thinner methods`."),
+    "using": CommandOption(list[str], "Only these transforms: channels, rank, blocks.", _read_names),
+    "ignore": CommandOption(list[str], "Modules to leave unchanged, such as 'layer1.*'. May be repeated."),
+    "outputs": CommandOption(list[str], "The model's outputs to preserve, by name.", _read_names),
+    "checkpoint": CommandOption(Path, "A file from which interrupted training resumes."),
+    "seed": CommandOption(int, "The same seed gives the same result."),
+    "shims": CommandOption(bool, "Correct, as the model runs, sizes that are written into its code."),
+    "overwrite": CommandOption(bool, "Replace the file."),
+    "opset": CommandOption(int, "The ONNX opset."),
+    "sparsity": CommandOption(float, "The share of the weights to make zero: 0.9."),
+    "distribution": CommandOption(str),
+    "score": CommandOption(str),
+    "learn_from": CommandOption(str),
+    "widths": CommandOption(str, read=_read_shares),
+    "times": CommandOption(Path),
+    "target": CommandOption(str, "The class to explain, by name or number."),
+    "concepts": CommandOption(Path),
+    "free_axes": CommandOption(list[str], "Axes that must be free: 2,3, or x:2,3 for one input.", _read_axes),
+    "fixed_axes": CommandOption(list[str], "Axes to fix. Both options may be repeated.", _read_axes),
+    "input_names": CommandOption(list[str], "Names for the inputs: a,b.", _read_names),
+    "output_names": CommandOption(list[str], "Names for the outputs.", _read_names),
+}
+"""The options, by parameter name, whose type or help on the command line is not the one in Python."""
+
+_PLAIN_TYPES: dict[str, type] = {"bool": bool}
+_PLAIN_TYPES |= {kind.__name__ + optional: kind for kind in (int, float, str) for optional in ("", " | None")}
+
+
+def options_of(verb: str) -> dict[str, CommandOption]:
+    """Return the options that the command for `thinner.<verb>` takes, by name."""
+    options = {}
+    for parameter in read_parameters(verb):
+        if parameter.name == "example":  # a command makes the example, from the data or from noise
+            options["shape"] = _SHAPE
+        elif parameter.name in OPTIONS or parameter.annotation in _PLAIN_TYPES:
+            options[parameter.name] = _option_for(parameter)
+    return options
+
+
+def _option_for(parameter: VerbParameter) -> CommandOption:
+    option = OPTIONS.get(parameter.name, CommandOption(str))
+    if parameter.annotation in _PLAIN_TYPES:
+        option = replace(option, kind=_PLAIN_TYPES[parameter.annotation], read=None)
+    default = parameter.default
+    if isinstance(default, tuple):
+        default = ",".join(map(str, default)) or None
+    described = re.sub(r"`(data|eval_data|metric|steps)`", lambda name: flag(name[1]), parameter.description)
+    return replace(option, help=option.help or described, default=default)

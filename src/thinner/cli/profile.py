@@ -1,31 +1,29 @@
-"""`thinner profile`."""
+"""The command `thinner profile`, which writes a latency table."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 import thinner
-from thinner.cli.opening import open_with_example
-from thinner.cli.options import Data, Precision, Runtime, Shape, Threads, read_shape
-from thinner.cli.running import Answer
-from thinner.sources.opener import Opener
+from thinner.cli.command import CommandOutput
+from thinner.cli.options import OUT_FLAGS
+from thinner.sources.model_source import ModelSource
 
 
 def profile(
-    opener: Opener,
-    out: Annotated[Path, Option("--out", "--output", "-o", help="The file to write: NAME.json.")],
-    data: Data = None,
-    shape: Shape = None,
-    runtime: Runtime = None,
-    precision: Precision = None,
-    threads: Threads = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file.")] = False,
-) -> Answer:
+    source: ModelSource,
+    out: Annotated[Path, Option(*OUT_FLAGS, help="The file to write: NAME.json.")],
+    data: Annotated[Path | None, Option(help="Data to take one sample from.")] = None,
+    shape: Sequence[int] = (),
+    **options: Any,
+) -> CommandOutput:
     """Time a model's layers on the machine that will serve it, for `compress --runtime FILE` on another."""
-    model, example = open_with_example(opener, data, read_shape(shape))
-    table = thinner.profile(
-        model, example, out, runtime=runtime, precision=precision, threads=threads, overwrite=overwrite
-    )
+    from thinner.sources.example import example_and_data
+
+    loaded = source.open()
+    example, _ = example_and_data(loaded, data, shape)
+    table = thinner.profile(loaded.model, example, out, **options)
     summary = f"Wrote {out}: {len(table.kernels):,} times in {table.runtime} on {table.machine}."
-    return Answer(table.model_dump(mode="json", exclude={"kernels"}) | {"file": str(out)}, [summary])
+    return CommandOutput(table.model_dump(mode="json", exclude={"kernels"}) | {"file": str(out)}, [summary])

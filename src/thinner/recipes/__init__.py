@@ -1,6 +1,5 @@
 """Recipes: TOML files that chain the verbs."""
 
-from thinner.recipes.journal import Outcome
-from thinner.recipes.running import run
+from thinner.recipes.runner import run
 
-__all__ = ["Outcome", "run"]
+__all__ = ["run"]

@@ -1,35 +1,33 @@
-"""What a recipe has done so far, so that a second run does only the rest."""
+"""Record which steps of a recipe are finished, so that a second run does only the rest."""
 
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter
 from rich.console import RenderableType
 from rich.text import Text
 
-from thinner.core import distributed
 from thinner.core.digests import digest_file, digest_model, digest_of
-from thinner.core.errors import OutputExistsError
-from thinner.core.files import write_file
 from thinner.core.printable import Printable
+from thinner.core.resume_file import ResumeFile
 from thinner.graph.saving import store
 from thinner.graph.saving.manifest import MANIFEST, is_saved
 from thinner.graph.saving.paths import without_home
-from thinner.recipes.code import imports_of
 from thinner.recipes.document import write_document
 from thinner.recipes.paths import map_paths
-from thinner.recipes.step import Step
-from thinner.sources.opener import Opener
+from thinner.recipes.step import RecipeStep
+from thinner.recipes.user_modules import imports_of
+from thinner.sources.model_source import ModelSource
 
 JOURNAL = "progress.json"
-_MOST_BYTES = 2**32
-"""More would take long to read, so the files count by their sizes and times, which every write changes."""
+_MAX_HASHED_BYTES = 2**32
+"""Larger files would take long to read, so they count by their sizes and times, which every write changes."""
 
 
-class Outcome(Printable):
-    """What one step gave."""
+class StepOutcome(Printable):
+    """The result of one step of a recipe."""
 
     step: str
     """Its number and verb, such as "2-distill"."""
@@ -38,95 +36,90 @@ class Outcome(Printable):
     report: Any
     """The verb's report as plain data, or a list of them for a list of budgets."""
     text: str
-    """The same for reading."""
+    """The report as text for a person."""
     resumed: bool = False
     """Whether an earlier run did the work."""
 
     def sections(self) -> Iterator[RenderableType]:
-        yield Text(f"Step {self.step}{', from an earlier run' * self.resumed}", style="bold")
+        heading = f"Step {self.step}, from an earlier run" if self.resumed else f"Step {self.step}"
+        yield Text(heading, style="bold")
         yield Text(self.text)
 
 
-class _Entry(BaseModel):
+class _JournalEntry(BaseModel):
     fingerprint: str = ""
-    outcome: Outcome | None = None
+    outcome: StepOutcome | None = None
     """None while the step runs."""
 
 
-_ENTRIES = TypeAdapter(dict[str, _Entry])
+_Entries = dict[str, _JournalEntry]
 
 
-class Journal:
-    """One file in a recipe's folder, which only the main process writes."""
+class RecipeJournal:
+    """The record of finished steps, kept as one file in the recipe's output folder."""
 
     def __init__(self, folder: Path) -> None:
-        self.file = folder / JOURNAL
-        self._models: dict[Opener, str] = {}
-        try:
-            self._entries = _ENTRIES.validate_json(
-                distributed.broadcast(self.file.read_bytes() if self.file.is_file() else b"{}")
-            )
-        except ValidationError as error:
-            raise OutputExistsError(
-                f"{self.file} is not the record of a recipe. Remove it, or choose another folder with --out."
-            ) from error
+        self._file = ResumeFile(folder / JOURNAL, "the record of a recipe")
+        self._entries = self._file.read_json(_Entries) or {}
+        self._model_digests: dict[ModelSource, str] = {}
 
-    def finished(self, step: Step) -> Outcome | None:
-        """The step's outcome, if its options, its inputs and what it wrote are as they were."""
+    def finished(self, step: RecipeStep) -> StepOutcome | None:
+        """Return a step's earlier outcome, if its options, its inputs and what it wrote are unchanged."""
         entry = self._entries.get(step.name)
-        if not (entry and entry.outcome and entry.fingerprint == _fingerprint(self._inputs(step), step)):
+        if not (
+            entry and entry.outcome and entry.fingerprint == _fingerprint(self._digest_inputs(step), step)
+        ):
             return None
         return entry.outcome.model_copy(update={"paths": step.targets, "resumed": True})
 
-    def was_cut_short(self, step: Step) -> bool:
-        """Whether this very step was killed as it ran, so that what it left is ours to replace."""
+    def was_interrupted(self, step: RecipeStep) -> bool:
+        """Tell whether this very step was killed as it ran, so that what it left may be replaced."""
         return self._entries.get(step.name) == self._begun(step)
 
-    def record(self, step: Step, work: Callable[[], Outcome]) -> Outcome:
-        """Do a step's work, and note it before and after."""
-        inputs = self._inputs(step)
+    def record(self, step: RecipeStep, work: Callable[[], StepOutcome]) -> StepOutcome:
+        """Do a step's work, and write to the journal before and after."""
+        inputs = self._digest_inputs(step)
         self._note(step, self._begun(step))
         try:
             outcome = work()
         except BaseException:
             if not any(target.exists() for target in step.targets):
-                self._note(step, _Entry())
+                self._note(step, _JournalEntry())
             raise
-        self._note(step, _Entry(fingerprint=_fingerprint(inputs, step), outcome=outcome))
+        self._note(step, _JournalEntry(fingerprint=_fingerprint(inputs, step), outcome=outcome))
         return outcome
 
-    def _note(self, step: Step, entry: _Entry) -> None:
+    def _note(self, step: RecipeStep, entry: _JournalEntry) -> None:
         self._entries[step.name] = entry
-        if distributed.is_main():
-            write_file(self.file, without_home(_ENTRIES.dump_json(self._entries, indent=2)), overwrite=True)
+        self._file.write(without_home(TypeAdapter(_Entries).dump_json(self._entries, indent=2)))
 
-    def _begun(self, step: Step) -> _Entry:
-        return _Entry(fingerprint=digest_of(write_document(step.document, self.file.parent)))
+    def _begun(self, step: RecipeStep) -> _JournalEntry:
+        return _JournalEntry(fingerprint=digest_of(write_document(step.document, self._file.path.parent)))
 
-    def _inputs(self, step: Step) -> str:
-        """The digest of a step's keys and of all that it reads."""
-        openers = [opener for opener in (step.opener, step.teacher) if opener]
+    def _digest_inputs(self, step: RecipeStep) -> str:
+        """Hash a step's keys and everything that it reads."""
+        sources = [source for source in (step.source, step.teacher) if source]
         named = _named_paths(step)
-        models = [self._model(opener) for opener in openers]
+        models = [self._digest_model(source) for source in sources]
         code = [sorted(map(digest_file, imports_of(path))) for path in named if path.suffix == ".py"]
         data = [_digest_files(f.root, sorted(f.candidates)) for f in (step.data, step.eval_data) if f]
         return digest_of([self._begun(step).fingerprint, models, code, data, list(map(_digest_path, named))])
 
-    def _model(self, opener: Opener) -> str:
-        """A model counts as it is built, since a factory may read any file and a hub may change."""
-        if is_saved(opener.model):
+    def _digest_model(self, source: ModelSource) -> str:
+        """Hash a model as it is built, since a factory may read any file and a hub may change."""
+        if is_saved(source.model):
             return ""
-        if opener not in self._models:
-            self._models[opener] = digest_model(opener.open().model)
-        return self._models[opener]
+        if source not in self._model_digests:
+            self._model_digests[source] = digest_model(source.open().model)
+        return self._model_digests[source]
 
 
-def _fingerprint(inputs: str, step: Step) -> str:
+def _fingerprint(inputs: str, step: RecipeStep) -> str:
     return digest_of([inputs, list(map(_digest_path, step.targets))])
 
 
-def _named_paths(step: Step) -> list[Path]:
-    """What a step reads besides its data."""
+def _named_paths(step: RecipeStep) -> list[Path]:
+    """List the paths that a step reads besides its data."""
     paths = []
 
     def note(key: str, path: Path) -> Path:
@@ -134,7 +127,7 @@ def _named_paths(step: Step) -> list[Path]:
             paths.append(path)
         return path
 
-    for document in (step.document, {"model": step.opener.model}):
+    for document in (step.document, {"model": step.source.model}):
         map_paths(document, note)
     return paths
 
@@ -146,9 +139,9 @@ def _digest_path(path: Path) -> str:
 
 
 def _digest_files(root: Path, paths: list[Path]) -> str:
-    """A file counts by its place under `root`, which may be its class, and by its content."""
+    """Hash each file's content and its place under `root`, which may name its class."""
     found = {file: file.stat() for file in paths if file.is_file()}
     names = [os.path.relpath(file, root) for file in found]
-    if sum(stat.st_size for stat in found.values()) > _MOST_BYTES:
+    if sum(stat.st_size for stat in found.values()) > _MAX_HASHED_BYTES:
         return digest_of([names, [f"{s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for s in found.values()]])
     return digest_of([names, list(map(digest_file, found))])

@@ -1,4 +1,4 @@
-"""Which values of a recipe are paths, and moving them with the recipe."""
+"""Find the paths among a recipe's values, and rewrite them when the recipe moves to another folder."""
 
 import os
 import re
@@ -6,27 +6,26 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
 
-from thinner.recipes.keys import TOP, VERBS, Table
+from thinner.recipes.schema import TOP_KEYS, VERBS, TomlTable
 from thinner.sources.models import HUBS
 
-CODE = re.compile(r"(.+\.py)(:\w+)")
-"""A function in a file."""
+FUNCTION_IN_FILE = re.compile(r"(.+\.py)(:\w+)")
 
-_TYPES = [pair for types in (TOP, *(verb.keys for verb in VERBS.values())) for pair in types.items()]
-_ALWAYS = {key for key, kind in _TYPES if Path in (kind, *get_args(kind))}
-_WITH_A_SUFFIX = {key for key, kind in _TYPES if os.PathLike[str] in get_args(kind)}
-"""A name or a file, such as `runtime`."""
-_IF_THERE = ("tokenizer", "classes")
-_MODELS = ("model", "architecture")
+_TYPES = [pair for types in (TOP_KEYS, *(verb.keys for verb in VERBS.values())) for pair in types.items()]
+_PATH_KEYS = {key for key, kind in _TYPES if Path in (kind, *get_args(kind))}
+_PATH_IF_SUFFIXED = {key for key, kind in _TYPES if os.PathLike[str] in get_args(kind)}
+"""Keys that take a name or a file, such as `runtime`."""
+_PATH_IF_EXISTS = ("tokenizer", "classes")
+_MODEL_KEYS = ("model", "architecture")
 
 
-def from_folder(document: Table, folder: Path) -> Table:
-    """A recipe that was written in `folder`, with paths that lead from the working folder."""
+def from_folder(document: TomlTable, folder: Path) -> TomlTable:
+    """Make the paths of a recipe that was written in `folder` lead from the working folder."""
     return map_paths(document, lambda _, path: path, folder)
 
 
-def for_folder(document: Table, folder: Path) -> Table:
-    """The inverse. A path that shares only the root with the folder becomes absolute.
+def for_folder(document: TomlTable, folder: Path) -> TomlTable:
+    """Make a recipe's paths lead from `folder`. One that shares only the root with it becomes absolute.
 
     The home folder is never named: a path into it from outside starts with ~.
     """
@@ -41,8 +40,8 @@ def for_folder(document: Table, folder: Path) -> Table:
     return map_paths(document, relative)
 
 
-def map_paths(document: Table, change: Callable[[str, Path], Path], base: Path = Path()) -> Table:
-    """A copy in which `change(key, base / path)` stands for each path."""
+def map_paths(document: TomlTable, change: Callable[[str, Path], Path], base: Path = Path()) -> TomlTable:
+    """Copy a recipe, with `change(key, base / path)` in the place of each path."""
 
     def visit(key: str, value: Any) -> Any:
         if isinstance(value, dict):
@@ -58,16 +57,16 @@ def map_paths(document: Table, change: Callable[[str, Path], Path], base: Path =
 
 
 def _split(key: str, text: str, base: Path) -> tuple[str, str, str] | None:
-    """The path in a value, between what precedes and follows it."""
-    if code := CODE.fullmatch(text):
+    """Split a value into the text before its path, the path and the text after; None if it has no path."""
+    if code := FUNCTION_IN_FILE.fullmatch(text):
         return "", code[1], code[2]
     hub, _, name = text.partition(":")
-    if key in (*_MODELS, "tokenizer") and hub in HUBS:
+    if key in (*_MODEL_KEYS, "tokenizer") and hub in HUBS:
         return ("hf:", name, "") if hub == "hf" and os.path.isdir(_under(base, name)) else None
     is_path = (
-        key in (*_ALWAYS, *_MODELS)
-        or (key in _WITH_A_SUFFIX and Path(text).suffix)
-        or (key in _IF_THERE and os.path.exists(_under(base, text)))
+        key in (*_PATH_KEYS, *_MODEL_KEYS)
+        or (key in _PATH_IF_SUFFIXED and Path(text).suffix)
+        or (key in _PATH_IF_EXISTS and os.path.exists(_under(base, text)))
     )
     return ("", text, "") if text and is_path else None
 

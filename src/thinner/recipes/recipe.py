@@ -1,4 +1,4 @@
-"""From a recipe's file to its steps, each of them checked."""
+"""Turn a recipe's file into its list of steps, and check each of them."""
 
 import re
 from collections.abc import Iterator
@@ -9,127 +9,135 @@ from typing import Self
 
 from thinner.core.errors import ThinnerError
 from thinner.recipes.document import read_document
-from thinner.recipes.keys import SHARED, SOURCE, TOP, VERBS, Table
-from thinner.recipes.paths import CODE
-from thinner.recipes.step import Step
-from thinner.recipes.values import read_values
+from thinner.recipes.paths import FUNCTION_IN_FILE
+from thinner.recipes.schema import MODEL_KEYS, SHARED_KEYS, TOP_KEYS, VERBS, TomlTable
+from thinner.recipes.step import RecipeStep
+from thinner.recipes.validation import read_values
 from thinner.sources.files import find_files
-from thinner.sources.opener import Opener
+from thinner.sources.model_source import ModelSource
+from thinner.sources.splits import Purpose
 
 _STEP_KEYS = {key for verb in VERBS.values() for key in verb.keys}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Steps, and the folder in which they leave their results."""
+    """A recipe's steps, and the folder in which they leave their results."""
 
     file: Path
     out: Path
-    steps: list[Step]
+    steps: list[RecipeStep]
 
     @classmethod
     def read(cls, file: Path, out: Path | None = None) -> Self:
-        """Read a file. `out` stands in for its key of that name."""
-        with blaming(file):
+        """Read and check a recipe's file. `out` replaces the recipe's own key of that name."""
+        with locating_errors(file):
             document = read_document(file)
             tables, top = document.pop("step"), _read_top(document)
             out = out or top.get("out") or file.with_name(f"{file.stem}-out")
-            original = Opener.parse({key: top[key] for key in top.keys() - {"out", *SHARED}})
+            original = ModelSource.parse({key: top[key] for key in top.keys() - {"out", *SHARED_KEYS}})
         document.pop("out", None)
-        steps: list[Step] = []
-        maker: Step | None = None
+        steps: list[RecipeStep] = []
+        producer: RecipeStep | None = None  # the last step that made a model
         for number, table in enumerate(tables, 1):
-            name, history = f"{number}-{table['verb']}", maker.document["step"] if maker else []
-            with blaming(file, name):
-                bare = Step(
-                    name, document | {"step": [*history, table]}, {}, _result_of(maker) if maker else original
-                )
-                step = _filled(bare, table, top, original, out)
-                step.rehearse()
-                if maker:
-                    step.check_follows(maker)
+            name, history = f"{number}-{table['verb']}", producer.document["step"] if producer else []
+            with locating_errors(file, name):
+                source = _result_of(producer) if producer else original
+                bare = RecipeStep(name, document | {"step": [*history, table]}, {}, source)
+                step = _with_values(bare, table, top, original, out)
+                step.check_options()
+                if producer:
+                    step.check_follows(producer)
                 if step.out and any(earlier.out == step.out for earlier in steps):
                     raise ThinnerError(f"An earlier step writes {step.out} too. Choose another name.")
             steps.append(step)
-            maker = step if step.verb.makes_model else maker
+            producer = step if step.verb.makes_model else producer
         return cls(file, out, steps)
 
 
 @contextmanager
-def blaming(file: Path, step: str = "") -> Iterator[None]:
-    """Say where in the recipe an error lies, and which key an option of the command line is there."""
+def locating_errors(file: Path, step: str = "") -> Iterator[None]:
+    """Add to an error where in the recipe it lies, and the key for any flag that its message names."""
     try:
         yield
     except ThinnerError as error:
         flags = [
-            flag for flag in re.findall(r"(?<!\S)--([a-z-]+)", str(error)) if flag.replace("-", "_") in TOP
+            flag
+            for flag in re.findall(r"(?<!\S)--([a-z-]+)", str(error))
+            if flag.replace("-", "_") in TOP_KEYS
         ]
-        key = "architecture" if flags[-1:] == ["model"] else "".join(flags[-1:]).replace("-", "_")
-        hint = f" In a recipe, --{flags[-1]} is the key {key}." if flags else ""
-        error.args = (f"{file}{f', step {step}' if step else ''}: {error}{hint}",)
+        message = f"{file}, step {step}: {error}" if step else f"{file}: {error}"
+        if flags:
+            key = "architecture" if flags[-1] == "model" else flags[-1].replace("-", "_")
+            message += f" In a recipe, --{flags[-1]} is the key {key}."
+        error.args = (message,)
         raise
 
 
-def _read_top(document: Table) -> Table:
-    if strays := [key for key in document if key in _STEP_KEYS and key not in TOP]:
+def _read_top(document: TomlTable) -> TomlTable:
+    if strays := [key for key in document if key in _STEP_KEYS and key not in TOP_KEYS]:
         raise ThinnerError(f"{strays[0]!r} is an option of a step. Move it below that step's [[step]] line.")
-    top = read_values(document, TOP)
+    top = read_values(document, TOP_KEYS)
     if "model" not in top:
         raise ThinnerError('It names no model. Above the first step, write model = "file.py:factory".')
     return top
 
 
-def _filled(step: Step, table: Table, top: Table, original: Opener, folder: Path) -> Step:
-    """The step with what its table says, and what the top of the recipe says for it."""
-    verb, scores = step.verb, table["verb"] == "eval"
-    types = verb.keys | ({"eval_data": Path} if scores else {})
-    if strays := [key for key in table if key in TOP and key not in types and key not in SHARED]:
+def _with_values(
+    step: RecipeStep, table: TomlTable, top: TomlTable, original: ModelSource, folder: Path
+) -> RecipeStep:
+    """Complete a step with the values in its own table and those at the top of the recipe."""
+    verb, is_eval = step.verb, table["verb"] == "eval"
+    types = verb.keys | ({"eval_data": Path} if is_eval else {})
+    if strays := [key for key in table if key in TOP_KEYS and key not in types and key not in SHARED_KEYS]:
         raise ThinnerError(f"{strays[0]!r} holds for the whole recipe. Move it above the first [[step]].")
     written = {key: value for key, value in table.items() if key != "verb"}
     own = read_values(written, types, functions=True)
-    values = {key: top[key] for key in SHARED if key in top and key in types} | own
-    if scores:  # never the data that the model was fitted to
+    values = {key: top[key] for key in SHARED_KEYS if key in top and key in types} | own
+    if is_eval:  # never the data that the model was fitted to
         values.pop("data", None)
-        values |= {"eval_data": own["data"]} if "data" in own else {}
-    if missing := [key for key in (["eval_data"] if scores else verb.required) if key not in values]:
+        if "data" in own:
+            values["eval_data"] = own["data"]
+    if missing := [key for key in (["eval_data"] if is_eval else verb.required) if key not in values]:
         raise ThinnerError(f"It needs {missing[0]}. Add that key.")
+    purpose: Purpose = "fitting" if verb.makes_model else "inspection"
     step = replace(
         step,
         options={key: value for key, value in own.items() if key in verb.options},
         shape=values.get("shape", []),
-        data=find_files(values["data"], "fitting" if verb.makes_model else "inspection")
-        if "data" in values
-        else None,
+        data=find_files(values["data"], purpose) if "data" in values else None,
         eval_data=find_files(values["eval_data"], "evaluation") if "eval_data" in values else None,
     )
     if verb.makes_model:
-        return _paired(replace(step, out=folder / step.name), own, original)
-    if scores:
+        return _with_teacher(replace(step, out=folder / step.name), own, original)
+    if is_eval:
         return replace(step, teacher=original)
     return replace(step, out=values.get("out", folder / f"{step.name}.onnx"))
 
 
-def _paired(step: Step, values: Table, original: Opener) -> Step:
-    """The original teaches the latest model, unless the step names others."""
+def _with_teacher(step: RecipeStep, values: TomlTable, original: ModelSource) -> RecipeStep:
+    """Set a step's teacher and student: the original and the latest model, unless the step names others."""
     if "teacher" not in step.verb.parameters:
         return step
 
-    def source(key: str, default: Opener) -> Opener:
+    def named_source(key: str, default: ModelSource) -> ModelSource:
         if key not in values:
             return default
-        if "model" not in (named := read_values(values[key], SOURCE)):
+        named = read_values(values[key], MODEL_KEYS)
+        if "model" not in named:
             raise ThinnerError(f'{key} names no model. Write {key} = {{ model = "...", weights = "..." }}.')
         return replace(replace(original, weights=None, architecture=None), **named)
 
-    teacher, student = source("teacher", original), source("student", step.opener)
+    teacher, student = named_source("teacher", original), named_source("student", step.source)
     if teacher == student:
         raise ThinnerError(
             "The model would be its own teacher. Name a student, or compress it in an earlier step."
         )
-    return replace(step, opener=student, teacher=teacher)
+    return replace(step, source=student, teacher=teacher)
 
 
-def _result_of(step: Step) -> Opener:
-    source = step.opener
-    architecture = source.model if CODE.fullmatch(source.model) else source.architecture
+def _result_of(step: RecipeStep) -> ModelSource:
+    """Name the model that a step saves, for the next step to open."""
+    source = step.source
+    architecture = source.model if FUNCTION_IN_FILE.fullmatch(source.model) else source.architecture
     return replace(source, model=str(step.out), weights=None, architecture=architecture)

@@ -1,48 +1,50 @@
-"""One step of a recipe, with all that can be checked of it before any model is loaded."""
+"""One step of a recipe, and the checks on it that need no model."""
 
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
 from torch import nn
 
+from thinner.backends.resolve import read_target
 from thinner.compression.budget import is_several
 from thinner.core.errors import BudgetError, ThinnerError
-from thinner.recipes.keys import BUDGETS, VERBS, Table, Verb
-from thinner.sources.files import Files
-from thinner.sources.opener import Opener
+from thinner.recipes.schema import BUDGETS, VERBS, TomlTable, Verb
+from thinner.sources.files import DataFiles
+from thinner.sources.model_source import ModelSource
 
-MOST_BUDGETS = 100
+MAX_BUDGETS = 100
 
 
 @dataclass(frozen=True)
-class Step:
-    """A call of a verb."""
+class RecipeStep:
+    """A call of a verb, with its options and the files that it reads and writes."""
 
     name: str
     """Its number and verb, such as "2-distill"."""
-    document: Table
-    """The recipe that repeats it: the steps that made its model, and itself."""
-    options: Table
-    opener: Opener
-    """The model that it works on."""
+    document: TomlTable
+    """The recipe that repeats this step: the steps that made its model, and then the step itself."""
+    options: TomlTable
+    source: ModelSource
+    """The model that the step works on."""
     out: Path | None = None
-    teacher: Opener | None = None
-    """The model that it learns from or, for lack of labels, is scored against."""
-    data: Files | None = None
-    eval_data: Files | None = None
-    shape: list[int] = field(default_factory=list)
+    teacher: ModelSource | None = None
+    """The model that the step learns from or, for lack of labels, is scored against."""
+    data: DataFiles | None = None
+    eval_data: DataFiles | None = None
+    shape: Sequence[int] = ()
 
     @property
     def verb(self) -> Verb:
-        """What it calls."""
+        """The verb that the step calls."""
         return VERBS[self.name.partition("-")[2]]
 
     @property
     def targets(self) -> list[Path]:
-        """The folders or the file that it writes."""
+        """The folders or the file that the step writes."""
         return result_folders(self.out, self.options) if self.out else []
 
     def call(self, **supplied: Any) -> Any:
@@ -50,10 +52,10 @@ class Step:
         taken = {name: value for name, value in supplied.items() if name in self.verb.parameters}
         return self.verb.function(**taken | self.options)
 
-    def rehearse(self) -> None:
-        """Have the verb check its options, as each does before it looks at the model."""
-        model: nn.Module = _Absent.__new__(_Absent)
-        with TemporaryDirectory() as scratch, suppress(_Reached):
+    def check_options(self) -> None:
+        """Let the verb check its options, by calling it on a model that stops it when first touched."""
+        model: nn.Module = _UntouchableModel.__new__(_UntouchableModel)
+        with TemporaryDirectory() as scratch, suppress(_ModelTouched):
             self.call(
                 **dict.fromkeys(("model", "teacher", "student"), model),
                 data=[] if self.data or self.eval_data else None,
@@ -62,52 +64,56 @@ class Step:
                 path=Path(scratch, self.out.name if self.out else ""),
             )
 
-    def check_follows(self, earlier: "Step") -> None:
-        """Refuse to go on from the step that made the model, where its result would not be the one used."""
-        if earlier.targets[1:]:
+    def check_follows(self, earlier: "RecipeStep") -> None:
+        """Refuse this step if it cannot work on the model that the `earlier` step makes."""
+        if len(earlier.targets) > 1:
             raise ThinnerError(
                 f"{earlier.name} makes several models. Give it one budget, or make it the last."
             )
         branches = earlier.verb is VERBS["make_adaptive"] and earlier.options.get("method") != "se"
-        if branches and self.opener.model == str(earlier.out) and self.verb is not VERBS["eval"]:
+        if branches and self.source.model == str(earlier.out) and self.verb is not VERBS["eval"]:
             raise ThinnerError(f"{earlier.name} makes a model that branches, which only eval may follow.")
         elastic, extracts = earlier.verb is VERBS["make_elastic"], self.verb is VERBS["extract"]
         if extracts and not elastic:
             raise ThinnerError(
                 f"{earlier.name} makes no elastic model. Put make_elastic just before this step."
             )
-        if elastic and self.opener.model == str(earlier.out) and not (extracts or self.verb is VERBS["eval"]):
+        if elastic and self.source.model == str(earlier.out) and not (extracts or self.verb is VERBS["eval"]):
             raise ThinnerError(
                 f"{earlier.name} makes an elastic model, which only eval or extract may follow."
             )
-        if earlier.options.get("precision") != "int8":
+        precision = earlier.options.get("precision") if earlier.verb is VERBS["compress"] else None
+        if not precision:
             return
         if self.verb.makes_model:
             raise ThinnerError(
-                f"This would lose the int8 of {earlier.name}. Make that the last to change the model."
+                f"This would lose the {precision} of {earlier.name}. Make that the last to change the model."
             )
-        if self.out and (self.options or self.out.suffix.lower() != ".onnx"):
+        suffix = read_target(earlier.options.get("runtime"), precision).backend.suffix
+        if self.out and (self.options or self.out.suffix.lower() != suffix):
             raise ThinnerError(
-                f"{earlier.name} makes an int8 .onnx file, which takes no other format or options."
+                f"{earlier.name} makes a {suffix} file of its own, which takes no other format or options."
             )
 
 
-def result_folders(out: Path, options: Table) -> list[Path]:
-    """Where each result goes: to `out` or, if a budget lists several values, to a folder in it."""
+def result_folders(out: Path, options: TomlTable) -> list[Path]:
+    """List where results go: to `out` or, if a budget lists several values, to a folder in it for each."""
     for name in BUDGETS:
-        if is_several(values := options.get(name, ())) and values[1:]:
-            if len(values) > MOST_BUDGETS:
-                raise BudgetError(f"{name} lists {len(values):,} values, past the limit of {MOST_BUDGETS}.")
-            if len(set(folders := [out / f"{name}-{value:g}" for value in values])) < len(values):
+        values = options.get(name, ())
+        if is_several(values) and len(values) > 1:
+            if len(values) > MAX_BUDGETS:
+                raise BudgetError(f"{name} lists {len(values):,} values, past the limit of {MAX_BUDGETS}.")
+            folders = [out / f"{name}-{value:g}" for value in values]
+            if len(set(folders)) < len(values):
                 raise BudgetError(f"{name} lists a value twice. Remove one.")
             return folders
     return [out]
 
 
-class _Reached(BaseException):
-    """The verb is content with its options, and has turned to the model."""
+class _ModelTouched(BaseException):
+    """The verb has accepted its options, and has turned to the model."""
 
 
-class _Absent(nn.Module):
+class _UntouchableModel(nn.Module):
     def __getattribute__(self, name: str) -> NoReturn:
-        raise _Reached
+        raise _ModelTouched

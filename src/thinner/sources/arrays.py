@@ -1,4 +1,4 @@
-"""NumPy's `.npz` files. Arrays of Python objects are refused, since reading them would unpickle."""
+"""Read samples from NumPy's `.npz` files. Arrays of Python objects are refused, as they need unpickling."""
 
 import inspect
 import logging
@@ -15,14 +15,14 @@ from torch import Tensor
 
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, brief, require, suggest
-from thinner.sources.files import Files
+from thinner.sources.files import DataFiles
 from thinner.sources.images import image_batcher
-from thinner.sources.loaded import Loaded
-from thinner.sources.options import Options
+from thinner.sources.loaded import LoadedModel
+from thinner.sources.options import DataOptions
+from thinner.sources.quantities import are_one_hot
 from thinner.sources.samples import Samples
-from thinner.sources.splits import Use, choose_splits, split_of
-from thinner.sources.tasks import try_on
-from thinner.sources.values import are_one_hot
+from thinner.sources.splits import Purpose, choose_splits, split_of
+from thinner.sources.tasks import detect_task
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +30,14 @@ _INPUTS = ("x", "inputs", "input", "images", "image", "data", "features", "arr_0
 _LABELS = ("y", "labels", "label", "targets", "target", "arr_1")
 
 
-def npz_arrays(files: Files, loaded: Loaded, use: Use) -> Samples:
-    """Arrays named `x` and `y`, or after the arguments of `forward`, with one sample a row."""
+def npz_arrays(files: DataFiles, loaded: LoadedModel, purpose: Purpose) -> Samples:
+    """Read arrays named `x` and `y`, or named after the arguments of `forward`, with one sample a row."""
     if len(files.paths) > 1:
         raise DataError(f"{files.root} holds several .npz files. Name one of them.")
     file, options = files.paths[0], loaded.options
     parameters = inspect.signature(loaded.model.forward).parameters
     usual = [name for name in _LABELS if name not in list(parameters)[:2]]
-    arrays, *others = _read(file, use)
+    arrays, *others = _read(file, purpose)
     if others and not _is_labelled(arrays, options, usual) and _is_labelled(others[0], options, usual):
         log.warning(f"The test arrays of {file} have no labels, so its validation arrays are scored.")
         arrays = others[0]
@@ -67,25 +67,23 @@ def npz_arrays(files: Files, loaded: Loaded, use: Use) -> Samples:
 
     if labels is None or is_class:
         return Samples(count, read, None if labels is None else labels.ravel().tolist())
-    task = try_on(loaded, read([0]))
-    if task.classes and labels.shape[1:] == (task.classes,) and are_one_hot(rows := _tensor(labels, loaded)):
-        return Samples(
-            count, lambda numbers: replace(read(numbers), labels=None), rows.long().argmax(1).tolist()
-        )
+    task = detect_task(loaded, read([0]))
+    if task.classes and labels.shape[1:] == (task.classes,) and are_one_hot(_tensor(labels, loaded)):
+        return Samples(count, lambda numbers: replace(read(numbers), labels=None), labels.argmax(1).tolist())
     if labels.shape[1:] in ((task.classes,), task.values):
         labels = labels.astype(np.float32)
     return Samples(count, read)
 
 
-def _read(file: Path, use: Use) -> list[dict[str, np.ndarray]]:
-    """The arrays of the splits that suit `use`, with `x_train` or `train_x` renamed to `x`.
+def _read(file: Path, purpose: Purpose) -> list[dict[str, np.ndarray]]:
+    """Read the arrays of the splits that suit `purpose`, with `x_train` or `train_x` renamed to `x`.
 
     NumPy maps only .npy files into memory, so they are unpacked. A map outlives its file's name.
     """
     try:
         with ZipFile(file) as archive, TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             keys = {name: name.removesuffix(".npy") for name in archive.namelist()}
-            splits = choose_splits(set(map(split_of, keys.values())) or {None}, use, file)
+            splits = choose_splits(set(map(split_of, keys.values())) or {None}, purpose, file)
             size = sum(archive.getinfo(name).file_size for name in keys if split_of(keys[name]) in splits)
             if size > shutil.disk_usage(scratch).free:
                 raise DataError(
@@ -108,7 +106,7 @@ def _read(file: Path, use: Use) -> list[dict[str, np.ndarray]]:
         ) from error
 
 
-def _is_labelled(arrays: dict[str, np.ndarray], options: Options, usual: list[str]) -> bool:
+def _is_labelled(arrays: dict[str, np.ndarray], options: DataOptions, usual: list[str]) -> bool:
     keys = [key for key in arrays if key == options.label_column or key.lower() in usual]
     return any((arrays[key] != -1).any() for key in keys)
 
@@ -123,7 +121,7 @@ def _pick(arrays: dict[str, np.ndarray], stated: str | None, usual: list[str], f
     return stated or next((key for name in usual for key in arrays if key.lower() == name), None)
 
 
-def _only_input(arrays: dict[str, np.ndarray], loaded: Loaded, file: Path) -> dict[str, np.ndarray]:
+def _only_input(arrays: dict[str, np.ndarray], loaded: LoadedModel, file: Path) -> dict[str, np.ndarray]:
     stated = loaded.options.input_column
     key = _pick(arrays, stated[0] if stated else None, list(_INPUTS), file)
     if not key and len(arrays) != 1:
@@ -139,13 +137,13 @@ def _holds_pixels(array: np.ndarray) -> bool:
 
 
 def _picture(pixels: np.ndarray) -> object:
-    """A Pillow image from pixels with their colours first, last or absent."""
+    """Make a Pillow image from pixels whose colour axis is first, last or absent."""
     if pixels.ndim == 3:
         pixels = pixels if pixels.shape[2] <= 4 else pixels.transpose(1, 2, 0)
         pixels = pixels[:, :, 0] if pixels.shape[2] == 1 else pixels
     return require("PIL.Image", "vision").fromarray(pixels)
 
 
-def _tensor(array: np.ndarray, loaded: Loaded) -> Tensor:
+def _tensor(array: np.ndarray, loaded: LoadedModel) -> Tensor:
     tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
     return tensor.to({"f": loaded.dtype, "b": torch.bool}.get(array.dtype.kind, torch.long))

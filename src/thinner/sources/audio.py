@@ -1,4 +1,4 @@
-"""Sound from folders and from tables, as the model takes it."""
+"""Read audio from folders and from tables into the batches that a model takes."""
 
 import inspect
 import logging
@@ -14,59 +14,61 @@ from torch import nn
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError
 from thinner.core.progress import track
-from thinner.sources.files import Files
-from thinner.sources.loaded import Loaded, Task
-from thinner.sources.parquet import Table
+from thinner.sources.files import DataFiles
+from thinner.sources.loaded import LoadedModel, ModelTask
+from thinner.sources.parquet import ParquetTable
 from thinner.sources.recordings import length_of, read_wave
-from thinner.sources.samples import Samples, Source
-from thinner.sources.splits import Use
-from thinner.sources.tasks import try_on
+from thinner.sources.samples import MediaSource, Samples
+from thinner.sources.splits import Purpose
+from thinner.sources.tasks import detect_task
 from thinner.sources.transcripts import transcripts_of
 
 log = logging.getLogger(__name__)
 
-_WINDOW, _SHORTEST = 30, 0.1
-"""In seconds. Longer recordings are divided, unless they are scored against labels."""
+_WINDOW_SECONDS, _MIN_SECONDS = 30, 0.1
+"""Recordings longer than the window are divided, unless they are scored against labels."""
 _FRAME, _HOP = 0.025, 0.01
 """The seconds in a frame of a Kaldi filter bank, and from one frame to the next."""
 
 
-def folder_audio(files: Files, loaded: Loaded, use: Use) -> Samples:
-    """Recordings with their transcripts or, for a classifier, in one subfolder a class."""
+def folder_audio(files: DataFiles, loaded: LoadedModel, purpose: Purpose) -> Samples:
+    """Read recordings with their transcripts or, for a classifier, with one subfolder for each class."""
 
-    def source(number: int) -> Source:
+    def source(number: int) -> MediaSource:
         return files.paths[number], str(files.paths[number])
 
     task = _task(source, loaded)
-    labels = transcripts_of(files, loaded.options) if use == "evaluation" else None
+    labels = transcripts_of(files, loaded.options) if purpose == "evaluation" else None
     return _recordings(
-        len(files.paths), source, labels or (files.classes if task.classes else []), loaded, use
+        len(files.paths), source, labels or (files.classes if task.classes else []), loaded, purpose
     )
 
 
-def table_audio(table: Table, loaded: Loaded, use: Use) -> Samples:
-    """A column of recordings: their paths, their bytes, or the `{bytes, path}` of the `datasets` library."""
+def table_audio(table: ParquetTable, loaded: LoadedModel, purpose: Purpose) -> Samples:
+    """Read a column of recordings: paths, bytes, or the `{bytes, path}` of the `datasets` library."""
 
-    def source(number: int) -> Source:
+    def source(number: int) -> MediaSource:
         return table.source(number, table.rows([number])[0][0])
 
-    return replace(_recordings(len(table), source, table.labels, loaded, use), label_names=table.label_names)
+    return replace(
+        _recordings(len(table), source, table.labels, loaded, purpose), label_names=table.label_names
+    )
 
 
-def sound_batch(loaded: Loaded, waves: list[np.ndarray]) -> Batch:
-    """A batch of mono recordings at the model's rate. Without a processor, these are padded and stacked."""
+def audio_batch(loaded: LoadedModel, waves: list[np.ndarray]) -> Batch:
+    """Batch mono recordings that have the model's rate. Without a processor, pad and stack them."""
     if loaded.processor is None:
         padded = nn.utils.rnn.pad_sequence(list(map(torch.from_numpy, waves)), batch_first=True)
         return Batch((padded.to(loaded.dtype),))
-    padding = "max_length" if _longest(loaded) < math.inf else True
-    made = loaded.processor(waves, sampling_rate=rate_of(loaded), padding=padding, return_tensors="pt")
+    padding = "max_length" if _max_seconds(loaded) < math.inf else True
+    made = loaded.processor(waves, sampling_rate=sample_rate_of(loaded), padding=padding, return_tensors="pt")
     taken = inspect.signature(loaded.model.forward).parameters
     batch = Batch((), {key: value for key, value in made.items() if key in taken})
     return batch.map(lambda tensor: tensor.to(loaded.dtype) if tensor.is_floating_point() else tensor)
 
 
-def rate_of(loaded: Loaded) -> int:
-    """The samples a second that the model takes."""
+def sample_rate_of(loaded: LoadedModel) -> int:
+    """Return the number of samples a second that the model takes."""
     own, stated = getattr(loaded.processor, "sampling_rate", None), loaded.options.sample_rate
     if own and stated not in (None, own):
         raise DataError(f"The model takes {own} Hz, and all files are converted. Leave out --sample-rate.")
@@ -79,12 +81,20 @@ def rate_of(loaded: Loaded) -> int:
 
 
 def _recordings(
-    count: int, source: Callable[[int], Source], labels: Sequence[Any], loaded: Loaded, use: Use
+    count: int,
+    source: Callable[[int], MediaSource],
+    labels: Sequence[Any],
+    loaded: LoadedModel,
+    purpose: Purpose,
 ) -> Samples:
-    rate, longest, labels = rate_of(loaded), _longest(loaded), ["" if x is None else x for x in labels]
-    scored = use == "evaluation" and any(label != "" for label in labels)
+    rate, longest, labels = (
+        sample_rate_of(loaded),
+        _max_seconds(loaded),
+        ["" if x is None else x for x in labels],
+    )
+    scored = purpose == "evaluation" and any(label != "" for label in labels)
     transcribed = scored and _task(source, loaded).metric == "wer"
-    window = longest if scored else min(longest, _WINDOW)
+    window = longest if scored else min(longest, _WINDOW_SECONDS)
     numbers = track(range(count), "Checking the data")
     pieces = [(n, *span) for n in numbers for span in _spans(source(n), window, whole=transcribed)]
     if scored and len(pieces) > count:
@@ -92,7 +102,7 @@ def _recordings(
 
     def read(numbers: list[int]) -> Batch:
         spans = [pieces[number] for number in numbers]
-        return sound_batch(loaded, [read_wave(source(n), start, stop, rate) for n, start, stop in spans])
+        return audio_batch(loaded, [read_wave(source(n), start, stop, rate) for n, start, stop in spans])
 
     # Padding changes what a model hears, unless all its inputs have one length anyway.
     samples = Samples(len(pieces), read, batch_size=8 if longest < math.inf else 1)
@@ -105,15 +115,18 @@ def _recordings(
     )
 
 
-def _task(source: Callable[[int], Source], loaded: Loaded) -> Task:
+def _task(source: Callable[[int], MediaSource], loaded: LoadedModel) -> ModelTask:
     if loaded.task:
         return loaded.task
-    rate, span = rate_of(loaded), _spans(source(0), min(_longest(loaded), _WINDOW), whole=False)[0]
-    return try_on(loaded, sound_batch(loaded, [read_wave(source(0), *span, rate)]))
+    rate, span = (
+        sample_rate_of(loaded),
+        _spans(source(0), min(_max_seconds(loaded), _WINDOW_SECONDS), whole=False)[0],
+    )
+    return detect_task(loaded, audio_batch(loaded, [read_wave(source(0), *span, rate)]))
 
 
-def _longest(loaded: Loaded) -> float:
-    """The seconds beyond which the processor would cut a recording off."""
+def _max_seconds(loaded: LoadedModel) -> float:
+    """Return the seconds beyond which the processor would cut a recording off."""
     for name in ("n_samples", "nb_max_samples", "num_max_samples"):
         if samples := getattr(loaded.processor, name, None):
             return samples / loaded.processor.sampling_rate
@@ -121,11 +134,11 @@ def _longest(loaded: Loaded) -> float:
     return _FRAME + (frames - 1) * _HOP if frames else math.inf
 
 
-def _spans(source: Source, longest: float, whole: bool) -> list[tuple[int, int]]:
-    """The first and last frames of a recording's pieces, which are of equal length."""
+def _spans(source: MediaSource, longest: float, whole: bool) -> list[tuple[int, int]]:
+    """Divide a recording into pieces of equal length, and return each one's first and last frame."""
     frames, rate = length_of(source)
     seconds = frames / rate
-    if seconds < _SHORTEST:
+    if seconds < _MIN_SECONDS:
         raise DataError(f"The recording in {source[1]} lasts only {seconds:.2f} s. Remove it.")
     if whole and seconds > longest:
         raise DataError(

@@ -1,4 +1,4 @@
-"""Weights from safetensors files, sharded or not, and from PyTorch state dicts. No code is unpickled."""
+"""Read weights from safetensors files, sharded or not, and from PyTorch state dicts. No code is unpickled."""
 
 import json
 import pickle
@@ -12,11 +12,14 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from thinner.core.errors import ThinnerError, brief
-from thinner.core.state import named_tensors
+from thinner.core.ties import Ties
+from thinner.core.torch_private import COMPILED_CHILD
 
 _KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
 """Where training scripts put the state dict, in order of preference."""
-_WRAPPERS = ("module", "_orig_mod")
+_FILE_PATTERNS = "*.safetensors.index.json *.safetensors *.index.json pytorch_model.bin *.pt *.pth *.bin"
+"""What to read in a folder, in order of preference. A Trainer leaves optimizer.pt beside its .bin file."""
+_WRAPPERS = ("module", COMPILED_CHILD)
 
 
 def load_weights(model: nn.Module, path: Path) -> None:
@@ -32,7 +35,7 @@ def load_weights(model: nn.Module, path: Path) -> None:
 
 
 def read_checkpoint(path: Path) -> dict[str, Tensor]:
-    """The tensors in a checkpoint file, an index of shards, or a folder that holds either."""
+    """Read the tensors of a checkpoint file, an index of shards, or a folder that holds either."""
     if not path.exists():
         raise ThinnerError(f"There is no checkpoint {path}. Check the path given to --weights.")
     state: dict[str, Tensor] = {}
@@ -46,15 +49,7 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
 
 def _shards(path: Path) -> list[Path]:
     if path.is_dir():
-        for pattern in (
-            "*.safetensors.index.json",
-            "*.safetensors",
-            "*.index.json",
-            "pytorch_model.bin",  # a Trainer leaves optimizer.pt beside it
-            "*.pt",
-            "*.pth",
-            "*.bin",
-        ):
+        for pattern in _FILE_PATTERNS.split():
             if found := sorted(path.glob(pattern)):
                 return [shard for file in found for shard in _shards(file)]
         raise ThinnerError(f"{path} holds no checkpoint. Name a .safetensors, .pt or .pth file.")
@@ -112,9 +107,11 @@ def _rename(state: dict[str, Tensor], wanted: Collection[str]) -> dict[str, Tens
 
 
 def _mismatches(model: nn.Module, state: dict[str, Tensor]) -> list[str]:
-    own, tensors = model.state_dict(), named_tensors(model, aliases=True)
-    filled = {id(tensors[key]) for key in state if key in tensors}  # one name of a tied weight is enough
-    absent = [key for key in own if key not in state and id(tensors.get(key)) not in filled]
+    own, filled = model.state_dict(), set(state)
+    for places in Ties(model).places.values():  # one name of a tied weight is enough
+        if any(place.name in state for place in places):
+            filled.update(place.name for place in places)
+    absent = [key for key in own if key not in filled]
     kinds = {
         "missing": [key for key in absent if not key.endswith("num_batches_tracked")],
         "unexpected": [key for key in state if key not in own],

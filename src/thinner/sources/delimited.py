@@ -1,4 +1,4 @@
-"""The header and the rows of a CSV or TSV file."""
+"""Read the header and the rows of a CSV or TSV file."""
 
 import csv
 import logging
@@ -10,9 +10,9 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
 from thinner.core.errors import DataError, require
-from thinner.sources.columns import Layout, is_input
+from thinner.sources.columns import ColumnNames, is_input
 from thinner.sources.files import LONGEST_LINE, read_lines
-from thinner.sources.options import Options
+from thinner.sources.options import DataOptions
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _ONE_CELL = re.compile(r"""("[^"]*"|[^,;|\t]*)\s*""")
 """A line that says nothing of the delimiter, such as a title."""
 
 
-def read_delimited(file: Path, options: Options, layout: Layout) -> Iterator[Cells]:
+def read_delimited(file: Path, options: DataOptions, layout: ColumnNames) -> Iterator[Cells]:
     """Yield the header, and then the rows below it that are not empty.
 
     The header is the first row. Only a title can stand above it, which fills one cell where the table
@@ -61,7 +61,7 @@ def read_delimited(file: Path, options: Options, layout: Layout) -> Iterator[Cel
             yield where, cells
 
 
-def _cells(file: Path, options: Options, delimiter: str | None) -> Iterator[Cells]:
+def _cells(file: Path, options: DataOptions, delimiter: str | None) -> Iterator[Cells]:
     """Yield each row that is not empty.
 
     DuckDB finds the dialect but does not read the rows: it would silently drop all those above
@@ -88,7 +88,7 @@ def _cells(file: Path, options: Options, delimiter: str | None) -> Iterator[Cell
         raise DataError(f"Cannot read line {line} of {file} ({error}). {_HELP}") from error
 
 
-def _dialect(file: Path, options: Options, delimiter: str | None) -> dict[str, Any]:
+def _dialect(file: Path, options: DataOptions, delimiter: str | None) -> dict[str, Any]:
     """Return the arguments of `csv.reader`: those that are stated, and the others as DuckDB finds them."""
     duckdb = require("duckdb", "text")
     with TemporaryDirectory(prefix="thinner-") as scratch, duckdb.connect(config={"threads": 1}) as database:

@@ -1,34 +1,35 @@
-"""Texts that answer each other: sources with their targets, and conversations.
+"""Read texts that answer each other: sources with their targets, and conversations.
 
 Cutting one would lose its answer, so a text that the model cannot hold is refused unless `--max-length` asks.
 """
 
 import json
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, brief
 from thinner.core.progress import track
-from thinner.sources.loaded import Loaded
-from thinner.sources.parquet import Table
+from thinner.sources.loaded import LoadedModel
+from thinner.sources.parquet import ParquetTable
 from thinner.sources.samples import Samples
-from thinner.sources.tokens import PADDED, arguments_for, as_labels, most_tokens, tokenizer_of
+from thinner.sources.tokens import PADDED, arguments_for, as_labels, max_tokens, tokenizer_of
 
 log = logging.getLogger(__name__)
 
-_ADDED = 8
+_MAX_SPECIAL_TOKENS = 8
 """A text has at most so many more tokens than bytes."""
 
 
-def table_pairs(table: Table, loaded: Loaded) -> Samples:
-    """A source for the encoder and, if the table has any, a target for the decoder."""
+def table_pairs(table: ParquetTable, loaded: LoadedModel) -> Samples:
+    """Read a source for the encoder and, if the table has any, a target for the decoder."""
     tokenizer, prefix = tokenizer_of(loaded), loaded.options.prefix or ""
-    settings = PADDED | {"truncation": True, "max_length": most_tokens(loaded)}
+    settings = PADDED | {"truncation": True, "max_length": max_tokens(loaded)}
+    has_targets = len(table.inputs) > 1 or any(table.labels)
 
     def pair(number: int, row: tuple[Any, ...]) -> list[str]:
-        texts = [*row, table.labels[number]][: 1 + has_targets]
+        texts = [*row, table.labels[number]][:2] if has_targets else [row[0]]
         if not all(isinstance(text, str) and text for text in texts):
             raise DataError(
                 f"A source or a target is missing in {table.where(number)}. Fill in or remove it."
@@ -43,21 +44,21 @@ def table_pairs(table: Table, loaded: Loaded) -> Samples:
         labels = as_labels(tokenizer(text_target=targets[0], **settings))
         return Batch((), arguments | {"labels": labels}, labels)
 
-    if not (has_targets := len(table.inputs) > 1 or any(table.labels)):
+    if not has_targets:
         log.info("The data has no column called target, so the model's own answers stand in.")
     _check_lengths(table, loaded, tokenizer, pair, special=True)
     return Samples(len(table), read, batch_size=8)
 
 
-def table_chats(table: Table, loaded: Loaded) -> Samples:
-    """Conversations, written out by the model's own template. Each is its own labels."""
+def table_chats(table: ParquetTable, loaded: LoadedModel) -> Samples:
+    """Read conversations, written out by the model's own chat template. Their tokens are the labels."""
     tokenizer = tokenizer_of(loaded)
     if not tokenizer.chat_template:
         raise DataError(
             "The data holds conversations, but the model has no chat template to write them out with. Pass "
             "plain text, the model's instruction-tuned variant, or a --tokenizer that has its template."
         )
-    settings = PADDED | {"truncation": True, "max_length": most_tokens(loaded), "add_special_tokens": False}
+    settings = PADDED | {"truncation": True, "max_length": max_tokens(loaded), "add_special_tokens": False}
 
     def written(number: int, row: tuple[Any, ...]) -> list[str]:
         try:
@@ -77,7 +78,7 @@ def table_chats(table: Table, loaded: Loaded) -> Samples:
 
 
 def _messages(cell: Any) -> list[dict[str, Any]]:
-    """A template would silently leave out a message with other keys."""
+    """Check a conversation's keys, since a template would silently leave out a message with others."""
     messages = json.loads(cell) if isinstance(cell, str) else cell
     if not (isinstance(messages, list) and messages and all(isinstance(one, dict) for one in messages)):
         raise ValueError("it is no list of messages")
@@ -88,20 +89,16 @@ def _messages(cell: Any) -> list[dict[str, Any]]:
 
 
 def _check_lengths(
-    table: Table,
-    loaded: Loaded,
-    tokenizer: Any,
-    texts: Callable[[int, tuple[Any, ...]], Iterable[str]],
-    *,
-    special: bool,
+    table: ParquetTable, loaded: LoadedModel, tokenizer: Any, texts: Callable[..., list[str]], special: bool
 ) -> None:
     """Read every row now, so that none stops the work later."""
-    most = most_tokens(loaded)
+    most = max_tokens(loaded)
     for number, row in enumerate(track(table.all_rows(), "Checking the data", len(table))):
         for text in texts(number, row):
-            if loaded.options.max_length or len(text.encode()) + _ADDED <= most:
+            if loaded.options.max_length or len(text.encode()) + _MAX_SPECIAL_TOKENS <= most:
                 continue
-            if (count := len(tokenizer(text, add_special_tokens=special)["input_ids"])) > most:
+            count = len(tokenizer(text, add_special_tokens=special)["input_ids"])
+            if count > most:
                 raise DataError(
                     f"There are {count:,} tokens in {table.where(number)}, but the model takes at most "
                     f"{most:,}. Shorten or remove it, or pass --max-length {most} to cut such texts off."

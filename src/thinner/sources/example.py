@@ -1,32 +1,43 @@
-"""The one input on which a model is recorded and timed."""
+"""Make the one input on which a model is recorded and timed, from data or from noise."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from thinner.calibration.targets import completed, started
+from thinner.calibration.targets import completed
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, require
-from thinner.core.state import device_of, evaluating
-from thinner.sources.audio import rate_of, sound_batch
+from thinner.core.state import device_of
+from thinner.sources.audio import audio_batch, sample_rate_of
+from thinner.sources.data import open_data
 from thinner.sources.images import PIXEL_MASK, image_batcher
-from thinner.sources.loaded import Loaded
+from thinner.sources.loaded import LoadedModel
+from thinner.sources.tasks import output_of
 from thinner.sources.texts import example_text
 
 _SECONDS = 5
 
 
-def make_example(loaded: Loaded, shape: Sequence[int] | None = None) -> Batch:
-    """Noise of the given shape, or else of the kind that the model's preprocessing makes."""
+def example_and_data(loaded: LoadedModel, data: Path | None, shape: Sequence[int]) -> tuple[Batch, Any]:
+    """Return an example from `data`, and the data's batches. Without data, return noise and None."""
+    if not data:
+        return make_example(loaded, shape), None
+    batches = open_data(data, loaded, "inspection")
+    return example_from(batches, loaded, shape), batches
+
+
+def make_example(loaded: LoadedModel, shape: Sequence[int] | None = None) -> Batch:
+    """Make noise of the given shape, or else of the kind that the model's preprocessing gives."""
     generator = torch.Generator().manual_seed(0)
     if shape:
         return _shaped(loaded, shape, generator)
-    if loaded.hears:
-        wave = torch.randn(_SECONDS * rate_of(loaded), generator=generator) / 10
-        return completed(loaded.model, sound_batch(loaded, [wave.numpy()]))
+    if loaded.takes_audio:
+        wave = torch.randn(_SECONDS * sample_rate_of(loaded), generator=generator) / 10
+        return completed(loaded.model, audio_batch(loaded, [wave.numpy()]))
     if loaded.transform or loaded.options.size:
         noise = torch.randint(256, (256, 256, 3), generator=generator, dtype=torch.uint8)
         image = require("PIL.Image", "vision").fromarray(noise.numpy())
@@ -36,8 +47,8 @@ def make_example(loaded: Loaded, shape: Sequence[int] | None = None) -> Batch:
     raise DataError("The model's input is unknown. Pass its --shape, such as 3,32,32, or some --data.")
 
 
-def example_from(data: Any, loaded: Loaded, shape: Sequence[int] = ()) -> Batch:
-    """The data's first sample, cropped or repeated to a shape, which may be one sample's or a batch's."""
+def example_from(data: Any, loaded: LoadedModel, shape: Sequence[int] = ()) -> Batch:
+    """Take the data's first sample, cropped or repeated to `shape`, which is a sample's or a batch's."""
     sample = data.collate_fn([0])
     # With labels among its arguments, a model would be timed and exported with its loss.
     sample = replace(sample, kwargs={key: value for key, value in sample.kwargs.items() if key != "labels"})
@@ -62,17 +73,17 @@ def example_from(data: Any, loaded: Loaded, shape: Sequence[int] = ()) -> Batch:
     return completed(loaded.model, sample.map(fitted))
 
 
-def _shaped(loaded: Loaded, shape: Sequence[int], generator: torch.Generator) -> Batch:
-    """The shape is one sample's or, if the model rejects that, a batch's."""
+def _shaped(loaded: LoadedModel, shape: Sequence[int], generator: torch.Generator) -> Batch:
+    """Make noise, taking `shape` for one sample's or, if the model rejects that, for a batch's."""
     first = next((module for module in loaded.model.modules() if list(module.parameters(False))), None)
     noise = torch.rand(*shape, generator=generator)
-    noise = (
-        (noise * first.num_embeddings).long() if isinstance(first, nn.Embedding) else noise.to(loaded.dtype)
-    )
-    noise = noise.to(device_of(loaded.model))
-    with evaluating(loaded.model):
-        try:
-            started(loaded.model, example := Batch((noise[None],))).attempt(loaded.model)
-        except DataError:
-            started(loaded.model, example := Batch((noise,))).attempt(loaded.model)
+    if isinstance(first, nn.Embedding):
+        noise = (noise * first.num_embeddings).long()
+    noise = noise.to(device_of(loaded.model), loaded.dtype if noise.is_floating_point() else None)
+    example = Batch((noise[None],))
+    try:
+        output_of(loaded, example)
+    except DataError:
+        example = Batch((noise,))
+        output_of(loaded, example)
     return completed(loaded.model, example)

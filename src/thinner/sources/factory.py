@@ -1,4 +1,4 @@
-"""`file.py:factory`: a model that the user's own code builds."""
+"""Build a model by running the user's own code, which is named as `file.py:factory`."""
 
 import importlib.util
 import sys
@@ -18,7 +18,7 @@ from thinner.core.state import unwrap
 def call_factory(spec: str) -> nn.Module:
     """Run the file and call the function or class that it defines, without arguments."""
     factory = find_function(spec)
-    with _blaming(spec, "The factory must take no arguments."):
+    with _locating_errors(spec, "The factory must take no arguments."):
         model = factory() if callable(factory) and not isinstance(factory, nn.Module) else factory
     if not isinstance(model, nn.Module):
         raise ThinnerError(f"{spec} gives a {type(model).__name__}. Make it return a torch.nn.Module.")
@@ -30,9 +30,10 @@ def find_function(spec: str) -> Any:
     file, name = _parts(spec)
     if not file.is_file():
         raise ThinnerError(f"There is no file {file}. A function is written as path/to/file.py:function.")
-    with _blaming(spec, "The file must import cleanly."):
+    with _locating_errors(spec, "The file must import cleanly."):
         module = _run(file)
-    if (found := getattr(module, name, None)) is None:
+    found = getattr(module, name, None)
+    if found is None:
         public = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
         raise ThinnerError(f"{file} defines no {name!r}.{suggest(name, public)}")
     return found
@@ -44,14 +45,14 @@ def _parts(spec: str) -> tuple[Path, str]:
 
 
 @contextmanager
-def _blaming(spec: str, advice: str) -> Iterator[None]:
+def _locating_errors(spec: str, advice: str) -> Iterator[None]:
     """Name the line of the user's file at which it failed."""
     try:
         yield
     except (Exception, SystemExit) as error:
         file, frames = str(_parts(spec)[0].resolve()), traceback.extract_tb(error.__traceback__)
-        lines = [f" at line {frame.lineno}" for frame in frames if frame.filename == file]
-        raise ThinnerError(f"{spec} failed{''.join(lines[-1:])} ({brief(error)}). {advice}") from error
+        line = next((f" at line {frame.lineno}" for frame in reversed(frames) if frame.filename == file), "")
+        raise ThinnerError(f"{spec} failed{line} ({brief(error)}). {advice}") from error
 
 
 def _run(file: Path) -> ModuleType:

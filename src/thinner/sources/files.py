@@ -1,4 +1,4 @@
-"""Finding the data files that a path means, and reading text from them."""
+"""Find the data files that a path means, and read lines of text from them."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from thinner.core.errors import DataError
 from thinner.core.image_io import IMAGE_SUFFIXES
-from thinner.sources.splits import Use, choose_splits, other_words, splits_of
+from thinner.sources.splits import Purpose, choose_splits, other_words, splits_of
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suf
 
 
 @dataclass(frozen=True)
-class Files:
+class DataFiles:
     """Data files of one kind, and the file or folder that stands for them."""
 
     kind: str
@@ -42,12 +42,12 @@ class Files:
     root: Path
     beside: list[Path] = field(default_factory=list)
     """The files that may hold the transcripts of recordings."""
-    validation: "Files | None" = None
+    validation: "DataFiles | None" = None
     """For a test split, the files to score on if it has no labels."""
-    whole: "Files | None" = None
-    """The folder from which these subfolders were chosen. It is meant, if its subfolders are classes."""
+    whole: "DataFiles | None" = None
+    """The folder from which these subfolders were chosen. It is read instead if they prove to be classes."""
     ambiguous: bool = False
-    """Whether the names of those subfolders leave open that they are."""
+    """Whether the subfolders' names could stand for classes as well as for splits."""
 
     def __str__(self) -> str:
         few = len(self.paths) < 4
@@ -62,7 +62,7 @@ class Files:
 
     @cached_property
     def classes(self) -> list[str]:
-        """The subfolder that each file is in, or else the empty text."""
+        """The top subfolder that each file is in, or else the empty text."""
         return ["".join(path.relative_to(self.root).parts[:-1][:1]) for path in self.paths]
 
     @property
@@ -70,27 +70,26 @@ class Files:
         """The files that are in a subfolder, with its name."""
         return {path: name for path, name in zip(self.paths, self.classes, strict=True) if name}
 
-    def only(self, paths: list[Path], root: Path) -> "Files":
-        """Some of the files, with the transcripts that lie in their folders or above."""
+    def only(self, paths: list[Path], root: Path) -> "DataFiles":
+        """Keep some of the files, with the transcripts that lie in their folders or above."""
         folders = {parent for file in paths for parent in file.parents}
-        return Files(self.kind, paths, root, [file for file in self.beside if file.parent in folders])
+        return DataFiles(self.kind, paths, root, [file for file in self.beside if file.parent in folders])
 
-    def overlaps(self, other: "Files") -> bool:
-        """Whether both hold the same samples. An `.npz` file may hold several splits."""
+    def overlaps(self, other: "DataFiles") -> bool:
+        """Tell whether both hold some of the same samples. An `.npz` file may hold several splits."""
         shared = {path.resolve() for path in self.paths} & {path.resolve() for path in other.paths}
         return bool(shared) and self.kind != "arrays"
 
 
-def find_files(path: Path, use: Use) -> Files:
-    """A file as it is; of a folder, the commonest kind of data file in the split that suits `use`."""
+def find_files(path: Path, purpose: Purpose) -> DataFiles:
+    """Take a file as it is; of a folder, the commonest kind of data file in the split for `purpose`."""
     if not path.exists():
         raise DataError(f"There is no file or folder {path}. Check the path.")
     if not path.is_dir():
         if not kind_of(path):
             raise DataError(f"{path} is of no known kind. Pass a folder or one of: {' '.join(_KINDS)}.")
-        return Files(
-            kind_of(path), [path], path, [words] if (words := path.with_suffix(".txt")).is_file() else []
-        )
+        transcript = path.with_suffix(".txt")
+        return DataFiles(kind_of(path), [path], path, [transcript] if transcript.is_file() else [])
     found = [file for file in _walk(path) if kind_of(file)]
     if not found:
         raise DataError(f"{path} holds no data files. These are read: {' '.join(_KINDS)}.")
@@ -99,24 +98,24 @@ def find_files(path: Path, use: Use) -> Files:
     counts = Counter(kind_of(file) for file in found if file not in beside)
     kind = max(_SUFFIXES, key=lambda kind: counts[kind])
     found = [file for file in found if kind_of(file) == kind and file not in beside]
-    files = Files(kind, found, path, sorted(beside) if kind == "audio" else [])
-    files = _media_split(files, use) if kind in _MEDIA else _file_split(files, use)
-    log.info(f"For {use}: {files}")
+    files = DataFiles(kind, found, path, sorted(beside) if kind == "audio" else [])
+    files = _media_split(files, purpose) if kind in _MEDIA else _file_split(files, purpose)
+    log.info(f"For {purpose}: {files}")
     return files
 
 
 def kind_of(file: Path) -> str:
-    """Which reader a file's extension calls for; empty if none."""
+    """Return the kind of data that a file's extension stands for, or the empty text."""
     return _KINDS.get(file.suffix.lower(), "")
 
 
 def path_beside(table: Path, name: str) -> Path:
-    """The file that a table's cell means."""
+    """Resolve a path in a table's cell against the table's folder."""
     return table.parent / name.replace("\\", "/")
 
 
 def read_lines(file: Path, encoding: str | None, *, divide: bool = False) -> Iterator[str]:
-    """The lines of a text file, with any line ending read as a newline and no byte-order mark.
+    """Yield the lines of a text file, with any line ending read as a newline and no byte-order mark.
 
     A line past the limit is refused or, with `divide`, given in pieces.
     """
@@ -139,7 +138,7 @@ def read_lines(file: Path, encoding: str | None, *, divide: bool = False) -> Ite
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """Links are followed, except those that lead back to a folder above them."""
+    """Yield a folder's files, following links except those that lead back to a folder above them."""
     for parent, folders, names in os.walk(folder, followlinks=True):
         inside = Path(parent).relative_to(folder)
         above = {(folder / part).resolve() for part in (inside, *inside.parents)}
@@ -153,7 +152,7 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _is_stray(file: Path) -> bool:
-    """README.txt is, and license_plate.jpg is not."""
+    """Tell whether a file is no data. README.txt is stray, and license_plate.jpg is not."""
     name = file.name.lower()
     return name.startswith((".", "~$")) or (
         kind_of(file) == "text" and name.startswith(("readme", "license"))
@@ -161,55 +160,56 @@ def _is_stray(file: Path) -> bool:
 
 
 def _describes(file: Path, stems: set[str]) -> bool:
-    """Whether a file goes with the images or recordings that have these stems."""
+    """Tell whether a file describes the images or recordings that have these stems."""
     name = file.name.lower()
     if kind_of(file) == "table":
         return name.startswith(("metadata", "transcript"))
     return kind_of(file) == "text" and (file.stem in stems or name.endswith(".trans.txt"))
 
 
-def _file_split(files: Files, use: Use) -> Files:
+def _file_split(files: DataFiles, purpose: Purpose) -> DataFiles:
     splits = splits_of([str(file.relative_to(files.root)) for file in files.paths])
     best, *others = (
         files.only([files.root / name for name in splits if splits[name] == chosen], files.root)
-        for chosen in choose_splits(set(splits.values()), use, files.root)
+        for chosen in choose_splits(set(splits.values()), purpose, files.root)
     )
     return replace(best, validation=next(iter(others), None))
 
 
-def _media_split(files: Files, use: Use) -> Files:
-    """Subfolders are splits or classes. Among classes there may be a `train` and a `test_tube`."""
+def _media_split(files: DataFiles, purpose: Purpose) -> DataFiles:
+    """Choose a split, if the subfolders are splits. Classes too may be called `train` and `test_tube`."""
     splits = splits_of(sorted(set(files.in_classes.values())))
     if not _may_be_splits(splits):
-        return _without_masks(files, use)
+        return _without_masks(files, purpose)
     named = {top: split for top, split in splits.items() if split}
     nested = all(file.parent != files.root / top for file, top in files.in_classes.items() if top in named)
     alike = len(set(map(other_words, named))) == 1
     plain = (alike and named == splits) or (nested and len(set(named.values())) > 1)
 
-    def part(split: str | None) -> Files:
+    def part(split: str | None) -> DataFiles:
         tops = [top for top in splits if splits[top] == split][: 1 if split else None]
         paths = [file for file, top in files.in_classes.items() if top in tops]
         chosen = files.only(paths, files.root / tops[0] if len(tops) == 1 else files.root)
-        return _without_masks(replace(chosen, whole=files, ambiguous=not plain), use)
+        return _without_masks(replace(chosen, whole=files, ambiguous=not plain), purpose)
 
-    best, *others = map(part, choose_splits(set(splits.values()), use, files.root))
+    best, *others = map(part, choose_splits(set(splits.values()), purpose, files.root))
     return replace(best, validation=next(iter(others), None))
 
 
 def _may_be_splits(splits: dict[str, str | None]) -> bool:
-    """Whether all these folders name splits, and not all the same, or one is called just `test` or `val`."""
+    """Tell whether the folders all name splits, not all the same, or one is just `test` or `val`."""
     if any(split in ("validation", "test") and not other_words(top) for top, split in splits.items()):
         return True
     return None not in splits.values() and (len(splits) == 1 or len(set(splits.values())) > 1)
 
 
-def _without_masks(files: Files, use: Use) -> Files:
+def _without_masks(files: DataFiles, purpose: Purpose) -> DataFiles:
     """Of a folder that holds one called `images`, take only that."""
     tops = set(files.in_classes.values())
-    if not (inputs := sorted(top for top in tops if top.lower() in _INPUT_FOLDERS)):
+    inputs = sorted(top for top in tops if top.lower() in _INPUT_FOLDERS)
+    if not inputs:
         return files
     paths = [file for file, top in files.in_classes.items() if top == inputs[0]]
     ambiguous = not all(_MASK_FOLDERS.search(top) for top in tops - {inputs[0]})
     chosen = files.only(paths, files.root / inputs[0])
-    return _media_split(replace(chosen, whole=files, ambiguous=ambiguous), use)
+    return _media_split(replace(chosen, whole=files, ambiguous=ambiguous), purpose)

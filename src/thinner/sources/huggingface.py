@@ -1,4 +1,4 @@
-"""`hf:NAME_OR_DIR`: a transformers model with its tokenizer or processor. No remote code runs."""
+"""Open `hf:NAME_OR_DIR`, a transformers model with its tokenizer or processor. No remote code runs."""
 
 import json
 import logging
@@ -11,22 +11,16 @@ from typing import Any
 import torch
 
 from thinner.core.errors import ThinnerError, brief, require
-from thinner.sources.loaded import Loaded, Transform
-from thinner.sources.options import Options
+from thinner.sources.loaded import ImageTransform, LoadedModel
+from thinner.sources.options import DataOptions
 
 log = logging.getLogger(__name__)
 
 _LOADS_CODE = re.compile(r"^_|auto_map|implementation|kernel_config|quantization_config|pretrained_backbone")
 """Keys of a config with which transformers would fetch code or weights. A saved folder never sets them."""
 _NAMES_A_MODEL = ("architecture", "backbone")
-_TOKENIZER_SETTINGS = (
-    "bos_token",
-    "eos_token",
-    "pad_token",
-    "model_input_names",
-    "model_max_length",
-    "chat_template",
-)
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token")
+_TOKENIZER_SETTINGS = (*_SPECIAL_TOKENS, "model_input_names", "model_max_length", "chat_template")
 _MEDIA = {"pixel_values": "images", "input_features": "audio", "input_values": "audio"}
 """What a model takes, by the name of its main input."""
 _PROCESSORS = {
@@ -41,21 +35,19 @@ They are what speech models put in place of masked frames, and the pooler of an 
 """
 
 
-def open_hf(name: str, options: Options, config: dict[str, Any], pretrained: bool) -> Loaded:
+def open_hf(name: str, options: DataOptions, config: dict[str, Any], pretrained: bool) -> LoadedModel:
     """Read the hub or a folder; or, given the `config` of an earlier call, build from that alone."""
     transformers = _transformers()
     if config:
-        settings = _inert(config["model"])
+        settings = _safe_config(config["model"])
         model_config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
     else:
         name = str(Path(name).expanduser()) if name.startswith("~") else name
         model_config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     stored = model_config.dtype if isinstance(model_config.dtype, torch.dtype) else None
     model = _download(name, model_config) if pretrained else _architecture(model_config)(model_config).float()
-    loaded = Loaded(
-        model, options, {"model": _inert(json.loads(model_config.to_json_string(use_diff=False)))}
-    )
-    loaded.stored = stored
+    described = _safe_config(json.loads(model_config.to_json_string(use_diff=False)))
+    loaded = LoadedModel(model, options, {"model": described}, stored=stored)
     names = [str(label) for _, label in sorted((model_config.id2label or {}).items())]
     loaded.classes = () if all(label.startswith("LABEL_") for label in names) else names
     if model.can_generate():
@@ -65,7 +57,7 @@ def open_hf(name: str, options: Options, config: dict[str, Any], pretrained: boo
 
 
 def open_tokenizer(name: str) -> Any:
-    """The tokenizer of a hub model or a folder."""
+    """Load the tokenizer of a hub model or a folder."""
     tokenizers = _transformers().AutoTokenizer
     try:
         return tokenizers.from_pretrained(name.removeprefix("hf:"), trust_remote_code=False)
@@ -76,28 +68,28 @@ def open_tokenizer(name: str) -> Any:
 
 
 def describe_tokenizer(tokenizer: Any) -> tuple[str, dict[str, Any]] | None:
-    """The text of a tokenizer's `tokenizer.json` and its settings; None if it is Python code."""
-    if (backend := getattr(tokenizer, "backend_tokenizer", None) or _speller(tokenizer)) is None:
+    """Return the text of a tokenizer's `tokenizer.json` and its settings; None if it is Python code."""
+    backend = getattr(tokenizer, "backend_tokenizer", None) or _ctc_tokenizer(tokenizer)
+    if backend is None:
         return None
     return backend.to_str(), {key: getattr(tokenizer, key) for key in _TOKENIZER_SETTINGS}
 
 
 def rebuild_tokenizer(text: str, settings: dict[str, Any]) -> Any:
-    """The inverse of `describe_tokenizer`."""
+    """Build a tokenizer from what `describe_tokenizer` returned."""
     backend = require("tokenizers", "text").Tokenizer.from_str(text)
     known = {key: settings[key] for key in _TOKENIZER_SETTINGS if key in settings}
     return _transformers().PreTrainedTokenizerFast(tokenizer_object=backend, **known)
 
 
-def _speller(tokenizer: Any) -> Any:
-    """What decodes as a CTC model's tokenizer does: letters, with one that stands for a space."""
-    if not (space := getattr(tokenizer, "word_delimiter_token", None)):
+def _ctc_tokenizer(tokenizer: Any) -> Any:
+    """Build a fast tokenizer that decodes as a CTC model's does: letters, one of which means a space."""
+    space = getattr(tokenizer, "word_delimiter_token", None)
+    if not space:
         return None
-    library = require("tokenizers", "text")
+    library, decoders = require("tokenizers", "text"), require("tokenizers.decoders", "text")
     backend = library.Tokenizer(library.models.WordLevel(tokenizer.get_vocab(), tokenizer.unk_token))
-    backend.decoder = library.decoders.Sequence(
-        [library.decoders.Replace(space, " "), library.decoders.Fuse()]
-    )
+    backend.decoder = decoders.Sequence([decoders.Replace(space, " "), decoders.Fuse()])
     backend.add_special_tokens([token for token in tokenizer.all_special_tokens if token != space])
     return backend
 
@@ -106,22 +98,22 @@ def _set_generation(model: Any, name: str, config: dict[str, Any]) -> dict[str, 
     """Give the model the settings with which it generates, which its config lacks, and return them."""
     kind = _transformers().GenerationConfig
     if "generation" in config:
-        model.generation_config = kind.from_dict(_inert(config["generation"]))
+        model.generation_config = kind.from_dict(_safe_config(config["generation"]))
     elif not config:
         with suppress(OSError):
             model.generation_config = kind.from_pretrained(name)
-    return _inert(json.loads(model.generation_config.to_json_string()))
+    return _safe_config(json.loads(model.generation_config.to_json_string()))
 
 
-def _add_preprocessing(loaded: Loaded, name: str, config: dict[str, Any]) -> None:
+def _add_preprocessing(loaded: LoadedModel, name: str, config: dict[str, Any]) -> None:
     model, kind = loaded.model, _MEDIA.get(str(loaded.model.main_input_name))
     if kind:
         loaded.processor = _processor(name, kind, config.get(kind))
         loaded.config[kind] = json.loads(loaded.processor.to_json_string())
     if kind == "images":
         loaded.transform = _transform(loaded.processor, loaded.options)
-    speaks = kind == "audio" and (hasattr(model, "generate") or type(model).__name__.endswith("ForCTC"))
-    if (speaks or model.main_input_name == "input_ids") and not config and _may_have_tokenizer(name):
+    transcribes = kind == "audio" and (hasattr(model, "generate") or type(model).__name__.endswith("ForCTC"))
+    if (transcribes or model.main_input_name == "input_ids") and not config and _may_have_tokenizer(name):
         loaded.tokenizer = open_tokenizer(name)
 
 
@@ -169,14 +161,14 @@ def _download(name: str, config: Any) -> Any:
     return model
 
 
-def _inert(value: Any) -> Any:
-    """A config without anything that leads outside itself."""
+def _safe_config(value: Any) -> Any:
+    """Copy a config without the keys that would make transformers fetch code or weights."""
     if isinstance(value, list):
-        return [_inert(item) for item in value]
+        return [_safe_config(item) for item in value]
     if not isinstance(value, dict):
         return value
     return {
-        key: _inert(item)
+        key: _safe_config(item)
         for key, item in value.items()
         if not _LOADS_CODE.search(key)
         and not (key in _NAMES_A_MODEL and isinstance(item, str) and re.search(r"[:/\\]|\.\.", item))
@@ -184,7 +176,7 @@ def _inert(value: Any) -> Any:
 
 
 def _may_have_tokenizer(name: str) -> bool:
-    """For a folder without a tokenizer, transformers would make up an empty one."""
+    """Rule out a folder without a tokenizer, for which transformers would make up an empty one."""
     folder = Path(name)
     return not folder.is_dir() or any(
         re.match(r"tokenizer|vocab|.*\.model$", f.name) for f in folder.iterdir()
@@ -192,14 +184,14 @@ def _may_have_tokenizer(name: str) -> bool:
 
 
 def _processor(name: str, kind: str, settings: dict[str, Any] | None) -> Any:
-    """What prepares "images" or "audio": from the hub or a folder, or else from its settings."""
+    """Load the processor of "images" or "audio" from the hub or a folder, or build it from `settings`."""
     automatic, key, base = _PROCESSORS[kind]
     if settings is None:
         return getattr(_transformers(), automatic).from_pretrained(name, trust_remote_code=False)
-    return _public_class(settings[key], getattr(_transformers(), base)).from_dict(_inert(settings))
+    return _public_class(settings[key], getattr(_transformers(), base)).from_dict(_safe_config(settings))
 
 
-def _transform(processor: Any, options: Options) -> Transform:
+def _transform(processor: Any, options: DataOptions) -> ImageTransform:
     stated = {"image_mean": options.mean, "image_std": options.std}
     overrides: dict[str, Any] = {
         k: value if len(value) > 1 else value[0] for k, value in stated.items() if value
@@ -210,8 +202,8 @@ def _transform(processor: Any, options: Options) -> Transform:
 
 
 def _edges(own: dict[str, Any], size: tuple[int, ...]) -> dict[str, int]:
-    """Other bounds for a processor that keeps each image's proportions."""
+    """Turn `--size` into new bounds for a processor that keeps each image's proportions."""
     if not (own.get("shortest_edge") and own.get("longest_edge")):
         raise ThinnerError("This model takes its image size from its processor. Leave out --size.")
-    longest = max(size) if size[1:] else size[0] * own["longest_edge"] // own["shortest_edge"]
+    longest = max(size) if len(size) > 1 else size[0] * own["longest_edge"] // own["shortest_edge"]
     return {"shortest_edge": min(size), "longest_edge": longest}

@@ -1,4 +1,4 @@
-"""Images from folders and from tables, as the model takes them."""
+"""Read images from folders and from tables into the batches that a model takes."""
 
 import inspect
 import logging
@@ -18,26 +18,26 @@ from torch import Tensor, nn
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, require
 from thinner.core.image_io import decode, in_mode, upright_size
-from thinner.sources.files import Files
-from thinner.sources.loaded import Loaded, Transform
-from thinner.sources.options import Options
-from thinner.sources.parquet import Table
-from thinner.sources.samples import Samples, Source
-from thinner.sources.tasks import output_of, try_on
+from thinner.sources.files import DataFiles
+from thinner.sources.loaded import ImageTransform, LoadedModel
+from thinner.sources.options import DataOptions
+from thinner.sources.parquet import ParquetTable
+from thinner.sources.samples import MediaSource, Samples
+from thinner.sources.tasks import detect_task, output_of
 
 log = logging.getLogger(__name__)
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 PIXEL_MASK = "pixel_mask"
-_PIXELS = 2**19
-"""Of a model that returns images or boxes, a batch holds about so many."""
+_BATCH_PIXELS = 2**19
+"""The pixels in a batch, roughly, for a model that returns images or boxes."""
 
 
-def folder_images(files: Files, loaded: Loaded) -> Samples:
-    """Images. For a classifier, their subfolder names their class; without subfolders they have no labels."""
+def folder_images(files: DataFiles, loaded: LoadedModel) -> Samples:
+    """Read a folder of images. For a classifier, each image's subfolder names its class."""
     inside = files.in_classes
     first = next(iter(inside or files.paths))
-    task = loaded.task or try_on(loaded, image_batcher(loaded)([decode(first, str(first))]))
+    task = loaded.task or detect_task(loaded, image_batcher(loaded)([decode(first, str(first))]))
     paths = list(inside) if inside and task.classes else files.paths
     if len(paths) < len(files.paths):
         log.warning(f"Left out {len(files.paths) - len(paths)} images of {files.root} in no class folder.")
@@ -45,10 +45,10 @@ def folder_images(files: Files, loaded: Loaded) -> Samples:
     return replace(samples, labels=list(inside.values()) or None)
 
 
-def table_images(table: Table, loaded: Loaded) -> Samples:
-    """A column of images: their bytes, their paths, or the `{bytes, path}` of the `datasets` library."""
+def table_images(table: ParquetTable, loaded: LoadedModel) -> Samples:
+    """Read a column of images: bytes, paths, or the `{bytes, path}` of the `datasets` library."""
 
-    def sources(numbers: list[int]) -> list[Source]:
+    def sources(numbers: list[int]) -> list[MediaSource]:
         return [table.source(n, cell) for n, (cell, *_) in zip(numbers, table.rows(numbers), strict=True)]
 
     if isinstance(sources([0])[0][0], Path):  # so that a missing file does not stop the work later
@@ -57,9 +57,9 @@ def table_images(table: Table, loaded: Loaded) -> Samples:
     return replace(_images(len(table), sources, loaded), labels=table.labels, label_names=table.label_names)
 
 
-def image_batcher(loaded: Loaded) -> Callable[[list[Any]], Batch]:
-    """A function from Pillow images to a batch."""
-    if loaded.tokenizer is not None or loaded.hears:
+def image_batcher(loaded: LoadedModel) -> Callable[[list[Any]], Batch]:
+    """Return a function that turns Pillow images into a batch for the model."""
+    if loaded.tokenizer is not None or loaded.takes_audio:
         raise DataError("The data holds images, which this model does not take. Pass other data.")
     transform, dtype = loaded.transform or _plain_transform(loaded.options), loaded.dtype
     takes_mask = PIXEL_MASK in inspect.signature(loaded.model.forward).parameters
@@ -74,7 +74,8 @@ def image_batcher(loaded: Loaded) -> Callable[[list[Any]], Batch]:
         if takes_mask:
             masks = [torch.ones(tensor.shape[1:], dtype=torch.long) for tensor in tensors]
             return Batch((_padded(tensors),), {PIXEL_MASK: _padded(masks)})
-        if len(sizes := {tuple(tensor.shape[1:]) for tensor in tensors}) > 1:
+        sizes = {tuple(tensor.shape[1:]) for tensor in tensors}
+        if len(sizes) > 1:
             raise DataError(
                 f"The images differ in size, as {sizes.pop()} and {sizes.pop()} do. "
                 "Pass the --size that the model takes, or --batch-size 1."
@@ -88,8 +89,8 @@ def image_batcher(loaded: Loaded) -> Callable[[list[Any]], Batch]:
     return batch
 
 
-def _channels(loaded: Loaded, batch_with: Callable[[int], Batch]) -> int:
-    """The number of colours that the model accepts.
+def _channels(loaded: LoadedModel, batch_with: Callable[[int], Batch]) -> int:
+    """Find the number of colour channels that the model accepts.
 
     Its first convolution is only a hint, since a stem may move pixels into channels before it.
     """
@@ -102,29 +103,29 @@ def _channels(loaded: Loaded, batch_with: Callable[[int], Batch]) -> int:
     return choices[0]
 
 
-def _images(count: int, sources: Callable[[list[int]], list[Source]], loaded: Loaded) -> Samples:
-    """Padding would change what a dense model returns, so images of several sizes go one at a time."""
+def _images(count: int, sources: Callable[[list[int]], list[MediaSource]], loaded: LoadedModel) -> Samples:
+    """Read images on demand. Padding would change a dense output, so mixed sizes go one at a time."""
     batch = image_batcher(loaded)
 
     def read(numbers: list[int]) -> Batch:
         return batch([decode(*source) for source in sources(numbers)])
 
     first = read([0])
-    if (loaded.task or try_on(loaded, first)).metric not in ("map", "miou", "psnr"):
+    if (loaded.task or detect_task(loaded, first)).metric not in ("map", "miou", "psnr"):
         return Samples(count, read)
-    size = min(_PIXELS // math.prod(first.tensors[0].shape[-2:]), Samples.batch_size)
+    size = min(_BATCH_PIXELS // math.prod(first.tensors[0].shape[-2:]), Samples.batch_size)
     sizes = (upright_size(*sources([number])[0]) for number in range(count))
     uniform = size > 1 and ((loaded.options.size and not loaded.transform) or len(set(sizes)) == 1)
     return Samples(count, read, batch_size=size if uniform else 1)
 
 
 def _padded(tensors: list[Tensor]) -> Tensor:
-    """Stacked, with zeros below and to the right."""
+    """Stack tensors, padded with zeros below and to the right."""
     height, width = (max(tensor.shape[axis] for tensor in tensors) for axis in (-2, -1))
     return torch.stack([F.pad(t, (0, width - t.shape[-1], 0, height - t.shape[-2])) for t in tensors])
 
 
-def _plain_transform(options: Options) -> Transform:
+def _plain_transform(options: DataOptions) -> ImageTransform:
     """Scale, crop and normalise as the options say."""
     pillow, operations = require("PIL.Image", "vision"), require("PIL.ImageOps", "vision")
     if not options.mean and not options.std:

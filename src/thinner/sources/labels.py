@@ -1,4 +1,4 @@
-"""Matching a file's labels to the model's outputs. What cannot be matched is an error, never a guess."""
+"""Match a file's labels to the model's outputs. What cannot be matched is an error, never a guess."""
 
 import re
 import shlex
@@ -9,25 +9,24 @@ from pathlib import Path
 
 from thinner.core.errors import DataError, require, suggest
 from thinner.sources.files import read_lines
-from thinner.sources.loaded import Loaded
-from thinner.sources.options import Options
+from thinner.sources.loaded import LoadedModel
+from thinner.sources.options import MAX_CLASSES, DataOptions
 from thinner.sources.samples import Samples
 
 NO_LABEL = ("", "-1", "nan", "None")
 """How files mark a sample without a label."""
-MOST_CLASSES = 10**6
 _SAME_LIST = 0.9
 """Two lists of classes are one, spelled in two ways, if this share of their names agree."""
 
 
-def with_class_list(options: Options) -> Options:
+def with_class_list(options: DataOptions) -> DataOptions:
     """Turn `--classes 10` or `--classes names.txt` into the names themselves."""
     if not options.classes or len(options.classes) > 1:
         return options
     (word,) = options.classes
     if word.isdecimal():
-        if float(word) > MOST_CLASSES:
-            raise DataError(f"--classes {word[:20]} is past the limit of {MOST_CLASSES:,}. Check the number.")
+        if float(word) > MAX_CLASSES:
+            raise DataError(f"--classes {word[:20]} is past the limit of {MAX_CLASSES:,}. Check the number.")
         names = [str(index) for index in range(int(word))]
     elif Path(word).is_file():
         names = [line.strip() for line in read_lines(Path(word), options.encoding) if line.strip()]
@@ -36,8 +35,8 @@ def with_class_list(options: Options) -> Options:
     return options.model_copy(update={"classes": tuple(names)})
 
 
-def match_labels(samples: Samples, loaded: Loaded, outputs: int, where: Path) -> list[int] | None:
-    """Each sample's output index, for a model with this many `outputs`. None if no sample has a label."""
+def match_labels(samples: Samples, loaded: LoadedModel, outputs: int, where: Path) -> list[int] | None:
+    """Return each sample's index among the model's `outputs`, or None if no sample has a label."""
     spellings = {label: _spelling(label) for label in set(map(str, samples.labels or ()))}
     labels = [spellings[str(label)] for label in samples.labels or ()]
     if all(label in NO_LABEL for label in labels):
@@ -56,13 +55,13 @@ def match_labels(samples: Samples, loaded: Loaded, outputs: int, where: Path) ->
     return [matched[label] for label in labels]
 
 
-def are_classes(labels: Collection[str], loaded: Loaded, outputs: int) -> bool:
-    """Whether each of these labels is one of the model's classes."""
+def are_classes(labels: Collection[str], loaded: LoadedModel, outputs: int) -> bool:
+    """Tell whether each of these labels is one of the model's classes."""
     indices = _known_labels(_class_names(loaded, outputs), outputs, labels)
     return all(_find(label, indices) is not None for label in labels)
 
 
-def _class_names(loaded: Loaded, outputs: int) -> Sequence[str]:
+def _class_names(loaded: LoadedModel, outputs: int) -> Sequence[str]:
     stated = loaded.options.classes
     if stated and len(stated) != outputs:
         raise DataError(f"--classes names {len(stated)} classes, but the model has {outputs} outputs.")
@@ -70,7 +69,7 @@ def _class_names(loaded: Loaded, outputs: int) -> Sequence[str]:
 
 
 def _known_labels(names: Sequence[str], outputs: int, labels: Collection[str]) -> dict[str, int]:
-    """The output that each known label stands for."""
+    """Map each known label to the output that it stands for."""
     indices = _indices(names)
     if any(re.fullmatch(r"n\d{8}", label) for label in labels):
         indices |= _wordnet_indices(indices)
@@ -80,14 +79,14 @@ def _known_labels(names: Sequence[str], outputs: int, labels: Collection[str]) -
 
 
 def _find(label: str, indices: dict[str, int]) -> int | None:
-    """The output with this name, else the only one that its synonyms name."""
+    """Find the output with this name, or else the only one that its synonyms name."""
     synonyms = label.split(",") if re.search(r",\s*[^\W\d]", label) else []  # 0,5 is no list
     owners = {indices[key] for key in map(_key, synonyms) if key in indices}
     return indices.get(_key(label), owners.pop() if len(owners) == 1 else None)
 
 
 def _match_lists(own: Sequence[str], names: Sequence[str], indices: dict[str, int]) -> list[int | None]:
-    """The output for each class that a file names.
+    """Find the output for each class that a file names.
 
     Where the file's list is the model's, each class keeps its index, so that a name may repeat or be
     spelled otherwise. Only classes that have plainly changed places are moved.
@@ -114,7 +113,7 @@ def _match_lists(own: Sequence[str], names: Sequence[str], indices: dict[str, in
 
 
 def _are_alike(one: str, other: str) -> bool:
-    """Whether a synonym of one name is, or begins, one of the other, as `crane` does `crane bird`."""
+    """Tell whether a synonym of one name equals or begins one of the other: `crane` and `crane bird`."""
     ours, theirs = ([_key(synonym).split() for synonym in name.split(",")] for name in (one, other))
     return any(a[: len(b)] == b[: len(a)] for a in ours for b in theirs if a and b)
 
@@ -122,22 +121,20 @@ def _are_alike(one: str, other: str) -> bool:
 def _explain(label: str, distinct: list[str], names: Sequence[str], outputs: int) -> str:
     if label in NO_LABEL:
         return "has no label, though others have. Fill in or remove it."
-    mend = "Name the classes, as the data spells them, in the order of the outputs, with --classes"
+    fix = "Name the classes, as the data spells them, in the order of the outputs, with --classes"
     if len(distinct) == outputs <= 20:
-        mend += f"; if that is the sorted order: --classes {shlex.quote(','.join(distinct))}"
+        fix += f"; if that is the sorted order: --classes {shlex.quote(','.join(distinct))}"
     if re.fullmatch(r"-?[\d.]+", label):
-        return f"has the label {label}, but the model's classes are 0 to {outputs - 1}. {mend}."
+        return f"has the label {label}, but the model's classes are 0 to {outputs - 1}. {fix}."
     if _key(label) in map(_key, names):
-        return f"has the label {label!r}, which names several classes. {mend}, each by a name of its own."
+        return f"has the label {label!r}, which names several classes. {fix}, each by a name of its own."
     if names:
-        return (
-            f"has the label {label!r}, which is none of the model's classes.{suggest(label, names)} {mend}."
-        )
-    return f"has the label {label!r}, but the model does not name its {outputs} classes. {mend}."
+        return f"has the label {label!r}, which is none of the model's classes.{suggest(label, names)} {fix}."
+    return f"has the label {label!r}, but the model does not name its {outputs} classes. {fix}."
 
 
 def _spelling(text: str) -> str:
-    """A label as text, with whole numbers such as `01` or `1.0` and accents in one form."""
+    """Normalize a label's accents, and whole numbers such as `01` or `1.0`."""
     text = unicodedata.normalize("NFKC", text).strip()  # macOS decomposes the accents in folders' names
     if re.fullmatch(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?", text) and float(text).is_integer():
         return str(int(float(text)))
@@ -149,7 +146,7 @@ def _key(name: str) -> str:
 
 
 def _indices(names: Sequence[str]) -> dict[str, int]:
-    """Each name and synonym that belongs to one class only. A whole name goes before another's synonym."""
+    """Map the names and synonyms that only one class has to its index. A name beats another's synonym."""
     by_name, by_synonym = defaultdict(set), defaultdict(set)
     for index, name in enumerate(names):
         by_name[_key(name)].add(index)
@@ -159,7 +156,7 @@ def _indices(names: Sequence[str]) -> dict[str, int]:
 
 
 def _wordnet_indices(indices: dict[str, int]) -> dict[str, int]:
-    """ImageNet's folders are named by WordNet id. These apply if the model's names are ImageNet's."""
+    """Map the WordNet ids that name ImageNet's folders to indices, if the model's classes are ImageNet's."""
     imagenet = require("timm.data", "vision").ImageNetInfo()
     known = _indices(imagenet.label_descriptions())
     agreeing = {index for key, index in known.items() if indices.get(key) == index}

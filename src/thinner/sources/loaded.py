@@ -8,52 +8,52 @@ import torch
 from torch import Tensor, nn
 
 from thinner.core.state import dtype_of
-from thinner.sources.options import Options
+from thinner.sources.options import DataOptions
 
-Transform: TypeAlias = Callable[[Any], Tensor]
+ImageTransform: TypeAlias = Callable[[Any], Tensor]
 """From a Pillow image to the model's input for that image."""
 
 
 @dataclass(frozen=True)
-class Task:
-    """What a model's output shows it to be for."""
+class ModelTask:
+    """The task that a model's output shows it to be for."""
 
     metric: str | None = None
-    """The one that suits it, if any does."""
+    """The metric that suits the task, if any does."""
     classes: int = 0
-    """The number of scores that it gives a sample, if it is a classifier."""
+    """The number of classes, if the model is a classifier."""
     values: tuple[int, ...] | None = None
     """The shape of a sample's output, if that is one number or a row of quantities."""
     takes_list: bool = False
-    """Whether a batch is a list of images, which it scales and pads itself."""
+    """Whether a batch is a list of images, which the model scales and pads itself."""
 
 
 @dataclass
-class Loaded:
-    """What a model source gives."""
+class LoadedModel:
+    """A model that has been opened, with its preprocessing and the options for its data."""
 
     model: nn.Module
-    options: Options
+    options: DataOptions
     config: dict[str, Any] = field(default_factory=dict)
     """The JSON from which the source builds the same architecture without its weights."""
-    transform: Transform | None = None
+    transform: ImageTransform | None = None
     """The model's own image preprocessing, if it has any."""
     tokenizer: Any = None
     processor: Any = None
-    """What prepares its images or its sound, if that can save itself."""
+    """The transformers processor of the model's images or audio."""
     stored: torch.dtype | None = None
     """The type in which the weights came, if the source changed it."""
     classes: Sequence[str] = ()
     """The name of each output. Commas separate synonyms."""
     spec: str = ""
     """The source's name, such as `timm:resnet18`."""
-    task: Task | None = None
-    """Known once the model has been tried on data."""
+    task: ModelTask | None = None
+    """The model's task, known once `detect_task` has tried it on data."""
     channels: int | None = None
-    """The number of colours that it takes, once it has been tried on an image."""
+    """The number of colour channels, known once the model has been tried on an image."""
 
     @property
-    def regresses(self) -> bool:
+    def is_regressor(self) -> bool:
         """Whether the metric or the model's config says that its outputs are quantities or a score."""
         config = getattr(self.model, "config", None)
         return (
@@ -63,8 +63,8 @@ class Loaded:
         )
 
     @property
-    def hears(self) -> bool:
-        """Whether the model takes sound."""
+    def takes_audio(self) -> bool:
+        """Whether the model takes audio."""
         return hasattr(self.processor, "sampling_rate") or bool(self.options.sample_rate)
 
     @property

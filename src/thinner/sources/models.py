@@ -1,4 +1,4 @@
-"""From a model's name on the command line to the model."""
+"""Build a model from its name on the command line."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,15 +9,15 @@ from thinner.core.state import seeded
 from thinner.sources.checkpoints import load_weights
 from thinner.sources.factory import call_factory
 from thinner.sources.huggingface import open_hf
-from thinner.sources.loaded import Loaded
-from thinner.sources.options import Options
+from thinner.sources.loaded import LoadedModel
+from thinner.sources.options import DataOptions
 from thinner.sources.vision import open_timm, open_torchvision
 
 HUBS = {"hf": open_hf, "timm": open_timm, "torchvision": open_torchvision}
 
 
-def open_model(spec: str, options: Options, weights: Path | None = None) -> Loaded:
-    """A trained model in eval mode: `timm:NAME`, `hf:NAME_OR_DIR`, `torchvision:NAME` or `file.py:factory`.
+def open_model(spec: str, options: DataOptions, weights: Path | None = None) -> LoadedModel:
+    """Open `timm:NAME`, `hf:NAME_OR_DIR`, `torchvision:NAME` or `file.py:factory`, in eval mode.
 
     With `weights`, a hub gives only the architecture and its preprocessing.
     """
@@ -27,21 +27,23 @@ def open_model(spec: str, options: Options, weights: Path | None = None) -> Load
     return loaded
 
 
-def build(spec: str, options: Options, config: dict[str, Any], *, pretrained: bool) -> Loaded:
-    """Ask the source for its model. `config` is that of an earlier `Loaded` from the same hub, or empty."""
+def build(spec: str, options: DataOptions, config: dict[str, Any], *, pretrained: bool) -> LoadedModel:
+    """Ask the source for its model. `config` is that of an earlier `LoadedModel` from its hub, or empty."""
     hub, _, name = spec.partition(":")
     with seeded(0):
         if hub in HUBS:
             loaded = _from_hub(hub, name, options, config, pretrained)
         elif spec.rpartition(":")[0].endswith(".py"):
-            loaded = Loaded(call_factory(spec), options)
+            loaded = LoadedModel(call_factory(spec), options)
         else:
             raise ThinnerError(f"{spec!r} is not a model source. {_advice(spec)}")
     loaded.model.eval()
     return replace(loaded, spec=spec)
 
 
-def _from_hub(hub: str, name: str, options: Options, config: dict[str, Any], pretrained: bool) -> Loaded:
+def _from_hub(
+    hub: str, name: str, options: DataOptions, config: dict[str, Any], pretrained: bool
+) -> LoadedModel:
     try:
         return HUBS[hub](name, options, config, pretrained)
     except ThinnerError:

@@ -1,8 +1,8 @@
-"""How data files become a model's input. This module loads without torch, since `--help` reads it."""
+"""The options that decide how data files become a model's input. `--help` reads them, so no torch here."""
 
 import re
 import shlex
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -19,7 +19,7 @@ from pydantic import (
 
 from thinner.core.errors import ThinnerError
 
-MOST_CLASSES, LONGEST_SIDE = 1_000_000, 8192
+MAX_CLASSES, MAX_SIDE = 1_000_000, 8192
 
 
 def split_numbers(value: Any) -> Any:
@@ -41,22 +41,27 @@ def _character(value: Any) -> Any:
 
 
 def _check_classes(names: tuple[str, ...] | None) -> tuple[str, ...] | None:
-    """A single number stands for that many classes."""
-    if names and len(names) == 1 and names[0].isdecimal() and float(names[0]) > MOST_CLASSES:
-        raise ValueError(f"the limit is {MOST_CLASSES:,} classes")
+    """Limit a single number, which stands for that many classes."""
+    if names and len(names) == 1 and names[0].isdecimal() and float(names[0]) > MAX_CLASSES:
+        raise ValueError(f"the limit is {MAX_CLASSES:,} classes")
     return names
 
 
 def _check_size(sides: tuple[int, ...] | None) -> tuple[int, ...] | None:
-    if sides and max(sides) > LONGEST_SIDE:
-        raise ValueError(f"the limit is {LONGEST_SIDE:,} pixels a side")
+    if sides and max(sides) > MAX_SIDE:
+        raise ValueError(f"the limit is {MAX_SIDE:,} pixels a side")
     return sides
 
 
+def _option(help: str, **constraints: Any) -> Any:
+    return Field(default=None, description=help, **constraints)
+
+
+_Metric = Literal["top-1", "perplexity", "map", "miou", "psnr", "wer", "cosine", "r2", "spearman"]
 _Numbers, _Names, _Character = map(BeforeValidator, (split_numbers, split_names, _character))
 
 
-class Options(BaseModel):
+class DataOptions(BaseModel):
     """Everything that decides which tensors the files give, and so the figure that a model scores.
 
     Each field is an option of the command line. `None` leaves the choice to the model or the file.
@@ -64,58 +69,37 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    mean: Annotated[tuple[FiniteFloat, ...] | None, _Numbers] = Field(
-        default=None,
-        description="Subtracted from pixels in the range 0 to 1, per channel: 0.485,0.456,0.406.",
+    mean: Annotated[tuple[FiniteFloat, ...] | None, _Numbers] = _option(
+        "Subtracted from pixels in the range 0 to 1, per channel: 0.485,0.456,0.406."
     )
-    std: Annotated[tuple[PositiveFloat, ...] | None, _Numbers] = Field(
-        default=None, description="What pixels are then divided by: 0.229,0.224,0.225."
+    std: Annotated[tuple[PositiveFloat, ...] | None, _Numbers] = _option(
+        "What pixels are then divided by: 0.229,0.224,0.225."
     )
-    size: Annotated[tuple[PositiveInt, ...] | None, _Numbers, AfterValidator(_check_size)] = Field(
-        default=None, max_length=2, description="Scale and centre-crop images: 224, or HEIGHTxWIDTH."
+    size: Annotated[tuple[PositiveInt, ...] | None, _Numbers, AfterValidator(_check_size)] = _option(
+        "Scale and centre-crop images: 224, or HEIGHTxWIDTH.", max_length=2
     )
-    sample_rate: PositiveInt | None = Field(
-        default=None, description="The samples a second that your own model of sound takes: 16000."
+    sample_rate: PositiveInt | None = _option(
+        "The samples a second that your own model of sound takes: 16000."
     )
-    prefix: str | None = Field(
-        default=None, description="Put before each text or source: 'translate English to German: '."
+    prefix: str | None = _option("Put before each text or source: 'translate English to German: '.")
+    max_length: int | None = _option(
+        "Tokens in a window of plain text (256), or at which to cut a row (512).", ge=2
     )
-    max_length: int | None = Field(
-        default=None,
-        ge=2,
-        description="Tokens in a window of plain text (256), or at which to cut a row (512).",
+    classes: Annotated[tuple[str, ...] | None, _Names, AfterValidator(_check_classes)] = _option(
+        "Class names in the order of the outputs: cat,dog, or a file with one a line."
     )
-    classes: Annotated[tuple[str, ...] | None, _Names, AfterValidator(_check_classes)] = Field(
-        default=None,
-        description="Class names in the order of the outputs: cat,dog, or a file with one a line.",
+    input_column: Annotated[tuple[str, ...] | None, _Names] = _option(
+        "The column of inputs; a,b for a pair of texts.", max_length=2
     )
-    input_column: Annotated[tuple[str, ...] | None, _Names] = Field(
-        default=None, max_length=2, description="The column of inputs; a,b for a pair of texts."
+    label_column: str | None = _option("The column of labels, targets or transcripts.")
+    delimiter: Annotated[str | None, _Character] = _option(
+        "What separates a table's cells: ';' or tab.", min_length=1, max_length=1
     )
-    label_column: str | None = Field(
-        default=None, description="The column of labels, targets or transcripts."
-    )
-    delimiter: Annotated[str | None, _Character] = Field(
-        default=None, min_length=1, max_length=1, description="What separates a table's cells: ';' or tab."
-    )
-    quote: Annotated[str | None, _Character] = Field(
-        default=None, max_length=1, description="What quotes a table's cells, or none."
-    )
-    encoding: str | None = Field(
-        default=None, description="The encoding of text files (UTF-8): cp1252, utf-16."
-    )
-    batch_size: PositiveInt | None = Field(
-        default=None, description="Samples in a batch (32, or fewer of large ones)."
-    )
-    limit: NonNegativeInt | None = Field(
-        default=None, description="Evaluate on only this many samples; 0 for all."
-    )
-    metric: (
-        Literal["top-1", "perplexity", "map", "miou", "psnr", "wer", "cosine", "r2", "spearman"] | None
-    ) = Field(
-        default=None,
-        description="top-1, perplexity, map, miou, psnr, wer, cosine, r2 or spearman; by default as suits.",
-    )
+    quote: Annotated[str | None, _Character] = _option("What quotes a table's cells, or none.", max_length=1)
+    encoding: str | None = _option("The encoding of text files (UTF-8): cp1252, utf-16.")
+    batch_size: PositiveInt | None = _option("Samples in a batch (32, or fewer of large ones).")
+    limit: NonNegativeInt | None = _option("Evaluate on only this many samples; 0 for all.")
+    metric: _Metric | None = _option(f"One of {', '.join(get_args(_Metric))}; by default as suits the model.")
 
     @classmethod
     def parse(cls, **values: Any) -> Self:
@@ -141,5 +125,5 @@ class Options(BaseModel):
 
 
 def flag(name: str) -> str:
-    """A Python option's spelling on the command line."""
+    """Spell a Python option as on the command line: `max_drop` is `--max-drop`."""
     return f"--{name.replace('_', '-')}"

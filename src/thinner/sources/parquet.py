@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from thinner.core.errors import DataError, brief, require
-from thinner.sources.columns import PLAIN, Columns, Layout, choose_columns
+from thinner.sources.columns import PLAIN, ColumnNames, Columns, choose_columns
 from thinner.sources.files import path_beside
-from thinner.sources.options import Options
-from thinner.sources.samples import Source
+from thinner.sources.options import DataOptions
+from thinner.sources.samples import MediaSource
 
 CACHE_BYTES = 512 * 2**20
 
 
-class Table:
+class ParquetTable:
     """The input and label columns of some Parquet files, as one sequence of rows."""
 
-    def __init__(self, files: Sequence[Path], options: Options, layout: Layout = PLAIN) -> None:
+    def __init__(self, files: Sequence[Path], options: DataOptions, layout: ColumnNames = PLAIN) -> None:
         self._groups: list[tuple[Path, int, Columns]] = []
         self._cache: OrderedDict[int, Any] = OrderedDict()
         self.labels: list[Any] = []
@@ -36,7 +36,7 @@ class Table:
         return self._starts[-1]
 
     def rows(self, numbers: list[int]) -> list[tuple[Any, ...]]:
-        """The input cells of some rows. Each row group is read at most once."""
+        """Read the input cells of some rows. Each row group is read at most once."""
         found = {}
         for number in sorted(numbers):
             group = bisect_right(self._starts, number) - 1
@@ -44,35 +44,36 @@ class Table:
         return [found[number] for number in numbers]
 
     def all_rows(self) -> Iterator[tuple[Any, ...]]:
-        """The input cells of every row, in order."""
+        """Yield the input cells of every row, in order."""
         for group in range(len(self._groups)):
             yield from zip(*(cells.to_pylist() for cells in self._read(group)), strict=True)
 
     def where(self, number: int) -> str:
-        """A row's place, for a message."""
+        """Name a row's place, for a message."""
         group = bisect_right(self._starts, number) - 1
         file, within, _ = self._groups[group]
         return f"row {number - self._starts[group - within] + 1} of {file}"
 
     def file_of(self, number: int) -> Path:
-        """The file that holds a row."""
+        """Return the file that holds a row."""
         return self._groups[bisect_right(self._starts, number) - 1][0]
 
-    def source(self, number: int, cell: Any) -> Source:
-        """The image or recording in a row's cell: bytes, a path, or the `{bytes, path}` of `datasets`."""
+    def source(self, number: int, cell: Any) -> MediaSource:
+        """Find the image or recording in a cell: bytes, a path, or the `{bytes, path}` of `datasets`."""
         content = cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
         if isinstance(content, bytes):
             return io.BytesIO(content), self.where(number)
         if not isinstance(content, str):
             raise DataError(f"There is no file's content or path in {self.where(number)}. Correct that row.")
         beside = path_beside(self.file_of(number), content)
-        if not (path := next(filter(os.path.isfile, (beside, Path(content))), None)):
+        path = next(filter(os.path.isfile, (beside, Path(content))), None)
+        if not path:
             raise DataError(
                 f"There is no file {str(beside)[:300]}, which {self.where(number)} names. Correct that row."
             )
         return path, str(path)
 
-    def _add(self, file: Path, options: Options, layout: Layout) -> list[int]:
+    def _add(self, file: Path, options: DataOptions, layout: ColumnNames) -> list[int]:
         """Note a file's row groups and labels, and return the groups' sizes."""
         with _opened(file) as parquet:
             columns = choose_columns(parquet.schema_arrow.names, options, layout, file)
@@ -116,6 +117,6 @@ def _opened(file: Path) -> Iterator[Any]:
 
 
 def _label_names(metadata: dict[bytes, bytes] | None, column: str) -> list[str]:
-    """The class names that the `datasets` library keeps in a file's metadata."""
+    """Read the class names that the `datasets` library keeps in a file's metadata."""
     described = json.loads((metadata or {}).get(b"huggingface", "{}"))
     return described.get("info", {}).get("features", {}).get(column, {}).get("names", [])

@@ -1,4 +1,4 @@
-"""Building a hub's architecture from a saved config, which may ask for no more than its folder holds."""
+"""Build a hub's architecture from a saved config, which may ask for no more than its folder holds."""
 
 import math
 import re
@@ -19,17 +19,17 @@ from thinner.graph.saving.manifest import MANIFEST, WEIGHTS, damaged, file_insid
 
 T = TypeVar("T")
 
-MOST_LAYERS = 4096
+MAX_LAYERS = 4096
 """The limit on each count of layers in a config. A library may make a list so long before any module."""
-WEIGHTS_PER_BYTE, ANY_MODEL = 64, 2**28
-"""The original has at most so many weights for each byte of the saved ones, and so many more."""
+WEIGHTS_PER_BYTE, ALWAYS_ALLOWED = 64, 2**28
+"""An original may have WEIGHTS_PER_BYTE weights for each saved byte, plus ALWAYS_ALLOWED."""
 
 _COUNTS = {
-    re.compile(r"(^|_)(layers?|depths?|blocks|stages|repeats|experts)$"): MOST_LAYERS,
+    re.compile(r"(^|_)(layers?|depths?|blocks|stages|repeats|experts)$"): MAX_LAYERS,
     re.compile(r"^num_(labels|classes)$"): MOST_OUTPUTS,
 }
 _NO_COUNTS = ("label2id", "generation")
-"""A class may be called "layer", and generation has blocks of its cache."""
+"""Keys that hold no count of layers: a class may be called "layer", and a cache has blocks."""
 
 
 class _TooLargeError(ThinnerError):
@@ -37,22 +37,22 @@ class _TooLargeError(ThinnerError):
 
 
 def rebuild(folder: Path, config: dict[str, Any], build: Callable[[], T]) -> T:
-    """Call `build`, once a trial without memory has shown that it makes about the plan's original."""
+    """Call `build`, once a trial on the meta device shows that it makes about the plan's original."""
     shapes = read_manifest(folder).plan.original
     weights = sum(map(math.prod, shapes.values()))
     most = {
         "modules": 16 * len(shapes) + 256,
         "tensors": 16 * len(shapes) + 256,
         "weights": 4 * weights + 2**20,
-        "values in buffers": 4 * weights + ANY_MODEL,
+        "values in buffers": 4 * weights + ALWAYS_ALLOWED,
     }
     try:
-        if weights > WEIGHTS_PER_BYTE * file_inside(folder, WEIGHTS).stat().st_size + ANY_MODEL:
+        if weights > WEIGHTS_PER_BYTE * file_inside(folder, WEIGHTS).stat().st_size + ALWAYS_ALLOWED:
             raise _TooLargeError(
                 f"an original of {weights:,} weights is past the limit for so small a result"
             )
         _check_counts("", config)
-        with _limited(most), torch.device("meta"), _only_limits():
+        with _limited(most), torch.device("meta"), _ignoring_other_errors():
             build()
         with _limited(most):
             return build()
@@ -71,8 +71,8 @@ def _check_counts(key: str, value: Any) -> None:
 
 
 @contextmanager
-def _only_limits() -> Iterator[None]:
-    """Ignore other errors, since some architectures cannot be built without values."""
+def _ignoring_other_errors() -> Iterator[None]:
+    """Let only the limits raise, since some architectures cannot be built without values."""
     try:
         yield
     except _TooLargeError:
@@ -83,13 +83,13 @@ def _only_limits() -> Iterator[None]:
 
 @contextmanager
 def _limited(most: dict[str, int]) -> Iterator[None]:
-    """Stop this thread as soon as it has put more than so much into modules."""
+    """Raise as soon as this thread has registered more modules, tensors or values than `most` allows."""
     thread, made = threading.get_ident(), Counter[str]()
 
     def count(holder: nn.Module, name: str, item: Any) -> None:
-        if threading.get_ident() != thread:
+        if threading.get_ident() != thread or item is None:
             return
-        made["tensors" if isinstance(item, Tensor) else "modules"] += item is not None
+        made["tensors" if isinstance(item, Tensor) else "modules"] += 1
         if isinstance(item, Tensor):
             made["weights" if isinstance(item, nn.Parameter) else "values in buffers"] += item.numel()
         for what, amount in made.items():

@@ -1,4 +1,4 @@
-"""Sound files, read by libsndfile."""
+"""Decode audio files with libsndfile."""
 
 import io
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from thinner.core.errors import DataError, brief, require
-from thinner.sources.samples import Source
+from thinner.sources.samples import MediaSource
 
 MOST_HOURS = 24
 HIGHEST_RATE = 1_000_000
@@ -16,7 +16,7 @@ _UNKNOWN = 2**63 - 1
 """The length that libsndfile gives a file that was written to a pipe, and so does not state one."""
 
 
-def length_of(source: Source) -> tuple[int, int]:
+def length_of(source: MediaSource) -> tuple[int, int]:
     """Return a recording's number of frames, and its frames a second."""
     with _opened(source) as sound:
         frames, rate = sound.frames, sound.samplerate
@@ -31,7 +31,7 @@ def length_of(source: Source) -> tuple[int, int]:
     return frames, rate
 
 
-def read_wave(source: Source, start: int, stop: int, rate: int) -> np.ndarray:
+def read_wave(source: MediaSource, start: int, stop: int, rate: int) -> np.ndarray:
     """Return the frames from `start` to `stop`, mixed to mono and converted to `rate`."""
     from scipy.signal import resample_poly  # slow to import
 
@@ -41,7 +41,7 @@ def read_wave(source: Source, start: int, stop: int, rate: int) -> np.ndarray:
     return resample_poly(channels.mean(1), rate, own_rate).astype(np.float32)
 
 
-def _count_frames(source: Source, most: int) -> int:
+def _count_frames(source: MediaSource, most: int) -> int:
     """Decode a recording to its end, unless a seek shows that it has `most` frames."""
     with suppress(DataError), _opened(source) as sound:
         return sound.seek(most)
@@ -50,12 +50,11 @@ def _count_frames(source: Source, most: int) -> int:
 
 
 @contextmanager
-def _opened(source: Source) -> Iterator[Any]:
+def _opened(source: MediaSource) -> Iterator[Any]:
     soundfile, (file, where) = require("soundfile", "audio"), source
+    stream = io.BytesIO(file.getvalue()) if isinstance(file, io.BytesIO) else file
     try:
-        with soundfile.SoundFile(
-            io.BytesIO(file.getvalue()) if isinstance(file, io.BytesIO) else file
-        ) as sound:
+        with soundfile.SoundFile(stream) as sound:
             if sound.frames == _UNKNOWN:
                 sound.seekable = lambda: False  # or soundfile seeks after each read, which fails at the end
             yield sound

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from thinner.core.batches import Batch
 
-Source: TypeAlias = tuple[Path | io.BytesIO, str]
-"""What holds an image or a recording, and its place for a message."""
+MediaSource: TypeAlias = tuple[Path | io.BytesIO, str]
+"""The file or bytes of an image or a recording, and its place for a message."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Samples:
 
     count: int
     read: Callable[[list[int]], Batch]
-    """The batch of the samples with these numbers."""
+    """Reads the samples with these numbers as one batch."""
     labels: Sequence[Any] | None = None
     """Each sample's class or quantities, as the file spells it."""
     label_names: Sequence[str] = ()
@@ -26,4 +26,4 @@ class Samples:
     running_text: bool = False
     """Whether the samples are consecutive windows of one text."""
     batch_size: int = 32
-    """Unless the options state one."""
+    """The batch size to use unless the options state one."""

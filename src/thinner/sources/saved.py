@@ -8,63 +8,55 @@ import logging
 import shlex
 from dataclasses import replace
 from functools import partial
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import nn
 
-from thinner.backends.onnxruntime.backend import OnnxRuntime
-from thinner.core.errors import MissingExtraError, ThinnerError, brief, require
+from thinner.backends.saved import artifact_note, load_artifact
+from thinner.core.digests import digest_bytes
+from thinner.core.errors import MissingExtraError, ThinnerError, brief
 from thinner.core.state import clone, device_of
 from thinner.graph.saving import store
 from thinner.graph.saving.companions import Companions, has_config
-from thinner.graph.saving.manifest import (
-    TOKENIZER,
-    damaged,
-    file_inside,
-    first_problem,
-    is_saved,
-    read_manifest,
-)
+from thinner.graph.saving.manifest import TOKENIZER, damaged, file_inside, first_problem, read_manifest
 from thinner.graph.saving.paths import short_command, short_path
 from thinner.sources.example import example_from
 from thinner.sources.huggingface import describe_tokenizer, rebuild_tokenizer
-from thinner.sources.loaded import Loaded
+from thinner.sources.loaded import LoadedModel
 from thinner.sources.models import HUBS, build
-from thinner.sources.options import Options
+from thinner.sources.options import DataOptions
 from thinner.sources.rebuilding import rebuild
 
 log = logging.getLogger(__name__)
 
 
-class Source(BaseModel):
+class SavedSource(BaseModel):
     """The `source` of a saved result's manifest."""
 
     model_config = ConfigDict(extra="forbid")
 
     model: str = ""
     config: dict[str, Any] = {}
-    options: Options = Options()
+    options: DataOptions = DataOptions()
     tokenizer: dict[str, Any] | None = None
     """The settings that go with the folder's `tokenizer.json`, and that file's SHA-256."""
 
 
 def needs_architecture(spec: str) -> bool:
-    """Whether a result made from this source can be opened only with `--model`."""
+    """Tell whether a result made from this source can be opened only with `--model`."""
     return spec.partition(":")[0] not in HUBS
 
 
 def save_result(
-    result: Any, loaded: Loaded, folder: Path, *, overwrite: bool = False, recipe: str = ""
+    result: Any, loaded: LoadedModel, folder: Path, *, overwrite: bool = False, recipe: str = ""
 ) -> None:
     """Save what was made of `loaded`, with all that `open_saved` needs and the recipe that repeats it."""
-    source = Source(model=short_path(loaded.spec), config=loaded.config, options=loaded.options)
+    source = SavedSource(model=short_path(loaded.spec), config=loaded.config, options=loaded.options)
     text, settings = describe_tokenizer(loaded.tokenizer) or ("", {})
     if text:
-        source.tokenizer = settings | {"sha256": sha256(text.encode()).hexdigest()}
+        source.tokenizer = settings | {"sha256": digest_bytes(text, 64)}
     files = {name: content for name, content in {TOKENIZER: text, store.RECIPE: recipe}.items() if content}
     report, beside = getattr(result, "report", None), list[Any]()
     if report:
@@ -78,18 +70,18 @@ def save_result(
     )
 
 
-def _as_stored(model: nn.Module, loaded: Loaded) -> nn.Module:
-    """Half-precision weights are handed over as they came."""
+def _as_stored(model: nn.Module, loaded: LoadedModel) -> nn.Module:
+    """Convert a model back to the half precision that its weights came in, if they did."""
     return model if loaded.stored in (None, loaded.dtype) else clone(model).to(loaded.stored)
 
 
-def open_saved(folder: Path, options: Options, architecture: str | None = None) -> Loaded:
-    """The saved model with the options that it was made with, except those that `options` states."""
+def open_saved(folder: Path, options: DataOptions, architecture: str | None = None) -> LoadedModel:
+    """Open a saved model with the options that it was made with, except those that `options` states."""
     source = _read_source(folder)
     kept = {name: value for name, value in source.options.stated.items() if name not in options.stated}
     if kept:
-        log.info(f"Remembered in {folder}: {Options(**kept)}")
-    options = Options(**kept, **options.stated)
+        log.info(f"Remembered in {folder}: {DataOptions(**kept)}")
+    options = DataOptions(**kept, **options.stated)
     if architecture and (
         source.model not in (architecture, short_path(architecture)) or needs_architecture(architecture)
     ):
@@ -113,48 +105,24 @@ def open_saved(folder: Path, options: Options, architecture: str | None = None) 
     return replace(loaded, model=store.load(folder, loaded.model).eval())
 
 
-def read_quantized(spec: str) -> bytes | None:
-    """The int8 file of a saved result that has one."""
-    if not is_saved(spec):
-        return None
-    digest = read_manifest(spec).digests.get(store.QUANTIZED)
-    if not digest:
-        return None
-    file = file_inside(spec, store.QUANTIZED, digest)
-    content = file.read_bytes()
-    _check_self_contained(content, file)
-    log.info(f"{spec} is an int8 result, so {store.QUANTIZED} stands for it.")
-    return content
+def has_artifact(spec: str) -> bool:
+    """Tell whether `spec` names a saved result for which a back end's file stands, and log it if so."""
+    note = artifact_note(spec)
+    if note:
+        log.info(f"{spec} is a result in {note.precision or 'float'}, for which {note.file} stands.")
+    return note is not None
 
 
-def as_served(spec: str, loaded: Loaded, data: Any) -> nn.Module:
-    """What to score: the model or, for an int8 result, its file behind the model's interface."""
-    if not (content := read_quantized(spec)):
+def as_served(spec: str, loaded: LoadedModel, data: Any) -> nn.Module:
+    """Return what to score: the model or, if the result has one, its file behind the model's interface."""
+    if not has_artifact(spec):
         return loaded.model
-    runtime = OnnxRuntime("onnxruntime", torch.get_num_threads())
-    return runtime.open(content, loaded.model, example_from(data, loaded).to(device_of(loaded.model)))
+    return load_artifact(spec, loaded.model, example_from(data, loaded).to(device_of(loaded.model))).model
 
 
-def _check_self_contained(content: bytes, file: Path) -> None:
-    """An ONNX file can name other files to take its weights from."""
-    onnx, protobuf = require("onnx", "export"), require("google.protobuf.message", "export")
+def _read_source(folder: Path) -> SavedSource:
     try:
-        parts = [onnx.ModelProto.FromString(content)]
-    except protobuf.DecodeError as error:
-        raise damaged(file, brief(error)) from error
-    for part in parts:
-        if isinstance(part, onnx.TensorProto):
-            if part.external_data:
-                raise damaged(file, "it refers to another file")
-            continue
-        for field, value in part.ListFields():
-            if field.message_type:
-                parts += [value] if isinstance(value, protobuf.Message) else value
-
-
-def _read_source(folder: Path) -> Source:
-    try:
-        return Source.model_validate(read_manifest(folder).source or {})
+        return SavedSource.model_validate(read_manifest(folder).source or {})
     except ValidationError as error:
         raise ThinnerError(
             f"The `source` in {folder}/plan.json is damaged or from a newer thinner "
@@ -163,7 +131,7 @@ def _read_source(folder: Path) -> Source:
 
 
 def _read_tokenizer(folder: Path, settings: dict[str, Any]) -> Any:
-    """None unless the folder itself holds the very file that was saved; `--tokenizer` then stands in."""
+    """Rebuild the saved tokenizer. Return None if its file has changed; `--tokenizer` then stands in."""
     try:
         file = file_inside(folder, TOKENIZER, str(settings.get("sha256")))
     except ThinnerError:

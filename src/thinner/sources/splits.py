@@ -1,4 +1,4 @@
-"""What the names of files, folders and arrays say of the split that they hold."""
+"""Tell the train, validation and test splits from the names of files, folders and arrays."""
 
 import re
 from collections.abc import Collection
@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 from thinner.core.errors import DataError
 
-Use: TypeAlias = Literal["fitting", "evaluation", "inspection"]
+Purpose: TypeAlias = Literal["fitting", "evaluation", "inspection"]
 
 _SPLITS = {
     "train": ("train", "training", "calib", "calibration"),
@@ -15,12 +15,12 @@ _SPLITS = {
     "test": ("test", "testing"),
 }
 _SPLIT_OF = {word: split for split, words in _SPLITS.items() for word in words}
-_PREFERRED: dict[Use, tuple[str | None, ...]] = {
+_PREFERRED: dict[Purpose, tuple[str | None, ...]] = {
     "fitting": ("train", "validation", None),
     "evaluation": ("test", "validation", None),
     "inspection": ("train", "validation", "test", None),
 }
-"""The splits that each use may take, best first. None stands for data that names no split."""
+"""The splits that each purpose may take, best first. None stands for data that names no split."""
 _NEGATION = re.compile(rf"(?<![a-z])(in|un|non|not)[-_ ]?({'|'.join(_SPLIT_OF)})(?![a-z])")
 
 
@@ -40,16 +40,16 @@ def other_words(name: str) -> tuple[str, ...]:
     return tuple(word for word in _words(name) if word not in _SPLIT_OF)
 
 
-def choose_splits(splits: set[str | None], use: Use, where: Path) -> list[str | None]:
-    """Return the best split for a use and, after a test split, the one to score on if that has no labels.
+def choose_splits(splits: set[str | None], purpose: Purpose, where: Path) -> list[str | None]:
+    """Return the best split for a purpose and, after a test split, the one to score on if it is unlabelled.
 
     Test data is never chosen for fitting, nor the reverse.
     """
-    for split in _PREFERRED[use]:
+    for split in _PREFERRED[purpose]:
         if split in splits:
             return [split, "validation"] if split == "test" and "validation" in splits else [split]
     raise DataError(
-        f"{where} holds only {splits.pop()} data, which is not meant for {use}. "
+        f"{where} holds only {splits.pop()} data, which is not meant for {purpose}. "
         "Pass other data or, to use this all the same, the path of the split itself."
     )
 

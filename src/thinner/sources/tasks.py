@@ -1,4 +1,4 @@
-"""What a model is for, as its output shows, and the metric that follows from that."""
+"""Tell a model's task from its output, and choose the metric that follows from it."""
 
 import logging
 from typing import Any
@@ -13,30 +13,31 @@ from thinner.core.errors import DataError
 from thinner.core.output_spec import ROOT
 from thinner.core.outputs import walk
 from thinner.core.state import device_of, evaluating
-from thinner.sources.loaded import Loaded, Task
-from thinner.sources.values import are_binary
+from thinner.sources.loaded import LoadedModel, ModelTask
+from thinner.sources.quantities import are_binary
 
 log = logging.getLogger(__name__)
 
 
-def try_on(loaded: Loaded, batch: Batch) -> Task:
-    """Run the model on a batch, and note in `loaded` what it does."""
+def detect_task(loaded: LoadedModel, batch: Batch) -> ModelTask:
+    """Run the model on a batch, and record in `loaded` the task that its output shows."""
     loaded.task = _task(loaded, batch, output_of(loaded, batch))
     return loaded.task
 
 
-def output_of(loaded: Loaded, batch: Batch) -> Any:
+def output_of(loaded: LoadedModel, batch: Batch) -> Any:
     """Run the model on a batch, and blame the data if it fails."""
     with evaluating(loaded.model):
         return started(loaded.model, batch.to(device_of(loaded.model))).attempt(loaded.model)
 
 
-def metric_for(loaded: Loaded, data: Any, stated: MetricSpec = None) -> MetricSpec:
-    """The metric for data that `open_data` gave: as stated, else as its labels or the task call for."""
+def metric_for(loaded: LoadedModel, data: Any, stated: MetricSpec = None) -> MetricSpec:
+    """Choose the metric for data from `open_data`: as stated, else as its labels or the task call for."""
     metric = stated or loaded.options.metric
     labels = labels_of(data)
     if labels is None and metric != PERPLEXITY:
-        if not (metric := metric or (loaded.task.metric if loaded.task else None)):
+        metric = metric or (loaded.task.metric if loaded.task else None)
+        if not metric:
             raise DataError(
                 "The model gives no classes, numbers, tokens, boxes, images or vectors, so it has no metric. "
                 "`compress` without --eval-data reports its agreement with the original."
@@ -54,34 +55,35 @@ def metric_for(loaded: Loaded, data: Any, stated: MetricSpec = None) -> MetricSp
 
 
 def labels_of(data: Any) -> Any:
-    """The labels of the first sample of data that `open_data` gave, if it has any."""
+    """Return the labels of the first sample of data from `open_data`, or None if it has none."""
     return data.collate_fn([0]).labels
 
 
-def _only_ranks(loaded: Loaded, labels: Any) -> bool:
-    """Whether the one output is a logit or a cross-encoder's score, which is not on the labels' scale."""
+def _only_ranks(loaded: LoadedModel, labels: Any) -> bool:
+    """Tell whether the one output is a logit or a cross-encoder's score, not on the labels' scale."""
     if labels is None or not loaded.task or loaded.task.values not in ((), (1,)):
         return False
     return loaded.task.metric == "spearman" or are_binary(labels)
 
 
-def _task(loaded: Loaded, batch: Batch, output: Any) -> Task:
+def _task(loaded: LoadedModel, batch: Batch, output: Any) -> ModelTask:
     found = dict(walk(output))
     if generates(loaded.model):
-        return Task("wer")
+        return ModelTask("wer")
     if holds_boxes(output) or "pred_boxes" in found:
-        return Task("map", takes_list=holds_boxes(output))
+        return ModelTask("map", takes_list=holds_boxes(output))
     named = [tensor for name, tensor in found.items() if name.endswith("logits") or name == "out"]
     first = next(iter(named or found.values()), None)
     if first is None or first.ndim not in (1, 2, 3, 4):
-        return Task()
-    if first.ndim == 1 or (first.ndim == 2 and (first.shape[1] == 1 or loaded.regresses)):
+        return ModelTask()
+    if first.ndim == 1 or (first.ndim == 2 and (first.shape[1] == 1 or loaded.is_regressor)):
         problem = getattr(getattr(loaded.model, "config", None), "problem_type", "regression")
-        return Task("r2" if problem == "regression" else "spearman", values=tuple(first.shape[1:]))
+        return ModelTask("r2" if problem == "regression" else "spearman", values=tuple(first.shape[1:]))
     if first.ndim == 2:
-        return Task(TOP1, classes=first.shape[1])
+        return ModelTask(TOP1, classes=first.shape[1])
     if first.ndim == 3:
-        spells = loaded.hears and (named or ROOT in found)
-        return Task("wer" if spells else TOP1 if named else "cosine")
+        if loaded.takes_audio and (named or ROOT in found):
+            return ModelTask("wer")
+        return ModelTask(TOP1 if named else "cosine")
     given = batch.tensors[0]
-    return Task("psnr" if not named and first.shape[1:2] == given.shape[1:2] else "miou")
+    return ModelTask("psnr" if not named and first.shape[1:2] == given.shape[1:2] else "miou")

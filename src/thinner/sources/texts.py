@@ -1,4 +1,4 @@
-"""Text as tokens: rows of a table, or windows of running text for a language model."""
+"""Tokenize text: the rows of a table, or windows of running text for a language model."""
 
 import inspect
 import logging
@@ -15,11 +15,11 @@ from torch import nn
 from thinner.calibration.targets import start_token
 from thinner.core.batches import MASK, Batch
 from thinner.core.errors import DataError, require
-from thinner.sources.files import Files, read_lines
-from thinner.sources.loaded import Loaded
-from thinner.sources.parquet import Table
+from thinner.sources.files import DataFiles, read_lines
+from thinner.sources.loaded import LoadedModel
+from thinner.sources.parquet import ParquetTable
 from thinner.sources.samples import Samples
-from thinner.sources.tokens import PADDED, arguments_for, as_labels, most_tokens, tokenizer_of
+from thinner.sources.tokens import PADDED, arguments_for, as_labels, max_tokens, tokenizer_of
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +31,9 @@ _CAUSAL_BATCH = 4
 _SEGMENTS = "token_type_ids"
 
 
-def table_texts(table: Table, loaded: Loaded) -> Samples:
-    """One sample a row, padded to the longest of its batch. A language model's labels are the text."""
-    tokenizer, length, causal = tokenizer_of(loaded), most_tokens(loaded, ROW), is_causal(loaded.model)
+def table_texts(table: ParquetTable, loaded: LoadedModel) -> Samples:
+    """Read one sample a row, padded to the longest of its batch. A language model's labels are its text."""
+    tokenizer, length, causal = tokenizer_of(loaded), max_tokens(loaded, ROW), is_causal(loaded.model)
     prefix = loaded.options.prefix or ""
 
     def read(numbers: list[int]) -> Batch:
@@ -52,9 +52,9 @@ def table_texts(table: Table, loaded: Loaded) -> Samples:
     return Samples(len(table), read, table.labels, table.label_names)
 
 
-def text_windows(files: Files, loaded: Loaded) -> Samples:
-    """Consecutive windows of equal length, each its own labels. What fills no window is dropped."""
-    tokenizer, length = tokenizer_of(loaded), most_tokens(loaded, WINDOW)
+def text_windows(files: DataFiles, loaded: LoadedModel) -> Samples:
+    """Cut text into consecutive windows of equal length, each its own labels, and drop the remainder."""
+    tokenizer, length = tokenizer_of(loaded), max_tokens(loaded, WINDOW)
     start = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
     with tempfile.TemporaryFile() as scratch:
         for block in _blocks(files, loaded.options.encoding):
@@ -72,21 +72,19 @@ def text_windows(files: Files, loaded: Loaded) -> Samples:
     return Samples(len(tokens) // step, read, running_text=True, batch_size=_CAUSAL_BATCH)
 
 
-def example_text(loaded: Loaded) -> Batch:
-    """One sequence of arbitrary tokens, for looking at a model without data."""
-    ids = torch.arange(most_tokens(loaded, 128))[None] % 4 + 4  # the lowest ids tend to be special
+def example_text(loaded: LoadedModel) -> Batch:
+    """Make one sequence of arbitrary tokens, for looking at a model without data."""
+    ids = torch.arange(max_tokens(loaded, 128))[None] % 4 + 4  # the lowest ids tend to be special
     if loaded.tokenizer is not None and loaded.tokenizer.eos_token_id is not None:
         ids[0, -1] = loaded.tokenizer.eos_token_id  # some classifiers read their answer there
     tokens = {"input_ids": ids, MASK: torch.ones_like(ids)}
-    if _SEGMENTS in getattr(
-        loaded.tokenizer, "model_input_names", ()
-    ):  # an export without them misreads pairs
-        tokens[_SEGMENTS] = torch.zeros_like(ids)
+    if _SEGMENTS in getattr(loaded.tokenizer, "model_input_names", ()):
+        tokens[_SEGMENTS] = torch.zeros_like(ids)  # an export without them misreads pairs
     return Batch((), _arguments(loaded.model, tokens))
 
 
 def is_causal(model: nn.Module) -> bool:
-    """Whether this is a transformers model that predicts each next token."""
+    """Tell whether this is a transformers model that predicts each next token."""
     if not hasattr(model, "can_generate") or getattr(model.config, "is_encoder_decoder", False):
         return False
     names = require("transformers.models.auto.modeling_auto", "text").MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -94,7 +92,7 @@ def is_causal(model: nn.Module) -> bool:
 
 
 def _arguments(model: nn.Module, tokens: Any) -> dict[str, Any]:
-    """A decoder that needs input, and is given no targets to follow, gets the same text."""
+    """Make the arguments of `forward`. A decoder that needs input, and has no targets, gets the same text."""
     arguments, parameters = arguments_for(model, tokens), inspect.signature(model.forward).parameters
     start = start_token(model)
     if "decoder_input_ids" in parameters and start is not None:
@@ -102,7 +100,7 @@ def _arguments(model: nn.Module, tokens: Any) -> dict[str, Any]:
     return arguments
 
 
-def _blocks(files: Files, encoding: str | None) -> Iterator[str]:
+def _blocks(files: DataFiles, encoding: str | None) -> Iterator[str]:
     piece = re.compile(rf".{{1,{_BLOCK}}}(?:\Z|(?= ))|.{{1,{_BLOCK}}}", re.DOTALL)
     lines = chain.from_iterable(read_lines(file, encoding, divide=True) for file in files.paths)
     block: list[str] = []

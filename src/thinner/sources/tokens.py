@@ -8,20 +8,20 @@ from torch import Tensor, nn
 
 from thinner.core.batches import IGNORED, MASK
 from thinner.core.errors import DataError
-from thinner.sources.loaded import Loaded
+from thinner.sources.loaded import LoadedModel
 
 PADDED: dict[str, Any] = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
 """How a tokenizer makes a batch."""
 _MOST_TOKENS = 2**20
 
 
-def tokenizer_of(loaded: Loaded) -> Any:
-    """A copy of the model's tokenizer, able to pad.
+def tokenizer_of(loaded: LoadedModel) -> Any:
+    """Return a copy of the model's tokenizer that is able to pad.
 
     A tokenizer keeps the truncation and padding of its last call, and would be saved with them.
     """
     tokenizer = deepcopy(loaded.tokenizer)
-    if loaded.hears:
+    if loaded.takes_audio:
         raise DataError("The data holds text, but the model takes sound. Pass a folder of recordings.")
     if tokenizer is None:
         raise DataError("The data holds text, but the model has no tokenizer. Name one with --tokenizer.")
@@ -30,8 +30,8 @@ def tokenizer_of(loaded: Loaded) -> Any:
     return tokenizer
 
 
-def most_tokens(loaded: Loaded, default: int = _MOST_TOKENS) -> int:
-    """The most tokens in a sample: as stated, else the default or the most that the model is made for.
+def max_tokens(loaded: LoadedModel, default: int = _MOST_TOKENS) -> int:
+    """Return the most tokens in a sample: as stated, else `default` or what the model is made for.
 
     The tokenizer's length is only that of training. A model with relative positions takes more.
     """
@@ -43,7 +43,7 @@ def most_tokens(loaded: Loaded, default: int = _MOST_TOKENS) -> int:
 
 
 def _positions(model: nn.Module) -> int:
-    """The positions that the config gives the model, less those that its table keeps for padding."""
+    """Count the positions that the config gives the model, less those that its table keeps for padding."""
     config = getattr(model, "config", None)
     stated = (
         getattr(part, name, None)
@@ -57,12 +57,12 @@ def _positions(model: nn.Module) -> int:
 
 
 def arguments_for(model: nn.Module, tokens: Any) -> dict[str, Any]:
-    """What `forward` takes of a tokenizer's output."""
+    """Keep those of a tokenizer's outputs that `forward` takes."""
     parameters = inspect.signature(model.forward).parameters
     first = "input_ids" if "input_ids" in parameters else next(iter(parameters))
     return {first: tokens["input_ids"]} | {key: value for key, value in tokens.items() if key in parameters}
 
 
 def as_labels(tokens: Any) -> Tensor:
-    """A tokenizer's output as the tokens to predict."""
+    """Turn a tokenizer's output into the tokens to predict, with padding ignored."""
     return tokens["input_ids"].masked_fill(tokens[MASK] == 0, IGNORED)

@@ -1,18 +1,18 @@
-"""The words that go with a folder of recordings."""
+"""Find the transcripts that go with a folder of recordings."""
 
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
 from thinner.core.errors import DataError
-from thinner.sources.columns import CLIPS
-from thinner.sources.files import Files, kind_of, path_beside, read_lines
-from thinner.sources.options import Options
-from thinner.sources.tables import TextTable
+from thinner.sources.columns import AUDIO
+from thinner.sources.files import DataFiles, kind_of, path_beside, read_lines
+from thinner.sources.options import DataOptions
+from thinner.sources.text_tables import TextTable
 
 
-def transcripts_of(files: Files, options: Options) -> list[str] | None:
-    """Each recording's transcript, empty if it has none; None if the folder holds none at all."""
+def transcripts_of(files: DataFiles, options: DataOptions) -> list[str] | None:
+    """Return each recording's transcript, empty if it has none; None if the folder holds none at all."""
     found: dict[str, str] = {}
     for file in files.beside:
         for clip, words in _entries(file, options):
@@ -28,9 +28,9 @@ def transcripts_of(files: Files, options: Options) -> list[str] | None:
     return transcripts if any(transcripts) else None
 
 
-def _entries(file: Path, options: Options) -> Iterator[tuple[Path, str]]:
+def _entries(file: Path, options: DataOptions) -> Iterator[tuple[Path, str]]:
     if kind_of(file) == "table":
-        table = TextTable([file], options, CLIPS)
+        table = TextTable([file], options, AUDIO)
         for (name, *_), words in zip(table.all_rows(), table.labels, strict=True):
             yield path_beside(file, name), str(words)
         return
@@ -42,6 +42,6 @@ def _entries(file: Path, options: Options) -> Iterator[tuple[Path, str]]:
 
 
 def _key(clip: Path) -> str:
-    """A recording's path, with or without its extension."""
+    """Normalize a recording's path, which may come with or without its extension."""
     bare = clip.with_suffix("") if kind_of(clip) == "audio" else clip
     return unicodedata.normalize("NFC", str(bare.parent.resolve() / bare.name))

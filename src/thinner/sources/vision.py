@@ -1,4 +1,4 @@
-"""`timm:NAME` and `torchvision:NAME`: image classifiers with their own preprocessing.
+"""Open `timm:NAME` and `torchvision:NAME`, image classifiers with their own preprocessing.
 
 Each function downloads the trained weights if `pretrained` is set. Otherwise it builds the bare
 architecture, from the `config` of an earlier call if there was one.
@@ -7,15 +7,15 @@ architecture, from the `config` of an earlier call if there was one.
 from typing import Any
 
 from thinner.core.errors import ThinnerError, require, suggest
-from thinner.sources.loaded import Loaded
-from thinner.sources.options import Options
+from thinner.sources.loaded import LoadedModel
+from thinner.sources.options import DataOptions
 
 _TORCHVISION_SETTINGS = ("aux_logits", "image_size", "transform_input")
 """Arguments that torchvision's builders change when they load trained weights."""
 
 
-def open_timm(name: str, options: Options, config: dict[str, Any], pretrained: bool) -> Loaded:
-    """A model of timm's registry, such as `resnet18.a1_in1k`."""
+def open_timm(name: str, options: DataOptions, config: dict[str, Any], pretrained: bool) -> LoadedModel:
+    """Open a model of timm's registry, such as `resnet18.a1_in1k`."""
     timm = require("timm", "vision")
     name = name.removeprefix("timm/")
     known = [*timm.list_models(), *timm.list_pretrained()]
@@ -28,11 +28,13 @@ def open_timm(name: str, options: Options, config: dict[str, Any], pretrained: b
     transform = timm.data.create_transform(**settings | _normalisation(options))
     subset = timm.data.infer_imagenet_subset(model)
     classes = timm.data.ImageNetInfo(subset).label_descriptions(detailed=False) if subset else ()
-    return Loaded(model, options, {"num_classes": model.num_classes}, transform, classes=classes)
+    return LoadedModel(model, options, {"num_classes": model.num_classes}, transform, classes=classes)
 
 
-def open_torchvision(name: str, options: Options, config: dict[str, Any], pretrained: bool) -> Loaded:
-    """A classifier of torchvision, such as `resnet50` or `resnet50.IMAGENET1K_V1`."""
+def open_torchvision(
+    name: str, options: DataOptions, config: dict[str, Any], pretrained: bool
+) -> LoadedModel:
+    """Open a classifier of torchvision, such as `resnet50` or `resnet50.IMAGENET1K_V1`."""
     models = require("torchvision.models", "vision")
     name, _, tag = name.partition(".")
     known = models.list_models(models)
@@ -56,15 +58,15 @@ def open_torchvision(name: str, options: Options, config: dict[str, Any], pretra
         preprocessing |= {"crop_size": options.size[0], "resize_size": options.size[0]}
     classes = weights.meta["categories"]
     classes = classes if head.get("num_classes", len(classes)) == len(classes) else ()
-    return Loaded(model, options, config, weights.transforms(**preprocessing), classes=classes)
+    return LoadedModel(model, options, config, weights.transforms(**preprocessing), classes=classes)
 
 
-def _head(options: Options, config: dict[str, Any], pretrained: bool) -> dict[str, int]:
-    """The user's own checkpoint may have another number of classes than the published one."""
+def _head(options: DataOptions, config: dict[str, Any], pretrained: bool) -> dict[str, int]:
+    """Size the head for the user's own checkpoint, whose classes may not be the published ones."""
     if "num_classes" in config:
         return {"num_classes": int(config["num_classes"])}
     return {"num_classes": len(options.classes)} if options.classes and not pretrained else {}
 
 
-def _normalisation(options: Options) -> dict[str, Any]:
+def _normalisation(options: DataOptions) -> dict[str, Any]:
     return options.model_dump(include={"mean", "std"}, exclude_none=True)

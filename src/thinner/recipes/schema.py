@@ -1,4 +1,4 @@
-"""The keys of a recipe and their types. A step's are read from its verb's signature."""
+"""The keys that a recipe may have, and their types. A step's keys are read from its verb's signature."""
 
 import inspect
 import math
@@ -20,43 +20,43 @@ from thinner.elastic import extract
 from thinner.elastic.make_elastic import make_elastic
 from thinner.morphism.verbs import morph, widen
 from thinner.pruning.prune import prune
-from thinner.sources.opener import Opener
-from thinner.sources.options import Options, split_numbers
+from thinner.sources.model_source import ModelSource
+from thinner.sources.options import DataOptions, split_numbers
 from thinner.sparsity.sparsify import sparsify
 from thinner.training import TrainingOptions
 
-Table: TypeAlias = dict[str, Any]
+TomlTable: TypeAlias = dict[str, Any]
 
-MOST_VALUES = 2**28
+MAX_EXAMPLE_VALUES = 2**28
 """The size of the largest example that a recipe may ask for."""
 
 
 def _check_shape(shape: list[int]) -> list[int]:
-    if len(shape) > 16 or math.prod(shape) > MOST_VALUES:
-        raise ValueError(f"the limit is 16 axes and {MOST_VALUES:,} values")
+    if len(shape) > 16 or math.prod(shape) > MAX_EXAMPLE_VALUES:
+        raise ValueError(f"the limit is 16 axes and {MAX_EXAMPLE_VALUES:,} values")
     return shape
 
 
-def _types_of(options: type[BaseModel]) -> Table:
+def _types_of(options: type[BaseModel]) -> TomlTable:
     return {name: item.rebuild_annotation() for name, item in options.model_fields.items()}
 
 
-SOURCE: Table = {item.name: get_args(item.type)[0] for item in fields(Opener)[:-1]}
-SHARED: Table = {
+MODEL_KEYS: TomlTable = {item.name: get_args(item.type)[0] for item in fields(ModelSource)[:-1]}
+SHARED_KEYS: TomlTable = {
     "data": Path,
     "eval_data": Path,
     "shape": Annotated[list[PositiveInt], BeforeValidator(split_numbers), AfterValidator(_check_shape)],
 }
-"""At the top, these hold for every step that takes them."""
-TOP: Table = SOURCE | _types_of(Options) | SHARED | {"out": Path}
+"""Keys that a step may have, or the top of the recipe may set for every step that takes them."""
+TOP_KEYS: TomlTable = MODEL_KEYS | _types_of(DataOptions) | SHARED_KEYS | {"out": Path}
 
-SUPPLIED: dict[str, Table] = {
+SUPPLIED: dict[str, TomlTable] = {
     "model": {},
-    "teacher": {"teacher": Table},
-    "student": {"student": Table},
+    "teacher": {"teacher": TomlTable},
+    "student": {"student": TomlTable},
     "data": {"data": Path},
     "eval_data": {"eval_data": Path},
-    "example": {key: SHARED[key] for key in ("data", "shape")},
+    "example": {key: SHARED_KEYS[key] for key in ("data", "shape")},
     "extra_examples": {},
     "original": {},
     "path": {"out": Path},
@@ -71,23 +71,23 @@ class Verb:
 
     function: Callable[..., Any]
     makes_model: bool = False
-    further: type[BaseModel] | None = None
-    """The options that its `**` parameter takes."""
+    extra_options: type[BaseModel] | None = None
+    """The options that the function's `**` parameter takes."""
 
     @cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
-        """Its named parameters."""
+        """The function's named parameters."""
         parameters = inspect.signature(self.function, eval_str=True).parameters.values()
         return {p.name: p for p in parameters if p.kind is not p.VAR_KEYWORD}
 
     @cached_property
-    def options(self) -> Table:
+    def options(self) -> TomlTable:
         """The type of each key that goes to the function as it is."""
         own = {name: p.annotation for name, p in self.parameters.items() if name not in SUPPLIED}
-        return (_types_of(self.further) if self.further else {}) | own
+        return (_types_of(self.extra_options) if self.extra_options else {}) | own
 
     @cached_property
-    def keys(self) -> Table:
+    def keys(self) -> TomlTable:
         """The type of each key that a step may have."""
         made = {key: kind for name in self.parameters for key, kind in SUPPLIED.get(name, {}).items()}
         return made | self.options
@@ -108,17 +108,17 @@ def _extract(
     resolution: float = 1.0,
     data: Any = None,
 ) -> nn.Module:
-    """`extract`, with the keys of a step. The report counts the subnet's MACs on the example."""
+    """Call `extract` with the keys of a step. The report counts the subnet's MACs on the example."""
     return extract(model, width, skip=skip, kernel=kernel, resolution=resolution, data=data)
 
 
 VERBS = {
     "compress": Verb(compress, makes_model=True),
     "prune": Verb(prune, makes_model=True),
-    "distill": Verb(distill, makes_model=True, further=TrainingOptions),
-    "sparsify": Verb(sparsify, makes_model=True, further=TrainingOptions),
-    "make_adaptive": Verb(make_adaptive, makes_model=True, further=TrainingOptions),
-    "make_elastic": Verb(make_elastic, makes_model=True, further=TrainingOptions),
+    "distill": Verb(distill, makes_model=True, extra_options=TrainingOptions),
+    "sparsify": Verb(sparsify, makes_model=True, extra_options=TrainingOptions),
+    "make_adaptive": Verb(make_adaptive, makes_model=True, extra_options=TrainingOptions),
+    "make_elastic": Verb(make_elastic, makes_model=True, extra_options=TrainingOptions),
     "extract": Verb(_extract, makes_model=True),
     "widen": Verb(widen, makes_model=True),
     "morph": Verb(morph, makes_model=True),

@@ -1,4 +1,4 @@
-"""Labels that are quantities, for a model that returns quantities or one score."""
+"""Read labels that are quantities, for a regressor or a model that returns one score."""
 
 import math
 import unicodedata
@@ -36,12 +36,12 @@ def match_values(samples: Samples, shape: tuple[int, ...], where: Path) -> Tenso
 
 
 def are_binary(labels: Tensor) -> bool:
-    """Whether every label is 0 or 1."""
+    """Tell whether every label is 0 or 1."""
     return bool(((labels == 0) | (labels == 1)).all())
 
 
 def are_one_hot(labels: Tensor) -> bool:
-    """Whether each row marks one class with a 1, and the others with 0."""
+    """Tell whether each row marks one class with a 1, and the others with 0."""
     return are_binary(labels) and bool((labels.sum(1) == 1).all())
 
 

@@ -1,4 +1,4 @@
-"""`run`."""
+"""The verb `run`, which checks a whole recipe and then does its unfinished steps."""
 
 import logging
 import os
@@ -11,12 +11,12 @@ from thinner.core.errors import OutputExistsError
 from thinner.core.files import check_free, check_writable
 from thinner.core.state import seeded
 from thinner.graph.saving import store
-from thinner.recipes.code import forget_changed_modules
-from thinner.recipes.journal import Journal, Outcome
-from thinner.recipes.recipe import Recipe, blaming
-from thinner.recipes.step import Step
-from thinner.recipes.work import arguments_of, perform
-from thinner.sources.opener import Opener
+from thinner.recipes.execute import arguments_of, run_step
+from thinner.recipes.journal import RecipeJournal, StepOutcome
+from thinner.recipes.recipe import Recipe, locating_errors
+from thinner.recipes.step import RecipeStep
+from thinner.recipes.user_modules import forget_changed_modules
+from thinner.sources.model_source import ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -27,42 +27,54 @@ def run(
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     check: bool = False,
-) -> list[Outcome]:
-    """Check a whole recipe, then do the steps that no earlier run has finished. Returns each step's outcome.
+) -> list[StepOutcome]:
+    r"""Check a whole recipe, then do the steps that no earlier run has finished. Return each step's outcome.
 
     Args:
         path: A TOML file, or a saved result, which holds one. It runs the Python files that it names.
         out: The folder for the results, in place of the recipe's own.
         overwrite: Whether to replace what an earlier run made with other options or from other files.
         check: Stop before the first step, and return the outcomes of those that are finished.
+
+    Example:
+        >>> import tempfile, thinner
+        >>> folder = Path(tempfile.mkdtemp())
+        >>> code = "from torch.nn import *; net = Sequential(Linear(4, 8), ReLU(), Linear(8, 2))"
+        >>> _ = (folder / "tiny.py").write_text(code)
+        >>> recipe = 'model = "tiny.py:net"\nshape = [4]\nstep = [{ verb = "prune", ratio = 0.5 }]'
+        >>> _ = (folder / "recipe.toml").write_text(recipe)
+        >>> [(outcome.step, outcome.report["parameters"]) for outcome in thinner.run(folder / "recipe.toml")]
+        [('1-prune', 30)]
     """
     file = Path(path, store.RECIPE) if os.path.isdir(path) else Path(path)
     forget_changed_modules()
     with seeded(0):  # the recipe's files may draw random numbers as they are imported
         recipe = Recipe.read(file, Path(out) if out else None)
-        with blaming(file):
+        with locating_errors(file):
             check_writable(recipe.out / "step")
-            journal = Journal(recipe.out)
+            journal = RecipeJournal(recipe.out)
         outcomes = distributed.broadcast(_finished(recipe, journal))
         pending = [step for step in recipe.steps if step.name not in outcomes]
-        replacing = {step.name: overwrite or journal.was_cut_short(step) for step in pending}
+        replacing = {step.name: overwrite or journal.was_interrupted(step) for step in pending}
         for step in pending:
-            with blaming(file, step.name):
+            with locating_errors(file, step.name):
                 _check_targets(step, replacing[step.name])
         _try_inputs(recipe, pending)
-        for step in () if check else pending:
+        if check:
+            return list(outcomes.values())
+        for step in pending:
             log.info(f"Step {step.name}")
-            work = partial(perform, step, shlex.join(["thinner", "run", str(file)]), replacing[step.name])
-            with blaming(file, step.name):
+            work = partial(run_step, step, shlex.join(["thinner", "run", str(file)]), replacing[step.name])
+            with locating_errors(file, step.name):
                 outcomes[step.name] = journal.record(step, work)
-    return [outcomes[step.name] for step in recipe.steps if step.name in outcomes]
+    return [outcomes[step.name] for step in recipe.steps]
 
 
-def _finished(recipe: Recipe, journal: Journal) -> dict[str, Outcome]:
-    """The outcomes that still hold. None does after a model that must be made again."""
+def _finished(recipe: Recipe, journal: RecipeJournal) -> dict[str, StepOutcome]:
+    """Collect the earlier outcomes that still hold. None does after a model that must be made again."""
     outcomes = {}
     for step in recipe.steps:
-        with blaming(recipe.file, step.name):
+        with locating_errors(recipe.file, step.name):
             outcome = journal.finished(step)
         if outcome:
             outcomes[step.name] = outcome
@@ -71,24 +83,25 @@ def _finished(recipe: Recipe, journal: Journal) -> dict[str, Outcome]:
     return outcomes
 
 
-def _check_targets(step: Step, overwrite: bool) -> None:
+def _check_targets(step: RecipeStep, overwrite: bool) -> None:
     for target in step.targets:
         if target.exists() and not overwrite:
             raise OutputExistsError(
                 f"{target} already exists, and does not come from this recipe and its files as they are now. "
                 "Choose another place, or ask to overwrite it."
             )
-        (store.check_destination if step.verb.makes_model else check_free)(target, overwrite)
+        check = store.check_destination if step.verb.makes_model else check_free
+        check(target, overwrite)
 
 
-def _try_inputs(recipe: Recipe, pending: list[Step]) -> None:
+def _try_inputs(recipe: Recipe, pending: list[RecipeStep]) -> None:
     """Open each model and try it on its data. A model yet to be made takes what its original takes."""
-    opened, origins = cache(Opener.open), dict[str, Opener]()
+    opened, origins = cache(ModelSource.open), dict[str, ModelSource]()
     for step in recipe.steps:
-        origin = origins.get(step.opener.model, step.opener)
+        origin = origins.get(step.source.model, step.source)
         origins[str(step.out)] = origin
         if step in pending:
-            with blaming(recipe.file, step.name):
+            with locating_errors(recipe.file, step.name):
                 arguments_of(step, opened(origin))
                 if step.teacher:
                     opened(step.teacher)

@@ -1,4 +1,4 @@
-"""The user's Python files that a recipe runs, with those that they import."""
+"""Track the Python files of the user's that a recipe imports, so that an edit to one of them is noticed."""
 
 import ast
 import sys
@@ -13,7 +13,7 @@ _imported: dict[Path, dict[Path, str]] = {}
 
 
 def imports_of(file: Path) -> list[Path]:
-    """The user's files that a file imports, directly or not. It must have run, as it may add to the path."""
+    """List the user's files that `file` imports, directly or not. Run it first: it may extend sys.path."""
     file = file.resolve()
     roots = [file.parent, *(Path(folder).resolve() for folder in sys.path)]
     found = [file]
@@ -38,7 +38,7 @@ def forget_changed_modules() -> None:
 
 
 def _imported_by(source: Path, roots: list[Path]) -> Iterator[Path]:
-    """The files of the modules that a source names, in functions too, and of the packages around them."""
+    """Yield the files of the modules that a source imports anywhere, and of the packages around them."""
     with suppress(OSError, SyntaxError, ValueError):  # a file that is never imported need not be sound
         for node in ast.walk(ast.parse(source.read_bytes())):
             if isinstance(node, ast.Import):
@@ -49,8 +49,9 @@ def _imported_by(source: Path, roots: list[Path]) -> Iterator[Path]:
                 for alias in node.names:
                     yield from _files_of(f"{node.module or ''}.{alias.name}".strip("."), places)
             elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
-                for name in node.args[:1]:
-                    yield from _files_of(str(name.value), roots) if isinstance(name, ast.Constant) else ()
+                name = next(iter(node.args), None)
+                if isinstance(name, ast.Constant):
+                    yield from _files_of(str(name.value), roots)
 
 
 def _files_of(name: str, roots: list[Path]) -> Iterator[Path]:

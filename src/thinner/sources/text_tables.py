@@ -1,4 +1,4 @@
-"""CSV, TSV, JSON Lines and lines of text, copied to a temporary Parquet file for random access."""
+"""Read CSV, TSV, JSON Lines and lines of text, through a temporary Parquet file for random access."""
 
 import json
 import logging
@@ -13,12 +13,12 @@ from tempfile import mkdtemp
 from typing import Any, TypeAlias
 
 from thinner.core.errors import DataError, brief, require
-from thinner.sources.columns import MESSAGES, PLAIN, Columns, Layout, choose_columns, key_of
+from thinner.sources.columns import MESSAGES, PLAIN, ColumnNames, Columns, choose_columns, column_key
 from thinner.sources.delimited import Cells, read_delimited
 from thinner.sources.files import kind_of, read_lines
-from thinner.sources.options import Options
-from thinner.sources.parquet import Table
-from thinner.sources.values import as_number
+from thinner.sources.options import DataOptions
+from thinner.sources.parquet import ParquetTable
+from thinner.sources.quantities import as_number
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +29,10 @@ _CHUNK = 4096
 _TOTALS = ("total", "totals", "grand total", "sum")
 
 
-class TextTable(Table):
-    """The rows of text files."""
+class TextTable(ParquetTable):
+    """The input and label columns of some text files, as one sequence of rows."""
 
-    def __init__(self, files: Sequence[Path], options: Options, layout: Layout = PLAIN) -> None:
+    def __init__(self, files: Sequence[Path], options: DataOptions, layout: ColumnNames = PLAIN) -> None:
         scratch = Path(mkdtemp(prefix="thinner-"))
         weakref.finalize(self, rmtree, scratch, ignore_errors=True)
         self._copy = scratch / "rows.parquet"
@@ -46,14 +46,15 @@ class TextTable(Table):
                     labels.append(row.pop("label"))
                     yield row
 
-        if not (names := _write(rows(), self._copy)):
+        names = _write(rows(), self._copy)
+        if not names:
             raise DataError(f"{files[0]} holds no samples. Pass a file with some rows of data.")
-        super().__init__([self._copy], Options(input_column=names[1:]))
+        super().__init__([self._copy], DataOptions(input_column=names[1:]))
         self.labels = labels
 
     @cached_property
-    def _places(self) -> Table:
-        return Table([self._copy], Options(input_column=("place",)))
+    def _places(self) -> ParquetTable:
+        return ParquetTable([self._copy], DataOptions(input_column=("place",)))
 
     def where(self, number: int) -> str:
         return self._places.rows([number])[0][0]
@@ -65,7 +66,8 @@ class TextTable(Table):
 def _write(rows: Iterator[Row], file: Path) -> tuple[str, ...]:
     """Write the rows, if there are any, and return the names of their columns."""
     arrow, parquet = require("pyarrow", "text"), require("pyarrow.parquet", "text")
-    if (first := next(rows, None)) is None:
+    first = next(rows, None)
+    if first is None:
         return ()
     schema = arrow.schema([(name, arrow.large_string()) for name in first])
     rows = chain([first], rows)
@@ -80,7 +82,7 @@ def _write(rows: Iterator[Row], file: Path) -> tuple[str, ...]:
     return tuple(first)
 
 
-def _rows(file: Path, options: Options, layout: Layout) -> Iterator[Row]:
+def _rows(file: Path, options: DataOptions, layout: ColumnNames) -> Iterator[Row]:
     if kind_of(file) == "text":
         lines = enumerate(map(str.strip, read_lines(file, options.encoding)), 1)
         return ({"place": f"line {n} of {file}", "label": "", "text": line} for n, line in lines if line)
@@ -100,16 +102,16 @@ def _row(record: dict[str, Any], columns: Columns, where: str) -> Row:
         raise DataError(f"There is no text in {where}. Fill in or remove that row.")
     labels = [cell if isinstance(cell, list) else _as_text(cell) for cell in map(record.get, columns.labels)]
     label = labels if len(labels) > 1 else next(iter(labels), "")
-    first = MESSAGES if key_of(columns.inputs[0]) == MESSAGES else "text"
+    first = MESSAGES if column_key(columns.inputs[0]) == MESSAGES else "text"
     return dict(zip(("place", "label", first, "pair"), (where, label, *cells), strict=False))
 
 
 def _as_text(cell: Any) -> str:
-    """JSON can hold half of a surrogate pair, as where a tweet was cut off, which no tokenizer takes."""
+    """Convert a cell to text without half surrogate pairs, which JSON can hold and no tokenizer takes."""
     return "" if cell is None else str(cell).strip().encode(errors="replace").decode()
 
 
-def _json_rows(file: Path, options: Options, layout: Layout) -> Iterator[Row]:
+def _json_rows(file: Path, options: DataOptions, layout: ColumnNames) -> Iterator[Row]:
     for number, line in enumerate(read_lines(file, options.encoding), 1):
         if not line.strip():
             continue
@@ -123,7 +125,7 @@ def _json_rows(file: Path, options: Options, layout: Layout) -> Iterator[Row]:
         yield _row(record, choose_columns(list(record), options, layout, where), where)
 
 
-def _csv_rows(file: Path, options: Options, layout: Layout) -> Iterator[Row]:
+def _csv_rows(file: Path, options: DataOptions, layout: ColumnNames) -> Iterator[Row]:
     rows = read_delimited(file, options, layout)
     for _, header in islice(rows, 1):
         columns = choose_columns(header, options, layout, file)

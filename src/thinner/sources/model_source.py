@@ -5,41 +5,39 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from thinner.core.errors import ThinnerError, brief
-from thinner.sources.options import Options
+from thinner.sources.options import DataOptions
 
 if TYPE_CHECKING:
-    from thinner.sources.loaded import Loaded
+    from thinner.sources.loaded import LoadedModel
 
 
 @dataclass(frozen=True)
-class Opener:
-    """Each field but the last, and each of its `options`, is an option of commands and a key of recipes."""
+class ModelSource:
+    """Where a model comes from. Its fields and its `options` are flags of commands and keys of recipes."""
 
     model: Annotated[
         str, "timm:NAME, hf:NAME_OR_DIR, torchvision:NAME, file.py:factory, or a saved result's folder."
     ]
     weights: Annotated[Path | None, "A checkpoint: .safetensors, .pt, .pth, or a folder of shards."] = None
-    architecture: Annotated[str | None, "For a saved result: the file.py:factory that it was made from."] = (
-        None
-    )
+    architecture: Annotated[str | None, "The file.py:factory that a saved result was made from."] = None
     tokenizer: Annotated[str | None, "A hub name or folder, for a model without its own."] = None
-    device: Annotated[str, "Where the model runs: cpu (the default) or cuda."] = "cpu"
-    options: Options = field(default_factory=Options)
+    device: Annotated[str, "Where the model runs: cpu or cuda."] = "cpu"
+    options: DataOptions = field(default_factory=DataOptions)
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:
-        """From the fields and the options, side by side."""
-        options = {name: value for name, value in values.items() if name in Options.model_fields}
+        """Make a source from one mapping that holds both its own fields and the data options."""
+        options = {name: value for name, value in values.items() if name in DataOptions.model_fields}
         own = {name: value for name, value in values.items() if name not in options}
-        return cls(**own, options=Options.parse(**options))
+        return cls(**own, options=DataOptions.parse(**options))
 
     @property
     def stated(self) -> dict[str, Any]:
-        """The inverse of `parse`, without the defaults."""
-        own = {f.name: value for f in fields(self)[:-1] if (value := getattr(self, f.name)) != f.default}
+        """The values that differ from their defaults, in the form that `parse` takes."""
+        own = {f.name: getattr(self, f.name) for f in fields(self)[:-1] if getattr(self, f.name) != f.default}
         return own | self.options.stated
 
-    def open(self) -> "Loaded":
+    def open(self) -> "LoadedModel":
         """Load the model."""
         from thinner.graph.saving.manifest import is_saved
         from thinner.sources.huggingface import open_tokenizer

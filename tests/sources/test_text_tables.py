@@ -6,8 +6,8 @@ import pytest
 
 from tests.sources.tiny import write
 from thinner.core.errors import DataError
-from thinner.sources.options import Options
-from thinner.sources.tables import TextTable
+from thinner.sources.options import DataOptions
+from thinner.sources.text_tables import TextTable
 
 pytest.importorskip("duckdb")
 pytest.importorskip("pyarrow")
@@ -17,7 +17,7 @@ CLEAN = 'text,label\n"good, very good",1\n"a ""fine"" café",0\n#1 dull,0\n'
 
 
 def read(folder, name, content, **options):
-    table = TextTable([write(folder / name, content)], Options.parse(**options))
+    table = TextTable([write(folder / name, content)], DataOptions.parse(**options))
     return [(*row, label) for row, label in zip(table.rows([*range(len(table))]), table.labels, strict=True)]
 
 

@@ -10,7 +10,7 @@ import torch
 import thinner
 from tests.sources.tiny import cnn, write
 from thinner import registry
-from thinner.recipes import running
+from thinner.recipes import runner
 
 PRUNE, DISTILL = "prune; ratio = 0.25", "distill; steps = 2; learning_rate = 0.01"
 LAYERS = """
@@ -58,15 +58,15 @@ def test_a_chain_does_what_the_verbs_do_and_its_result_repeats_it(recipe, projec
 
 
 def test_an_interrupted_run_resumes_and_ends_like_a_whole_one(recipe, project, monkeypatch):
-    file, perform = recipe(PRUNE, "prune; ratio = 0.5; criterion = 'random'"), running.perform
+    file, run_step = recipe(PRUNE, "prune; ratio = 0.5; criterion = 'random'"), runner.run_step
 
     def interrupted(step, *arguments):
         if step.name == "2-prune":
             raise KeyboardInterrupt
-        return perform(step, *arguments)
+        return run_step(step, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(running, "perform", interrupted)
+        patch.setattr(runner, "run_step", interrupted)
         thinner.run(file)
     assert resumed(thinner.run(file)) == [True, False]
     assert resumed(thinner.run(file.resolve())) == [True, True]
@@ -75,9 +75,9 @@ def test_an_interrupted_run_resumes_and_ends_like_a_whole_one(recipe, project, m
 
 
 def test_a_step_that_was_stopped_after_saving_is_done_again(recipe, monkeypatch):
-    file, perform = recipe(PRUNE), running.perform
+    file, run_step = recipe(PRUNE), runner.run_step
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(running, "perform", lambda *arguments: perform(*arguments) and 1 / 0)
+        patch.setattr(runner, "run_step", lambda *arguments: run_step(*arguments) and 1 / 0)
         thinner.run(file)
     assert resumed(thinner.run(file)) == [False]
 
