@@ -6,9 +6,9 @@ from torch.testing import assert_close
 from tests.training.tiny import bert, cnn, images, sentences
 from thinner import Tap, ThinnerError
 from thinner.core.batches import as_example
-from thinner.distillation.lesson import Pair
+from thinner.distillation.paired import FeaturePair
 from thinner.distillation.pairing import choose_taps, named_taps
-from thinner.distillation.taps import Taps
+from thinner.distillation.taps import FeatureTaps
 from thinner.graph import record
 
 X = images(1)[0][0]
@@ -57,7 +57,7 @@ def test_a_reused_module_needs_its_call():
 
 def test_taps_are_right_under_in_place_and_reused_relus():
     model = reusing()
-    taps = Taps(model, [Tap("0"), Tap("1", 0), Tap("1", 1)])
+    taps = FeatureTaps(model, [Tap("0"), Tap("1", 0), Tap("1", 1)])
     with taps.attach():
         model(X)
         raw, first, second = taps.take()
@@ -67,7 +67,7 @@ def test_taps_are_right_under_in_place_and_reused_relus():
 
 def test_a_tap_can_read_what_enters_the_last_relu():
     model = cnn()
-    taps = Taps(model, [Tap("early")], before_relu=True)
+    taps = FeatureTaps(model, [Tap("early")], before_relu=True)
     with taps.attach():
         model(X)
         (tapped,) = taps.take()
@@ -77,7 +77,7 @@ def test_a_tap_can_read_what_enters_the_last_relu():
 
 def test_a_validation_pass_does_not_replace_the_features():
     model = cnn()
-    taps = Taps(model, [Tap("stem")], listening=torch.is_grad_enabled)
+    taps = FeatureTaps(model, [Tap("stem")], listening=torch.is_grad_enabled)
     with taps.attach():
         model(X)
         with torch.no_grad():
@@ -90,7 +90,7 @@ def test_padding_is_left_out_and_tokens_meet_images():
         torch.arange(6.0).reshape(2, 1, 3),
         torch.tensor([[True, True, True], [True, False, False]]),
     )
-    pair = Pair.align(tokens, tokens, mask)
+    pair = FeaturePair.align(tokens, tokens, mask)
     assert pair.rows()[0].flatten().tolist() == [0, 1, 2, 3] and pair.means()[0].flatten().tolist() == [1, 3]
-    pair = Pair.align(torch.arange(5.0).reshape(1, 1, 5), torch.ones(1, 7, 4, 4), None)
+    pair = FeaturePair.align(torch.arange(5.0).reshape(1, 1, 5), torch.ones(1, 7, 4, 4), None)
     assert pair.student.tolist() == [[[[1, 2], [3, 4]]]] and pair.teacher.shape == (1, 7, 2, 2)

@@ -9,7 +9,7 @@ from torch import nn
 
 import thinner
 from tests.sparsity.nets import Loop, fresh, labelled, sparsity_of, weights
-from thinner.sparsity.neurons import bridge
+from thinner.sparsity.hidden_units import bridge
 from thinner.training import Soap
 from thinner.training.optimizer import reset_state
 
@@ -148,9 +148,9 @@ def test_nest_grows_links_by_their_gradients_and_wakes_its_neurons():
     loop.optimizer.step()
     assert gradient[loop.live & ~before].min() >= gradient[~loop.live].max()
     loop = Loop("nest", steps=40, dormant=0.5)
-    (asleep,) = loop.masks.memory["asleep"]
-    assert len(asleep) == 16 and not loop.weight[asleep].any() and not loop.model[2].weight[:, asleep].any()
-    assert loop.step(7).weight[asleep].any(1).all() and sum(loop.counts) == pytest.approx(3 * TOTAL, rel=0.05)
+    (dormant,) = loop.masks.memory["dormant"]
+    assert len(dormant) == 16 and not loop.weight[dormant].any() and not loop.model[2].weight[:, dormant].any()
+    assert loop.step(7).weight[dormant].any(1).all() and sum(loop.counts) == pytest.approx(3 * TOTAL, rel=0.05)
     assert sum(loop.step(21).counts) == TOTAL
 
 
@@ -164,12 +164,12 @@ def test_nest_grows_filters_and_prunes_whatever_their_scale_before_batchnorm():
 
     assert torch.equal(*(begun(scale, dormant=0).model.blocks[0].conv1.weight != 0 for scale in (1, 50)))
     run, (x, y) = begun(1, dormant=0.25, every=4), labelled()[0]
-    weight, asleep = run.model.blocks[0].conv1.weight, run.hooks[0].masks.memory["asleep"][0]
-    assert len(asleep) == 2 and not weight[asleep].any()
+    weight, dormant = run.model.blocks[0].conv1.weight, run.hooks[0].masks.memory["dormant"][0]
+    assert len(dormant) == 2 and not weight[dormant].any()
     for _ in range(5):
         F.cross_entropy(run.model(x), y).backward()
         run.optimizer.step()
-    assert weight[asleep].flatten(1).any(1).all()
+    assert weight[dormant].flatten(1).any(1).all()
 
 
 def test_variational_dropout_finds_the_inputs_that_do_not_matter():

@@ -14,11 +14,11 @@ from thinner.calibration.statistics import gather
 from thinner.core.batches import read_batches
 from thinner.graph import Graph
 from thinner.pruning import Evidence
-from thinner.sparsity import Goal, Pattern, Request
 from thinner.sparsity.blockwise import Wanda, sparsegpt, wanda
 from thinner.sparsity.curvature import Curvature, Side
-from thinner.sparsity.distribution import share_out
-from thinner.sparsity.pattern import read_pattern
+from thinner.sparsity.distribution import apportion
+from thinner.sparsity.goal import Goal, Request
+from thinner.sparsity.pattern import Pattern, read_pattern
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +51,7 @@ def test_patterns_by_hand():
 @given(st.lists(st.tuples(st.floats(0, 1e3), st.integers(0, 50)), min_size=1, max_size=6), st.floats(0, 1))
 def test_a_total_is_shared_out_exactly_even_when_layers_fill(layers, share):
     claims, room = (dict(enumerate(column)) for column in zip(*layers, strict=True))
-    counts = share_out(total := int(share * sum(room.values())), claims, room, 1)
+    counts = apportion(total := int(share * sum(room.values())), claims, room, 1)
     assert sum(counts.values()) == total and all(0 <= counts[key] <= room[key] for key in room)
 
 

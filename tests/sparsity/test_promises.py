@@ -11,7 +11,7 @@ from torch import nn
 import thinner
 from tests.compression.models import same_state, sentences, transformer
 from tests.sparsity.nets import Loop, fresh, labelled, sparsity_of, weights
-from thinner.sparsity import OneShot
+from thinner.sparsity.method import OneShot
 
 METHODS = {method.id: method.implementation for method in thinner.methods("sparsity")}
 ADAM = partial(torch.optim.AdamW, lr=0.01)

@@ -16,8 +16,9 @@ from tests.structured.loops import Tangle, size, step, train, unit
 from thinner.core.state import named_tensors, seeded
 from thinner.graph.edits import plan_of
 from thinner.optim import NAG, group_threshold
-from thinner.structured import GrOWL, Scratch, reinitialise
 from thinner.structured.bayes import information
+from thinner.structured.lasso import GrOWL
+from thinner.structured.scratch import Scratch, reinitialise
 
 X, Y = (part[:16] for part in digits()[0][0])
 
@@ -37,7 +38,7 @@ def test_a_proximal_step_reaches_exact_zeros_before_any_choice(id):
     run, optimizer, hook = begin(model, id, strength=0.1)
     for _ in range(15):
         step(model, optimizer, run, X, Y)
-    assert hook.gone is None and 0 < (hook.values == 0).sum() < len(hook.values)
+    assert hook.removed is None and 0 < (hook.values == 0).sum() < len(hook.values)
 
 
 def test_sss_with_nag_on_the_weights_loses_nothing_in_the_cut():
@@ -108,7 +109,7 @@ def test_bn_ista_takes_the_same_course_however_gamma_is_rescaled():
         pruner = train(model, "bn-ista", optimizer=torch.optim.SGD(model.parameters(), 0))
         small = pruner.shrink()
         assert_close(small(X), model(X))
-        ends.append((before, pruner.hook.gone, small[0][1].weight / a, small(X)))
+        ends.append((before, pruner.hook.removed, small[0][1].weight / a, small(X)))
     assert_close(*ends)
 
 
@@ -119,7 +120,7 @@ def test_c_sgd_closes_the_gaps_at_its_rate():
     with thinner.Run(model, optimizer, [pruner], steps=100) as run:
         parts = [
             c
-            for c in pruner.hook.makers
+            for c in pruner.hook.producers
             if c.tensor is model.stem[0].weight or c.tensor is model.left[1].bias
         ]
         before = [c.tensor.detach() - c.means(c.tensor) for c in parts]
@@ -149,7 +150,9 @@ def test_aofp_scores_without_a_trace():
     state = torch.get_rng_state()
     step(model, optimizer, run, X, Y)
     F.cross_entropy(plain(X), Y).backward()
-    assert hook.credit.min() > 0 and same_state(model, plain) and torch.equal(state, torch.get_rng_state())
+    assert (
+        hook.damage_sums.min() > 0 and same_state(model, plain) and torch.equal(state, torch.get_rng_state())
+    )
     assert all(
         torch.equal(a.grad, b.grad) for a, b in zip(model.parameters(), plain.parameters(), strict=True)
     )
@@ -170,7 +173,7 @@ def test_aofp_finds_dead_filters(options):
         examples=256,
         **options,
     )
-    assert pruner.hook.gone.nonzero().flatten().tolist() == [1, 6, 7, 12]
+    assert pruner.hook.removed.nonzero().flatten().tolist() == [1, 6, 7, 12]
 
 
 def test_the_penalty_of_vib():

@@ -1,8 +1,8 @@
-"""Knowledge distillation: losses, the methods built from them, and the hook that applies one."""
+"""Knowledge distillation: the losses, the methods built from them, and the hook that applies one."""
 
-from thinner.distillation import features, logits, losses, relations, staged
+from thinner.distillation import features, logits, relations, staged  # noqa: F401 (they register methods)
 from thinner.distillation.distiller import Distiller
-from thinner.distillation.method import Method
+from thinner.distillation.method import DistillationMethod as Method  # noqa: F401
 from thinner.distillation.taps import Tap
 
-__all__ = ["Distiller", "Method", "Tap", "features", "logits", "losses", "relations", "staged"]
+__all__ = ["Distiller", "Tap"]

@@ -7,41 +7,54 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from thinner import registry
 from thinner.core.batches import Batch, as_example
 from thinner.core.digests import digest_of
 from thinner.core.errors import ThinnerError
 from thinner.core.output_spec import OutputSpec
 from thinner.core.outputs import Outputs, walk
 from thinner.core.state import device_of, evaluating, seeded, unwrap
-from thinner.distillation.lesson import Lesson, Pair
-from thinner.distillation.method import Method
+from thinner.distillation.method import DistillationMethod
+from thinner.distillation.paired import FeaturePair, PairedBatch
 from thinner.distillation.pairing import TapSpec, choose_taps, named_taps
-from thinner.distillation.taps import Tap, Taps
+from thinner.distillation.taps import FeatureTaps, Tap
 from thinner.graph import record
-from thinner.registry import lookup
 from thinner.training import Hook, Run, Soap, Terms
 from thinner.training.optimizer import default_rate
 
 
 class Distiller(Hook):
-    """Adds a distillation loss. It owns the adapters, so neither model gains or loses a parameter.
+    """A hook that adds a distillation loss. It owns the adapters, so neither model gains a parameter.
 
-    `method` is an id of the catalogue, with its `options`, or a Method. `example` is a batch that both
-    models take, from which taps are paired and adapters are sized.
+    Args:
+        teacher: The model to learn from. The student is the model of the run.
+        example: A batch that both models take, from which taps are paired and adapters are sized.
+        method: An id from `thinner.methods("distillation")`, by default "kd", or a method object.
+        taps: The modules whose outputs are compared, as in `distill`.
+        outputs: Which of the teacher's outputs count.
+        options: The method's own, such as `weight` and `temperature`.
+
+    >>> import torch
+    >>> from thinner.training import TrainingOptions, fit
+    >>> x = torch.randn(8, 4)
+    >>> fit(nn.Linear(4, 3), [x], TrainingOptions(steps=2), hooks=[Distiller(nn.Linear(4, 3), x)]).steps
+    2
     """
 
     def __init__(
         self,
         teacher: nn.Module,
         example: Any,
-        method: str | Method | None = None,
+        method: str | DistillationMethod | None = None,
         *,
         taps: TapSpec | None = None,
         outputs: OutputSpec | Outputs = None,
         **options: Any,
     ) -> None:
         self.teacher = unwrap(teacher)
-        self.method = make_method(method, options)
+        self.method = registry.make_method(
+            method or "kd", DistillationMethod, "distillation", options=options
+        )
         self.needs_labels = self.method.needs_labels
         if taps is not None and self.method.taps == "none":
             raise ThinnerError(f"{self.method.name} reads no features. Drop taps=, or choose another method.")
@@ -64,17 +77,17 @@ class Distiller(Hook):
         self._run, self._student = run, student
         self.taps = self._pair_taps()
         ours, theirs = ([pair[side] for pair in self.taps] for side in (0, 1))
-        self._ours = Taps(student, ours, before_relu=self.method.before_relu)
-        self._theirs = Taps(self.teacher, theirs, before_relu=self.method.before_relu)
+        self._student_taps = FeatureTaps(student, ours, before_relu=self.method.before_relu)
+        self._teacher_taps = FeatureTaps(self.teacher, theirs, before_relu=self.method.before_relu)
         self._build_adapters()
-        self._ours.listening = lambda: run.listening
-        self._attached: ExitStack = self._ours.attach()
+        self._student_taps.listening = lambda: run.listening
+        self._attached: ExitStack = self._student_taps.attach()
 
     def loss(self, batch: Batch, output: Any, terms: Terms) -> Terms:
-        lesson = self._lesson(batch, output)
+        paired = self._run_pair(batch, output)
         if self._run.step == 0:
-            self.method.check(lesson)
-        return self.method.terms(lesson, self.adapters, terms)
+            self.method.check(paired)
+        return self.method.terms(paired, self.adapters, terms)
 
     def state_dict(self) -> dict[str, Any]:
         return self.adapters.state_dict()
@@ -90,14 +103,14 @@ class Distiller(Hook):
         return f"Distiller({self.method!r}, taps={self.taps}, digest={content})"
 
     def teacher_outputs(self, batch: Batch) -> dict[str, Tensor]:
-        """The teacher's outputs that count, on the batch's device."""
+        """Run the teacher, and return its outputs that count on the batch's device."""
         local = batch.map(lambda tensor: tensor.to(device_of(self.teacher), copy=True))
         with evaluating(self.teacher):
             chosen = self.outputs.select(local.attempt(self.teacher), local)
         return {name: tensor.to(batch.tensors[0].device) for name, tensor in chosen.items()}
 
     def student_outputs(self, output: Any, batch: Batch, teacher: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The student's counterparts of the teacher's outputs."""
+        """Select the student's counterparts of the teacher's outputs."""
         student = self.outputs.select(output, batch)
         if _shapes(student) != _shapes(teacher):
             raise _unpaired(_shapes(teacher), _shapes(student))
@@ -120,30 +133,29 @@ class Distiller(Hook):
 
     def _build_adapters(self) -> None:
         example = self.example.to(device_of(self._student))
-        with seeded(0), evaluating(self._student), self._ours.attach():
-            pairs = self._lesson(example, example.attempt(self._student)).pairs
+        with seeded(0), evaluating(self._student), self._student_taps.attach():
+            pairs = self._run_pair(example, example.attempt(self._student)).pairs
             self.adapters = nn.ModuleList(self.method.adapter(pair).to(pair.student) for pair in pairs)
         parameters = list(self.adapters.parameters())
         self.optimizer = Soap(parameters, default_rate(self._student)) if parameters else None
 
-    def _lesson(self, batch: Batch, output: Any) -> Lesson:
-        with self._theirs.attach():
+    def _run_pair(self, batch: Batch, output: Any) -> PairedBatch:
+        with self._teacher_taps.attach():
             teacher = self.teacher_outputs(batch)
-            features = zip(self._ours.take(), self._theirs.take(), strict=True)
-        pairs = [Pair.align(s, t.to(s), batch.mask) for s, t in features]
+            features = zip(self._student_taps.take(), self._teacher_taps.take(), strict=True)
+        pairs = [FeaturePair.align(s, t.to(s), batch.mask) for s, t in features]
         student = self.student_outputs(output, batch, teacher)
-        return Lesson(batch, self.outputs, student, teacher, pairs, self._run.progress, self.teacher_outputs)
+        return PairedBatch(
+            batch, self.outputs, student, teacher, pairs, self._run.progress, self.teacher_outputs
+        )
 
 
-def make_method(method: str | Method | None, options: dict[str, Any]) -> Method:
-    """The method of that id, by default `kd`, with these options."""
-    if isinstance(method, Method):
-        return type(method)(**dict(method) | options)
-    return lookup("kd" if method is None else method, "distillation").implementation(**options)
+def make_method(method: str, options: dict[str, Any]) -> DistillationMethod:
+    return registry.make_method(method, DistillationMethod, "distillation", options=options)
 
 
 def _by_teachers_names(outputs: Outputs, output: Any) -> dict[str, Tensor]:
-    """Either model's tensors that count: those that have the teacher's names, or else the first in order."""
+    """Select either model's tensors that count: those with the teacher's names, or else the first few."""
     output = outputs.transform(output) if outputs.transform else output
     found = {name: t for name, t in walk(output) if t.is_floating_point() and name != "loss"}
     if len(found) < len(outputs.kinds):

@@ -1,45 +1,45 @@
 """Methods that compare the features of each sample."""
 
 import math
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from thinner.core.linalg import ridge_solve
 from thinner.core.outputs import relative_error
 from thinner.distillation import losses
-from thinner.distillation.lesson import Lesson, Pair
-from thinner.distillation.method import FeatureMethod, need_positions, perceptron
+from thinner.distillation.method import DefaultTaps, FeatureMethod, check_positions, perceptron
+from thinner.distillation.paired import FeaturePair, PairedBatch
 from thinner.registry import register
 from thinner.training import Terms
 
 
 class Recovery(FeatureMethod):
-    """For a student that was cut from its teacher: match the last features, and lightly the outputs."""
+    """The method for a student that was cut from its teacher: match the last features, and the outputs."""
 
     soft_weight: float = Field(default=0.01, ge=0)
 
-    taps: ClassVar[Literal["none", "last", "stages"]] = "last"
+    taps: ClassVar[DefaultTaps] = "last"
     needs_taps: ClassVar[bool] = False
 
-    def adapter(self, pair: Pair) -> nn.Module:
-        """Nothing where the student has kept the teacher's channels, else the least-squares map to them."""
+    def adapter(self, pair: FeaturePair) -> nn.Module:
+        """Fit a least-squares map to the teacher's channels, unless the student has kept them all."""
         student, teacher = pair.rows()
         if student.shape == teacher.shape:
             return nn.Identity()
         layer, centred = nn.Linear(*pair.widths), student - student.mean(0)
-        gram = centred.T @ centred
-        gram.diagonal().add_(0.01 * student.square().sum(0).mean() + 1e-12)
-        layer.weight.data = torch.linalg.solve(gram, centred.T @ teacher).T.contiguous()
+        ridge = 0.01 * student.square().sum(0).mean() + 1e-12
+        layer.weight.data = ridge_solve(centred.T @ centred, centred.T @ teacher, ridge).T.contiguous()
         layer.bias.data = teacher.mean(0) - layer.weight @ student.mean(0)
         return layer
 
-    def terms(self, lesson: Lesson, adapters: nn.ModuleList, given: Terms) -> Terms:
-        return super().terms(lesson, adapters, given) if lesson.pairs else self.output_terms(lesson, given)
+    def terms(self, paired: PairedBatch, adapters: nn.ModuleList, given: Terms) -> Terms:
+        return super().terms(paired, adapters, given) if paired.pairs else self.output_terms(paired, given)
 
-    def compare(self, pair: Pair, adapter: nn.Module) -> Tensor:
+    def compare(self, pair: FeaturePair, adapter: nn.Module) -> Tensor:
         return relative_error(pair.mapped(adapter, pair.student), pair.teacher)
 
 
@@ -52,10 +52,10 @@ class AttentionTransfer(FeatureMethod):
 
     weight: float = Field(default=1000.0, ge=0)
 
-    def check(self, lesson: Lesson) -> None:
-        need_positions(self, lesson)
+    def check(self, paired: PairedBatch) -> None:
+        check_positions(self, paired)
 
-    def compare(self, pair: Pair, adapter: nn.Module) -> Tensor:
+    def compare(self, pair: FeaturePair, adapter: nn.Module) -> Tensor:
         return losses.at(pair.student, pair.teacher)
 
 
@@ -69,15 +69,15 @@ class NeuronSelectivity(FeatureMethod):
 
     weight: float = Field(default=50.0, ge=0)
 
-    def check(self, lesson: Lesson) -> None:
-        need_positions(self, lesson)
+    def check(self, paired: PairedBatch) -> None:
+        check_positions(self, paired)
 
-    def compare(self, pair: Pair, adapter: nn.Module) -> Tensor:
+    def compare(self, pair: FeaturePair, adapter: nn.Module) -> Tensor:
         return losses.nst(pair.student, pair.teacher)
 
 
-class _Gaussian(nn.Module):
-    """A guess at the teacher's channels, with a variance for each that starts at 5."""
+class _GaussianPredictor(nn.Module):
+    """Predicts the teacher's channels, with a variance for each that starts at 5."""
 
     def __init__(self, narrow: int, wide: int) -> None:
         super().__init__()
@@ -93,9 +93,9 @@ class _Gaussian(nn.Module):
 class VariationalInformation(FeatureMethod):
     """Keep enough information in the student's features to predict the teacher's."""
 
-    def adapter(self, pair: Pair) -> nn.Module:
-        return _Gaussian(*pair.widths)
+    def adapter(self, pair: FeaturePair) -> nn.Module:
+        return _GaussianPredictor(*pair.widths)
 
-    def compare(self, pair: Pair, adapter: Any) -> Tensor:
+    def compare(self, pair: FeaturePair, adapter: Any) -> Tensor:
         student, teacher = pair.rows()
         return losses.vid(adapter.mean(student), teacher, F.softplus(adapter.spread) + 1e-5)

@@ -1,4 +1,4 @@
-"""Choosing where to tap two models, from the record of one run of each."""
+"""Choosing which features of a student and a teacher to compare, from a trace of each."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from itertools import accumulate, groupby
 from typing import TypeAlias
 
 from thinner.core.errors import ThinnerError, suggest
+from thinner.core.torch_private import COMPILED_CHILD
 from thinner.distillation.taps import Tap
 from thinner.graph import Call, Trace, Value
 from thinner.graph.features import channel_axis, feature_of, has_weights, in_flight, is_activation
@@ -14,12 +15,12 @@ from thinner.graph.trace import TRANSPARENT
 TapSpec: TypeAlias = str | Sequence[str | Tap] | Mapping[str | Tap, str | Tap]
 """Modules that both models have, or the teacher's module for each of the student's."""
 
-_WRAPPERS = ("module", "_orig_mod")
+_WRAPPERS = ("module", COMPILED_CHILD)
 _PICKS = {"select", "slice", "index"}
 
 
 @dataclass(frozen=True)
-class _Point:
+class _Candidate:
     """The end of a module call, through which everything that the model knows of its input passes."""
 
     tap: Tap
@@ -33,13 +34,13 @@ class _Point:
 
 
 def choose_taps(student: Trace, teacher: Trace, *, only_last: bool) -> list[tuple[Tap, Tap]]:
-    """The last features of both, or the ends of their stages, paired from the output backwards."""
+    """Pair the last features of both models, or the ends of their stages, from the output backwards."""
     ours, theirs = ((_last if only_last else _stage_ends)(_trunk(trace)) for trace in (student, teacher))
     return [(s.tap, t.tap) for s, t in zip(ours[::-1], theirs[::-1], strict=False)][::-1]
 
 
 def named_taps(student: Trace, teacher: Trace, spec: TapSpec) -> list[tuple[Tap, Tap]]:
-    """The caller's taps, checked against the runs."""
+    """Pair the taps that the caller named, and check them against the traces."""
     names = [spec] if isinstance(spec, str | Tap) else spec
     pairs = spec.items() if isinstance(spec, Mapping) else zip(names, names, strict=True)
     return [(_resolve(student, s, "student"), _resolve(teacher, t, "teacher")) for s, t in pairs]
@@ -65,8 +66,8 @@ def _resolve(trace: Trace, wanted: str | Tap, whose: str) -> Tap:
     return Tap(name, index, wanted.axis or channel_axis(trace, calls[index]))
 
 
-def _trunk(trace: Trace) -> list[_Point]:
-    """In order, the features beside which the fewest others are in flight. Outputs are left out."""
+def _trunk(trace: Trace) -> list[_Candidate]:
+    """List in order the hidden features that the fewest other tensors bypass."""
     depths = [0, *accumulate(map(has_weights, trace.ops))]
     ops_done = {value: index + 1 for index, op in enumerate(trace.ops) for value in op.outputs}
     waiting = in_flight(trace)
@@ -77,42 +78,41 @@ def _trunk(trace: Trace) -> list[_Point]:
             found[ops_done[value]] = call, value
     fewest = min((waiting[done] for done in found), default=0)
     return [
-        _Point(Tap(call.module, call.index, channel_axis(trace, call)), value, depths[done])
+        _Candidate(Tap(call.module, call.index, channel_axis(trace, call)), value, depths[done])
         for done, (call, value) in sorted(found.items())
         if waiting[done] == fewest
     ]
 
 
 def _computes(trace: Trace, call: Call, value: Value) -> bool:
-    """Whether the call, which is neither the whole model nor a dropout, makes these per-sample features."""
+    """Tell whether the call, which is neither the whole model nor a dropout, makes per-sample features."""
     ops = trace.ops[call.start : call.stop]
     if not call.module or not is_activation(value) or value.shape[0] != trace.batch.size:
         return False
     return value.producer in ops and any(op.name not in TRANSPARENT for op in ops)
 
 
-def _last(points: list[_Point]) -> list[_Point]:
-    """The last map, unless the model reads only a part of it, as it does a class token."""
+def _last(points: list[_Candidate]) -> list[_Candidate]:
+    """Pick the last map, unless the model reads only a part of it, as it does a class token."""
     maps = [point for point in points if point.positions]
     if maps and not all(op.name in _PICKS for op in maps[-1].value.readers):
         return maps[-1:]
     return points[-1:]
 
 
-def _stage_ends(points: list[_Point]) -> list[_Point]:
-    """The last point at each resolution after the stem. With one resolution, three evenly spaced points."""
+def _stage_ends(points: list[_Candidate]) -> list[_Candidate]:
+    """Pick the last point at each resolution after the stem or, with one resolution, three spaced points."""
     points = [point for point in points if point.positions] or points
     ends = [_end_of(list(stage)) for _, stage in groupby(points, key=lambda point: point.positions)]
     ends = [next(same) for depth, same in groupby(ends, key=lambda end: end.depth) if depth > 1]
     if len(ends) > 1:
         return ends
     levels = list({point.depth: point for point in points}.values())
-    return (
-        [levels[i] for i in sorted({(len(levels) * third - 1) // 3 for third in (1, 2, 3)})] if levels else []
-    )
+    thirds = sorted({(len(levels) * third - 1) // 3 for third in (1, 2, 3)})
+    return [levels[index] for index in thirds] if levels else []
 
 
-def _end_of(stage: list[_Point]) -> _Point:
-    """The outermost of its later points, since the very last may lie inside the next stage's first block."""
+def _end_of(stage: list[_Candidate]) -> _Candidate:
+    """Pick the outermost of a stage's later points. The very last may lie inside the next stage."""
     later = [point for point in stage if 2 * point.depth >= stage[0].depth + stage[-1].depth]
     return min(reversed(later), key=lambda point: point.tap.module.count("."))

@@ -1,22 +1,22 @@
 """Methods that compare how the samples of a batch relate to each other."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from pydantic import Field
 from torch import Tensor, nn
 
 from thinner.core.errors import DataError
 from thinner.distillation import losses
-from thinner.distillation.lesson import Lesson, Pair
-from thinner.distillation.method import FeatureMethod
+from thinner.distillation.method import DefaultTaps, FeatureMethod
+from thinner.distillation.paired import FeaturePair, PairedBatch
 from thinner.registry import register
 
 
 class _Relational(FeatureMethod):
-    taps: ClassVar[Literal["none", "last", "stages"]] = "last"
+    taps: ClassVar[DefaultTaps] = "last"
 
-    def check(self, lesson: Lesson) -> None:
-        if len(lesson.pairs[0].student) < 2:
+    def check(self, paired: PairedBatch) -> None:
+        if len(paired.pairs[0].student) < 2:
             raise DataError(f"{self.name} compares the samples of a batch. Pass batches of two or more.")
 
 
@@ -26,7 +26,7 @@ class SimilarityPreserving(_Relational):
 
     weight: float = Field(default=3000.0, ge=0)
 
-    def compare(self, pair: Pair, adapter: nn.Module) -> Tensor:
+    def compare(self, pair: FeaturePair, adapter: nn.Module) -> Tensor:
         return losses.sp(pair.student, pair.teacher)
 
 
@@ -42,7 +42,7 @@ class CorrelationCongruence(_Relational):
     gamma: float = Field(default=0.4, gt=0)
     order: int = Field(default=2, ge=1)
 
-    def compare(self, pair: Pair, adapter: nn.Module) -> Tensor:
+    def compare(self, pair: FeaturePair, adapter: nn.Module) -> Tensor:
         return losses.cc(*pair.means(), self.gamma, self.order)
 
 
@@ -53,7 +53,7 @@ class RelationalKnowledge(_Relational):
     distance_weight: float = Field(default=25.0, ge=0)
     angle_weight: float = Field(default=50.0, ge=0)
 
-    def compare(self, pair: Pair, adapter: nn.Module) -> Tensor:
+    def compare(self, pair: FeaturePair, adapter: nn.Module) -> Tensor:
         return losses.rkd(*pair.means(), self.distance_weight, self.angle_weight)
 
 
@@ -70,5 +70,5 @@ class ProbabilisticTransfer(_Relational):
 
     weight: float = Field(default=30000.0, ge=0)
 
-    def compare(self, pair: Pair, adapter: nn.Module) -> Tensor:
+    def compare(self, pair: FeaturePair, adapter: nn.Module) -> Tensor:
         return losses.pkt(*pair.means())

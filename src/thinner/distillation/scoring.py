@@ -18,13 +18,13 @@ _LOG_SCALES = (math.log(1e-3), math.log(1e3))
 """The range of the logarithm of the factor on the student's logits."""
 
 
-class _Answer(NamedTuple):
-    """What both models gave for one batch."""
+class _BatchOutputs(NamedTuple):
+    """The student's raw output for a batch, and the outputs that count of student and teacher."""
 
     batch: Batch
     output: Any
-    got: dict[str, Tensor]
-    want: dict[str, Tensor]
+    student: dict[str, Tensor]
+    teacher: dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,10 @@ class HeldOutScore:
 
     def __call__(self, student: nn.Module) -> float:
         if not self._is_classifier:
-            return self._mean(self._damage(a) + self._on_labels(a) for a in self._answers(student))
-        answers = list(self._answers(student))
-        damage = _lowest(lambda scale: self._mean(self._damage(a, scale) for a in answers))
-        return damage + _lowest(lambda scale: self._mean(self._on_labels(a, scale) for a in answers))
+            return self._mean(self._damage(r) + self._on_labels(r) for r in self._run_both(student))
+        results = list(self._run_both(student))
+        damage = _lowest(lambda scale: self._mean(self._damage(r, scale) for r in results))
+        return damage + _lowest(lambda scale: self._mean(self._on_labels(r, scale) for r in results))
 
     @cached_property
     def _outputs(self) -> Outputs:
@@ -65,23 +65,24 @@ class HeldOutScore:
         vocabularies = {m.num_embeddings for m in teacher.modules() if isinstance(m, nn.Embedding)}
         return logits.shape[-1] not in vocabularies
 
-    def _answers(self, student: nn.Module) -> Iterator[_Answer]:
+    def _run_both(self, student: nn.Module) -> Iterator[_BatchOutputs]:
         task = Task(student, self.loss)
         for batch in self.batches:
-            output, want = task(batch)[0], self.distiller.teacher_outputs(batch)
-            yield _Answer(batch, output, self.distiller.student_outputs(output, batch, want), want)
+            output, teacher = task(batch)[0], self.distiller.teacher_outputs(batch)
+            counted = self.distiller.student_outputs(output, batch, teacher)
+            yield _BatchOutputs(batch, output, counted, teacher)
 
     def _mean(self, values: Iterator[float]) -> float:
         sizes = [batch.size for batch in self.batches]
         return sum(size * value for size, value in zip(sizes, values, strict=True)) / sum(sizes)
 
-    def _damage(self, answer: _Answer, scale: float = 1.0) -> float:
-        outputs = self._outputs
-        got = {name: scale * t if outputs.kinds[name] == "logits" else t for name, t in answer.got.items()}
-        return float(outputs.damage(got, answer.want))
+    def _damage(self, result: _BatchOutputs, scale: float = 1.0) -> float:
+        kinds = self._outputs.kinds
+        scaled = {name: scale * t if kinds[name] == "logits" else t for name, t in result.student.items()}
+        return float(self._outputs.damage(scaled, result.teacher))
 
-    def _on_labels(self, answer: _Answer, scale: float | None = None) -> float:
-        loss, output, labels = self.loss, answer.output, answer.batch.labels
+    def _on_labels(self, result: _BatchOutputs, scale: float | None = None) -> float:
+        loss, output, labels = self.loss, result.output, result.batch.labels
         if loss is None or labels is None:
             return 0.0
         if scale is None:
@@ -93,7 +94,7 @@ class HeldOutScore:
 
 
 def _lowest(score: Callable[[float], float]) -> float:
-    """The lowest score over all factors on the logits."""
+    """Find the lowest score over all factors on the logits."""
     from scipy.optimize import minimize_scalar  # slow to import
 
     found = minimize_scalar(lambda x: score(math.exp(x)), bounds=_LOG_SCALES, options={"xatol": 1e-3})

@@ -1,7 +1,7 @@
 """Methods with two stages. The stages share the steps and one learning-rate schedule."""
 
 from itertools import pairwise
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -10,24 +10,24 @@ from torch import Tensor, nn
 
 from thinner.core.errors import ThinnerError
 from thinner.distillation import losses
-from thinner.distillation.lesson import Lesson, Pair, pool_alike
-from thinner.distillation.method import FeatureMethod, perceptron, regressor
+from thinner.distillation.method import DefaultTaps, FeatureMethod, perceptron, regressor
+from thinner.distillation.paired import FeaturePair, PairedBatch, pool_alike
 from thinner.registry import register
 from thinner.training import Terms
 
 
 class _Staged(FeatureMethod):
-    """By default the features alone initialise the student, which then learns from the outputs alone."""
+    """A method whose first stage trains on the features alone, and whose second on the outputs alone."""
 
     first_stage: float = Field(default=0.25, gt=0, lt=1)
     """The share of the steps that the first stage takes."""
 
-    def terms(self, lesson: Lesson, adapters: nn.ModuleList, given: Terms) -> Terms:
-        if lesson.progress >= self.first_stage:
-            return self.output_terms(lesson, given)
+    def terms(self, paired: PairedBatch, adapters: nn.ModuleList, given: Terms) -> Terms:
+        if paired.progress >= self.first_stage:
+            return self.output_terms(paired, given)
         # DistributedDataParallel wants a gradient for every parameter, if only zero.
-        idle = torch.stack([output.mean() for output in lesson.student.values()]).sum() * 0
-        return {self.name: self.weight * self.feature_loss(lesson, adapters) + idle}
+        idle = torch.stack([output.mean() for output in paired.student.values()]).sum() * 0
+        return {self.name: self.weight * self.feature_loss(paired, adapters) + idle}
 
 
 @register("fitnet", "distillation", paper="FitNets: Hints for Thin Deep Nets (Romero et al., 2015)")
@@ -39,10 +39,10 @@ class FitNet(_Staged):
 
     soft_weight: float = Field(default=1.0, ge=0)
 
-    def adapter(self, pair: Pair) -> nn.Module:
+    def adapter(self, pair: FeaturePair) -> nn.Module:
         return nn.Linear(*pair.widths)
 
-    def compare(self, pair: Pair, adapter: nn.Module) -> Tensor:
+    def compare(self, pair: FeaturePair, adapter: nn.Module) -> Tensor:
         student, teacher = pair.rows()
         return losses.fitnet(adapter(student), teacher)
 
@@ -65,10 +65,10 @@ class ActivationBoundaries(_Staged):
 
     before_relu: ClassVar[bool] = True
 
-    def adapter(self, pair: Pair) -> nn.Module:
+    def adapter(self, pair: FeaturePair) -> nn.Module:
         return regressor(pair)
 
-    def compare(self, pair: Pair, adapter: nn.Module) -> Tensor:
+    def compare(self, pair: FeaturePair, adapter: nn.Module) -> Tensor:
         student, teacher = pair.rows()
         return losses.ab(adapter(student), teacher, self.margin)
 
@@ -81,18 +81,17 @@ class FlowOfSolution(_Staged):
     pooling averages.
     """
 
-    def check(self, lesson: Lesson) -> None:
-        if len(lesson.pairs) < 2:
+    def check(self, paired: PairedBatch) -> None:
+        if len(paired.pairs) < 2:
             raise ThinnerError(f"{self.name} follows features from tap to tap. Name two or more with taps=.")
 
-    def adapter(self, pair: Pair) -> nn.Module:
+    def adapter(self, pair: FeaturePair) -> nn.Module:
         return regressor(pair)
 
-    def feature_loss(self, lesson: Lesson, adapters: nn.ModuleList) -> Tensor:
-        student = [
-            pair.mapped(adapter, pair.student) for pair, adapter in zip(lesson.pairs, adapters, strict=True)
-        ]
-        teacher = [pair.teacher for pair in lesson.pairs]
+    def feature_loss(self, paired: PairedBatch, adapters: nn.ModuleList) -> Tensor:
+        pairs = paired.pairs
+        student = [pair.mapped(adapter, pair.student) for pair, adapter in zip(pairs, adapters, strict=True)]
+        teacher = [pair.teacher for pair in pairs]
         flows = zip(pairwise(student), pairwise(teacher), strict=True)
         return torch.stack([losses.fsp(pool_alike(*s), pool_alike(*t)) for s, t in flows]).sum()
 
@@ -113,9 +112,9 @@ class FactorTransfer(_Staged):
     rate: float = Field(default=0.5, gt=0)
     """The number of factors over the teacher's width."""
 
-    taps: ClassVar[Literal["none", "last", "stages"]] = "last"
+    taps: ClassVar[DefaultTaps] = "last"
 
-    def adapter(self, pair: Pair) -> nn.Module:
+    def adapter(self, pair: FeaturePair) -> nn.Module:
         narrow, wide = pair.widths
         factors = max(round(self.rate * wide), 1)
         parts = {
@@ -125,17 +124,16 @@ class FactorTransfer(_Staged):
         }
         return nn.ModuleDict(parts)
 
-    def terms(self, lesson: Lesson, adapters: nn.ModuleList, given: Terms) -> Terms:
-        if lesson.progress >= self.first_stage:
-            return FeatureMethod.terms(self, lesson, adapters, given)
-        errors = list(map(self._reconstruction_error, lesson.pairs, adapters))
-        return self.output_terms(lesson, given) | {"paraphraser": torch.stack(errors).sum()}
+    def terms(self, paired: PairedBatch, adapters: nn.ModuleList, given: Terms) -> Terms:
+        if paired.progress >= self.first_stage:
+            return FeatureMethod.terms(self, paired, adapters, given)
+        errors = list(map(self._reconstruction_error, paired.pairs, adapters))
+        return self.output_terms(paired, given) | {"paraphraser": torch.stack(errors).sum()}
 
-    def compare(self, pair: Pair, adapter: Any) -> Tensor:
-        return losses.ft(
-            pair.mapped(adapter.translator, pair.student), pair.mapped(adapter.encoder, pair.teacher)
-        )
+    def compare(self, pair: FeaturePair, adapter: Any) -> Tensor:
+        student = pair.mapped(adapter.translator, pair.student)
+        return losses.ft(student, pair.mapped(adapter.encoder, pair.teacher))
 
-    def _reconstruction_error(self, pair: Pair, adapter: Any) -> Tensor:
+    def _reconstruction_error(self, pair: FeaturePair, adapter: Any) -> Tensor:
         _, teacher = pair.rows()
         return F.mse_loss(adapter.decoder(adapter.encoder(teacher)), teacher)

@@ -19,7 +19,11 @@ _RELUS = {"relu", "relu_", "relu6", "hardtanh", "hardtanh_"}
 
 @dataclass(frozen=True)
 class Tap:
-    """The first floating-point output of a module."""
+    """Names a feature to compare in distillation: the first floating-point output of a module.
+
+    >>> Tap("blocks.3", call=1)
+    Tap(module='blocks.3', call=1, axis=None)
+    """
 
     module: str
     call: int | None = None
@@ -28,7 +32,7 @@ class Tap:
     """The axis that holds the channels. By default the graph tells."""
 
 
-class Taps:
+class FeatureTaps:
     """Holds the tapped features of a model's latest forward pass for which `listening()` was true."""
 
     def __init__(
@@ -113,7 +117,7 @@ class _LastRelu(TorchFunctionMode):
 
 
 def _only(module: nn.Module, hook: Callable[..., None]) -> Callable[..., None]:
-    """A hook that a deep copy of the module, such as a moving average, neither copies nor triggers."""
+    """Wrap a hook so that a deep copy of the module, such as a moving average, does not trigger it."""
     return lambda called, *arguments: hook(*arguments) if called is module else None
 
 

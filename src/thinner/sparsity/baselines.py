@@ -1,4 +1,4 @@
-"""What a sparse training method has to beat."""
+"""The plain baselines that a sparse training method has to beat."""
 
 from bisect import bisect_left
 from math import prod
@@ -15,7 +15,7 @@ from thinner.registry import register
 from thinner.sparsity.goal import Goal
 from thinner.sparsity.gradual import Gradual
 from thinner.sparsity.masks import Masks
-from thinner.sparsity.method import Method
+from thinner.sparsity.method import SparsityMethod
 
 
 @register(
@@ -37,7 +37,7 @@ class Baselines(Gradual):
     span: ClassVar[tuple[float, float]] = (0.4, 0.8)
     updates: ClassVar[int] = 5
 
-    def prepare(self, goal: Goal) -> tuple[nn.Module, Method]:
+    def prepare(self, goal: Goal) -> tuple[nn.Module, SparsityMethod]:
         return (_thin(goal), Baselines(kind="dense")) if self.kind == "thin" else super().prepare(goal)
 
     def begin(self, masks: Masks, goal: Goal) -> None:
@@ -53,11 +53,10 @@ class Baselines(Gradual):
 
 
 def _thin(goal: Goal) -> nn.Module:
-    """Every group of channels loses the same share of its units, those with the smallest weights."""
+    """Remove the same share of every group's channels, those with the smallest weights."""
     graph = goal.evidence.graph
-    orders = {
-        g: found.argsort().numpy() for g, found in score_groups("l1-norm", goal.evidence, graph.free).items()
-    }
+    scores = score_groups("l1-norm", goal.evidence, graph.free)
+    orders = {group: found.argsort().numpy() for group, found in scores.items()}
 
     def weights(cut: Cut) -> int:
         return sum(prod(map(cut.length, graph.tensors[layer.weight])) for layer in goal.layers)
@@ -73,9 +72,10 @@ def _thin(goal: Goal) -> nn.Module:
             return Cut(graph, {group: orders[group][:n] for group, n in zip(places, lost, strict=True)})
 
         count = bisect_left(range(len(owners)), True, key=lambda n: weights(first(n)) <= goal.total)
-        if (least := weights(cut := first(count))) > goal.total:
+        cut = first(count)
+        if weights(cut) > goal.total:
             raise BudgetError(
-                f"The narrowest model has {least / goal.size:.3f} of the weights. Lower the sparsity."
+                f"The narrowest model has {weights(cut) / goal.size:.3f} of the weights. Lower the sparsity."
             )
         return cut
 

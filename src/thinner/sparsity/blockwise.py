@@ -1,7 +1,6 @@
 """One-shot methods that go block by block, each on the inputs that the sparse blocks before it give."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -10,10 +9,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from thinner.calibration.moments import definite
 from thinner.calibration.statistics import rows_wanted
 from thinner.calibration.taps import Taps, choose_rows, input_rows, positions
 from thinner.core import distributed
+from thinner.core.linalg import reversed_cholesky
 from thinner.core.progress import track
 from thinner.core.state import clone, evaluating, is_finite, sandbox
 from thinner.graph.layers import Layer
@@ -29,14 +28,14 @@ _COLUMNS = 128
 
 
 def wanda(weight: Tensor, squares: Tensor, pattern: Pattern, count: int) -> Tensor:
-    """The sparse weight, given each input's sum of squares. Rows keep equally many, to within one."""
+    """Prune a weight, given each input's sum of squares. Rows keep equally many, to within one."""
     scores = weight.flatten(1).abs() * squares.sqrt()
     places = scores.argsort(1).argsort(1) + scores / (2 * scores.max()).clamp(min=1e-30)
     return weight.where(pattern.keep(places.view(weight.shape), count), 0)
 
 
 def sparsegpt(weight: Tensor, gram: Tensor, pattern: Pattern, count: int, damping: float = 0.01) -> Tensor:
-    """The sparse weight, of shape (outputs, inputs, *kernel), given X^T X of its unfolded inputs."""
+    """Prune a weight of shape (outputs, inputs, *kernel), given X^T X of its unfolded inputs."""
     # With the inputs innermost, a pattern's columns lie side by side.
     order = torch.arange(len(gram), device=gram.device).view(weight.shape[1], -1).T.flatten()
     w, h = weight.flatten(1)[:, order], gram[order][:, order]
@@ -44,9 +43,8 @@ def sparsegpt(weight: Tensor, gram: Tensor, pattern: Pattern, count: int, dampin
     w[:, dead] = 0
     h.diagonal().masked_fill_(dead, 1)
     h.diagonal().add_(damping * h.diagonal().mean())
-    # The upper Cholesky factor of inv(H) is the inverse of H's own, taken in reverse order.
-    lower = torch.linalg.cholesky(definite(h.flip(0, 1)))
-    u = torch.linalg.solve_triangular(lower, torch.eye(len(h)).to(h), upper=False).flip(0, 1)
+    # The upper Cholesky factor of inv(H).
+    u = torch.linalg.solve_triangular(reversed_cholesky(h), torch.eye(len(h)).to(h), upper=True)
     width = max(_COLUMNS // pattern.columns, 1) * pattern.columns
     chosen_at_once = pattern.columns if pattern.sparsity else width
     for start in range(0, len(u), width):
@@ -66,16 +64,16 @@ def sparsegpt(weight: Tensor, gram: Tensor, pattern: Pattern, count: int, dampin
 
 
 class Blockwise(OneShot):
-    """A block is an item of the model's outermost lists. Each costs a pass over the data up to itself."""
+    """A method that prunes one block, an item of the model's outermost lists, per pass over the data."""
 
     distribution: Distribution = "uniform"
 
     def summary(self, rows: Tensor) -> Tensor:
-        """What is summed over a layer's inputs."""
+        """Compute the statistic of some input rows that is summed over the data."""
         raise NotImplementedError
 
     def solve(self, weight: Tensor, summary: Tensor, pattern: Pattern, count: int) -> Tensor:
-        """The sparse weight."""
+        """Prune one weight, given the summed statistic of its inputs."""
         raise NotImplementedError
 
     def apply(self, goal: Goal) -> tuple[nn.Module, Counts]:
@@ -128,13 +126,13 @@ class SparseGpt(Blockwise):
 
 
 def _block_of(layer: Layer) -> str:
-    """The name, as far as its first index."""
+    """Cut a layer's name off after its first index."""
     found = re.match(r"(.*?\.)??\d+(?=\.|$)", layer.name)
     return found[0] if found else layer.name
 
 
-class _Seen(BaseException):
-    """Every layer of the block has run."""
+class _BlockDone(BaseException):
+    """Ends a forward pass once every layer of the block has run."""
 
 
 def _summed_inputs(
@@ -144,18 +142,19 @@ def _summed_inputs(
     samples = sum(batch.size for batch in evidence.batches)
 
     def tap(layer: Layer, x: Tensor, compute: Callable[[], Tensor]) -> Tensor:
-        if count := positions(layer, y := compute()):
+        y = compute()
+        if count := positions(layer, y):
             rows = choose_rows(count, rows_wanted(layer) * batch.size / samples, batch.mask, generator)
             sums[layer] += summary(input_rows(layer, x, rows))
         calls[layer] -= 1
-        if not +calls:
-            raise _Seen
+        if max(calls.values()) <= 0:
+            raise _BlockDone
         return y
 
     for index, batch in distributed.share(evidence.batches):
-        calls = Counter({layer: len(layer.ops) for layer in layers})
+        calls = {layer: len(layer.ops) for layer in layers}
         generator = torch.Generator().manual_seed(evidence.seed + index)
-        with sandbox(model), evaluating(model), suppress(_Seen), Taps(model, layers, tap):
+        with sandbox(model), evaluating(model), suppress(_BlockDone), Taps(model, layers, tap):
             batch.run(model)
     distributed.all_reduce(sums.values())
     return sums

@@ -1,4 +1,8 @@
-"""The sparse weight that does the least damage, trace(G D A D^T), by alternating directions."""
+"""Finding the sparse weight with the least damage, by the alternating direction method (ADMM).
+
+The damage of a change D is trace(G D A D^T), for the second moments A of a layer's inputs and G of the
+gradients at its outputs.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,9 +13,9 @@ import torch
 from torch import Tensor
 
 Keep: TypeAlias = Callable[[Tensor, int], Tensor]
-"""From a matrix of scores and a count to a mask."""
+"""A function from a matrix of scores and a count to a mask."""
 
-_FIRST_PULL, _LAST_PULL = 0.06, 1.2
+_FIRST_RHO, _LAST_RHO = 0.06, 1.2
 """How strongly the dense and the sparse iterate attract each other, where the mean curvature is 1."""
 
 
@@ -31,13 +35,13 @@ class Side(NamedTuple):
 
     @classmethod
     def diagonal(cls, scale: Tensor) -> Self:
-        """diag(scale^2)."""
+        """Represent diag(scale^2)."""
         return cls(scale, torch.ones_like(scale), None)
 
 
 @dataclass(frozen=True)
 class Curvature:
-    """G and A. Their Kronecker product is diagonal in their eigenbases, and so is cheap to invert."""
+    """The factors G and A. Their Kronecker product is diagonal in their eigenbases, and cheap to invert."""
 
     outputs: Side
     inputs: Side
@@ -55,34 +59,34 @@ class Curvature:
         return 2 * len(self.outputs.scale) * len(self.inputs.scale) * rotated
 
     def damage(self, change: Tensor) -> float:
-        """The damage of adding `change` to the weight."""
+        """Compute the damage of adding `change` to the weight."""
         return float((self._rotated(change * self.scale).square() * self._values()).sum())
 
     def sparsest(self, weight: Tensor, keep: Keep, count: int, iterations: int) -> Tensor:
-        """The matrix with `count` nonzero weights that is closest to `weight`, as far as we can find it.
+        """Search for the matrix with `count` nonzero weights that is closest to `weight`.
 
         A dense iterate takes the least damage near a sparse one, which takes the largest weights near the
-        dense one. The count falls over the first third, and the pull between the two grows throughout.
+        dense one. The count falls over the first third, and the penalty rho on their gap grows throughout.
         """
         goal, values = weight * self.scale, self._values()
         sparse, dual = goal, torch.zeros_like(goal)
-        for index, pull in enumerate(np.geomspace(_FIRST_PULL, _LAST_PULL, iterations).tolist(), 1):
+        for index, rho in enumerate(np.geomspace(_FIRST_RHO, _LAST_RHO, iterations).tolist(), 1):
             spare = int((goal.numel() - count) * max(1 - 3 * index / iterations, 0) ** 3)
-            dense = goal + self._filtered(sparse - dual / pull - goal, pull / (values + pull))
-            drawn = dense + dual / pull
-            sparse = drawn.where(keep(drawn.square(), count + spare), 0)
-            dual = (drawn - sparse).mul_(pull)
-        return self._polished(goal, sparse, min(iterations // 3, 20)).div_(self.scale)
+            dense = goal + self._filtered(sparse - dual / rho - goal, rho / (values + rho))
+            target = dense + dual / rho
+            sparse = target.where(keep(target.square(), count + spare), 0)
+            dual = (target - sparse).mul_(rho)
+        return self._refined(goal, sparse, min(iterations // 3, 20)).div_(self.scale)
 
-    def _polished(self, goal: Tensor, sparse: Tensor, iterations: int) -> Tensor:
-        """Conjugate gradients on the weights that are kept."""
+    def _refined(self, goal: Tensor, sparse: Tensor, iterations: int) -> Tensor:
+        """Refine the weights that are kept by conjugate gradients."""
         values, gone = self._values(), sparse == 0
         direction = residual = self._filtered(goal - sparse, values).masked_fill_(gone, 0)
         size = residual.square().sum()
         for _ in range(iterations):
-            bent = self._filtered(direction, values).masked_fill_(gone, 0)
-            step = (size / (direction * bent).sum()).nan_to_num(0.0, 0.0, 0.0)
-            sparse, residual = sparse + step * direction, residual - step * bent
+            product = self._filtered(direction, values).masked_fill_(gone, 0)
+            step = (size / (direction * product).sum()).nan_to_num(0.0, 0.0, 0.0)
+            sparse, residual = sparse + step * direction, residual - step * product
             before, size = size, residual.square().sum()
             direction = residual + (size / before).nan_to_num(0.0, 0.0, 0.0) * direction
         return sparse

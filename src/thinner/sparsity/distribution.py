@@ -18,7 +18,7 @@ Distribution: TypeAlias = Literal["uniform", "erk", "global", "damage"]
 _DENSITIES = np.geomspace(1, 0.002, 200)
 
 
-def share_out(total: int, claims: Mapping[Layer, float], room: Counts, unit: int) -> Counts:
+def apportion(total: int, claims: Mapping[Layer, float], room: Counts, unit: int) -> Counts:
     """Divide `total` in proportion to the claims, in whole units. What a layer cannot hold, others get."""
     limits = np.array([room[layer] // unit for layer in claims])
     weights = np.array(list(claims.values()), float)
@@ -35,20 +35,20 @@ def share_out(total: int, claims: Mapping[Layer, float], room: Counts, unit: int
 
 
 def in_proportion(total: int, claims: Mapping[Layer, float], unit: int) -> Counts:
-    """One unit for each layer, and the rest by the claims."""
+    """Give each layer one unit, and divide the rest in proportion to the claims."""
     room = {layer: size_of(layer) - unit for layer in claims}
-    rest = share_out(total - unit * len(room), claims, room, unit)
+    rest = apportion(total - unit * len(room), claims, room, unit)
     return {layer: count + unit for layer, count in rest.items()}
 
 
 def erdos_renyi(layers: Sequence[Layer], total: int, unit: int) -> Counts:
-    """In proportion to the sum of each weight's sides, kernel included, so small layers stay denser."""
+    """Divide by the sum of each weight's sides, kernel included, so that small layers stay denser."""
     sides = {layer: len(layer.outputs) + len(layer.inputs) + sum(layer.window.kernel) for layer in layers}
     return in_proportion(total, sides, unit)
 
 
 def by_rank(scores: Scores, total: int, pattern: Pattern) -> Counts:
-    """Each layer's part in the highest of all scores."""
+    """Count each layer's part in the highest of all the scores."""
     rows = [pattern.pool(layer_scores).nan_to_num() for layer_scores in scores.values()]
     for row in rows:
         row[row.argmax()] = torch.inf
@@ -57,7 +57,7 @@ def by_rank(scores: Scores, total: int, pattern: Pattern) -> Counts:
 
 
 def by_damage(solver: Solver, total: int) -> Counts:
-    """With the least predicted damage in all. A layer whose damage is unknown has the mean density."""
+    """Divide for the least predicted damage. A layer whose damage is unknown gets the mean density."""
     density = total / sum(map(size_of, solver.layers))
     claims = {layer: density * size_of(layer) for layer in solver.layers}
     if damage := solver.damage((1 - _DENSITIES).tolist()):

@@ -12,7 +12,7 @@ from thinner.sparsity.distribution import Distribution
 from thinner.sparsity.goal import Goal
 from thinner.sparsity.gradual import Gradual
 from thinner.sparsity.masks import Masks
-from thinner.sparsity.weights import Scores, precise, upright
+from thinner.sparsity.weights import Scores, outputs_first, precise
 from thinner.stochastic import log_uniform_kl
 from thinner.stochastic.weights import GaussianWeights
 from thinner.training import Terms
@@ -57,7 +57,7 @@ class VariationalDropout(Gradual):
     def scores(self, masks: Masks, goal: Goal) -> Scores:
         if self.score != "magnitude":
             return super().scores(masks, goal)
-        return {layer: upright(layer, _log_alpha(masks, layer)).neg().exp() for layer in masks.layers}
+        return {layer: outputs_first(layer, _log_alpha(masks, layer)).neg().exp() for layer in masks.layers}
 
     def prune(self, masks: Masks, goal: Goal, done: float = 1.0) -> None:
         super().prune(masks, goal, done)

@@ -1,4 +1,4 @@
-"""What is asked for: how sparse, in which pattern, and of which layers."""
+"""Reading what the caller asks for (how sparse, in which pattern) and applying it to a model's layers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,8 +29,9 @@ class Request:
 
     @classmethod
     def read(cls, sparsity: SparsitySpec, pattern: str | None) -> Self:
-        """All that can be checked without a model."""
-        only = (found := read_pattern(pattern)).sparsity
+        """Read the arguments, and check all that can be checked without a model."""
+        found = read_pattern(pattern)
+        only = found.sparsity
         sparsity = only if sparsity is None else sparsity
         shares = list(sparsity.values()) if isinstance(sparsity, Mapping) else [sparsity]
         if sparsity is None or not shares or not all(map(_is_share, shares)):
@@ -45,7 +46,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Goal:
-    """A request, laid on the layers of the evidence's model."""
+    """A request applied to a model: the layers to make sparse, and how many weights they keep."""
 
     evidence: Evidence
     layers: list[Layer]
@@ -53,29 +54,32 @@ class Goal:
     total: int
     """The number of weights that stay."""
     stated: Counts | None = None
-    """Each layer's, if the request leaves no choice."""
+    """The number that each layer keeps, if the request leaves no choice."""
 
     @classmethod
     def of(cls, request: Request, evidence: Evidence) -> Self:
-        """Refuse a request that the model cannot meet."""
+        """Apply a request to `evidence.model`, or refuse one that the model cannot meet."""
         layers, sparsity, pattern = find_layers(evidence.graph), request.sparsity, request.pattern
         if not layers:
             raise ThinnerError(
                 "The model has no linear layer or dense convolution to make sparse. One that is ignored, "
                 "grouped, or tied to an embedding does not count."
             )
-        shares = (
-            _by_name(sparsity, layers) if isinstance(sparsity, Mapping) else dict.fromkeys(layers, sparsity)
-        )
-        _check_tiles(pattern, layers := list(shares))
+        if isinstance(sparsity, Mapping):
+            shares = _by_name(sparsity, layers)
+            layers = list(shares)
+        else:
+            shares = dict.fromkeys(layers, sparsity)
+        _check_tiles(pattern, layers)
         if isinstance(sparsity, Mapping) or pattern.sparsity:
             stated = {
                 layer: count_at(size_of(layer), pattern.sparsity or share, pattern.unit)
                 for layer, share in shares.items()
             }
             return cls(evidence, layers, pattern, sum(stated.values()), stated)
-        total = count_at(size := sum(map(size_of, layers)), sparsity, pattern.unit)
-        if total < (least := len(layers) * pattern.unit):
+        size, least = sum(map(size_of, layers)), len(layers) * pattern.unit
+        total = count_at(size, sparsity, pattern.unit)
+        if total < least:
             raise BudgetError(
                 f"sparsity={sparsity:g} would empty a layer. The most is {1 - least / size:.6g}."
             )
@@ -88,20 +92,20 @@ class Goal:
 
     @property
     def sparsity(self) -> float:
-        """Of all the layers together."""
+        """The share of zeros in all the layers together."""
         return 1 - self.total / self.size
 
     @cached_property
     def solver(self) -> Solver:
-        """For these layers, on this evidence."""
+        """The solver that prunes these layers for the least damage."""
         return Solver(self.evidence, self.layers, self.pattern)
 
     def scores(self, score: Score) -> Scores:
-        """Of the model's weights as they are now."""
+        """Score the model's weights as they are now."""
         return SCORES[score](self.evidence, self.layers)
 
     def counts(self, distribution: Distribution, scores: Scores, done: float = 1.0) -> Counts:
-        """What each layer keeps when this share of the zeros has been made. Only "global" reads scores."""
+        """Count what each layer keeps when the share `done` of the zeros is made. "global" reads scores."""
         unit = self.pattern.unit
         if distribution == "global" and not self.stated:
             return by_rank(scores, _on_the_way(self.size, self.total, done, unit), self.pattern)
@@ -129,7 +133,7 @@ def _on_the_way(size: int, final: int, done: float, unit: int) -> int:
 
 
 def _by_name(sparsities: Mapping[str, float], layers: list[Layer]) -> dict[Layer, float]:
-    """The layers that a name matches, in their order. Of several names, the last holds."""
+    """Give each layer that a name matches its share. If several names match, the last holds."""
     shares: dict[Layer, float] = {}
     for name, share in sparsities.items():
         if not (matches := [layer for layer in layers if fnmatchcase(layer.name, str(name))]):
@@ -142,8 +146,9 @@ def _by_name(sparsities: Mapping[str, float], layers: list[Layer]) -> dict[Layer
 def _check_tiles(pattern: Pattern, layers: list[Layer]) -> None:
     if odd := [layer for layer in layers if not pattern.divides(len(layer.outputs), len(layer.inputs))]:
         first, names = odd[0], [layer.name for layer in odd]
+        more = f", nor {len(odd) - 1} more" if len(odd) > 1 else ""
         raise ThinnerError(
             f"pattern='{pattern}' does not divide {first.name!r}, which has {len(first.outputs)} outputs and "
-            f"{len(first.inputs)} inputs{f', nor {len(odd) - 1} more' if odd[1:] else ''}. Choose another "
-            f"pattern, or name in ignore= what is to stay dense: {', '.join(names)}."
+            f"{len(first.inputs)} inputs{more}. Choose another pattern, or name in ignore= what is to stay "
+            f"dense: {', '.join(names)}."
         )

@@ -1,4 +1,4 @@
-"""Methods that start from a dense model."""
+"""Sparsity methods that start from a dense model, and prune it as it trains."""
 
 from typing import ClassVar
 
@@ -8,14 +8,14 @@ from thinner.registry import register
 from thinner.sparsity.distribution import Distribution
 from thinner.sparsity.goal import Goal
 from thinner.sparsity.masks import Masks
-from thinner.sparsity.method import Training
+from thinner.sparsity.method import ScheduledMethod
 from thinner.sparsity.schedule import Curve
 
 _SLOWER = 10
 
 
 @register("gradual", "sparsity", paper="To Prune, or Not to Prune (Zhu and Gupta, 2017)", needs=("steps",))
-class Gradual(Training):
+class Gradual(ScheduledMethod):
     """Drop the smallest weights in many updates, quickly at first, and then train under the last mask.
 
     The sparsity at t, from 0 to 1 along the schedule, is final + (initial - final)(1 - t)^3. The paper gives
@@ -34,7 +34,7 @@ class Gradual(Training):
             self.prune(masks, goal, self.done(goal, left))
 
     def done(self, goal: Goal, left: float) -> float:
-        """The share of the goal's zeros that is made when so much of the schedule is left."""
+        """Return the share of the goal's zeros to have made when the share `left` of the schedule remains."""
         return 1 - left * (1 - self.initial / goal.sparsity) if goal.sparsity > self.initial else 1.0
 
 
@@ -55,7 +55,7 @@ class Feedback(Gradual):
         self.after_update(masks, goal)
 
     def before_update(self, masks: Masks, goal: Goal) -> None:
-        """The optimizer, with its weight decay, works on the dense weights."""
+        """Swap the dense weights in, for the optimizer and its weight decay to work on."""
         if masks.run.step >= self.schedule(masks.run.steps).end:
             return masks.mask_gradients()
         for layer, parameter in masks.parameters.items():
@@ -77,7 +77,7 @@ class Feedback(Gradual):
     paper="DSD: Dense-Sparse-Dense Training for Deep Neural Networks (Han et al., 2017)",
     needs=("steps",),
 )
-class DenseSparseDense(Training):
+class DenseSparseDense(ScheduledMethod):
     """Train dense until `start`, under a mask until `end`, and then dense again at a tenth of the rate.
 
     The weights that return start from 0. The paper stops there, with a better dense model, as `ends_dense`
@@ -86,7 +86,7 @@ class DenseSparseDense(Training):
     """
 
     curve: Curve = "constant"
-    """Any other prunes step by step through the first sparse phase."""
+    """Any other curve prunes step by step through the first sparse phase."""
     ends_dense: bool = False
 
     span: ClassVar[tuple[float, float]] = (0.05, 0.35)

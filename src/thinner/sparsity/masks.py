@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from thinner.core.state import named_tensors
 from thinner.graph.layers import Layer
 from thinner.sparsity.pattern import Pattern
-from thinner.sparsity.weights import Counts, Scores, precise, size_of, upright
+from thinner.sparsity.weights import Counts, Scores, outputs_first, precise, size_of
 from thinner.training import Hook, Run
 from thinner.training.optimizer import reset_state
 from thinner.training.replicas import copy_from_main
@@ -33,25 +33,27 @@ class Masks:
         self._ones = {layer: torch.ones_like(p) for layer, p in self.parameters.items()}
 
     def weight(self, layer: Layer) -> Tensor:
-        """An upright view of the weight."""
-        return upright(layer, self.parameters[layer].detach())
+        """View the layer's weight with the outputs first."""
+        return outputs_first(layer, self.parameters[layer].detach())
 
     def gradient(self, layer: Layer) -> Tensor:
-        """Upright, and zeros if there is none."""
+        """Return the layer's gradient with the outputs first, or zeros if there is none."""
         gradient = self.parameters[layer].grad
-        return precise(torch.zeros_like(self.weight(layer)) if gradient is None else upright(layer, gradient))
+        return precise(
+            torch.zeros_like(self.weight(layer)) if gradient is None else outputs_first(layer, gradient)
+        )
 
     def live(self, layer: Layer) -> Tensor:
-        """The mask, upright."""
-        return upright(layer, self._ones[layer]).bool()
+        """Return the layer's mask with the outputs first."""
+        return outputs_first(layer, self._ones[layer]).bool()
 
     def best(self, layer: Layer, scores: Tensor, count: int, among: Tensor | None = None) -> Tensor:
-        """The mask of the `count` highest scores, if need be only `among` some."""
+        """Return the mask of the `count` highest scores, if need be only `among` some weights."""
         scores = scores.nan_to_num()
         return self.pattern.keep(scores if among is None else scores.masked_fill(~among, -torch.inf), count)
 
     def grown(self, layer: Layer, kept: Tensor, scores: Tensor, count: int) -> Tensor:
-        """`kept`, with as many of the highest scores as make `count`."""
+        """Add to the mask `kept` as many of the highest scores as make `count`."""
         return self.pattern.keep(scores.nan_to_num().masked_fill(kept, torch.inf), count)
 
     def select(self, scores: Scores, counts: Counts) -> None:
@@ -60,15 +62,16 @@ class Masks:
             self.set(layer, self.best(layer, scores[layer], counts[layer], among=self.live(layer)))
 
     def set(self, layer: Layer, mask: Tensor, *, fresh: bool = True) -> None:
-        """Take the main process's mask. If `fresh`, a weight that it brings to life has no past."""
+        """Set a layer's mask to the main process's. If `fresh`, revived weights restart from zero."""
         ones, parameter = self._ones[layer], self.parameters[layer]
         before = ones.clone()
-        upright(layer, ones).copy_(mask)
+        outputs_first(layer, ones).copy_(mask)
         copy_from_main([ones])
         self.counts[layer] = int(ones.count_nonzero())
         parameter.detach().mul_(ones * before if fresh else ones)
-        if fresh and (born := ones > before).any():
-            reset_state(self.run.optimizer, parameter, born)
+        revived = ones > before
+        if fresh and revived.any():
+            reset_state(self.run.optimizer, parameter, revived)
 
     def mask_gradients(self) -> None:
         """Keep the optimizer from seeing the gradients of dormant weights."""
@@ -82,7 +85,7 @@ class Masks:
             parameter.detach().mul_(self._ones[layer])
 
     def state_dict(self) -> dict[str, Any]:
-        """The layers are part of it, as a trainer may load its own before a method first changes them."""
+        """Return the masks with the weights, which a trainer may load before a method changes them."""
         return {
             "live": {layer.weight: ones.bool() for layer, ones in self._ones.items()},
             "weights": {layer.weight: parameter.detach() for layer, parameter in self.parameters.items()},
@@ -92,7 +95,6 @@ class Masks:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Resume."""
         for key, tensors in (("live", self._ones), ("weights", self.parameters), ("tensors", self.tensors)):
             for layer, tensor in tensors.items():
                 tensor.detach().copy_(state[key][layer.weight])
@@ -108,13 +110,13 @@ class Masks:
             parameter.detach().add_(0.0)
 
     def _shifts(self) -> dict[str, Tensor]:
-        """The biases and BatchNorm means by which a one-shot method makes up for the zeros."""
+        """Find the biases and BatchNorm means by which a one-shot method makes up for the zeros."""
         tensors = named_tensors(self.run.model)
         return {name: tensors[name] for layer in self.layers if (name := layer.bias or layer.mean)}
 
 
 class FixedMasks(Hook):
-    """Keeps so many of each layer's largest weights, which of a sparse layer are those that it has."""
+    """Keeps each layer's `counts` largest weights, which in a sparse layer are its nonzero ones."""
 
     masks: Masks
 

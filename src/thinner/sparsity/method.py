@@ -1,7 +1,6 @@
-"""The shapes that sparsity methods come in. A method's fields are its options; its state is in the masks."""
+"""The base classes of sparsity methods. A method's fields are its options; its state is in the masks."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field
 from torch import nn
@@ -9,28 +8,22 @@ from torch import nn
 from thinner.core.errors import DataError, ThinnerError
 from thinner.core.state import clone
 from thinner.pruning.evidence import PASS_DATA, PASS_LOSS
-from thinner.registry import lookup, methods
+from thinner.registry import id_of
 from thinner.sparsity.distribution import Distribution
 from thinner.sparsity.goal import Goal
 from thinner.sparsity.masks import Masks
-from thinner.sparsity.schedule import Curve, Schedule
+from thinner.sparsity.schedule import Curve, MaskSchedule
 from thinner.sparsity.scores import Score
 from thinner.sparsity.weights import Counts, Scores
 from thinner.training import Terms
 from thinner.training.options import Options
 
 
-class Method(Options):
+class SparsityMethod(Options):
     """A way to choose the zeros. In training, the defaults below hold the masks as they are."""
 
     distribution: Distribution = "erk"
     """How the layers share the weights that stay."""
-
-    @property
-    def name(self) -> str:
-        """Its id, if it has one."""
-        ids = (entry.id for entry in methods("sparsity") if entry.implementation is type(self))
-        return next(ids, type(self).__name__)
 
     def check_steps(self, steps: int) -> None:
         """Refuse a run of the wrong length."""
@@ -39,7 +32,7 @@ class Method(Options):
         """Refuse a goal, or evidence, that the method cannot work with."""
         score, evidence = getattr(self, "score", None), goal.evidence
         if not evidence.has_data and (self.distribution == "damage" or score in ("snip", "obd", "obs")):
-            raise DataError(f"With these options, {self.name} needs data. {PASS_DATA}")
+            raise DataError(f"With these options, {id_of(self)} needs data. {PASS_DATA}")
         if score == "snip" and not (evidence.has_labels or evidence.loss):
             raise DataError(f"score='snip' needs a loss. {PASS_LOSS}")
 
@@ -48,23 +41,23 @@ class Method(Options):
         raise NotImplementedError
 
     def penalty(self, masks: Masks) -> Terms:
-        """What is added to the loss."""
+        """Return the terms to add to the loss."""
         return {}
 
     def before_update(self, masks: Masks, goal: Goal) -> None:
-        """Called with the dense gradients."""
+        """Act on the dense gradients, before the optimizer steps."""
         masks.mask_gradients()
 
     def after_update(self, masks: Masks, goal: Goal) -> None:
-        """Called when the optimizer has stepped."""
+        """Act when the optimizer has stepped."""
         masks.mask_weights()
 
 
-class OneShot(Method):
-    """Needs no training. Any that follows keeps its zeros."""
+class OneShot(SparsityMethod):
+    """A method that prunes without training. Any training that follows keeps its zeros."""
 
     def apply(self, goal: Goal) -> tuple[nn.Module, Counts]:
-        """A sparse copy of the evidence's model, and the number of weights that each layer keeps."""
+        """Return a sparse copy of the goal's model, and the number of weights that each layer keeps."""
         raise NotImplementedError
 
     def begin(self, masks: Masks, goal: Goal) -> None:
@@ -73,14 +66,14 @@ class OneShot(Method):
         masks.select(goal.scores("magnitude"), counts)
 
 
-class Training(Method):
-    """Changes the masks on a schedule as the model trains."""
+class ScheduledMethod(SparsityMethod):
+    """A method that changes the masks on a schedule as the model trains."""
 
     score: Score = "magnitude"
     start: int | None = Field(default=None, ge=0)
     """The step of the first update of the masks."""
     end: int | None = Field(default=None, ge=0)
-    """The step of the last."""
+    """The step of the last update."""
     every: int | None = Field(default=None, ge=1)
     """The steps from one update to the next."""
     curve: Curve = "cubic"
@@ -90,14 +83,17 @@ class Training(Method):
     updates: ClassVar[int] = 24
     """The default number of updates."""
 
-    def prepare(self, goal: Goal) -> tuple[nn.Module, Method]:
-        """The model to train, and the method to train it under."""
+    def prepare(self, goal: Goal) -> tuple[nn.Module, SparsityMethod]:
+        """Return the model to train, and the method to train it under."""
         return clone(goal.evidence.model), self
 
     def check_steps(self, steps: int) -> None:
         if not steps:
-            raise ThinnerError(f"method={self.name!r} trains. Pass steps=, such as 400, or leave method out.")
-        if (longest := max(self.start or 0, self.end or 0, self.every or 0)) > steps:
+            raise ThinnerError(
+                f"method={id_of(self)!r} trains. Pass steps=, such as 400, or leave method out."
+            )
+        longest = max(self.start or 0, self.end or 0, self.every or 0)
+        if longest > steps:
             raise ThinnerError(
                 f"The schedule takes {longest} steps, and the run has {steps}. Lower its start, end or "
                 "every, or raise steps."
@@ -107,23 +103,26 @@ class Training(Method):
                 f"The schedule's start, {self.start}, is after its end, {self.end}. Swap them."
             )
 
-    def schedule(self, steps: int) -> Schedule:
-        """The options, with defaults that suit a run of this length."""
+    def schedule(self, steps: int) -> MaskSchedule:
+        """Build the schedule from the options, with defaults that suit a run of this length."""
         first, last = (int(share * steps) for share in self.span)
-        start = self.start if self.start is not None else first if self.end is None else min(first, self.end)
+        if self.end is not None:
+            first = min(first, self.end)
+        start = self.start if self.start is not None else first
         end = self.end if self.end is not None else max(last, start)
-        return Schedule(start, end, self.every or max((end - start) // self.updates, 1), self.curve)
+        return MaskSchedule(start, end, self.every or max((end - start) // self.updates, 1), self.curve)
 
     def due(self, masks: Masks) -> float | None:
-        """If an update is due, what is left of the schedule. A loss scaler may skip its very step."""
-        schedule, step = self.schedule(masks.run.steps), masks.run.step
-        if (latest := schedule.latest(step)) <= masks.memory.get("updated", -1):
+        """Return the share of the schedule that is left if an update is due, and None otherwise."""
+        schedule = self.schedule(masks.run.steps)
+        latest = schedule.latest(masks.run.step)  # a loss scaler may have skipped the very step
+        if latest <= masks.memory.get("updated", -1):
             return None
         masks.memory["updated"] = latest
         return schedule.left(latest)
 
     def scores(self, masks: Masks, goal: Goal) -> Scores:
-        """By which weights are dropped."""
+        """Score the weights. The lowest are dropped."""
         return goal.scores(self.score)
 
     def prune(self, masks: Masks, goal: Goal, done: float = 1.0) -> None:
@@ -131,12 +130,3 @@ class Training(Method):
         scores = {layer: found * masks.live(layer) for layer, found in self.scores(masks, goal).items()}
         counts = goal.counts(self.distribution, scores, done)
         masks.select(scores, {layer: min(n, masks.counts[layer]) for layer, n in counts.items()})
-
-
-def make_method(method: str | Method, options: Mapping[str, Any]) -> Method:
-    """The method of that id, with these options."""
-    if isinstance(method, Method):
-        return type(method)(**dict(method) | dict(options))
-    if not isinstance(method, str):
-        raise ThinnerError(f"method is an id from thinner.methods('sparsity'); got {method!r}.")
-    return lookup(method, "sparsity").implementation(**options)

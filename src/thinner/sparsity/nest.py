@@ -1,4 +1,4 @@
-"""Growing a sparse seed, and pruning it back."""
+"""NeST, which grows a network from a sparse seed and then prunes it back."""
 
 from math import ceil
 from typing import ClassVar
@@ -11,10 +11,10 @@ from thinner.core.state import is_fresh
 from thinner.pruning.evidence import PASS_LOSS
 from thinner.registry import register
 from thinner.sparsity.goal import Goal
+from thinner.sparsity.hidden_units import hidden_units_of
 from thinner.sparsity.masks import Masks
-from thinner.sparsity.method import Training
-from thinner.sparsity.neurons import gaps_of
-from thinner.sparsity.schedule import Curve, Schedule
+from thinner.sparsity.method import ScheduledMethod
+from thinner.sparsity.schedule import Curve, MaskSchedule
 from thinner.sparsity.weights import Scores
 
 _GROWING = 0.25
@@ -28,7 +28,7 @@ _DORMANT = 0.25
     paper="NeST: A Neural Network Synthesis Tool Based on a Grow-and-Prune Paradigm (Dai et al., 2017)",
     needs=("steps",),
 )
-class Nest(Training):
+class Nest(ScheduledMethod):
     """Grow links, neurons and filters from a sparse seed, and then prune in many small rounds.
 
     Links grow where |dL/dw| is largest. A new neuron bridges the pairs of neurons, one layer before and one
@@ -40,7 +40,7 @@ class Nest(Training):
     seed_size: float = Field(default=2.0, ge=1)
     """The weights of the seed, as a multiple of those at the end."""
     peak_size: float = Field(default=3.0, ge=1)
-    """The same when growth stops."""
+    """The weights when growth stops, as a multiple of those at the end."""
     dormant: float | None = Field(default=None, ge=0, lt=1)
     """The share of the hidden units that the seed lacks. By default, a quarter of an untrained model's."""
     curve: Curve = "linear"
@@ -58,26 +58,32 @@ class Nest(Training):
     def begin(self, masks: Masks, goal: Goal) -> None:
         share, schedule = self.dormant, self.schedule(masks.run.steps)
         if share is None:
-            share = _DORMANT * (_can_wake(goal) and is_fresh(goal.evidence.model))
-        share *= _turn(schedule) > schedule.start + schedule.every  # else no update would wake them
-        asleep = [gap.silence(masks, int(share * gap.width)) for gap in gaps_of(goal)] if share else []
-        self.prune(masks, goal, _done(goal, self.seed_size))
-        masks.memory |= {"asleep": asleep, "updated": 0}
+            share = _DORMANT if _can_wake(goal) and is_fresh(goal.evidence.model) else 0
+        if _peak_step(schedule) <= schedule.start + schedule.every:  # no update would wake them
+            share = 0
+        dormant = (
+            [group.silence(masks, int(share * group.width)) for group in hidden_units_of(goal)]
+            if share
+            else []
+        )
+        self.prune(masks, goal, _zeros_made(goal, self.seed_size))
+        masks.memory |= {"dormant": dormant, "updated": 0}
         if not schedule.end:
             self.prune(masks, goal)
 
     def before_update(self, masks: Masks, goal: Goal) -> None:
         schedule = self.schedule(masks.run.steps)
-        if (left := _turn(schedule) - masks.run.step) > 0 and self.due(masks) is not None:
+        left = _peak_step(schedule) - masks.run.step
+        if left > 0 and self.due(masks) is not None:
             self._grow(masks, goal, ceil(left / schedule.every))
         masks.mask_gradients()
 
     def after_update(self, masks: Masks, goal: Goal) -> None:
         masks.mask_weights()
         schedule = self.schedule(masks.run.steps)
-        if masks.run.step >= _turn(schedule) and (left := self.due(masks)) is not None:
-            left = min(left / (schedule.left(_turn(schedule)) or 1), 1)
-            self.prune(masks, goal, _done(goal, self.peak_size**left))
+        if masks.run.step >= _peak_step(schedule) and (left := self.due(masks)) is not None:
+            left = min(left / (schedule.left(_peak_step(schedule)) or 1), 1)
+            self.prune(masks, goal, _zeros_made(goal, self.peak_size**left))
 
     def scores(self, masks: Masks, goal: Goal) -> Scores:
         scores = super().scores(masks, goal)
@@ -89,22 +95,22 @@ class Nest(Training):
         return scores
 
     def _grow(self, masks: Masks, goal: Goal, updates: int) -> None:
-        """Go this update's part of the way to the peak."""
-        promise = {layer: masks.gradient(layer).abs() for layer in masks.layers}
-        asleep, masks.memory["asleep"] = masks.memory["asleep"], []
-        for gap, units in zip(gaps_of(goal) if asleep else [], asleep, strict=True):
+        """Grow this update's share of the weights that are still missing from the peak."""
+        growth_scores = {layer: masks.gradient(layer).abs() for layer in masks.layers}
+        dormant, masks.memory["dormant"] = masks.memory["dormant"], []
+        for group, units in zip(hidden_units_of(goal) if dormant else [], dormant, strict=True):
             waking = ceil(len(units) / updates)
-            gap.wake(masks, goal.evidence, units[:waking])
-            gap.clear(promise, units[waking:])
-            masks.memory["asleep"].append(units[waking:])
-        peak = goal.counts(self.distribution, self.scores(masks, goal), _done(goal, self.peak_size))
+            group.wake(masks, goal.evidence, units[:waking])
+            group.clear(growth_scores, units[waking:])
+            masks.memory["dormant"].append(units[waking:])
+        peak = goal.counts(self.distribution, self.scores(masks, goal), _zeros_made(goal, self.peak_size))
         for layer, count in dict(masks.counts).items():
             if (more := (peak[layer] - count) // updates) > 0:
-                masks.set(layer, masks.grown(layer, masks.live(layer), promise[layer], count + more))
+                masks.set(layer, masks.grown(layer, masks.live(layer), growth_scores[layer], count + more))
 
 
-def _turn(schedule: Schedule) -> int:
-    """The step at which growing gives way to pruning."""
+def _peak_step(schedule: MaskSchedule) -> int:
+    """Return the step at which growing gives way to pruning."""
     return schedule.start + int(_GROWING * (schedule.end - schedule.start))
 
 
@@ -113,6 +119,6 @@ def _can_wake(goal: Goal) -> bool:
     return single and evidence.has_data and bool(evidence.has_labels or evidence.loss)
 
 
-def _done(goal: Goal, multiple: float) -> float:
-    """The share of the goal's zeros that a model has with this multiple of its weights."""
+def _zeros_made(goal: Goal, multiple: float) -> float:
+    """Return the share of the goal's zeros that a model has with this multiple of its weights."""
     return max(1 - (multiple - 1) * goal.total / max(goal.size - goal.total, 1), 0.0)

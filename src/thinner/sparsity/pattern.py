@@ -1,4 +1,4 @@
-"""Which weights go together. Scores and masks have the shape (outputs, inputs, *kernel)."""
+"""Sparsity patterns: single weights, blocks, or N:M. Scores and masks are (outputs, inputs, *kernel)."""
 
 import re
 from dataclasses import dataclass
@@ -28,17 +28,17 @@ class Pattern:
         return None
 
     def divides(self, outputs: int, inputs: int) -> bool:
-        """Whether it tiles a layer."""
+        """Tell whether the pattern tiles a layer of this size."""
         return outputs % self.rows == 0 and inputs % self.columns == 0
 
     def pool(self, scores: Tensor) -> Tensor:
-        """One score for each unit, in a row."""
+        """Sum the scores within each unit, and flatten them."""
         if self.unit == 1:
             return scores.flatten()
         return scores.unflatten(1, (-1, self.columns)).sum(2).unflatten(0, (-1, self.rows)).sum(1).flatten()
 
     def keep(self, scores: Tensor, count: int) -> Tensor:
-        """The mask of the `count` weights that score highest."""
+        """Return the mask of the `count` weights that score highest."""
         shape = (len(scores) // self.rows, scores.shape[1] // self.columns, *scores.shape[2:])
         units = highest(self.pool(scores), count // self.unit).view(shape)
         if self.unit == 1:
@@ -51,7 +51,7 @@ class Pattern:
 
 @dataclass(frozen=True, kw_only=True)
 class NOfM(Pattern):
-    """`n` of every `columns` consecutive inputs, as sparse tensor cores take them."""
+    """Keeps `n` of every `columns` consecutive inputs, as sparse tensor cores take them."""
 
     n: int
 
@@ -64,11 +64,12 @@ class NOfM(Pattern):
         return 1 - self.n / self.columns
 
     def keep(self, scores: Tensor, count: int) -> Tensor:
-        """A larger count adds to the best n of each group, and a smaller one takes from them."""
+        """Keep the best n of each group. A larger count adds to those, and a smaller one takes from them."""
         groups = scores.unflatten(1, (-1, self.columns))
         best = groups.topk(self.n, 2, sorted=False).indices
         mask = torch.zeros_like(groups, dtype=torch.bool).scatter_(2, best, True).flatten(1, 2)
-        if not (more := count - scores.numel() * self.n // self.columns):
+        more = count - scores.numel() * self.n // self.columns
+        if more == 0:
             return mask
         scores = scores.nan_to_num()
         scores = scores.masked_fill(mask, inf) if more > 0 else scores.masked_fill(~mask, -inf)
@@ -79,7 +80,7 @@ class NOfM(Pattern):
 
 
 def read_pattern(text: str | None) -> Pattern:
-    """None for single weights, "2:4" for N:M, or "4x1" for blocks."""
+    """Read a pattern: None for single weights, "2:4" for N:M, or "4x1" for blocks."""
     if text is None:
         return Pattern()
     if isinstance(text, str) and (match := re.fullmatch(r"([1-9]\d*) ?([:x]) ?([1-9]\d*)", text.lower())):
@@ -95,6 +96,6 @@ def read_pattern(text: str | None) -> Pattern:
 
 
 def highest(scores: Tensor, count: int) -> Tensor:
-    """The mask of exactly so many of the highest in a row of scores."""
+    """Return the mask of exactly `count` of the highest in a row of scores."""
     chosen = scores.topk(count, sorted=False).indices
     return torch.zeros_like(scores, dtype=torch.bool).index_fill_(0, chosen, True)

@@ -1,4 +1,4 @@
-"""Methods that are sparse from the first step, and move their weights about."""
+"""Dynamic sparse training: methods that are sparse from the first step, and move their weights about."""
 
 from typing import ClassVar
 
@@ -9,17 +9,17 @@ from torch import Tensor
 from thinner.core.errors import ThinnerError
 from thinner.graph.layers import Layer
 from thinner.registry import register
-from thinner.sparsity.distribution import share_out
+from thinner.sparsity.distribution import apportion
 from thinner.sparsity.goal import Goal
 from thinner.sparsity.masks import Masks
-from thinner.sparsity.method import Training
+from thinner.sparsity.method import ScheduledMethod
 from thinner.sparsity.schedule import Curve
-from thinner.sparsity.weights import Counts, Scores, precise, size_of, upright
+from thinner.sparsity.weights import Counts, Scores, outputs_first, precise, size_of
 
 _TOLERANCE = 0.1
 
 
-class Rewiring(Training):
+class Rewiring(ScheduledMethod):
     """Each update drops some live weights and grows as many, which start at 0 with no optimizer state.
 
     One that is dropped and regrown at once keeps both. The first mask goes by `score`. Of an untrained model,
@@ -43,29 +43,30 @@ class Rewiring(Training):
             self.rewire(masks, goal, self.fraction * left)
 
     def rewire(self, masks: Masks, goal: Goal, fraction: float) -> None:
-        """One update."""
+        """Drop about this fraction of the live weights, and grow as many."""
         scores, unit = self.scores(masks, goal), masks.pattern.unit
         wanted = self.dropped(masks, scores, fraction)
         left = {layer: max(n - round(wanted[layer] / unit) * unit, unit) for layer, n in masks.counts.items()}
         kept = {layer: masks.best(layer, scores[layer], n, masks.live(layer)) for layer, n in left.items()}
         counts = dict(masks.counts)
-        if (claims := self.claims(masks, left)) and not goal.stated:
+        claims = self.claims(masks, left)
+        if claims and not goal.stated:
             room = {layer: size_of(layer) - n for layer, n in left.items()}
-            grown = share_out(sum(counts.values()) - sum(left.values()), claims, room, unit)
+            grown = apportion(sum(counts.values()) - sum(left.values()), claims, room, unit)
             counts = {layer: left[layer] + grown[layer] for layer in left}
         for layer, count in counts.items():
-            masks.set(layer, masks.grown(layer, kept[layer], self.promise(masks, layer), count))
+            masks.set(layer, masks.grown(layer, kept[layer], self.growth_scores(masks, layer), count))
 
     def dropped(self, masks: Masks, scores: Scores, fraction: float) -> dict[Layer, float]:
-        """How many weights each layer drops."""
+        """Decide how many weights each layer drops."""
         return {layer: fraction * count for layer, count in masks.counts.items()}
 
     def claims(self, masks: Masks, left: Counts) -> dict[Layer, float] | None:
-        """In which proportions the layers regrow. By default, each regrows what it dropped."""
+        """Decide in which proportions the layers regrow. With None, each regrows what it dropped."""
         return None
 
-    def promise(self, masks: Masks, layer: Layer) -> Tensor:
-        """The scores by which weights grow."""
+    def growth_scores(self, masks: Masks, layer: Layer) -> Tensor:
+        """Score the dormant weights. The highest grow."""
         return torch.rand_like(precise(masks.weight(layer)))
 
 
@@ -82,9 +83,11 @@ class Evolutionary(Rewiring):
     """
 
     def scores(self, masks: Masks, goal: Goal) -> Scores:
-        """Once there is a mask, a weight's quantile among the live ones of its sign."""
+        """Once there is a mask, score each weight by its quantile among the live ones of its sign."""
         scores = super().scores(masks, goal)
-        for layer, found in scores.items() if "updated" in masks.memory else ():
+        if "updated" not in masks.memory:
+            return scores
+        for layer, found in scores.items():
             live, negative = masks.live(layer), masks.weight(layer) < 0
             for side in (live & negative, live & ~negative):
                 places = found[side].argsort().argsort()
@@ -118,8 +121,9 @@ class Reparameterization(Rewiring):
         )
         under = {layer: int((found < threshold).sum()) for layer, found in live.items()}
         miss = sum(under.values()) - wanted
-        factor = 1 if abs(miss) <= _TOLERANCE * wanted else 0.5 if miss > 0 else 2
-        masks.memory["threshold"] = threshold * factor
+        if abs(miss) > _TOLERANCE * wanted:
+            threshold *= 0.5 if miss > 0 else 2
+        masks.memory["threshold"] = threshold
         return {layer: count * unit for layer, count in under.items()}
 
     def claims(self, masks: Masks, left: Counts) -> dict[Layer, float]:
@@ -147,14 +151,16 @@ class SparseMomentum(Rewiring):
 
     def before_update(self, masks: Masks, goal: Goal) -> None:
         for layer, mean in masks.tensors.items():
-            upright(layer, mean).lerp_(masks.gradient(layer), 1 - self.momentum).nan_to_num_(0.0, 0.0, 0.0)
+            outputs_first(layer, mean).lerp_(masks.gradient(layer), 1 - self.momentum).nan_to_num_(
+                0.0, 0.0, 0.0
+            )
         masks.mask_gradients()
 
     def claims(self, masks: Masks, left: Counts) -> dict[Layer, float]:
-        return {layer: float(self.promise(masks, layer)[masks.live(layer)].mean()) for layer in left}
+        return {layer: float(self.growth_scores(masks, layer)[masks.live(layer)].mean()) for layer in left}
 
-    def promise(self, masks: Masks, layer: Layer) -> Tensor:
-        return upright(layer, masks.tensors[layer]).abs()
+    def growth_scores(self, masks: Masks, layer: Layer) -> Tensor:
+        return outputs_first(layer, masks.tensors[layer]).abs()
 
 
 @register(
@@ -179,12 +185,12 @@ class RigL(Rewiring):
     def after_update(self, masks: Masks, goal: Goal) -> None:
         masks.mask_weights()
 
-    def promise(self, masks: Masks, layer: Layer) -> Tensor:
+    def growth_scores(self, masks: Masks, layer: Layer) -> Tensor:
         return masks.gradient(layer).abs()
 
 
 @register("deep-r", "sparsity", paper="Deep Rewiring (Bellec et al., 2018)", needs=("steps",))
-class DeepRewiring(Training):
+class DeepRewiring(ScheduledMethod):
     """Each weight has a fixed sign. One that would cross zero goes dormant, and a random one wakes at 0.
 
     After each step, a live weight's size falls by rate x `decay` and takes noise of variance 2 x rate x
@@ -215,12 +221,15 @@ class DeepRewiring(Training):
         schedule = self.schedule(masks.run.steps)
         moving = schedule.start <= masks.run.step <= schedule.end and masks.run.step % (self.every or 1) == 0
         for layer, scale in zip(masks.layers, masks.memory["scales"], strict=True):
-            weight, signs, live = masks.weight(layer), upright(layer, masks.tensors[layer]), masks.live(layer)
+            weight, signs, live = (
+                masks.weight(layer),
+                outputs_first(layer, masks.tensors[layer]),
+                masks.live(layer),
+            )
             rate, at = rates.get(masks.parameters[layer], 0.0), live.nonzero(as_tuple=True)
             sizes = precise(weight[at] * signs[at])
-            sizes += scale * (
-                torch.randn_like(sizes) * (2 * rate * self.temperature) ** 0.5 - rate * self.decay
-            )
+            noise = torch.randn_like(sizes) * (2 * rate * self.temperature) ** 0.5
+            sizes += scale * (noise - rate * self.decay)
             weight[at] = sizes.clamp(min=0).to(weight) * signs[at]
             if moving and (sizes < 0).any():
                 live[at] = sizes >= 0

@@ -16,8 +16,8 @@ _CURVES: dict[Curve, Callable[[float], float]] = {
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """Updates from the step `start`, at intervals of `every`, and a last one at `end`."""
+class MaskSchedule:
+    """Masks are updated at the step `start`, at intervals of `every`, and for the last time at `end`."""
 
     start: int
     end: int
@@ -25,15 +25,15 @@ class Schedule:
     curve: Curve
 
     def latest(self, step: int) -> int:
-        """The step of the last update that is due by now, or -1."""
+        """Return the step of the last update that is due by now, or -1."""
         if step >= self.end:
             return self.end
         return step - (step - self.start) % self.every if step >= self.start else -1
 
     def left(self, step: int) -> float:
-        """A share that falls along the curve, from 1 at the start to 0 at the end."""
+        """Return a share that falls along the curve, from 1 at the start to 0 at the end."""
         if step >= self.end:
             return 0.0
-        return (
-            _CURVES[self.curve]((step - self.start) / (self.end - self.start)) if step > self.start else 1.0
-        )
+        if step <= self.start:
+            return 1.0
+        return _CURVES[self.curve]((step - self.start) / (self.end - self.start))

@@ -13,9 +13,10 @@ from thinner.core.outputs import Outputs
 from thinner.core.state import clone, seeded
 from thinner.graph import Graph
 from thinner.pruning import Evidence
+from thinner.registry import make_method
 from thinner.sparsity.goal import Goal, Request, SparsitySpec
 from thinner.sparsity.masks import FixedMasks, Masks
-from thinner.sparsity.method import Method, make_method
+from thinner.sparsity.method import SparsityMethod
 from thinner.training import Run, Terms
 from thinner.training.labels import Loss
 from thinner.training.stream import derive_seed
@@ -24,18 +25,27 @@ _SAMPLES = 256
 
 
 class Sparsifier(FixedMasks):
-    """Makes the weights of linear layers and dense convolutions zero, in place, and keeps them so.
+    """A hook that makes weights of linear layers and dense convolutions zero, in place, and keeps them so.
 
-    `method` is an id of the catalogue, with its `options`, or a Method. The layers are found by running the
-    model on `example`. Methods and scores that look at data take a sample of `data`, and `loss` if they need
-    one. The other arguments are those of `sparsify`.
+    Args:
+        example: An input of the model, on which its layers are found.
+        sparsity: The share of those layers' weights to make zero, or a share for each of some layers' names.
+        method: An id from `thinner.methods("sparsity")`, or a method object.
+        data: Batches for the methods and scores that look at data.
+        options: The method's own. The other arguments are those of `sparsify`.
+
+    >>> from thinner.training import TrainingOptions, fit
+    >>> model, x, y = nn.Linear(8, 4), torch.randn(16, 8), torch.randn(16, 4)
+    >>> _ = fit(model, [(x, y)], TrainingOptions(steps=4), hooks=[Sparsifier(x, 0.75)])
+    >>> int(model.weight.count_nonzero())
+    8
     """
 
     def __init__(
         self,
         example: Any,
         sparsity: SparsitySpec = None,
-        method: str | Method = "gradual",
+        method: str | SparsityMethod = "gradual",
         *,
         pattern: str | None = None,
         ignore: str | Iterable[str] = (),
@@ -45,7 +55,8 @@ class Sparsifier(FixedMasks):
         seed: int = 0,
         **options: Any,
     ) -> None:
-        self.request, self.method = Request.read(sparsity, pattern), make_method(method, options)
+        self.request = Request.read(sparsity, pattern)
+        self.method = make_method(method, SparsityMethod, "sparsity", options=options)
         self.ignore = [ignore] if isinstance(ignore, str) else list(ignore)
         self.example, self.data, self.seed = example, data, seed
         self._loss, self._outputs = loss, outputs
@@ -83,16 +94,16 @@ class Sparsifier(FixedMasks):
         return f"Sparsifier({self.request}, {self.method!r}, ignore={self.ignore}, seed={self.seed})"
 
     def _evidence(self, model: nn.Module) -> Evidence:
-        """On a twin that shares the weights, so that no other hook takes its passes for training."""
-        twin = clone(model, share_weights=True).eval()
-        graph = Graph(twin, as_example(twin, self.example), ignore=self.ignore)
+        """Work on a copy that shares the weights, so that no other hook takes its passes for training."""
+        shared = clone(model, share_weights=True).eval()
+        graph = Graph(shared, as_example(shared, self.example), ignore=self.ignore)
         sample = self.data
         if sample is not None and not isinstance(sample, Sample):
-            sample = draw(twin, sample, _SAMPLES, self.seed)
+            sample = draw(shared, sample, _SAMPLES, self.seed)
         batches = some_of(sample.fitting, _SAMPLES) if sample else []
-        self._buffers = list(zip(model.buffers(), twin.buffers(), strict=True)) if batches else []
+        self._buffers = list(zip(model.buffers(), shared.buffers(), strict=True)) if batches else []
         return Evidence(graph, batches, self._outputs, self._loss, self.seed)
 
     def _seeded(self, moment: str) -> AbstractContextManager[None]:
-        """Alike in every process and in a resumed run, and apart from the caller's generators."""
+        """Seed alike in every process and in a resumed run, apart from the caller's generators."""
         return seeded(derive_seed(self.seed, self.masks.run.step, moment))

@@ -1,46 +1,41 @@
-"""`sparsify`."""
+"""The verb `sparsify`, which makes most of a model's weights zero."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import nn
 
-from thinner.backends import read_runtime
-from thinner.backends.harness import LatencyHarness
 from thinner.calibration.agreement import agreements
-from thinner.calibration.context import ModelContext
+from thinner.calibration.context import ModelContext, read_evaluator
 from thinner.calibration.metrics import MetricSpec
 from thinner.calibration.sample import Sample
 from thinner.core.distributed import broadcast
-from thinner.core.errors import ThinnerError, check_count
+from thinner.core.errors import ThinnerError
 from thinner.core.output_spec import OutputSpec
-from thinner.core.state import clone, modes_of, named_tensors, seeded, set_modes, unwrap
+from thinner.core.state import clone, named_tensors
+from thinner.core.verbs import verb
 from thinner.pruning import Evidence
-from thinner.report import Scores
-from thinner.report.arguments import command_of, evaluator_for
-from thinner.report.result import Result, compare
-from thinner.sparsity import (
-    FixedMasks,
-    Goal,
-    Method,
-    OneShot,
-    Request,
-    Sparsifier,
-    SparsitySpec,
-    Training,
-    make_method,
-)
+from thinner.registry import id_of, make_method
+from thinner.report.finish import finish
+from thinner.report.result import Result
 from thinner.sparsity.distribution import Distribution
+from thinner.sparsity.fine_tuning import FineTuning, LearnFrom
+from thinner.sparsity.goal import Goal, Request, SparsitySpec
+from thinner.sparsity.gradual import Gradual
+from thinner.sparsity.masks import FixedMasks
+from thinner.sparsity.method import OneShot, ScheduledMethod, SparsityMethod
+from thinner.sparsity.report import describe_zeros
 from thinner.sparsity.scores import Score
-from thinner.sparsity.trainer import Source, Trainer, check_source
-from thinner.sparsity.zeros import describe_zeros
-from thinner.training import TrainingOptions, check_repeatable
+from thinner.sparsity.sparsifier import Sparsifier
+from thinner.training import Trainer, TrainingOptions, check_repeatable
 from thinner.training.batchnorm import recalibrate_batchnorm
 from thinner.training.labels import Loss
 from thinner.training.replicas import copy_from_main
 
 
+@verb
+@torch.no_grad()
 def sparsify(
     model: nn.Module,
     data: Iterable[Any],
@@ -48,12 +43,12 @@ def sparsify(
     *,
     pattern: str | None = None,
     steps: int = 0,
-    method: str | Method | None = None,
+    method: str | SparsityMethod | None = None,
     distribution: Distribution | None = None,
     score: Score | None = None,
     options: Mapping[str, Any] | None = None,
     ignore: str | Iterable[str] = (),
-    learn_from: Source | None = None,
+    learn_from: LearnFrom | None = None,
     loss: Loss | None = None,
     eval_data: Any = None,
     metric: MetricSpec = None,
@@ -63,7 +58,7 @@ def sparsify(
     seed: int = 0,
     **training: Any,
 ) -> Result:
-    """A copy of the model in whose linear layers and dense convolutions most weights are zero, with a report.
+    """Make most weights of a model's linear layers and dense convolutions zero, in a copy, and report on it.
 
     Zeros make the saved model smaller. Alone they make nothing faster.
 
@@ -89,73 +84,73 @@ def sparsify(
         samples: The most samples to draw from `data` for calibration.
         seed: The same seed gives the same model.
         training: Further fields of TrainingOptions, such as `learning_rate` and `checkpoint`.
+
+    >>> int(sparsify(nn.Linear(8, 4), [torch.randn(64, 8)], 0.75).model.weight.count_nonzero())
+    8
     """
-    command, request = command_of(sparsify, locals()), Request.read(sparsity, pattern)
-    check_count("steps", steps, 0)
-    check_count("samples", samples, 2)
-    check_count("seed", seed, 0)
-    check_source(learn_from, loss)
+    request = Request.read(sparsity, pattern)
+    if learn_from not in (None, *get_args(LearnFrom)):
+        raise ThinnerError(f"learn_from is 'original' or 'labels'; got {learn_from!r}.")
+    if loss is not None and not callable(loss):
+        raise ThinnerError(f"loss is a function (output, labels) -> number; got {loss!r}.")
     settings = TrainingOptions(steps=max(steps, 1), seed=seed, **training)
-    own = {"distribution": distribution, "score": score}
-    options = {name: value for name, value in own.items() if value} | dict(options or {})
-    recipe = make_method(method or ("magnitude" if "score" in options else "admm"), options)
-    recipe.check_steps(steps)
-    evaluator = evaluator_for("sparsity", eval_data, metric, None)
-    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+    named = {"distribution": distribution, "score": score}
+    options = {name: value for name, value in named.items() if value} | dict(options or {})
+    method = method or ("magnitude" if "score" in options else None)
+    chosen = make_method(method or "admm", SparsityMethod, "sparsity", options=options)
+    chosen.check_steps(steps)
+    evaluator = read_evaluator(eval_data, metric)
     check_repeatable(data, steps)
 
-    with seeded(seed), torch.inference_mode(False), torch.no_grad():
-        context = ModelContext.of(
-            model, data, samples, seed, example=example, ignore=ignore, outputs=outputs, learns=bool(steps)
-        )
-        original, example, graph = context.original, context.example, context.graph
-        sample, counted = context.sample, context.outputs
-        goal = Goal.of(request, Evidence(graph, sample.fitting, counted, loss, seed))
-        trainer = Trainer.of(goal.evidence, data, sample, settings, learn_from) if steps else None
-        if trainer and trainer.untrained and not (method or "score" in options):
-            recipe = make_method("gradual", options)
-        recipe.check(goal)
-        evaluator = evaluator and context.inform(evaluator)
-        before = evaluator.score(original) if evaluator else None
+    context = ModelContext.of(
+        model,
+        data,
+        samples,
+        seed,
+        example=example,
+        ignore=ignore,
+        outputs=outputs,
+        learns=steps > 0,
+        evaluator=evaluator,
+    )
+    original, sample, protected = context.original, context.sample, context.graph.protected
+    evidence = Evidence(context.graph, sample.fitting, context.outputs, loss, seed)
+    goal = Goal.of(request, evidence)
+    trainer = Trainer(data, settings, original, sample, protected)
+    tuning = FineTuning(trainer, evidence, learn_from) if steps else None
+    if tuning and tuning.untrained and not method:
+        chosen = Gradual(**options)
+    chosen.check(goal)
+    if context.evaluator:
+        context.evaluator.score(original)  # a metric that fails does so before the long work
 
-        if isinstance(recipe, OneShot):
-            sparse, counts = recipe.apply(goal)
-            sparse = recalibrated(sparse, goal.evidence, sample)
-            summary = trainer.polish(sparse, FixedMasks(counts, goal.pattern)) if trainer else None
-        else:
-            assert trainer and isinstance(recipe, Training)
-            sparse, rule = recipe.prepare(goal)
-            seen: dict[str, Any] = {"data": sample, "loss": loss, "outputs": counted, "seed": seed}
-            hook = Sparsifier(example, sparsity, rule, pattern=pattern, ignore=ignore, **seen)
-            summary = trainer.train(sparse, hook)
+    if isinstance(chosen, OneShot):
+        sparse, counts = chosen.apply(goal)
+        sparse = recalibrated(sparse, evidence, sample)
+        summary = tuning.after_pruning(sparse, FixedMasks(counts, goal.pattern)) if tuning else None
+    else:
+        assert tuning and isinstance(chosen, ScheduledMethod)
+        sparse, rule = chosen.prepare(goal)
+        shared: dict[str, Any] = {"data": sample, "loss": loss, "outputs": context.outputs, "seed": seed}
+        hook = Sparsifier(context.example, sparsity, rule, pattern=pattern, ignore=context.ignore, **shared)
+        summary = tuning.while_pruning(sparse, hook)
 
-        scores = (
-            Scores(before=before, after=evaluator.score(sparse), on="eval_data")
-            if evaluator and before
-            else None
-        )
-        result = compare(
-            LatencyHarness(read_runtime("eager")[0], original, example),
-            sparse,
-            sample,
-            counted,
-            metric=scores,
-            training=summary,
-            notes=[f"The method was {recipe.name}.", *([trainer.note] if trainer else [])],
-            command=command,
-        )
-        describe_zeros(result.report, original, sparse, goal.layers, graph.protected)
-    set_modes(sparse, modes_of(unwrap(model)))
+    notes = [f"The method was {id_of(chosen)}."]
+    if tuning:
+        notes.append(tuning.note)
+    result = finish(context, sparse, training=summary, notes=notes)
+    describe_zeros(result.report, original, sparse, goal.layers, protected)
     return result
 
 
 def recalibrated(sparse: nn.Module, evidence: Evidence, sample: Sample) -> nn.Module:
-    """As it is, or with BatchNorm's statistics measured anew: whichever is nearer the original."""
-    models = [sparse, twin := clone(sparse, share_weights=True)]
-    if not recalibrate_batchnorm(twin, sample.fitting, evidence.graph.protected):
-        models.pop()
+    """Return the model as it is or with BatchNorm's statistics measured anew, whichever is less damaged."""
+    models, remeasured = [sparse], clone(sparse, share_weights=True)
+    if recalibrate_batchnorm(remeasured, sample.fitting, evidence.graph.protected):
+        models.append(remeasured)
     found = agreements(evidence.model, models, sample.held_out, evidence.outputs)
-    if not (finite := [index for index, agreement in enumerate(found) if agreement.damage < torch.inf]):
+    finite = [index for index, agreement in enumerate(found) if agreement.damage < torch.inf]
+    if not finite:
         raise ThinnerError("The sparse model gives NaN or infinity. Lower the sparsity, or use float32.")
     best = models[broadcast(min(finite, key=lambda index: found[index].softened))]
     copy_from_main(named_tensors(best).values())

@@ -1,4 +1,4 @@
-"""The methods whose gates are Gaussian."""
+"""Structured pruning methods that put a Gaussian gate on each channel."""
 
 from math import inf, log
 
@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from thinner.registry import register
 from thinner.stochastic import gaussian_kl, reparam
 from thinner.structured.channels import Channels
-from thinner.structured.method import NEEDS, Pruning
-from thinner.structured.penalty import Penalised, Penalty, adam
+from thinner.structured.method import NEEDS, PruningHook
+from thinner.structured.penalty import Penalty, PenaltyHook, adam
 
 _FIRST_STD, _LEAST_STD = 0.1, 1e-4
 
@@ -31,7 +31,7 @@ class VIB(Penalty):
     penalty is weighted by cost, steered to the budget, and lifted from the units that will stay.
     """
 
-    def hook(self, channels: Channels) -> Pruning:
+    def hook(self, channels: Channels) -> PruningHook:
         return _Bottleneck(self, channels)
 
 
@@ -52,21 +52,21 @@ class Variational(Penalty):
 
     prior_std: float = Field(default=0.1, gt=0)
 
-    def hook(self, channels: Channels) -> Pruning:
+    def hook(self, channels: Channels) -> PruningHook:
         return _Saliency(self, channels)
 
 
 def information(mean: Tensor, std: Tensor) -> Tensor:
-    """The penalty of `vib` for each gate."""
+    """Compute the penalty of `vib` for each gate."""
     return (mean / std).square().log1p()
 
 
-class _Gaussian(Penalised):
-    saved = (*Penalised.saved, "log_std")
+class _GaussianGates(PenaltyHook):
+    saved = (*PenaltyHook.saved, "log_std")
     floor, most_std = 0.1, inf
 
     def penalty(self, mean: Tensor, std: Tensor) -> Tensor:
-        """For each gate."""
+        """Compute the penalty for each gate."""
         raise NotImplementedError
 
     def build_optimizer(self) -> Optimizer:
@@ -74,24 +74,24 @@ class _Gaussian(Penalised):
         return adam(self.values, self.log_std)
 
     def draw(self, at: Tensor, examples: int) -> Tensor:
-        if self.gone is not None or not torch.is_grad_enabled():
+        if self.removed is not None or not torch.is_grad_enabled():
             return super().draw(at, examples)
         return reparam(self.values[at].expand(examples, -1), self.log_std[at].exp())
 
-    def press(self, gradient: Tensor, pressure: Tensor, spread: Tensor) -> None:
+    def apply_penalty(self, gradient: Tensor, penalties: Tensor, gradient_size: Tensor) -> None:
         self.log_std.clamp_(log(_LEAST_STD), log(self.most_std))
         with torch.enable_grad():
-            (pressure * self.penalty(self.values, self.log_std.exp())).sum().backward()
+            (penalties * self.penalty(self.values, self.log_std.exp())).sum().backward()
 
 
-class _Bottleneck(_Gaussian):
+class _Bottleneck(_GaussianGates):
     per_example, most_std = True, 0.3
 
     def penalty(self, mean: Tensor, std: Tensor) -> Tensor:
         return information(mean, std)
 
     def magnitudes(self) -> Tensor:
-        """The signal's share of the gate's power, which ranks as mu^2 / sigma^2 does."""
+        """Return the signal's share of the gate's power, which ranks as mu^2 / sigma^2 does."""
         return self.values.square() / self._power()
 
     def slopes(self) -> Tensor:
@@ -101,7 +101,7 @@ class _Bottleneck(_Gaussian):
         return self.values.square() + (2 * self.log_std).exp()
 
 
-class _Saliency(_Gaussian):
+class _Saliency(_GaussianGates):
     method: Variational
 
     def penalty(self, mean: Tensor, std: Tensor) -> Tensor:

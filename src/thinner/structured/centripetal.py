@@ -1,4 +1,4 @@
-"""Centripetal SGD."""
+"""Centripetal SGD, which makes filters equal so that all but one of them can be removed."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,13 +11,13 @@ from torch import Tensor
 
 from thinner.core.batches import Batch
 from thinner.core.distributed import broadcast
-from thinner.graph import Group
+from thinner.graph import Group, Member
 from thinner.pruning.units import filters, unit_rows
 from thinner.registry import register
 from thinner.strategies import Proposal
 from thinner.structured.channels import Channels, Slices
-from thinner.structured.clusters import Clusters
-from thinner.structured.method import NEEDS, Pruning, Structured
+from thinner.structured.clusters import SliceClusters, first_with_label
+from thinner.structured.method import NEEDS, PruningHook, Structured
 from thinner.training import Run
 
 
@@ -40,24 +40,20 @@ class Centripetal(Structured):
     """By default, the gaps are closed in equal parts over the ramp instead, under any optimizer. With a
     strength, that is done after the ramp to what is left of them."""
 
-    def hook(self, channels: Channels) -> Pruning:
+    def hook(self, channels: Channels) -> PruningHook:
         return _Centripetal(self, channels)
 
 
-class _Centripetal(Pruning):
+class _Centripetal(PruningHook):
     saved = ("leaders",)
     method: Centripetal
 
     def setup(self, run: Run) -> None:
         super().setup(run)
         channels = self.channels
-        sizes = channels.offer.scaled(
-            dict(zip(channels.groups, channels.widths, strict=True)), channels.share
-        )
-        found = torch.cat(
-            [start + self._cluster(group, sizes[group]) for group, start in channels.starts.items()]
-        )
-        self.leaders = broadcast(found).to(channels.device)
+        sizes = channels.offer.scaled({group: group.width for group in channels.groups}, channels.share)
+        leaders = [start + self._cluster(group, sizes[group]) for group, start in channels.starts.items()]
+        self.leaders = broadcast(torch.cat(leaders)).to(channels.device)
         self._arrange()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -66,9 +62,10 @@ class _Centripetal(Pruning):
 
     @torch.no_grad()
     def after_backward(self) -> None:
-        for clusters in self.makers:
+        for clusters in self.producers:
             clusters.share_gradient()
-            if self.method.strength and (weight := clusters.tensor).grad is not None:
+            weight = clusters.tensor
+            if self.method.strength and weight.grad is not None:
                 weight.grad.add_(weight - clusters.means(weight), alpha=self.method.strength)
 
     def after_step(self) -> None:
@@ -80,43 +77,37 @@ class _Centripetal(Pruning):
     def proposal(self, batches: Sequence[Batch]) -> Proposal:
         proposal = super().proposal([])
         weights = dict(self.tensors)
-        for parts, merge in ((self._making, Clusters.means), (self.channels.outlets(), Clusters.sums)):
+        for parts, merge in (
+            (self._producing, SliceClusters.means),
+            (self.channels.consumer_slices(), SliceClusters.sums),
+        ):
             for slices in parts:
                 weights[slices.tensor] = merge(self._clusters(slices), weights[slices.tensor])
         return replace(proposal, weights=weights)
 
     def _cluster(self, group: Group, count: int) -> Tensor:
-        """Each unit's leader."""
+        """Cluster a group's filters, and return each unit's leader: the first unit of its cluster."""
         rows = unit_rows(filters(self.channels.graph, group), self.tensors).cpu()
-        labels, own = (
-            torch.as_tensor(AgglomerativeClustering(count).fit_predict(rows.numpy())),
-            torch.arange(group.width),
-        )
-        return own.scatter_reduce(0, labels, own, "amin", include_self=False)[labels]
+        return first_with_label(torch.as_tensor(AgglomerativeClustering(count).fit_predict(rows.numpy())))
 
     def _arrange(self) -> None:
-        self.gone = self.leaders != torch.arange(self.channels.count).to(self.leaders)
-        self._making = self.channels.slices(
-            lambda group: (
-                m
-                for m in group.members
-                if m.role != "consumes" and self.tensors[m.tensor].is_floating_point()
-            )
-        )
-        self.makers = list(map(self._clusters, self._making))
+        self.removed = self.leaders != torch.arange(self.channels.count).to(self.leaders)
+        self._producing = self.channels.slices(self._producing_members)
+        self.producers = list(map(self._clusters, self._producing))
 
-    def _clusters(self, slices: Slices) -> Clusters:
-        """The k-th position of a unit follows the k-th of its leader."""
+    def _producing_members(self, group: Group) -> list[Member]:
+        members = [member for member in group.members if member.role != "consumes"]
+        return [member for member in members if self.tensors[member.tensor].is_floating_point()]
+
+    def _clusters(self, slices: Slices) -> SliceClusters:
+        """Cluster the positions of an axis, so that a unit's k-th position follows its leader's k-th."""
         order = slices.units.argsort(stable=True)
         units = slices.units[order]
         leaders = torch.cat([self.leaders, units.new_tensor([self.channels.count])])[units]
-        moved = (
-            torch.arange(len(units)).to(units)
-            - torch.searchsorted(units, units)
-            + torch.searchsorted(units, leaders)
-        )
-        return Clusters(self.tensors[slices.tensor], slices.axis, order.scatter(0, order, order[moved]))
+        within_unit = torch.arange(len(units)).to(units) - torch.searchsorted(units, units)
+        moved = torch.searchsorted(units, leaders) + within_unit
+        return SliceClusters(self.tensors[slices.tensor], slices.axis, order.scatter(0, order, order[moved]))
 
     def _pull(self, last_step: int) -> None:
-        for clusters in self.makers:
+        for clusters in self.producers:
             clusters.pull(1 / max(last_step - self.run.step + 1, 1))

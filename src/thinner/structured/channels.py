@@ -1,4 +1,4 @@
-"""The units that a method may remove, numbered in one row, and the budget on them."""
+"""The units (channels or heads) that a method may remove, numbered in one row, and the budget on them."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -27,12 +27,15 @@ class Slices(NamedTuple):
     units: Tensor
 
     def shaped(self, values: Tensor, ndim: int) -> Tensor:
-        """A value for each position, shaped to broadcast against the tensor."""
+        """Reshape a value for each position to broadcast against the tensor."""
         return values.view(-1, *[1] * (ndim - self.axis - 1))
 
 
 class Channels:
-    """Some groups of an offer. A tensor with a value for each unit holds them one group after another."""
+    """The units of some channel groups, which must shrink until the model keeps `share` of its cost.
+
+    A tensor with a value for each unit holds the groups one after another.
+    """
 
     def __init__(self, offer: Offer, groups: Sequence[Group], share: float) -> None:
         self.offer, self.groups, self.share = offer, list(groups), share
@@ -43,9 +46,9 @@ class Channels:
         self.starts = dict(zip(groups, starts, strict=True))
         self.owners = torch.as_tensor(np.repeat(np.arange(len(groups)), self.widths), device=self.device)
         """The number of each unit's group."""
-        prices = torch.tensor([*slopes(self.cost, offer.whole).values()], device=self.device)
-        prices = prices[[list(offer.whole).index(group) for group in groups]].float().clamp(min=1e-12)
-        self.prices = prices[self.owners]
+        unit_costs = torch.tensor([*slopes(self.cost, offer.whole).values()], device=self.device)
+        unit_costs = unit_costs[[list(offer.whole).index(group) for group in groups]].float().clamp(min=1e-12)
+        self.unit_costs = unit_costs[self.owners]
         """What each unit costs in the whole model."""
 
     def reserve(self, parameters: int) -> None:
@@ -56,11 +59,11 @@ class Channels:
         self.share -= rate * parameters
 
     def split(self, values: Tensor) -> dict[Group, Tensor]:
-        """Each group's part of the values, as a view."""
+        """Split a value for each unit into a view for each group."""
         return dict(zip(self.groups, values.split(self.widths), strict=True))
 
     def slices(self, members: Callable[[Group], Iterable[Member]]) -> list[Slices]:
-        """The axes on which some members of each group lie."""
+        """Find the axes on which the chosen members of each group lie."""
         found: dict[tuple[str, int], np.ndarray] = {}
         for group, start in self.starts.items():
             for member in members(group):
@@ -69,42 +72,42 @@ class Channels:
                 units[member.positions] = start + np.arange(group.width)[:, None]
         return [Slices(*key, torch.as_tensor(units, device=self.device)) for key, units in found.items()]
 
-    def outlets(self, groups: Iterable[Group] | None = None) -> list[Slices]:
-        """The weights that read some groups, by default all."""
+    def consumer_slices(self, groups: Iterable[Group] | None = None) -> list[Slices]:
+        """Find the axes of the weights that read some groups, by default all."""
         chosen = set(self.groups if groups is None else groups)
         return self.slices(lambda group: group.with_role("consumes") if group in chosen else ())
 
     def totals(self, parts: Iterable[tuple[Slices, Tensor]]) -> Tensor:
-        """The sum over each unit's slices of some tensors."""
-        sums = self.prices.new_zeros(self.count + 1)
+        """Sum some tensors over each unit's slices."""
+        sums = self.unit_costs.new_zeros(self.count + 1)
         for slices, tensor in parts:
             sums.index_add_(0, slices.units, along(tensor.float(), slices.axis))
         return sums[:-1]
 
     def by_group(self, values: Tensor, reduce: str) -> Tensor:
-        """For each unit, the "mean" or the "amax" of the values in its group."""
+        """Give each unit the "mean" or the "amax" of the values in its group."""
         return reduced(values, self.owners, len(self.groups), reduce)[self.owners]
 
     def margin(self, scores: Tensor) -> float:
-        """The lowest threshold such that the model meets the budget without the units at or under it."""
+        """Find the lowest threshold such that the model meets the budget without the units at or under it."""
         return self._cut(scores)[0]
 
     def choose(self, scores: Tensor) -> Tensor:
-        """Which units go: those under one threshold for all groups, rounded to the widths on offer."""
+        """Mark the units to remove: those under one threshold, rounded to the widths that are allowed."""
         scores = broadcast(scores.cpu())
         sizes = self.offer.scaled(self._cut(scores)[1], self.share)
         ranks = {group: part.argsort(stable=True).argsort() for group, part in self.split(scores).items()}
         return torch.cat([ranks[group] < group.width - sizes[group] for group in ranks]).to(self.device)
 
-    def kept(self, gone: Tensor) -> dict[Group, int]:
-        """The widths without some units."""
-        return {group: int((~part).sum()) for group, part in self.split(gone.cpu()).items()}
+    def kept(self, removed: Tensor) -> dict[Group, int]:
+        """Count the units that each group keeps."""
+        return {group: int((~part).sum()) for group, part in self.split(removed.cpu()).items()}
 
     def _cut(self, scores: Tensor) -> tuple[float, dict[Group, int]]:
-        """The threshold and the widths that it leaves. Equal scores are taken from all groups evenly."""
-        ranked = [np.sort(part.numpy()) for part in self.split(scores.detach().cpu()).values()]
+        """Find the threshold and the widths that it leaves. Equal scores are taken from all groups evenly."""
         ranked = [
-            row[: len(row) - self.offer.least[group]] for group, row in zip(self.groups, ranked, strict=True)
+            np.sort(part.numpy())[: len(part) - self.offer.least[group]]
+            for group, part in self.split(scores.detach().cpu()).items()
         ]
         values, owners = np.concatenate(ranked), np.repeat(np.arange(len(ranked)), [*map(len, ranked)])
         order = np.lexsort((np.concatenate([np.linspace(0, 1, len(row)) for row in ranked]), values))
@@ -120,17 +123,17 @@ class Channels:
 
 
 def reduced(values: Tensor, index: Tensor, count: int, reduce: str) -> Tensor:
-    """The "mean" or the "amax" of the values that have each index."""
+    """Take the "mean" or the "amax" of the values that have each index."""
     return values.new_zeros(count).scatter_reduce(0, index, values, reduce, include_self=False)
 
 
-def held(parts: Iterable[Slices], tensors: Mapping[str, Tensor]) -> Iterator[tuple[Slices, Tensor]]:
-    """Each axis with its tensor."""
+def with_tensors(parts: Iterable[Slices], tensors: Mapping[str, Tensor]) -> Iterator[tuple[Slices, Tensor]]:
+    """Pair each axis with its tensor."""
     return ((slices, tensors[slices.tensor]) for slices in parts)
 
 
 def at_positions(factors: Tensor, units: Tensor) -> Tensor:
-    """The factor at each position of an axis, which is 1 where there is no unit."""
+    """Look up the factor at each position of an axis, which is 1 where there is no unit."""
     return torch.cat([factors, factors.new_ones(1)])[units]
 
 

@@ -1,4 +1,4 @@
-"""Slices of a tensor that are to be equal."""
+"""Clustering the slices of a weight, and training the slices of each cluster as one."""
 
 import warnings
 
@@ -10,20 +10,20 @@ from thinner.optim.proximal import ratio
 from thinner.training import Hook, Run
 
 
-class Clusters:
-    """`leaders` gives each position along an axis of the tensor the position that stands for its cluster."""
+class SliceClusters:
+    """Clusters along one axis of a tensor. `leaders` gives each position its cluster's representative."""
 
     def __init__(self, tensor: Tensor, axis: int, leaders: Tensor) -> None:
         self.tensor, self.axis, self.leaders = tensor, axis, leaders.to(tensor.device)
         self._sizes = self.leaders.bincount()[self.leaders].view(-1, *[1] * (tensor.ndim - axis - 1))
 
     def sums(self, x: Tensor) -> Tensor:
-        """For a tensor of that shape: each cluster's sum in its leader's place, and zeros elsewhere."""
+        """Put each cluster's sum of the slices of `x` in its leader's place, and zeros elsewhere."""
         x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
         return torch.zeros_like(x).index_add_(self.axis, self.leaders, x)
 
     def means(self, x: Tensor) -> Tensor:
-        """For a tensor of that shape: each slice replaced by its cluster's mean."""
+        """Replace each slice of `x` by its cluster's mean."""
         return (self.sums(x).index_select(self.axis, self.leaders) / self._sizes).to(x.dtype)
 
     def pull(self, share: float) -> None:
@@ -38,12 +38,12 @@ class Clusters:
 
 
 class Tied(Hook):
-    """Trains as one the slices of a weight, along either of its first two axes, that start out equal."""
+    """A hook that trains as one the rows, or the columns, of a weight that start out equal."""
 
     def setup(self, run: Run) -> None:
         weights = [p for p in run.model.parameters() if p.ndim > 1 and p.requires_grad]
         found = [(weight, axis, _equals(weight, axis)) for weight in weights for axis in (0, 1)]
-        self.clusters = [Clusters(*tie) for tie in found if len(tie[2].unique()) < len(tie[2])]
+        self.clusters = [SliceClusters(*tie) for tie in found if len(tie[2].unique()) < len(tie[2])]
 
     def after_backward(self) -> None:
         for clusters in self.clusters:
@@ -55,13 +55,12 @@ class Tied(Hook):
 
 
 def exemplars(weight: Tensor, axis: int, chosen: Tensor, preference: float) -> Tensor:
-    """Each position's leader, by affinity propagation among the chosen slices. The others stand alone."""
+    """Find each position's leader by affinity propagation among the chosen slices. Others stand alone."""
     leaders, at = torch.arange(len(chosen)), chosen.nonzero()[:, 0].cpu()
     rows = _rows(weight, axis)[at].double()
     products = rows @ rows.T
-    similar = ratio(
-        products, torch.maximum(products.diagonal()[:, None], products.diagonal())
-    ).fill_diagonal_(-1)
+    squares = products.diagonal()
+    similar = ratio(products, torch.maximum(squares[:, None], squares)).fill_diagonal_(-1)
     near = similar.amax(1) > preference  # any other slice is best off as its own exemplar
     if near.any():
         with warnings.catch_warnings(action="ignore"):
@@ -73,12 +72,17 @@ def exemplars(weight: Tensor, axis: int, chosen: Tensor, preference: float) -> T
     return leaders
 
 
+def first_with_label(labels: Tensor) -> Tensor:
+    """Give each position the first position that has the same label."""
+    positions = torch.arange(len(labels))
+    return positions.scatter_reduce(0, labels, positions, "amin", include_self=False)[labels]
+
+
 def _equals(weight: Tensor, axis: int) -> Tensor:
-    """Each position's first equal. Slices of one value, such as zeros, are so by chance, and stand alone."""
+    """Find each slice's first equal. Constant slices, such as zeros, are equal by chance and stand alone."""
     rows = _rows(weight, axis)
-    own, inverse = torch.arange(len(rows)), rows.unique(dim=0, return_inverse=True)[1]
-    first = own.scatter_reduce(0, inverse, own, "amin", include_self=False)[inverse]
-    return first.where(rows.ne(rows[:, :1]).any(1), own)
+    first = first_with_label(rows.unique(dim=0, return_inverse=True)[1])
+    return first.where(rows.ne(rows[:, :1]).any(1), torch.arange(len(rows)))
 
 
 def _rows(weight: Tensor, axis: int) -> Tensor:

@@ -1,48 +1,46 @@
 """Multiplying channels by factors wherever they are read, without changing the model's modules."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
-from thinner.core.torch_private import tree_map_only
+from thinner.core.ties import TensorPlace, Ties
+from thinner.core.torch_private import parameter_table, tree_map_only
 from thinner.structured.channels import Channels, Slices
-from thinner.structured.readers import Reader, is_module, readers
+from thinner.structured.readers import DenseReader, is_module, readers
 
 Draw: TypeAlias = Callable[[Tensor, int], Tensor]
-"""From some units and a number of examples to their factors, of shape (examples, units) or (1, units)."""
+"""Gives the factors of some units for a number of examples, of shape (examples, units) or (1, units)."""
 
 
 def attach_gates(
-    channels: Channels, model: nn.Module, outlets: Sequence[Slices], draw: Draw, *, per_example: bool = False
+    channels: Channels, model: nn.Module, axes: Sequence[Slices], draw: Draw, *, per_example: bool = False
 ) -> ExitStack:
-    """Gate the outlets until the stack is closed. A gate at zero is the same as removing its unit.
+    """Gate the slices until the stack is closed. A gate at zero is the same as removing its unit.
 
     Scaling a weight costs far less than scaling its input, so only `per_example` does the latter.
     """
     graph, hooks = channels.graph, ExitStack()
-    inputs = [r for r in readers(channels, outlets) if per_example and is_module(graph, r.layer)]
+    inputs = [r for r in readers(channels, axes) if per_example and is_module(graph, r.layer)]
     for reader in inputs:
-        _gate_input(
-            hooks, model.get_submodule(reader.layer.name), reader, _Factors(channels, reader.slices, draw)
-        )
-    places = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        holder, _, attribute = name.rpartition(".")
-        places[parameter].append((model.get_submodule(holder), attribute))
-    for slices in outlets:
+        layer = model.get_submodule(reader.layer.name)
+        _gate_input(hooks, layer, reader, _AxisFactors(channels, reader.slices, draw))
+    ties = Ties(model)
+    for slices in axes:
         if not any(slices is reader.slices for reader in inputs):
             values = filter(None, (trace.tensors.get(slices.tensor) for trace in graph.traces))
             users = {op.module for value in values for op in value.readers}
             for user in sorted(user for user in users if not any(_lies_in(user, other) for other in users)):
-                held = places[model.get_parameter(slices.tensor)]
-                _gate_weight(hooks, model.get_submodule(user), held, slices, _Factors(channels, slices, draw))
+                places = ties.places[model.get_parameter(slices.tensor)]
+                _gate_weight(
+                    hooks, model.get_submodule(user), places, slices, _AxisFactors(channels, slices, draw)
+                )
     return hooks
 
 
-class _Factors:
+class _AxisFactors:
     """Draws the factors along one axis. The positions of one unit share a draw."""
 
     def __init__(self, channels: Channels, slices: Slices, draw: Draw) -> None:
@@ -58,7 +56,7 @@ class _Factors:
 # The hooks are closures, so that a deep copy of the model neither copies the method nor is gated by it.
 
 
-def _gate_input(hooks: ExitStack, owner: nn.Module, reader: Reader, factors: _Factors) -> None:
+def _gate_input(hooks: ExitStack, owner: nn.Module, reader: DenseReader, factors: _AxisFactors) -> None:
     def gated(x: Tensor) -> Tensor:
         drawn = factors(len(x)).to(x.dtype)
         return x * drawn.view(len(drawn), *[1] * (x.ndim - 2), -1).movedim(-1, reader.dim)
@@ -70,19 +68,20 @@ def _gate_input(hooks: ExitStack, owner: nn.Module, reader: Reader, factors: _Fa
 
 
 def _gate_weight(
-    hooks: ExitStack, user: nn.Module, places: list[tuple[Any, str]], slices: Slices, factors: _Factors
+    hooks: ExitStack, user: nn.Module, places: Sequence[TensorPlace], slices: Slices, factors: _AxisFactors
 ) -> None:
-    """While `user` runs, a scaled weight stands in for the real one, as in `torch.func.functional_call`."""
-    first, attribute = places[0]
+    """Swap a scaled weight in for the real one while `user` runs, as `torch.func.functional_call` does."""
+    _, first, attribute = places[0]
     real: list[Tensor] = []
 
     def put(weight: Tensor) -> None:
-        for holder, name in places:
-            holder._parameters[name] = weight
+        for _, holder, name in places:
+            parameter_table(holder)[name] = weight
 
     def enter(module: nn.Module, args: Any) -> None:
         if module is user:
-            real.append(weight := first._parameters[attribute])
+            weight = parameter_table(first)[attribute]
+            real.append(weight)
             put(weight * slices.shaped(factors(1)[0].to(weight.dtype), weight.ndim))
 
     def leave(module: nn.Module, *_: Any) -> None:

@@ -1,4 +1,4 @@
-"""The methods that penalise the norms of groups of weights."""
+"""Structured pruning by group lasso: methods that penalise the norms of groups of weights."""
 
 from pathlib import Path
 
@@ -13,10 +13,10 @@ from thinner.optim import ISTA, owl_threshold
 from thinner.registry import register
 from thinner.strategies import StrategyContext
 from thinner.strategies.strategy import Recover
-from thinner.structured.channels import Channels, held
-from thinner.structured.clusters import Clusters, Tied, exemplars
-from thinner.structured.method import NEEDS, Pruning
-from thinner.structured.penalty import Penalty, Proximal
+from thinner.structured.channels import Channels, with_tensors
+from thinner.structured.clusters import SliceClusters, Tied, exemplars
+from thinner.structured.method import NEEDS, PruningHook
+from thinner.structured.penalty import Penalty, ProximalHook
 from thinner.structured.scales import Norms, Scales
 from thinner.training import TrainingSummary
 
@@ -37,11 +37,11 @@ class SSL(Penalty):
     filters: bool = True
     """Whether filters are penalised, besides input channels."""
 
-    def hook(self, channels: Channels) -> Pruning:
+    def hook(self, channels: Channels) -> PruningHook:
         return _GroupLasso(self, channels)
 
 
-class _GroupLasso(Proximal):
+class _GroupLasso(ProximalHook):
     method: SSL
 
     def find_scales(self) -> Scales:
@@ -50,8 +50,9 @@ class _GroupLasso(Proximal):
         normalised = {group for x in normed for axis in graph.axes[x] for group in graph.groups_on(axis)}
 
         def members(group: Group) -> list[Member]:
-            with_filters = self.method.filters and group not in normalised
-            return group.with_role("consumes") + group.with_role("produces") * with_filters
+            if self.method.filters and group not in normalised:
+                return group.with_role("consumes") + group.with_role("produces")
+            return group.with_role("consumes")
 
         return Norms(self.channels, self.model, self.channels.slices(members))
 
@@ -80,7 +81,7 @@ class GrOWL(Penalty):
     preference: float = Field(default=0.6, ge=-1, le=1)
     """The similarity of a slice to itself in the clustering. A lower one gives fewer clusters."""
 
-    def hook(self, channels: Channels) -> Pruning:
+    def hook(self, channels: Channels) -> PruningHook:
         return _Ordered(self, channels)
 
     def retrain(
@@ -91,47 +92,51 @@ class GrOWL(Penalty):
         steps: int,
         checkpoint: Path | None,
     ) -> TrainingSummary:
-        """The refit has moved the tied slices apart, so they are clustered again."""
-        outlets = (member for group in context.offer.whole for member in group.with_role("consumes"))
-        for name, axis in dict.fromkeys((member.tensor, member.axis) for member in outlets):
+        """Cluster the slices again, since the refit has moved them apart, and recover with them tied."""
+        axes = (member for group in context.offer.whole for member in group.with_role("consumes"))
+        for name, axis in dict.fromkeys((member.tensor, member.axis) for member in axes):
             weight = model.get_parameter(name)
             everything = torch.ones(weight.shape[axis], dtype=torch.bool)
-            Clusters(weight, axis, broadcast(exemplars(weight, axis, everything, self.preference))).pull(1)
+            SliceClusters(weight, axis, broadcast(exemplars(weight, axis, everything, self.preference))).pull(
+                1
+            )
         return recover(model, steps, checkpoint, hooks=[Tied()])
 
 
-class _Ordered(Proximal):
-    saved = (*Proximal.saved, "leaders")
+class _Ordered(ProximalHook):
+    saved = (*ProximalHook.saved, "leaders")
     method: GrOWL
 
     def find_scales(self) -> Scales:
-        self.outlets, self.leaders = self.channels.outlets(), list[Tensor]()
-        self._clusters: list[Clusters] = []
-        return Norms(self.channels, self.model, self.outlets)
+        self.consumer_slices, self.leaders = self.channels.consumer_slices(), list[Tensor]()
+        self._clusters: list[SliceClusters] = []
+        return Norms(self.channels, self.model, self.consumer_slices)
 
     def build_optimizer(self) -> Optimizer:
         return ISTA([self.values], 0, prox=self._prox)
 
-    def pool(self, spread: Tensor) -> Tensor:
-        """The operator needs one step size for all the norms that it orders."""
-        return self.channels.by_group(spread, "mean")
+    def pool(self, gradient_size: Tensor) -> Tensor:
+        """Average over each group, since the operator needs one step size for the norms that it orders."""
+        return self.channels.by_group(gradient_size, "mean")
 
     @torch.no_grad()
     def after_step(self) -> None:
         super().after_step()
-        if self.gone is not None:
+        if self.removed is not None:
             self._tie()
 
     def _prox(self, norms: Tensor, thresholds: Tensor) -> Tensor:
         shrunk, widths = norms.to("cpu", copy=True), self.channels.widths
         for part, at in zip(shrunk.split(widths), thresholds.cpu().split(widths), strict=True):
-            if count := int((pressed := at > 0).sum()):
+            penalised = at > 0
+            if count := int(penalised.sum()):
                 lead = 1 - torch.arange(len(part) - count, len(part)) / (self.method.leading * len(part))
-                part[pressed] = owl_threshold(part[pressed], at.max() * (1 + self.method.extra * lead.relu()))
+                falling = at.max() * (1 + self.method.extra * lead.relu())
+                part[penalised] = owl_threshold(part[penalised], falling)
         return shrunk.to(norms)
 
     def _tie(self) -> None:
-        parts = list(held(self.outlets, self.tensors))
+        parts = list(with_tensors(self.consumer_slices, self.tensors))
         if not self.leaders:
             kept = torch.cat([~self.choose(), self.choose().new_ones(1)])
             self.leaders = broadcast(
@@ -139,7 +144,8 @@ class _Ordered(Proximal):
             )
         if not self._clusters:
             self._clusters = [
-                Clusters(w, at.axis, leaders) for (at, w), leaders in zip(parts, self.leaders, strict=True)
+                SliceClusters(w, at.axis, leaders)
+                for (at, w), leaders in zip(parts, self.leaders, strict=True)
             ]
         for clusters in self._clusters:
             clusters.pull(1)

@@ -1,4 +1,4 @@
-"""What a structured method is: options that `compress` can run, and a hook that does the work."""
+"""The two halves of a structured method: options that `compress` can run, and a hook that trains."""
 
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -37,16 +37,16 @@ class Structured(Strategy):
     ramp: float = Field(default=0.8, gt=0, le=1)
     """The share of the method's steps by which the budget is reached. In the rest, the model settles."""
 
-    def hook(self, channels: Channels) -> "Pruning":
-        """The method at work on these channels."""
+    def hook(self, channels: Channels) -> "PruningHook":
+        """Build the hook that applies the method to these channels."""
         raise NotImplementedError
 
-    def suits(self, menu: PrunableParts, group: Group) -> bool:
-        """Whether the method can work on a group. Most need weights that read it."""
+    def suits(self, parts: PrunableParts, group: Group) -> bool:
+        """Tell whether the method can work on a group. Most need weights that read it."""
         return bool(group.with_role("consumes"))
 
-    def begin(self, offer: Offer, share: float) -> "Pruning":
-        """The hook for all the groups on offer that suit."""
+    def begin(self, offer: Offer, share: float) -> "PruningHook":
+        """Build the hook for all the groups on offer that the method can work on."""
         return self.hook(Channels(offer, [g for g in offer.whole if self.suits(offer.space.menu, g)], share))
 
     def prepare(self, model: nn.Module, protected: Collection[str]) -> None:
@@ -58,22 +58,22 @@ class Structured(Strategy):
         self.search(context, hook, checkpoint=context.checkpoint, keep_checkpoint=True, channels_last=faster)
         return hook.proposal(some_of(sample.fitting, _AVERAGED))
 
-    def search(self, context: StrategyContext, hook: "Pruning", **options: Any) -> None:
+    def search(self, context: StrategyContext, hook: "PruningHook", **options: Any) -> None:
         """Train a copy of the original under the hook, on the loss of recovery."""
         example, outputs = largest_batch(context.shrinker.sample), context.shrinker.outputs
         teacher = Distiller(context.graph.model, example, Recovery(), outputs=outputs)
         context.train(context.thawed(), context.steps, [hook], teacher=teacher, **options)
 
 
-class Pruning(Hook):
-    """When the ramp ends, it chooses the units that go. They fade out over half of the remaining steps."""
+class PruningHook(Hook):
+    """Chooses the units to remove when the ramp ends. They fade out over half of the remaining steps."""
 
-    saved: ClassVar[tuple[str, ...]] = ("gone",)
+    saved: ClassVar[tuple[str, ...]] = ("removed",)
     """The attributes that a checkpoint holds."""
 
     def __init__(self, method: Structured, channels: Channels) -> None:
         self.method, self.channels = method, channels
-        self.gone: Tensor | None = None
+        self.removed: Tensor | None = None
         self.may_gain_bias: list[Layer] = []
         self.attached = ExitStack()
 
@@ -83,23 +83,23 @@ class Pruning(Hook):
         self.faded_step = (self.ramp_steps + run.steps) // 2
 
     def scores(self) -> Tensor:
-        """A score for each unit, comparable across groups. The lowest go."""
+        """Score each unit, comparably across groups. The lowest are removed."""
         raise NotImplementedError
 
     def choose(self) -> Tensor:
-        """Fix the units that go, unless that is done."""
-        if self.gone is None:
-            self.gone = self.channels.choose(self.scores())
-        return self.gone
+        """Return the mask of the units to remove. The first call fixes it."""
+        if self.removed is None:
+            self.removed = self.channels.choose(self.scores())
+        return self.removed
 
     def proposal(self, batches: Sequence[Batch]) -> Proposal:
-        """After the run: the cut that it has prepared, with the mean output of the units that go."""
-        channels, gone = self.channels, self.choose()
-        found = readers(channels, channels.outlets())
+        """Return the cut that the run has prepared, with the mean output of the removed units."""
+        channels, removed = self.channels, self.choose()
+        found = readers(channels, channels.consumer_slices())
         found = [r for r in found if r.layer.shiftable or r.layer in self.may_gain_bias]
-        scores = channels.split((~gone).cpu().float())
-        shifts = contributions(self.model, found, gone, batches)
-        return Proposal(channels.kept(gone), scores, named_tensors(self.model), shifts)
+        scores = channels.split((~removed).cpu().float())
+        shifts = contributions(self.model, found, removed, batches)
+        return Proposal(channels.kept(removed), scores, named_tensors(self.model), shifts)
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in self.saved}
@@ -108,14 +108,12 @@ class Pruning(Hook):
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
-            if isinstance(own := getattr(self, name), nn.Parameter):
-                own.copy_(value)
+            if isinstance(getattr(self, name), nn.Parameter):
+                getattr(self, name).copy_(value)
+            elif isinstance(value, Tensor):
+                setattr(self, name, value.to(self.channels.device, copy=True))
             else:
-                setattr(
-                    self,
-                    name,
-                    value.to(self.channels.device, copy=True) if isinstance(value, Tensor) else value,
-                )
+                setattr(self, name, value)
 
     def finish(self) -> None:
         self.attached.close()

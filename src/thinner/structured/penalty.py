@@ -1,4 +1,4 @@
-"""What the methods share that add a penalty on each unit's scale."""
+"""The base of the methods that penalise each unit's scale, and steer that penalty to meet the budget."""
 
 from typing import ClassVar
 
@@ -10,17 +10,19 @@ from torch.optim import Optimizer
 from thinner.calibration.consumers import consumers
 from thinner.graph.couple import owner
 from thinner.structured.channels import Channels, reduced
-from thinner.structured.method import Pruning, Structured
+from thinner.structured.method import PruningHook, Structured
 from thinner.structured.scales import Factors, Scales
 from thinner.training import Run
 
 _TRAVEL, _SLOWEST, _FASTEST = 6.0, 1e-3, 0.05
-"""Scales learn at the first over the number of steps, so that they can reach zero in any run."""
-_MEMORY = 0.9
-_WILDEST = 4.0
+"""The scales' learning rate is _TRAVEL / steps, within the two bounds, so they can reach zero in any run."""
+_BETA = 0.9
+_GRADIENT_CLIP = 4.0
 """A gradient counts as at most so many times its usual size."""
 _LOW = 0.2
 """The penalty does not push a group's strongest unit under this, so that no layer is emptied."""
+_STEERING = ("start", "mean_square", "pull", "square", "last")
+"""The attributes that hold the state of the steering."""
 
 
 class Penalty(Structured):
@@ -37,7 +39,7 @@ class Penalty(Structured):
     """A unit's penalty is weighted by its cost to this power. With 0, as in the papers, all weigh alike."""
 
 
-class Penalised(Pruning):
+class PenaltyHook(PruningHook):
     """Trains the scales by an optimizer of its own, under a penalty that is lifted when the ramp ends.
 
     To steer, it draws a line from the threshold that meets the budget at the start down to `floor` times
@@ -45,22 +47,12 @@ class Penalised(Pruning):
     loss's pull on it, and closes its gap. The least strength under which enough units do so is taken.
     """
 
-    saved: ClassVar[tuple[str, ...]] = (
-        *Pruning.saved,
-        "values",
-        "sizes",
-        "weights",
-        "start",
-        "energy",
-        "pull",
-        "square",
-        "last",
-    )
+    saved: ClassVar[tuple[str, ...]] = (*PruningHook.saved, "values", "sizes", "weights", *_STEERING)
     floor: ClassVar[float] = 0.0
     per_example: ClassVar[bool] = False
     """Whether the gates differ from one example to the next."""
-    inertia: ClassVar[float] = 0.0
-    """A momentum that multiplies the optimizer's steps, for which the rate makes up."""
+    momentum: ClassVar[float] = 0.0
+    """The optimizer's momentum. It lengthens the steps, so the rate is lowered to make up for it."""
 
     method: Penalty
     optimizer: Optimizer
@@ -73,43 +65,43 @@ class Penalised(Pruning):
         self.optimizer, self.weights = self.build_optimizer(), self.weigh()
         with torch.no_grad():
             self.start = max(self.channels.margin(self.scores()), 0)
-            self.energy, self.last = self._energy(), self.values.clone()
+            self.mean_square, self.last = self._mean_square(), self.values.clone()
         self.pull, self.square = torch.zeros_like(self.last), torch.zeros_like(self.last)
         self._norms = _norms_after(self.channels, self.model)
         self.attached.enter_context(self.scales.attach(self.draw, per_example=self.per_example))
 
     def find_scales(self) -> Scales:
-        """What the penalty acts on."""
+        """Find what the penalty acts on."""
         return Factors(self.channels, self.model)
 
     def build_optimizer(self) -> Optimizer:
-        """What steps the scales. Its rate is set at each step."""
+        """Build the optimizer of the scales. Its rate is set at each step."""
         raise NotImplementedError
 
-    def press(self, gradient: Tensor, pressure: Tensor, spread: Tensor) -> None:
+    def apply_penalty(self, gradient: Tensor, penalties: Tensor, gradient_size: Tensor) -> None:
         """Prepare the step, given the penalty's weight on each value and the usual size of its gradient."""
         raise NotImplementedError
 
     def weigh(self) -> Tensor:
-        """Each value's weight in the penalty."""
-        prices = self.channels.prices / self.units.bincount()
-        return (prices / prices.median())[self.units] ** self.method.cost_power
+        """Compute each value's weight in the penalty."""
+        unit_costs = self.channels.unit_costs / self.units.bincount()
+        return (unit_costs / unit_costs.median())[self.units] ** self.method.cost_power
 
     def draw(self, at: Tensor, examples: int) -> Tensor:
-        """The gates for one call of a layer, from the places of their values."""
+        """Return the gates for one call of a layer, given the places of their values."""
         return self.values[at][None]
 
     def magnitudes(self) -> Tensor:
-        """What the penalty drives towards zero, for each value."""
+        """Return what the penalty drives towards zero, for each value."""
         return self.values.abs()
 
     def slopes(self) -> Tensor | float:
-        """The size of the penalty's derivative at each value."""
+        """Return the size of the penalty's derivative at each value."""
         return 1.0
 
-    def pool(self, spread: Tensor) -> Tensor:
-        """The size of the gradients by which each value's step is divided."""
-        return spread
+    def pool(self, gradient_size: Tensor) -> Tensor:
+        """Return the gradient sizes by which each value's step is divided."""
+        return gradient_size
 
     @torch.no_grad()
     def scores(self) -> Tensor:
@@ -127,26 +119,26 @@ class Penalised(Pruning):
     @torch.no_grad()
     def after_backward(self) -> None:
         run, gradient = self.run, self.scales.read().nan_to_num_(0, 0, 0)
-        seen = 1 - _MEMORY ** (run.step + 1)
-        spread = (self.square.lerp_(gradient.square(), 1 - _MEMORY) / seen).sqrt()
-        spread = self.pool(spread + 0.05 * spread.mean() + 1e-12)
+        seen = 1 - _BETA ** (run.step + 1)
+        gradient_size = (self.square.lerp_(gradient.square(), 1 - _BETA) / seen).sqrt()
+        gradient_size = self.pool(gradient_size + 0.05 * gradient_size.mean() + 1e-12)
         rate = min(max(_TRAVEL / run.steps, _SLOWEST), _FASTEST)
         rate *= min(max(run.steps - run.step, 0) / (run.steps - self.ramp_steps + 1), 1)
         for group in self.optimizer.param_groups:
-            group["lr"] = rate * (1 - self.inertia)
-        self._speeds, self._before = rate / spread, self.magnitudes()
-        pressure = self._sparing(self._strengths() * self.weights)
-        self._push = pressure * self.slopes()
-        self.press(gradient, pressure, spread)
+            group["lr"] = rate * (1 - self.momentum)
+        self._step_sizes, self._before = rate / gradient_size, self.magnitudes()
+        penalties = self._spare_strongest(self._strengths() * self.weights)
+        self._push = penalties * self.slopes()
+        self.apply_penalty(gradient, penalties, gradient_size)
 
     @torch.no_grad()
     def after_step(self) -> None:
-        if self.gone is None:
+        if self.removed is None:
             self._renormalise()
-            self.pull.lerp_(self._push + (self.magnitudes() - self._before) / self._speeds, 1 - _MEMORY)
+            self.pull.lerp_(self._push + (self.magnitudes() - self._before) / self._step_sizes, 1 - _BETA)
             self.last = self.values.clone()
-        if (step := self.run.step) >= self.ramp_steps:
-            left = max(self.faded_step - step, 0) / (self.faded_step - self.ramp_steps + 1)
+        if self.run.step >= self.ramp_steps:
+            left = max(self.faded_step - self.run.step, 0) / (self.faded_step - self.ramp_steps + 1)
             self.values.copy_(torch.where(self.choose()[self.units], left * self.last, self.values))
         self.scales.write()
 
@@ -157,13 +149,15 @@ class Penalised(Pruning):
         self.scales.fold()
 
     def choose(self) -> Tensor:
-        if self.gone is None and self._final is not None:  # the run ended early, and the gates are folded
-            self.gone = self.channels.choose(self._final)
+        if self.removed is None and self._final is not None:  # the run ended early, and the gates are folded
+            self.removed = self.channels.choose(self._final)
         return super().choose()
 
     def _strengths(self) -> Tensor | float:
-        if self.gone is not None or self.method.strength is not None:
-            return (self.gone is None) * (self.method.strength or 0.0)
+        if self.removed is not None:
+            return 0.0
+        if self.method.strength is not None:
+            return self.method.strength
         scores = self._by_unit(self._before)
         above = scores > self.channels.margin(scores)
         lifted = above.sum() * min(self.run.step / (self.method.lift * self.ramp_steps), 1)
@@ -173,50 +167,49 @@ class Penalised(Pruning):
     def _steered(self, spared: Tensor) -> float:
         ahead, sizes = max(self.ramp_steps / 10, 1), self._before
         line = self.start * (1 - (1 - self.floor) * (self.run.step + ahead) / self.ramp_steps)
-        needed = (self.pull + (sizes - line) / (ahead * self._speeds)) / (
-            self.weights * self.slopes() + 1e-12
-        )
+        push = self.pull + (sizes - line) / (ahead * self._step_sizes)
+        needed = push / (self.weights * self.slopes() + 1e-12)
         needed = self._by_unit(needed.where(sizes > 0, 0))
         return max(self.channels.margin(needed.masked_fill(spared, needed.max())), 0)
 
-    def _sparing(self, pressure: Tensor) -> Tensor:
-        after = self._before - pressure * self._speeds
+    def _spare_strongest(self, penalties: Tensor) -> Tensor:
+        after = self._before - penalties * self._step_sizes
         best = self.channels.by_group(self._by_unit(after), "amax")[self.units]
-        return pressure.masked_fill((after == best) & (best < _LOW), 0)
+        return penalties.masked_fill((after == best) & (best < _LOW), 0)
 
     def _renormalise(self) -> None:
-        """Before BatchNorms in train mode, a whole group could shrink at no loss, and escape the penalty."""
+        """Undo any shrinking of a whole group, which costs no loss before BatchNorms in train mode."""
         free = [bool(norms) and all(norm.training for norm in norms) for norms in self._norms]
         if any(free):
-            factors = (self.energy / self._energy().clamp(min=1e-12)).sqrt()
+            factors = (self.mean_square / self._mean_square().clamp(min=1e-12)).sqrt()
             self.values.mul_(factors.where(torch.tensor(free, device=factors.device), 1)[self._owners])
 
     @property
     def _owners(self) -> Tensor:
         return self.channels.owners[self.units]
 
-    def _energy(self) -> Tensor:
+    def _mean_square(self) -> Tensor:
         return reduced(self.values.square(), self._owners, len(self.channels.groups), "mean")
 
     def _by_unit(self, values: Tensor) -> Tensor:
         return reduced(values, self.units, self.channels.count, "amax")
 
 
-class Proximal(Penalised):
-    """For a proximal optimizer. Each value has a step size of its own, which does not move the minima."""
+class ProximalHook(PenaltyHook):
+    """Applies the penalty by a proximal step. Each value has its own step size, which moves no minimum."""
 
-    def press(self, gradient: Tensor, pressure: Tensor, spread: Tensor) -> None:
-        gradient.div_(spread).clamp_(-_WILDEST, _WILDEST)
-        self.optimizer.param_groups[0]["penalty"] = pressure / spread
+    def apply_penalty(self, gradient: Tensor, penalties: Tensor, gradient_size: Tensor) -> None:
+        gradient.div_(gradient_size).clamp_(-_GRADIENT_CLIP, _GRADIENT_CLIP)
+        self.optimizer.param_groups[0]["penalty"] = penalties / gradient_size
 
 
 def adam(*parameters: nn.Parameter) -> Optimizer:
-    """For a penalty that is added to the gradient. A short memory lets the scales answer the steering."""
-    return torch.optim.Adam(parameters, betas=(0.5, _MEMORY), eps=1e-12)
+    """Build the optimizer for a penalty that is added to the gradient. Low betas let steering act soon."""
+    return torch.optim.Adam(parameters, betas=(0.5, _BETA), eps=1e-12)
 
 
 def _norms_after(channels: Channels, model: nn.Module) -> list[list[nn.Module]]:
-    """For each group, the BatchNorms after the layers that read it, if all of them have one."""
+    """Find for each group the BatchNorms after the layers that read it, if all of them have one."""
     reading = consumers(channels.graph, channels.offer.space.menu.layers)
     means = ([layer.mean or "" for layer, _ in reading.get(group, ())] for group in channels.groups)
     return [[model.get_submodule(owner(mean)) for mean in row] if all(row) else [] for row in means]

@@ -1,4 +1,4 @@
-"""A structured method in the user's own loop."""
+"""The hook that runs a structured pruning method in the user's own training loop."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -14,18 +14,29 @@ from thinner.core.state import check_weights, clone, drop_caches, modes_of, seed
 from thinner.graph import Graph
 from thinner.graph.cost.budgets import Counted
 from thinner.graph.edits import freeze_unsafe
-from thinner.registry import lookup
+from thinner.registry import make_method
 from thinner.strategies.context import Frozen
 from thinner.strategies.offer import Offer
-from thinner.structured.method import Pruning, Structured
+from thinner.structured.method import PruningHook, Structured
 from thinner.training import Hook, Run, Terms
 
 
 class Pruner(Hook):
-    """Trains a model towards a budget, so that `shrink` can then remove channels at little loss.
+    """A hook that trains a model towards a budget, so that `shrink` can remove channels at little loss.
 
-    `example` is an input of the model. `method` is the id of a structured method, with its `options`, or
-    such an object. The other arguments are those of `compress`.
+    Args:
+        example: An input of the model.
+        method: An id from `thinner.methods("structured")`, or a method object.
+        macs: The share of the multiply-accumulates to keep.
+        params: The share of the parameters to keep, in place of `macs`.
+        options: The method's own. The other arguments are those of `compress`.
+
+    >>> from thinner.training import TrainingOptions, fit
+    >>> model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 1))
+    >>> pruner = Pruner(torch.randn(8, 4), macs=0.5, round_to=1)
+    >>> _ = fit(model, [(torch.randn(8, 4), torch.randn(8, 1))], TrainingOptions(steps=4), hooks=[pruner])
+    >>> pruner.shrink()[0].out_features
+    8
     """
 
     def __init__(
@@ -44,32 +55,23 @@ class Pruner(Hook):
         if (macs is None) == (params is None) or not (isinstance(share, int | float) and 0 < share <= 1):
             raise BudgetError("Pass one of macs= and params=, the share to keep, in (0, 1], such as 0.5.")
         check_count("round_to", 1 if round_to is None else round_to, 1)
-        if isinstance(method, Structured):
-            self.method = type(method)(**dict(method) | options)
-        else:
-            self.method = lookup(method, "structured").implementation(**options)
-        self.example, self.share, self.ignore, self.round_to, self.shims = (
-            example,
-            share,
-            ignore,
-            round_to,
-            shims,
-        )
+        self.method = make_method(method, Structured, "structured", options=options)
+        self.example, self.share = example, share
+        self.ignore, self.round_to, self.shims = ignore, round_to, shims
         self._resource: Any = "params" if macs is None else "macs"
         self._finished = False
 
     def setup(self, run: Run) -> None:
         with torch.no_grad(), seeded(0):
-            check_weights(model := clone(run.model).eval())
+            model = clone(run.model).eval()
+            check_weights(model)
             graph = Graph(model, as_example(model, self.example), ignore=self.ignore)
             freeze_unsafe(graph, shims=self.shims)
-        menu, cost = (
-            PrunableParts.of(graph, ["channels"], round_to=self.round_to),
-            Counted(graph, self._resource),
-        )
+        parts = PrunableParts.of(graph, ["channels"], round_to=self.round_to)
+        cost = Counted(graph, self._resource)
         # Removing a channel from under a LayerNorm changes the others, which no training here prepares for.
-        offer = Offer(replace(menu, groups=[group for group in menu.groups if group.exact]), cost)
-        self.hook: Pruning = self.method.begin(offer, self.share)
+        offer = Offer(replace(parts, groups=[group for group in parts.groups if group.exact]), cost)
+        self.hook: PruningHook = self.method.begin(offer, self.share)
         self.hook.setup(run)
         self.optimizer, self._finished = self.hook.optimizer, False
 
@@ -97,7 +99,7 @@ class Pruner(Hook):
 
     @torch.no_grad()
     def shrink(self) -> nn.Module:
-        """After the run: a copy of the trained model without the channels, which `thinner.save` takes."""
+        """Return, after the run, a copy of the model without the channels. `thinner.save` takes it."""
         if not self._finished:
             raise ThinnerError("The run is not over. Call shrink() after the `with thinner.Run(...)` block.")
         hook, graph = self.hook, self.hook.channels.graph

@@ -13,12 +13,13 @@ from thinner.calibration.taps import Taps, input_rows, positions
 from thinner.core.batches import Batch
 from thinner.core.distributed import broadcast
 from thinner.core.outputs import outputs_on
+from thinner.core.torch_private import child_table
 from thinner.graph import Graph
 from thinner.graph.layers import Layer
 from thinner.structured.channels import Channels, Slices, at_positions
 
 
-class Reader(NamedTuple):
+class DenseReader(NamedTuple):
     """A dense layer, and the units along its input."""
 
     layer: Layer
@@ -30,17 +31,17 @@ class Reader(NamedTuple):
         return _dim(self.layer)
 
 
-def readers(channels: Channels, outlets: Sequence[Slices]) -> list[Reader]:
-    """Those of the outlets that belong to dense layers."""
+def readers(channels: Channels, axes: Sequence[Slices]) -> list[DenseReader]:
+    """Pick those of the slices that belong to dense layers."""
     layers = {layer.weight: layer for layer in channels.offer.space.menu.layers}
-    return [Reader(layers[slices.tensor], slices) for slices in outlets if slices.tensor in layers]
+    return [DenseReader(layers[slices.tensor], slices) for slices in axes if slices.tensor in layers]
 
 
 def is_module(graph: Graph, layer: Layer) -> bool:
-    """Whether the layer is a module of its own, from one tensor to one, so that hooks see what it does."""
+    """Tell whether the layer is a module of its own, from one tensor to one, which hooks can watch."""
     return all(
         op.module == layer.name
-        and not graph.model.get_submodule(op.module)._modules
+        and not child_table(graph.model.get_submodule(op.module))
         and len(op.call.inputs) == len(op.call.outputs) == 1
         and op.call.inputs[0].ndim == op.call.outputs[0].ndim > 1
         and np.array_equal(graph.units(graph.axes[op.call.inputs[0]][_dim(layer)]), graph.units(layer.inputs))
@@ -49,9 +50,9 @@ def is_module(graph: Graph, layer: Layer) -> bool:
 
 
 def contributions(
-    model: nn.Module, found: Sequence[Reader], chosen: Tensor, batches: Sequence[Batch]
+    model: nn.Module, found: Sequence[DenseReader], chosen: Tensor, batches: Sequence[Batch]
 ) -> dict[Layer, Tensor]:
-    """The mean of what the chosen units add to each layer's output, for the layers where that is not zero.
+    """Average what the chosen units add to each layer's output, for the layers where that is not zero.
 
     For a channel that is constant, it is all that the channel does, but for the borders of a padded layer.
     """
@@ -66,10 +67,8 @@ def contributions(
         means[layer].append(rows.mean(0))
         return y
 
-    inputs = {
-        layer: (at_positions(1.0 - chosen.float(), at.units) == 0).nonzero()[:, 0].cpu()
-        for layer, at in found
-    }
+    stays = 1.0 - chosen.float()
+    inputs = {layer: (at_positions(stays, at.units) == 0).nonzero()[:, 0].cpu() for layer, at in found}
     with Taps(model, [layer for layer in inputs if len(inputs[layer])], note):
         outputs_on(model, batches)
     shifts: dict[Layer, Any] = {}
@@ -77,10 +76,8 @@ def contributions(
         matrix, columns = layer.matrix(model), columns_of(layer, inputs[layer])
         mean = torch.stack(means[layer] or [matrix.new_zeros(matrix.shape[1])]).mean(0)
         shifts[layer] = matrix[:, columns].to(mean) @ mean[columns]
-    agreed = broadcast([shift.cpu() for shift in shifts.values()])
-    return {
-        layer: shift.to(chosen.device) for layer, shift in zip(shifts, agreed, strict=True) if shift.any()
-    }
+    agreed = zip(shifts, broadcast([shift.cpu() for shift in shifts.values()]), strict=True)
+    return {layer: shift.to(chosen.device) for layer, shift in agreed if shift.any()}
 
 
 def _dim(layer: Layer) -> int:

@@ -11,13 +11,13 @@ from thinner.core.state import named_tensors
 from thinner.graph import Graph, Group, Op, Value
 from thinner.graph.layers import Layer
 from thinner.optim.proximal import ratio
-from thinner.structured.channels import Channels, Slices, held, scale
+from thinner.structured.channels import Channels, Slices, scale, with_tensors
 from thinner.structured.gates import Draw, attach_gates
 from thinner.structured.readers import is_module
 
 
 class Scales:
-    """A hook's optimizer steps `values`, which start at about 1. `units` says whose each is."""
+    """Strengths that a hook's optimizer steps. `values` start at about 1, and `units` says whose each is."""
 
     values: nn.Parameter
     units: Tensor
@@ -36,7 +36,7 @@ class Scales:
         """After a step, make the model follow `values`."""
 
     def fold(self) -> None:
-        """Leave any gates to the model's own weights."""
+        """Multiply any gates into the model's own weights."""
 
     def _gradient(self) -> Tensor:
         if self.values.grad is None:
@@ -55,17 +55,17 @@ class Factors(Scales):
         found = channels.slices(lambda group: (m for m in group.members if m.tensor in names.get(group, ())))
         self.gammas = {part.tensor: (part.units < channels.count).nonzero()[:, 0] for part in found}
         """The positions in each BatchNorm's weight that have a value. Their values come first."""
-        self._outlets = channels.outlets(group for group in channels.groups if group not in names)
+        self._gated_slices = channels.consumer_slices(
+            group for group in channels.groups if group not in names
+        )
         is_gated = torch.tensor([group not in names for group in channels.groups], device=channels.device)
         gated = is_gated[channels.owners].nonzero()[:, 0]
         self.units = torch.cat([*(part.units[self.gammas[part.tensor]] for part in found), gated])
         self._first_gate = first = len(self.units) - len(gated)
-        self.gate_of = torch.zeros_like(channels.owners).scatter(
-            0, gated, torch.arange(first, len(self.units)).to(gated)
-        )
-        """The place of each gated unit's value."""
+        self.gate_of = torch.zeros_like(channels.owners)  # the place of each gated unit's value
+        self.gate_of[gated] = torch.arange(first, len(self.units)).to(gated)
         start = [self.tensors[name].detach()[at].float() for name, at in self.gammas.items()]
-        values = torch.cat([*start, channels.prices.new_ones(len(gated))])
+        values = torch.cat([*start, channels.unit_costs.new_ones(len(gated))])
         self.sizes = torch.ones_like(values)
         self.sizes[:first] = values[:first].abs().mean().nan_to_num(1).item() or 1
         self.values = nn.Parameter(values / self.sizes)
@@ -74,7 +74,7 @@ class Factors(Scales):
         def at_values(units: Tensor, examples: int) -> Tensor:
             return draw(self.gate_of[units], examples)
 
-        return attach_gates(self.channels, self.model, self._outlets, at_values, per_example=per_example)
+        return attach_gates(self.channels, self.model, self._gated_slices, at_values, per_example=per_example)
 
     def read(self) -> Tensor:
         gradient = self._gradient()
@@ -87,7 +87,7 @@ class Factors(Scales):
             gamma[at] = part.to(gamma.dtype)
 
     def fold(self) -> None:
-        scale(held(self._outlets, self.tensors), self.values[self.gate_of])
+        scale(with_tensors(self._gated_slices, self.tensors), self.values[self.gate_of])
         gates = self.values[self._first_gate :]
         gates.copy_(gates != 0)
 
@@ -101,9 +101,10 @@ class Norms(Scales):
     """The L2 norm of each unit's slices of some weights, as a multiple of its group's mean at the start."""
 
     def __init__(self, channels: Channels, model: nn.Module, slices: Sequence[Slices]) -> None:
-        self.channels, self.parts = channels, list(held(slices, named_tensors(model)))
+        self.channels, self.parts = channels, list(with_tensors(slices, named_tensors(model)))
         self.units = torch.arange(channels.count, device=channels.device)
-        self.sizes = channels.by_group(norms := self._norms(), "mean").clamp(min=1e-30)
+        norms = self._norms()
+        self.sizes = channels.by_group(norms, "mean").clamp(min=1e-30)
         self.values = nn.Parameter(norms / self.sizes)
         self._before = self.values.detach().clone()
 
@@ -121,9 +122,9 @@ class Norms(Scales):
 
 
 def closing_norms(channels: Channels, model: nn.Module) -> tuple[dict[Group, list[Op]], list[Layer]]:
-    """The groups whose units can be removed once some gammas are zero, with those BatchNorms.
+    """Find the groups whose units can be removed once some gammas are zero, with those BatchNorms.
 
-    Such a unit is a constant, which the layers that read it must take up. Those that need a bias come second.
+    Such a unit is a constant, which its readers must absorb. Also return the readers that need a bias for it.
     """
     graph, found, unbiased = channels.graph, {}, list[Layer]()
     trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -142,7 +143,7 @@ def closing_norms(channels: Channels, model: nn.Module) -> tuple[dict[Group, lis
 
 
 def _norms_before(graph: Graph, group: Group, values: list[Value]) -> list[Op]:
-    """The last BatchNorm on each way that the group takes to the values. Empty if some way has none."""
+    """List the last BatchNorm on each path of the group to the values, or nothing if a path has none."""
     norms, seen = [], set()
     while values:
         op = values.pop().producer

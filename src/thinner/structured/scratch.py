@@ -1,4 +1,4 @@
-"""The methods that keep only the architecture, and train it afresh."""
+"""Structured pruning methods that keep only the architecture, and train it from scratch."""
 
 from collections.abc import Collection
 from math import ceil, nan
@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from thinner.compression.parts import PrunableParts
 from thinner.core.batches import Batch
 from thinner.core.state import drop_caches, named_tensors, seeded
+from thinner.core.torch_private import initializer_of
 from thinner.graph import Group
 from thinner.registry import register
 from thinner.strategies import StrategyContext
 from thinner.strategies.strategy import Recover
 from thinner.structured.channels import Channels
-from thinner.structured.method import NEEDS, Pruning, Structured
+from thinner.structured.method import NEEDS, PruningHook, Structured
 from thinner.structured.scales import Factors
 from thinner.training import Run, Terms, TrainingSummary
 from thinner.training.layout import takes_channels_last
@@ -38,17 +39,21 @@ def reinitialise(model: nn.Module, keep: Collection[str] = ()) -> None:
     for parameter in means:
         parameter.fill_(nan)
     for module in model.modules():
-        if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+        if reset := initializer_of(module):
             reset()
     for parameter, mean in means.items():
-        if parameter.isnan().any():
-            parameter.normal_(0, _USUAL_STD) if parameter.squeeze().ndim > 1 else parameter.fill_(mean > 0.5)
+        if not parameter.isnan().any():
+            continue
+        if parameter.squeeze().ndim > 1:
+            parameter.normal_(0, _USUAL_STD)
+        else:
+            parameter.fill_(1.0 if mean > 0.5 else 0.0)
     for tensor, value in kept:
         tensor.copy_(value)
     drop_caches(model)
 
 
-class _Afresh(Structured):
+class _FromScratch(Structured):
     equal: Literal["steps", "cost"] = "steps"
     """With "cost", the remaining steps are divided by the share kept, so the run goes past `steps`."""
 
@@ -75,30 +80,30 @@ class _Afresh(Structured):
 
 
 @register("scratch", "structured", paper="Rethinking the Value of Network Pruning, Liu 2019", needs=NEEDS)
-class Scratch(_Afresh):
+class Scratch(_FromScratch):
     """Narrow all groups by one factor, reinitialise the model, and train it for all the steps.
 
     That is Scratch-E; `equal="cost"` is Scratch-B, which trains twice as long at half of the MACs. Besides
     any labels, the original's outputs teach. It needs about as many steps as the original took.
     """
 
-    def suits(self, menu: PrunableParts, group: Group) -> bool:
+    def suits(self, parts: PrunableParts, group: Group) -> bool:
         return True
 
-    def hook(self, channels: Channels) -> Pruning:
+    def hook(self, channels: Channels) -> PruningHook:
         return _Uniform(self, channels)
 
-    def search(self, context: StrategyContext, hook: Pruning, **options: Any) -> None:
+    def search(self, context: StrategyContext, hook: PruningHook, **options: Any) -> None:
         hook.model = context.graph.model
 
 
-class _Uniform(Pruning):
+class _Uniform(PruningHook):
     def scores(self) -> Tensor:
         return torch.zeros(self.channels.count)
 
 
 @register("prune-from-scratch", "structured", paper="Pruning from Scratch, Wang 2020", needs=NEEDS)
-class PruneFromScratch(_Afresh):
+class PruneFromScratch(_FromScratch):
     """Learn gates in [0, 1] on frozen random weights, cut by one threshold, and train the result afresh.
 
     The loss on the gates has strength x (mean gate - share)^2 added, and they start at the share. The search
@@ -109,15 +114,16 @@ class PruneFromScratch(_Afresh):
     strength: float = Field(default=0.5, ge=0)
     learning_rate: float = Field(default=0.01, gt=0)
 
-    def hook(self, channels: Channels) -> Pruning:
+    def hook(self, channels: Channels) -> PruningHook:
         return _GateSearch(self, channels)
 
-    def search(self, context: StrategyContext, hook: Pruning, **options: Any) -> None:
-        reinitialise(model := context.thawed(), context.graph.protected)
+    def search(self, context: StrategyContext, hook: PruningHook, **options: Any) -> None:
+        model = context.thawed()
+        reinitialise(model, context.graph.protected)
         context.train(model, ceil(context.steps / 4), [hook], fresh=True, **options)
 
 
-class _GateSearch(Pruning):
+class _GateSearch(PruningHook):
     saved = ("gates",)
     method: PruneFromScratch
 

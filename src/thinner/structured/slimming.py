@@ -1,4 +1,4 @@
-"""The methods that penalise BatchNorm's gamma."""
+"""Structured pruning methods that penalise BatchNorm's gamma."""
 
 from math import prod
 
@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from thinner.graph import Op
 from thinner.optim import ISTA
 from thinner.registry import register
-from thinner.structured.channels import Channels, held
-from thinner.structured.method import NEEDS, Pruning
-from thinner.structured.penalty import Penalised, Penalty, Proximal, adam
+from thinner.structured.channels import Channels, with_tensors
+from thinner.structured.method import NEEDS, PruningHook
+from thinner.structured.penalty import Penalty, PenaltyHook, ProximalHook, adam
 from thinner.structured.scales import Factors, closing_norms
 
 
@@ -31,7 +31,7 @@ class Slimming(Penalty):
     units that will stay.
     """
 
-    def hook(self, channels: Channels) -> Pruning:
+    def hook(self, channels: Channels) -> PruningHook:
         return _Slimming(self, channels)
 
 
@@ -53,13 +53,13 @@ class BnIsta(Penalty):
     """
 
     cost_power: float = Field(default=1, ge=0, le=2)
-    """Here the cost is that memory, and the paper's power is 1."""
+    """Here a channel's cost is its memory, and the paper's power is 1."""
 
-    def hook(self, channels: Channels) -> Pruning:
+    def hook(self, channels: Channels) -> PruningHook:
         return _BnIsta(self, channels)
 
 
-class _OnGammas(Penalised):
+class _OnGammas(PenaltyHook):
     scales: Factors
 
     def find_scales(self) -> Factors:
@@ -74,18 +74,20 @@ class _Slimming(_OnGammas):
     def build_optimizer(self) -> Optimizer:
         return adam(self.values)
 
-    def press(self, gradient: Tensor, pressure: Tensor, spread: Tensor) -> None:
-        gradient += pressure * self.values.sign()
+    def apply_penalty(self, gradient: Tensor, penalties: Tensor, gradient_size: Tensor) -> None:
+        gradient += penalties * self.values.sign()
 
 
-class _BnIsta(_OnGammas, Proximal):
+class _BnIsta(_OnGammas, ProximalHook):
     def build_optimizer(self) -> Optimizer:
         return ISTA([self.values], 0)
 
     def weigh(self) -> Tensor:
         channels = self.channels
         slices = channels.slices(lambda group: group.with_role("produces") + group.with_role("consumes"))
-        weights = channels.totals((part, torch.ones_like(w)) for part, w in held(slices, self.tensors))
+        weights = channels.totals(
+            (part, torch.ones_like(w)) for part, w in with_tensors(slices, self.tensors)
+        )
         maps = [sum(map(_area, self.norms.get(group, ()))) for group in channels.groups]
         memory = (weights + torch.tensor(maps).to(weights)[channels.owners]) / self.units.bincount()
         return (memory / memory.median())[self.units] ** self.method.cost_power

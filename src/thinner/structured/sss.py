@@ -1,4 +1,4 @@
-"""Sparse Structure Selection."""
+"""Sparse Structure Selection, which learns a factor for each channel under an L1 penalty."""
 
 from torch.optim import Optimizer
 
@@ -6,8 +6,8 @@ from thinner.optim import APG
 from thinner.optim.optimizers import SSS_PAPER
 from thinner.registry import register
 from thinner.structured.channels import Channels
-from thinner.structured.method import NEEDS, Pruning
-from thinner.structured.penalty import Penalty, Proximal
+from thinner.structured.method import NEEDS, PruningHook
+from thinner.structured.penalty import Penalty, ProximalHook
 
 
 @register("sss", "structured", paper=SSS_PAPER, needs=NEEDS)
@@ -20,12 +20,12 @@ class SSS(Penalty):
     from the units that will stay.
     """
 
-    def hook(self, channels: Channels) -> Pruning:
+    def hook(self, channels: Channels) -> PruningHook:
         return _Selection(self, channels)
 
 
-class _Selection(Proximal):
-    inertia = 0.9
+class _Selection(ProximalHook):
+    momentum = 0.9
 
     def build_optimizer(self) -> Optimizer:
-        return APG([self.values], 0, momentum=self.inertia, nonnegative=True)
+        return APG([self.values], 0, momentum=self.momentum, nonnegative=True)

@@ -1,4 +1,4 @@
-"""What a method sees of one batch: both models' outputs and features, in one layout."""
+"""What a distillation method sees of one batch: both models' outputs and features, in one layout."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from thinner.core.outputs import Outputs
 
 
 @dataclass(frozen=True)
-class Pair:
+class FeaturePair:
     """Features of the student and the teacher, as (samples, channels, *positions) over the same positions."""
 
     student: Tensor
@@ -21,7 +21,7 @@ class Pair:
     """True at the real positions of padded sequences. The features are zero elsewhere."""
 
     @classmethod
-    def align(cls, student: Tensor, teacher: Tensor, mask: Tensor | None) -> "Pair":
+    def align(cls, student: Tensor, teacher: Tensor, mask: Tensor | None) -> "FeaturePair":
         """Bring two maps with channels on axis 1 to the same positions."""
         student, teacher = pool_alike(student, teacher)
         if mask is None or student.ndim != 3 or student.shape[::2] != mask.shape or mask.all():
@@ -34,14 +34,14 @@ class Pair:
         return self.student.shape[1], self.teacher.shape[1]
 
     def rows(self) -> tuple[Tensor, Tensor]:
-        """Both as (real positions, channels)."""
+        """Return both features as (real positions, channels)."""
         student, teacher = (maps.movedim(1, -1) for maps in (self.student, self.teacher))
         if self.mask is None:
             return student.flatten(0, -2), teacher.flatten(0, -2)
         return student[self.mask], teacher[self.mask]
 
     def means(self) -> tuple[Tensor, Tensor]:
-        """Both as (samples, channels), averaged over the real positions."""
+        """Return both features as (samples, channels), averaged over the real positions."""
         student, teacher = self.student.flatten(2), self.teacher.flatten(2)
         count = student.shape[2] if self.mask is None else self.mask.sum(1, keepdim=True).clamp(min=1)
         return student.sum(2) / count, teacher.sum(2) / count
@@ -53,27 +53,27 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """One batch, as the student and the teacher saw it."""
+class PairedBatch:
+    """One batch, with the outputs and the features that the student and the teacher gave for it."""
 
     batch: Batch
     outputs: Outputs
     student: dict[str, Tensor]
     teacher: dict[str, Tensor]
-    pairs: list[Pair]
+    pairs: list[FeaturePair]
     progress: float
-    ask: Callable[[Batch], dict[str, Tensor]]
-    """The teacher's outputs on another batch."""
+    run_teacher: Callable[[Batch], dict[str, Tensor]]
+    """Gives the teacher's outputs on another batch."""
 
     @property
-    def scored(self) -> str:
-        """The output that methods defined on logits use."""
+    def logits_name(self) -> str:
+        """The name of the output that methods defined on logits use."""
         return self.outputs.logits or next(iter(self.teacher))
 
     @property
     def logits(self) -> tuple[Tensor, Tensor]:
         """The student's and the teacher's logits."""
-        return self.student[self.scored], self.teacher[self.scored]
+        return self.student[self.logits_name], self.teacher[self.logits_name]
 
 
 def pool_alike(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,6 +91,6 @@ def _pool(maps: Tensor, size: tuple[int, ...]) -> Tensor:
 
 
 def _as_image(maps: Tensor) -> Tensor:
-    """The tokens before the last square number of them are class tokens, and are dropped."""
+    """Arrange tokens in a square. Those before the last square number are class tokens, and are dropped."""
     side = math.isqrt(maps.shape[2])
     return maps if maps.ndim == 4 else maps[..., -side * side :].unflatten(2, (side, side))

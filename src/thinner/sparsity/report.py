@@ -24,18 +24,18 @@ def describe_zeros(
     report.sparsity = 1 - sum(part.after for part in report.parts) / sum(part.before for part in report.parts)
     saved = Figure(name="saved bytes", before=saved_bytes(original), after=saved_bytes(sparse), unit="bytes")
     report.figures = [Figure(name="nonzeros", before=_nonzeros(original), after=_nonzeros(sparse)), saved]
+    noun = "layers" if len(layers) > 1 else "layer"
     report.outcome = (
-        f"{report.sparsity:.1%} of the weights of {len(layers):,} layer{'s' * (len(layers) > 1)} are zero, "
+        f"{report.sparsity:.1%} of the weights of {len(layers):,} {noun} are zero, "
         f"and the saved model takes {saved.share:.1%} of the bytes. Zeros alone make nothing faster"
     )
     report.notes.append(
         "In memory and when exported, the weights are dense. thinner.compile_sparse turns zeros into speed."
     )
-    rest = {
-        n: p.numel() for n, p in sparse.named_parameters() if p.ndim > 1 and n not in {*weights, *ignored}
-    }
+    covered = {*weights, *ignored}
+    rest = {name: p.numel() for name, p in sparse.named_parameters() if p.ndim > 1 and name not in covered}
     if names := [owner(name) or name for name in sorted(rest, key=lambda name: -rest[name])]:
-        more = f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
+        more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
         report.notes.append(
             f"{sum(rest.values()):,} weights were left dense, such as those of embeddings and of grouped, "
             f"tied or very wide layers: {', '.join(names[:_NAMED])}{more}."

@@ -1,4 +1,4 @@
-"""Waking a hidden unit that has no weights, between the layer that makes it and the one that reads it."""
+"""Growing a hidden unit that has no weights, between the layer that makes it and the one that reads it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,16 +12,16 @@ from thinner.graph.layers import Layer
 from thinner.pruning import Evidence
 from thinner.sparsity.goal import Goal
 from thinner.sparsity.masks import Masks
-from thinner.sparsity.weights import Scores, precise, size_of, upright
+from thinner.sparsity.weights import Scores, outputs_first, precise, size_of
 from thinner.training.optimizer import reset_state
 
-_BIRTH = 0.4
+_NEW_WEIGHT_SIZE = 0.4
 """The mean size of a new unit's weights, as a share of the layer's."""
 _CANDIDATES = 6
 
 
 def bridge(gradient: Tensor, pairs: int) -> tuple[Tensor, Tensor]:
-    """A new neuron's fan-in and fan-out, given dL/dB for a matrix B (after, before) that would skip it.
+    """Make a new neuron's fan-in and fan-out from dL/dB for a matrix B (after, before) that would skip it.
 
     Each of the largest pairs adds +/- sqrt|G| to both, so that their product opposes the gradient G.
     """
@@ -33,14 +33,14 @@ def bridge(gradient: Tensor, pairs: int) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True)
-class Gap:
-    """The units between two layers. Unit u is a row of `maker` and some of the inputs of `reader`."""
+class HiddenUnits:
+    """The units between two layers. Each is a row of `producer` and some of the inputs of `consumer`."""
 
-    maker: Layer
-    reader: Layer
+    producer: Layer
+    consumer: Layer
     rows: Tensor
     inputs: Tensor
-    """Shape (width, k)."""
+    """The consumer's inputs that belong to each unit, of shape (width, k)."""
 
     @property
     def width(self) -> int:
@@ -48,9 +48,9 @@ class Gap:
         return len(self.rows)
 
     def silence(self, masks: Masks, count: int) -> list[int]:
-        """Take all the weights from so many units, chosen at random."""
+        """Take all the weights from `count` units chosen at random, and return those units."""
         units = torch.randperm(self.width)[:count].tolist()
-        live = {layer: masks.live(layer) for layer in (self.maker, self.reader)}
+        live = {layer: masks.live(layer) for layer in (self.producer, self.consumer)}
         self.clear(live, units)
         for layer, mask in live.items():
             masks.set(layer, mask)
@@ -58,17 +58,19 @@ class Gap:
 
     def clear(self, tensors: Scores, units: list[int]) -> None:
         """Zero these units' parts of both layers' tensors."""
-        tensors[self.maker][self.rows[units]] = 0
-        tensors[self.reader][:, self.inputs[units].flatten()] = 0
+        tensors[self.producer][self.rows[units]] = 0
+        tensors[self.consumer][:, self.inputs[units].flatten()] = 0
 
     def wake(self, masks: Masks, evidence: Evidence, units: list[int]) -> None:
-        """Give them weights: neurons by the bridging gradient, and filters by trying random ones."""
+        """Give dormant units weights: neurons by the bridging gradient, filters by trying random ones."""
         if not units:
             return
-        is_neuron = not (self.maker.window.kernel or self.reader.window.kernel) and self.inputs.shape[1] == 1
+        is_neuron = (
+            not (self.producer.window.kernel or self.consumer.window.kernel) and self.inputs.shape[1] == 1
+        )
         gradient = self._bridging(evidence) if is_neuron else None
         if gradient is not None:
-            pairs = max(masks.counts[self.maker] // self.width, 1)
+            pairs = max(masks.counts[self.producer] // self.width, 1)
             fan_in, fan_out = map(torch.stack, zip(*(bridge(gradient, pairs) for _ in units), strict=True))
             return self._write(masks, units, fan_in, fan_out.T)
         candidates = [self._random(masks, units) for _ in range(_CANDIDATES)]
@@ -81,31 +83,31 @@ class Gap:
         self._write(masks, units, *candidates[losses.index(min(losses))])
 
     def _bridging(self, evidence: Evidence) -> Tensor | None:
-        """The sum over samples of dL/d(reader's output) times the maker's input, if their rows match."""
+        """Sum dL/d(consumer's output) times the producer's input over the samples, if their rows match."""
         seen = {}
 
         def tap(layer: Layer, x: Tensor, compute: Callable[[], Tensor]) -> Tensor:
             y = compute()
-            seen[layer] = x.clone() if layer is self.maker else torch.zeros_like(y, requires_grad=True)
-            return y if layer is self.maker else y + seen[layer]
+            seen[layer] = x.clone() if layer is self.producer else torch.zeros_like(y, requires_grad=True)
+            return y if layer is self.producer else y + seen[layer]
 
         model = evidence.model
         with sandbox(model), torch.enable_grad():
-            with Taps(model, (self.maker, self.reader), tap):
+            with Taps(model, (self.producer, self.consumer), tap):
                 loss = evidence.loss_on(evidence.batches[0])
             if len(seen) < 2:
                 return None
-            (slope,) = torch.autograd.grad(loss, seen[self.reader], materialize_grads=True)
-        slope, x = (precise(t.detach()).reshape(-1, t.shape[-1]) for t in (slope, seen[self.maker]))
+            (slope,) = torch.autograd.grad(loss, seen[self.consumer], materialize_grads=True)
+        slope, x = (precise(t.detach()).reshape(-1, t.shape[-1]) for t in (slope, seen[self.producer]))
         return slope.T @ x if len(slope) == len(x) else None
 
     def _random(self, masks: Masks, units: list[int]) -> list[Tensor]:
-        """Filters and their readers, as dense as their layers."""
+        """Draw filters and the weights that read them, as dense as their layers."""
         parts = (
-            masks.weight(self.maker)[self.rows[units]],
-            masks.weight(self.reader)[:, self.inputs[units].flatten()],
+            masks.weight(self.producer)[self.rows[units]],
+            masks.weight(self.consumer)[:, self.inputs[units].flatten()],
         )
-        densities = (masks.counts[layer] / size_of(layer) for layer in (self.maker, self.reader))
+        densities = (masks.counts[layer] / size_of(layer) for layer in (self.producer, self.consumer))
         return [
             torch.randn_like(precise(part)) * (torch.rand_like(precise(part)) < density)
             for part, density in zip(parts, densities, strict=True)
@@ -113,31 +115,32 @@ class Gap:
 
     def _write(self, masks: Masks, units: list[int], fan_in: Tensor, fan_out: Tensor) -> None:
         places = (self.rows[units],), (slice(None), self.inputs[units].flatten())
-        for layer, at, values in zip((self.maker, self.reader), places, (fan_in, fan_out), strict=True):
+        for layer, at, values in zip((self.producer, self.consumer), places, (fan_in, fan_out), strict=True):
             weight, live = masks.weight(layer), masks.live(layer)
             weight[at], live[at] = 0, values != 0
             masks.set(layer, live)
-            weight[at] = (
-                (values * _BIRTH * _mean_size(weight) / _mean_size(values)).nan_to_num(0.0).to(weight)
-            )
+            scaled = values * _NEW_WEIGHT_SIZE * _mean_size(weight) / _mean_size(values)
+            weight[at] = scaled.nan_to_num(0.0).to(weight)
             born = torch.zeros_like(live)
             born[at] = True
-            reset_state(masks.run.optimizer, masks.parameters[layer], upright(layer, born))
+            reset_state(masks.run.optimizer, masks.parameters[layer], outputs_first(layer, born))
 
 
-def gaps_of(goal: Goal) -> list[Gap]:
-    """The groups of single channels that one of the goal's layers makes and one other reads."""
-    layers, gaps = {layer.weight: layer for layer in goal.layers}, []
-    for group, readers in goal.evidence.consumers.items():
-        makers = group.with_role("produces")
-        if len(makers) == len(readers) == group.step == 1:
-            maker, reader = layers.get(makers[0].tensor), layers.get(readers[0].layer.weight)
-            if maker and reader and maker is not reader:
-                inputs = readers[0].columns[:, :: reader.area] // reader.area
-                gaps.append(Gap(maker, reader, torch.as_tensor(makers[0].positions[:, 0]), inputs))
-    return gaps
+def hidden_units_of(goal: Goal) -> list[HiddenUnits]:
+    """Find the groups of single channels that one of the goal's layers makes and one other reads."""
+    layers, found = {layer.weight: layer for layer in goal.layers}, []
+    for group, consumers in goal.evidence.consumers.items():
+        producers = group.with_role("produces")
+        if len(producers) == len(consumers) == group.step == 1:
+            producer, consumer = layers.get(producers[0].tensor), layers.get(consumers[0].layer.weight)
+            if producer and consumer and producer is not consumer:
+                inputs = consumers[0].columns[:, :: consumer.area] // consumer.area
+                found.append(
+                    HiddenUnits(producer, consumer, torch.as_tensor(producers[0].positions[:, 0]), inputs)
+                )
+    return found
 
 
 def _mean_size(values: Tensor) -> Tensor:
-    """Of those that are not zero."""
+    """Average the magnitudes of the nonzero values."""
     return precise(values).abs().sum() / values.count_nonzero()
