@@ -19,7 +19,6 @@ from thinner.core.errors import BudgetError, ThinnerError
 from thinner.core.output_spec import OutputSpec
 from thinner.core.state import clone, copy_on, device_of, modes_of, set_modes, unwrap
 from thinner.core.verbs import training_device, verb
-from thinner.distillation.teach import largest_batch
 from thinner.dynamic.builder import RouterBuilder
 from thinner.dynamic.cascade_stages import CascadeStages
 from thinner.dynamic.choose import attach, read_method
@@ -191,7 +190,7 @@ def _context(
     context = ModelContext.of(
         model, data, samples, seed, example=example, outputs=outputs, learns=False, trace=False
     )
-    if not rows_are_independent(context.original, largest_batch(context.sample)):
+    if not rows_are_independent(context.original, context.sample.largest_batch):
         raise ThinnerError(
             "Work is skipped sample by sample, so the model must take samples along the first axis of every "
             "input and treat each alone. This one does not. Wrap it so that it does, or use compress."

@@ -17,7 +17,6 @@ from thinner.core.batches import MASK, Batch
 from thinner.core.errors import ThinnerError
 from thinner.core.outputs import Outputs, outputs_on, relative_error, walk
 from thinner.core.state import clone
-from thinner.distillation.teach import largest_batch
 from thinner.dynamic.routable import find_routable
 from thinner.graph import Call, Graph, Op, Trace
 from thinner.graph.blocks import Block, find_blocks
@@ -73,7 +72,7 @@ class RouterBuilder:
     @cached_property
     def batch(self) -> Batch:
         """Real inputs, from which a router's weights start."""
-        return largest_batch(self.sample)
+        return self.sample.largest_batch
 
     @cached_property
     def calls(self) -> dict[str, Call]:

@@ -11,7 +11,6 @@ from thinner.core.outputs import Outputs
 from thinner.distillation import Distiller
 from thinner.distillation.features import Recovery
 from thinner.distillation.scoring import HeldOutScore
-from thinner.distillation.teach import largest_batch
 from thinner.dynamic.builder import RouterBuilder
 from thinner.nn.routers import router_of
 from thinner.nn.routers.routed import PendingCall
@@ -78,7 +77,7 @@ class RouterTraining:
     def distiller(self, method: Any = None) -> Distiller:
         """Make the hook by which the model copies the original, by default its last features and outputs."""
         method = method or Recovery(soft_weight=SOFT_WEIGHT)
-        return Distiller(self.trainer.original, largest_batch(self.sample), method, outputs=self.outputs)
+        return Distiller(self.trainer.original, self.sample.largest_batch, method, outputs=self.outputs)
 
     def distill(
         self,

@@ -12,7 +12,6 @@ from thinner.calibration.metrics import MetricSpec
 from thinner.core.errors import DataError
 from thinner.core.state import clone
 from thinner.core.verbs import verb
-from thinner.distillation.teach import largest_batch
 from thinner.morphism.growth_hook import GROWING_SHARE, AutoGrow, GrowthPolicy
 from thinner.report.finish import finish
 from thinner.report.result import Result
@@ -72,7 +71,7 @@ def autogrow(
     check_repeatable(data, steps)
 
     context = ModelContext.of(model, data, _SAMPLES, seed, evaluator=evaluator)
-    if largest_batch(context.sample).labels is None:
+    if context.sample.largest_batch.labels is None:
         raise DataError("autogrow trains on labels. Pass batches of (inputs, labels).")
     assert context.evaluator
     score, grown = context.evaluator.score, clone(model)

@@ -1,8 +1,8 @@
-"""A new model with its report."""
+"""The result of a verb, and the measurements of a new model beside its original that make its report."""
 
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinner.backends import Artifact
+from thinner.backends import Artifact, Backend
 from thinner.backends.export.capture import input_names
 from thinner.backends.export.report import Exported
 from thinner.backends.export.verb import export
@@ -29,15 +29,27 @@ from thinner.core.outputs import Outputs
 from thinner.core.timing import Times, ratio_of
 from thinner.graph.saving import store
 from thinner.graph.saving.companions import Companions, has_config
-from thinner.report import Report, Scores
+from thinner.report.findings import Scores
+from thinner.report.summary import Report
+from thinner.report.wording import plural
 
 _CHECKED = 8
+"""How many samples of each held-out batch a result keeps, to check an export on."""
 _ONE_SIDED = "The held-out samples are nearly all of one class, so the agreement is on the fitted ones too."
 
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """What a verb returns."""
+    """A new model with its report, as `compress` and most other verbs return it. Printing shows the report.
+
+    >>> import tempfile, thinner
+    >>> model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
+    >>> result = thinner.compress(model, [torch.randn(32, 8)], params=0.5)
+    >>> result.report.after.parameters <= result.report.before.parameters / 2
+    True
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     result.save(f"{folder}/small")
+    """
 
     model: nn.Module
     report: Report
@@ -65,7 +77,7 @@ class Result:
         store.save(self, folder, overwrite=overwrite, beside=[self.model, *processors, companions])
 
     def files(self) -> dict[str, bytes]:
-        """What is saved beside the model, by name."""
+        """Return the files that are saved beside the model, by name."""
         files = {store.REPORT: self.report.to_json().encode(), store.PAGE: self.report.to_html().encode()}
         return files | artifact_files(self.artifact) if self.artifact else files
 
@@ -96,13 +108,18 @@ def compare(
     notes: list[str] | None = None,
     **fields: Any,
 ) -> Result:
-    """Measure a model beside the original. What is not given is taken on the held-out samples."""
+    """Measure the model `small` beside the harness's original, and return it with its report.
+
+    With an `artifact`, that is what is timed and scored. `times`, `agreement` and `metric` are measured here
+    unless they are given, the last two on the held-out samples. `fields` are further fields of the Report.
+    """
+    notes = notes or []
     original, example, backend = harness.model, harness.example, harness.backend
     times = harness.time_pair(artifact or harness.build(small), precise=False) if times is None else times
     scored = small
     if artifact:
         small, scored = artifact.pytorch_model, artifact.model
-        fields, notes = artifact.report_fields(times) | fields, artifact.notes() + (notes or [])
+        fields, notes = artifact.report_fields(times) | fields, artifact.notes() + notes
     before, after = (
         size_of(model, example).model_copy(update={"latency": latency_of(seconds, backend, model)})
         for model, seconds in zip((original, small), times, strict=True)
@@ -118,27 +135,15 @@ def compare(
     agreement = agreement.with_worst(sample.positions)
     if agreement.one_sided and sample.unseen:
         wider = agreements(original, [scored], sample.fitting + sample.unseen, outputs)[0]
-        agreement, notes = wider.model_copy(update={"worst": agreement.worst}), [_ONE_SIDED, *(notes or [])]
-    library, release, *_ = *backend.version.split(), ""
+        agreement, notes = wider.model_copy(update={"worst": agreement.worst}), [_ONE_SIDED, *notes]
     report = Report(
         before=before,
         after=after,
         speedup=Speedup(median=median, low=low, high=high),
         agreement=agreement,
         metric=metric or _held_out_scores(original, scored, sample, outputs),
-        versions={"thinner": _own_version(), "python": platform.python_version()}
-        | {"torch": torch.__version__, library: release},
-        notes=[
-            f"MACs and latency are for an input of {example.shapes}, in "
-            f"{'eager PyTorch' if backend.name == 'eager' else backend.name} on {backend.device(small)} "
-            f"with {backend.threads} thread{'s' * (backend.threads > 1)}.",
-            *[f"Latency is that of the workload {_name(backend.workload)}."] * bool(backend.workload),
-            *harness.contention.notes(),
-            _sample_note(sample),
-            *["The output was taken for logits; outputs={'output': 'values'} says otherwise."]
-            * outputs.guessed,
-            *(notes or []),
-        ],
+        versions=_versions(backend),
+        notes=[*_conditions(harness, small, sample, outputs), *notes],
         **fields,
     )
     names = set(input_names(small, example))
@@ -147,7 +152,7 @@ def compare(
 
 
 def _few_of(batch: Batch, sample: Sample) -> Batch:
-    """A batch is cut down only if its rows are samples, which then have their positions."""
+    """Cut a batch down to a few samples, if its rows are samples (which then have their positions)."""
     return batch.rows(slice(_CHECKED)).map(torch.clone) if sample.positions else batch
 
 
@@ -172,15 +177,30 @@ def _held_out_scores(
     return scores if is_meaningful(scores.before, outputs) and not says_nothing else None
 
 
-def _own_version() -> str:
+def _versions(backend: Backend) -> dict[str, str]:
     try:
-        return version("thinner")
+        own = version("thinner")
     except PackageNotFoundError:
-        return "not installed"
+        own = "not installed"
+    library, _, rest = backend.version.partition(" ")
+    release = rest.partition(" ")[0]
+    return {"thinner": own, "python": platform.python_version(), "torch": torch.__version__, library: release}
 
 
-def _name(workload: Any) -> str:
-    return getattr(workload, "__name__", None) or repr(workload)
+def _conditions(harness: LatencyHarness, model: nn.Module, sample: Sample, outputs: Outputs) -> Iterator[str]:
+    """Yield the notes that say how the figures were measured."""
+    backend = harness.backend
+    runtime = "eager PyTorch" if backend.name == "eager" else backend.name
+    yield (
+        f"MACs and latency are for an input of {harness.example.shapes}, in {runtime} on "
+        f"{backend.device(model)} with {plural(backend.threads, 'thread')}."
+    )
+    if workload := backend.workload:
+        yield f"Latency is that of the workload {getattr(workload, '__name__', None) or repr(workload)}."
+    yield from harness.contention.notes()
+    yield _sample_note(sample)
+    if outputs.guessed:
+        yield "The output was taken for logits; outputs={'output': 'values'} says otherwise."
 
 
 def _sample_note(sample: Sample) -> str:
@@ -192,5 +212,5 @@ def _sample_note(sample: Sample) -> str:
             f"The data had not ended after {sample.stopped_at:,} samples, and the rest was not read. "
             f"Of those, {fitting:,} were drawn for fitting and {held_out:,} were held out."
         )
-    cap = " The data holds more: the sample was capped, and samples= raises the cap." * sample.capped
+    cap = " The data holds more: the sample was capped, and samples= raises the cap." if sample.capped else ""
     return f"Of the data, {fitting:,} samples were drawn for fitting and {held_out:,} were held out.{cap}"

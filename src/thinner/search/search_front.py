@@ -27,7 +27,6 @@ from thinner.core.files import write_file
 from thinner.core.output_spec import OutputSpec
 from thinner.core.state import device_of, is_fresh, seeded
 from thinner.core.verbs import verb
-from thinner.distillation.teach import largest_batch
 from thinner.graph.saving import store
 from thinner.graph.saving.paths import without_home
 from thinner.registry import entry_of, make_method
@@ -157,7 +156,7 @@ def search_front(
     original, example, sample = context.original, context.example, context.sample
     searcher.check(original)
     evaluator, by_damage = _completed(evaluator, context)
-    loss = None if by_damage or largest_batch(sample).labels is None else loss
+    loss = None if by_damage or sample.largest_batch.labels is None else loss
     _check_needs(searcher, loss)
     harness = LatencyHarness(backend, original, example)
     harness.check()
