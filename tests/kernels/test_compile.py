@@ -205,7 +205,7 @@ def test_what_would_be_slower_is_left_as_it_was(thin, monkeypatch, slow):
 @pytest.mark.parametrize(("change", "middle"), [(0.1, "dense"), (1.0, "sparse-conv")])
 def test_a_dense_kernel_must_pay_for_the_changes_of_layout(thin, monkeypatch, change, middle):
     def time(self, layer, shape):
-        return tuning.Timing(
+        return tuning.StepTiming(
             tuning.Choice(), 2, tuning.Choice(kernel="dense"), 1 if layer.step.layer == "1" else 9
         )
 

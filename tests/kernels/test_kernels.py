@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from thinner.kernels import KERNELS, DenseSparse, Layer, SparseConv, Winograd
+from thinner.kernels import KERNELS, DenseSparse, SparseConv, SparseLayer, Winograd
+from thinner.kernels.codegen import driver, memory, micro, target, tiling
 from thinner.kernels.dsc import altered, in_runs
 from thinner.kernels.layer import ACTIVATIONS
-from thinner.kernels.native import driver, engine, memory, micro, target, tiling
+from thinner.kernels.native import engine
 from thinner.kernels.native.engine import Engine
 from thinner.nn.sparse import Choice, Program, Step
 
@@ -70,7 +71,7 @@ def laid_out(x, form, at_end):
 def layer_of(density=0.3, **fields):
     step = Step(layer="layer", **fields)
     weight = torch.randn(step.shape) * (torch.rand(step.shape) < density)
-    return Layer.of(step, weight, torch.randn(step.outputs)), weight
+    return SparseLayer.of(step, weight, torch.randn(step.outputs)), weight
 
 
 def run(layer, *inputs, spatial=True, layout="plain"):
@@ -177,7 +178,7 @@ def test_dsc_equals_a_convolution_at_every_threshold(ninths):
     step = Step(layer="l", inputs=6, outputs=10, kernel=(3, 3), choice=choice, residual=1, activation="relu")
     weight = torch.randn(step.shape) * (torch.rand(step.shape) < torch.rand(10, 6, 1, 1))
     layer, x, residual = (
-        Layer.of(step, weight, torch.randn(10)),
+        SparseLayer.of(step, weight, torch.randn(10)),
         torch.randn(2, 6, 9, 8),
         torch.randn(2, 10, 7, 6),
     )
@@ -205,7 +206,7 @@ def test_eight_bit_weights_give_what_their_rounding_gives(any_width, run_):
 @pytest.mark.parametrize("name", [*ACTIVATIONS, "leaky_relu"])
 def test_activations_match_torch_and_keep_nan(name):
     x = torch.cat([torch.linspace(-12, 12, 997), torch.tensor([-1e30, -200, 200, 1e30, torch.nan])])
-    layer = Layer.identity(1, activation=name, slope=0.2)
+    layer = SparseLayer.identity(1, activation=name, slope=0.2)
     got, want = run(layer, x.view(1, 1, 1, -1)).flatten().double(), layer.activate(x.double())
     assert ((got - want).abs() <= 5e-7 * x.abs().clamp(min=1))[:-1].all()
     assert got[-1].isnan()
@@ -215,7 +216,7 @@ def test_pooling_takes_the_maximum_of_negative_values_too(any_width):
     window = {"kernel": (3, 3), "stride": (2, 2), "padding": ((1, 1), (1, 1)), "border": "replicate"}
     x = torch.randn(2, 5, 13, 18) - 3
     for kernel in ("sparse-conv", "sparse-panel"):
-        layer = Layer.identity(5, pools=True, choice=Choice(kernel=kernel), **window)
+        layer = SparseLayer.identity(5, pools=True, choice=Choice(kernel=kernel), **window)
         assert torch.equal(run(layer, x), F.max_pool2d(x, 3, 2, 1))
 
 

@@ -14,7 +14,7 @@ from thinner.cli import main
 from thinner.core.outputs import same_outputs
 from thinner.core.state import digest
 from thinner.graph.cost.counts import count_macs
-from thinner.kernels import Layer
+from thinner.kernels.layer import SparseLayer
 from thinner.kernels.native import tuning
 from thinner.nn import Compiled
 from thinner.nn.sparse import Choice
@@ -30,10 +30,10 @@ def by_nonzeros(no_clock, monkeypatch):
     def places(layer, shape):
         return shape[0] * shape[2] * shape[3]
 
-    def time(self, layer: Layer, shape):
+    def time(self, layer: SparseLayer, shape):
         each = 1e-9 * places(layer, shape)
         dense = Choice(kernel="dense") if layer.step.layer else None
-        return tuning.Timing(
+        return tuning.StepTiming(
             Choice(), each * (SLOWER * layer.step.nonzeros + 1), dense, each * layer.step.size
         )
 

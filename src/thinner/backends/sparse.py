@@ -14,19 +14,19 @@ from thinner.core.errors import ThinnerError, require
 from thinner.core.state import device_of, dtype_of
 from thinner.core.timing import Times
 from thinner.graph.cost.kernels import Kernel
-from thinner.kernels import Layer
+from thinner.kernels.layer import SparseLayer
 from thinner.nn.sparse import Step, is_compiled
 from thinner.quantization import Precision
 
 if TYPE_CHECKING:
-    from thinner.kernels.native.compiler import Outcome
+    from thinner.kernels.native.compiler import CompileOutcome
 
 
 @dataclass(eq=False, repr=False)
 class SparseArtifact(Artifact):
     """A compiled module, which is itself the result's model."""
 
-    outcome: "Outcome" = field(kw_only=True)
+    outcome: "CompileOutcome" = field(kw_only=True)
     """The model before it was compiled, and each layer's kernel."""
 
     def report_fields(self, times: Times) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class Sparse(Backend):
 
     @property
     def version(self) -> str:
-        from thinner.kernels.native.target import describe
+        from thinner.kernels.codegen.target import describe
 
         return f"{super().version} with {describe()} at density {self.density:g}"
 
@@ -90,7 +90,7 @@ class Sparse(Backend):
             weight = (torch.rand(step.shape, generator=generator) < self.density).float()
             shape = (batch, inputs, *sides) if sides else (1, inputs, 1, batch)
             with self.running():
-                timing = self.tuner.time(Layer.of(step, weight), shape)
+                timing = self.tuner.time(SparseLayer.of(step, weight), shape)
             seconds.append(min(timing.seconds, timing.dense_seconds))
         return seconds
 

@@ -16,7 +16,7 @@ from thinner.core.timing import Times, ratio_of
 from thinner.kernels.regions import is_within
 
 if TYPE_CHECKING:
-    from thinner.kernels.native.compiler import Outcome
+    from thinner.kernels.native.compiler import CompileOutcome
 
 
 class LayerKernel(BaseModel):
@@ -70,7 +70,7 @@ class Compilation(Printable):
         yield from map(Text, [*self.notes, f"Timed on {self.machine}, {self.threads} in use."])
 
 
-def attach_report(outcome: "Outcome", times: Times | None, threads: int) -> Compilation:
+def attach_report(outcome: "CompileOutcome", times: Times | None, threads: int) -> Compilation:
     """Describe a compiled model, and give it that report as its `sparse_report`."""
     low, median, high = (1, 1, 1) if times is None else ratio_of(*times)
     report = vars(outcome.result)["sparse_report"] = Compilation(
@@ -84,7 +84,7 @@ def attach_report(outcome: "Outcome", times: Times | None, threads: int) -> Comp
     return report
 
 
-def _error(outcome: "Outcome") -> float:
+def _error(outcome: "CompileOutcome") -> float:
     got, want = (dict(walk(outputs_on(m, outcome.batches))) for m in (outcome.result, outcome.original))
     pairs = [
         (got[name], t) for name, t in want.items() if t.is_floating_point() and got[name].shape == t.shape
@@ -93,7 +93,7 @@ def _error(outcome: "Outcome") -> float:
     return max(map(float, errors), default=0.0) ** 0.5
 
 
-def _row(name: str, outcome: "Outcome") -> LayerKernel:
+def _row(name: str, outcome: "CompileOutcome") -> LayerKernel:
     label = name or "model"
     if label in outcome.timings:
         layer, timing = outcome.timings[label]

@@ -7,19 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from thinner.core.torch_private import onednn_convolve, onednn_reorder
 from thinner.kernels.images import Image
-from thinner.kernels.kernel import Kernel
-from thinner.kernels.layer import Layer
+from thinner.kernels.kernel import StepKernel
+from thinner.kernels.layer import SparseLayer
 from thinner.nn.sparse import Step
 
 if TYPE_CHECKING:
-    from thinner.kernels.native.schedule import Schedule
+    from thinner.kernels.codegen.schedule import JobSchedule
 
 
-class Dense(Kernel):
+class Dense(StepKernel):
     """A matrix product, or a convolution with the channels last."""
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: SparseLayer) -> None:
         super().__init__(layer)
         rows, columns = layer.step.padding
         self.pads = layer.step.border != "constant" or rows[0] != rows[1] or columns[0] != columns[1]
@@ -29,13 +30,13 @@ class Dense(Kernel):
     def takes(step: Step) -> bool:
         return bool(step.layer) and not step.pools
 
-    def add(self, schedule: "Schedule", x: Image, residual: Image | None) -> Image:
+    def add(self, schedule: "JobSchedule", x: Image, residual: Image | None) -> Image:
         inputs = (x, residual) if residual else (x,)
         return schedule.in_torch(self._run, self.layer.step.outputs, self.window.made(x.grid.shape), *inputs)
 
     @cached_property
     def weight(self) -> Tensor:
-        """In the form that the product takes."""
+        """The dense weight, with its channels last."""
         return self.layer.weight().contiguous(memory_format=torch.channels_last)
 
     def _run(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -57,7 +58,7 @@ class OneDnn(Dense):
     def takes(step: Step) -> bool:
         return Dense.takes(step) and _has_onednn()
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: SparseLayer) -> None:
         super().__init__(layer)
         step = layer.step
         self.geometry = self.padding, step.stride, step.dilation, step.groups
@@ -65,19 +66,17 @@ class OneDnn(Dense):
 
     def _product(self, x: Tensor) -> Tensor:
         if self.reordered is None:
-            self.reordered = torch.ops.mkldnn._reorder_convolution_weight(
-                self.layer.weight(), *self.geometry, x.shape
-            )
+            self.reordered = onednn_reorder(self.layer.weight(), self.geometry, x.shape)
         x = x.contiguous(memory_format=torch.channels_last)
-        return torch.ops.mkldnn._convolution_pointwise(
-            x, self.reordered, self.layer.bias, *self.geometry, "none", [], ""
-        )
+        return onednn_convolve(x, self.reordered, self.layer.bias, self.geometry)
 
 
 @cache
 def _has_onednn() -> bool:
-    """Its ops are private to torch, so they are tried."""
+    """Return whether oneDNN works here. Its ops are private to torch, so they are tried."""
     try:
-        return OneDnn(Layer.identity(1))._product(torch.ones(1, 1, 1, 1, dtype=torch.float32)).item() == 1
+        return (
+            OneDnn(SparseLayer.identity(1))._product(torch.ones(1, 1, 1, 1, dtype=torch.float32)).item() == 1
+        )
     except (AttributeError, RuntimeError):
         return False

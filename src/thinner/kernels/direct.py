@@ -1,24 +1,25 @@
-"""Direct sparse convolution."""
+"""Direct sparse convolution, which reads its input in place or through a panel of aligned vectors."""
 
 from dataclasses import replace
+from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from thinner.kernels.images import Grid, Image, Reading, Shape, Window
-from thinner.kernels.kernel import Kernel, Matrix
-from thinner.kernels.layer import Layer
-from thinner.kernels.panel import Panel
+from thinner.kernels.images import Grid, Image, Reading, Shape, StepWindow, windows
+from thinner.kernels.kernel import StepKernel
+from thinner.kernels.layer import SparseLayer
+from thinner.kernels.matrix import Matrix
 from thinner.registry import register
 
 if TYPE_CHECKING:
-    from thinner.kernels.native.schedule import Schedule
+    from thinner.kernels.codegen.schedule import JobSchedule
 
 
 @register(
     "sparse-conv", "kernel", paper="Faster CNNs with Direct Sparse Convolutions and Guided Pruning, Park 2017"
 )
-class SparseConv(Kernel):
+class SparseConv(StepKernel):
     """Each non-zero adds its value times a shifted window of the input. Nothing is unfolded.
 
     Each channel is padded and laid out in one row, so a non-zero is a value and an offset, and a tile of
@@ -29,7 +30,7 @@ class SparseConv(Kernel):
     padding is, and dropped.
     """
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: SparseLayer) -> None:
         super().__init__(layer)
         step = layer.step
         if self.window.is_pointwise:
@@ -37,9 +38,9 @@ class SparseConv(Kernel):
             return
         bare = layer if step.residual is None else layer.changed(activation="identity")
         self.matrix = Matrix.of(bare, 2 * len(_phases(self.window)))
-        self.sum = Panel(Layer.identity(step.outputs, activation=step.activation, slope=step.slope))
+        self.sum = Panel(SparseLayer.identity(step.outputs, activation=step.activation, slope=step.slope))
 
-    def add(self, schedule: "Schedule", x: Image, residual: Image | None) -> Image:
+    def add(self, schedule: "JobSchedule", x: Image, residual: Image | None) -> Image:
         window = self.window
         if window.is_pointwise:
             return schedule.product(self.matrix, schedule.planar(x), x.grid.shape, [0], residual)
@@ -56,6 +57,23 @@ class SparseConv(Kernel):
         return self.sum.add(schedule, y, residual) if residual else schedule.planar(y)
 
 
+class Panel(StepKernel):
+    """Copies what one tile reads of a block of channels into the first cache, once for each tap.
+
+    A shifted window straddles two cache lines, which halves the rate of loads. Here each is shifted once,
+    and then loaded whole by every non-zero that needs it. No more than that one panel is ever unfolded.
+    """
+
+    def __init__(self, layer: SparseLayer) -> None:
+        super().__init__(layer)
+        self.matrix = Matrix.of(layer, prod(self.window.kernel))
+
+    def add(self, schedule: "JobSchedule", x: Image, residual: Image | None) -> Image:
+        x = schedule.readable(x)
+        reading = Reading(windows, (x.grid, self.window), self.window.stride[1])
+        return schedule.product(self.matrix, x, self.window.made(x.grid.shape), reading, residual)
+
+
 class _Frame(NamedTuple):
     """The sides of one phase of a padded image, and how many places of a batch are written and read."""
 
@@ -65,8 +83,8 @@ class _Frame(NamedTuple):
     read: int
 
     @classmethod
-    def of(cls, shape: Shape, window: Window) -> "_Frame":
-        """The zeros before each row also serve as those after the last one, and so for images."""
+    def of(cls, shape: Shape, window: StepWindow) -> "_Frame":
+        """Lay out a frame in which the zeros before a row or an image also pad the one before it."""
         batch, *made = window.made(shape)
         sides, reaches = [], []
         for axis, (size, step, (before, _)) in enumerate(
@@ -81,11 +99,11 @@ class _Frame(NamedTuple):
         return cls(height, width, written, written + -written % 16 + reaches[0] * width + reaches[1])
 
 
-def _phases(window: Window) -> list[tuple[int, int]]:
+def _phases(window: StepWindow) -> list[tuple[int, int]]:
     return sorted({(y % window.stride[0], x % window.stride[1]) for y, x in window.taps()})
 
 
-def _framed(grid: Grid, window: Window) -> np.ndarray:
+def _framed(grid: Grid, window: StepWindow) -> np.ndarray:
     frame, (down, right) = _Frame.of(grid.shape, window), window.stride
     padded = np.pad(window.padded(grid), ((0, 0), (0, down), (0, right)), constant_values=-1)
     planes = [

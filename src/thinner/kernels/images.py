@@ -15,13 +15,13 @@ Shape: TypeAlias = tuple[int, ...]
 _BORDERS = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-class Unfit(Exception):
-    """The kernels do not take these inputs."""
+class UnsupportedInput(Exception):
+    """Raised for inputs that the kernels do not take, which torch then runs."""
 
 
 @dataclass(eq=False)
 class Buffer:
-    """So many floats: part of the arena, or the tensor in another slot."""
+    """A stretch of floats: part of the arena, or the tensor in another slot."""
 
     size: int
     slot: int = 0
@@ -36,7 +36,7 @@ class Grid(NamedTuple):
 
     @classmethod
     def flat(cls, shape: Shape, step: int = 1) -> "Grid":
-        """Places that follow each other."""
+        """Return the grid whose places follow each other."""
         return cls(shape, (shape[1] * shape[2] * step, shape[2] * step, step))
 
     @property
@@ -47,10 +47,11 @@ class Grid(NamedTuple):
             for a, b, n in zip(self.strides, Grid.flat(self.shape).strides, self.shape, strict=True)
             if n > 1
         }
-        return None if len(steps) > 1 or (step := steps.pop() if steps else 1.0) % 1 else int(step)
+        step = min(steps, default=1.0)
+        return None if len(steps) > 1 or step % 1 else int(step)
 
     def offsets(self) -> np.ndarray:
-        """Of each place."""
+        """Return the offset of each place."""
         batch, rows, columns = (np.arange(n, dtype=np.int32) * s for n, s in zip(*self, strict=True))
         return batch[:, None, None] + rows[:, None] + columns
 
@@ -78,21 +79,21 @@ class Image:
         return self.pitch == 1 and (self.places == 1 or (self.grid.step or 0) >= self.channels)
 
     def is_planar(self, lanes: int) -> bool:
-        """Whether it is in the kernels' layout."""
+        """Return whether the image is in the kernels' layout."""
         length = self.places + -self.places % lanes
         fits = length <= self.pitch and (self.channels - 1) * self.pitch + length <= self.buffer.size
         return self.grid.step == 1 and self.pitch % lanes == 0 and fits
 
 
 class Reading(NamedTuple):
-    """`sources(*arguments)` lists the offsets that make up each plane. Most are `step` after the last."""
+    """A gather: `sources(*arguments)` lists each plane's offsets, most of them `step` after the last."""
 
     sources: Callable[..., np.ndarray]
     arguments: tuple[Hashable, ...]
     step: float = 1
 
 
-class Window(NamedTuple):
+class StepWindow(NamedTuple):
     """The geometry of a step."""
 
     kernel: Shape
@@ -102,8 +103,8 @@ class Window(NamedTuple):
     border: str
 
     @classmethod
-    def of(cls, step: Step) -> "Window":
-        """Read off a step."""
+    def of(cls, step: Step) -> "StepWindow":
+        """Return the geometry of a step."""
         return cls(step.kernel, step.stride, step.dilation, step.padding, step.border)
 
     @property
@@ -112,30 +113,30 @@ class Window(NamedTuple):
         return self[:2] == ((1, 1), (1, 1)) and not any(map(any, self.padding))
 
     def made(self, shape: Shape) -> Shape:
-        """The places of the output."""
+        """Return the places of the output for an input of these places."""
         axes = zip(shape[1:], self.padding, self.kernel, self.stride, self.dilation, strict=True)
         sides = [(n + sum(margins) - gap * (k - 1) - 1) // step + 1 for n, margins, k, step, gap in axes]
         room = {"reflect": -1, "circular": 0}.get(self.border, np.inf)
         if min(sides) < 1 or any(max(m) > n + room for n, m in zip(shape[1:], self.padding, strict=True)):
-            raise Unfit
+            raise UnsupportedInput
         return shape[0], *sides
 
     def padded(self, grid: Grid) -> np.ndarray:
-        """The offsets of an image with its border. A zero has -1."""
+        """Return the offsets of an image with its border. A zero of the border has -1."""
         margins = (0, 0), *self.padding
         if self.border == "constant":
             return np.pad(grid.offsets(), margins, constant_values=-1)
         return np.pad(grid.offsets(), margins, _BORDERS[self.border])  # type: ignore[call-overload]
 
     def taps(self) -> list[tuple[int, int]]:
-        """How far down and right each weight of a kernel reads."""
+        """Return how far down and right each weight of a kernel reads."""
         return [(y * self.dilation[0], x * self.dilation[1]) for y, x in np.ndindex(*self.kernel)]
 
 
-POINTWISE = Window((1, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), "constant")
+POINTWISE = StepWindow((1, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), "constant")
 
 
-def windows(grid: Grid, window: Window) -> np.ndarray:
-    """For each tap, the offset that it reads for each output."""
+def windows(grid: Grid, window: StepWindow) -> np.ndarray:
+    """Return, for each tap, the offset that it reads for each output."""
     padded, (_, height, width), (down, right) = window.padded(grid), window.made(grid.shape), window.stride
     return np.stack([padded[:, y::down, x::right][:, :height, :width].ravel() for y, x in window.taps()])

@@ -23,8 +23,8 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
-    """`mask` has a bit for each weight. 8-bit `values` count in their output channel's entry of `scales`."""
+class SparseLayer:
+    """A step with its non-zero `values`, a bit of `mask` for each weight, and `scales` if it has 8 bits."""
 
     step: Step
     mask: Tensor
@@ -34,7 +34,7 @@ class Layer:
 
     @classmethod
     def of(cls, step: Step, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None) -> Self:
-        """From a dense weight."""
+        """Make a layer from a dense weight."""
         flat = weight.detach().flatten().numpy()
         kept = flat != 0
         step = step.model_copy(update={"nonzeros": int(kept.sum())})
@@ -45,12 +45,12 @@ class Layer:
 
     @classmethod
     def identity(cls, channels: int, bias: Tensor | None = None, **fields: Any) -> Self:
-        """A step with weights of one, for the sake of its other parts."""
+        """Make a step with weights of one, for the sake of its bias, residual or activation."""
         step = Step(inputs=channels, outputs=channels, groups=channels, **fields)
         return cls.of(step, torch.ones(step.shape, dtype=torch.float32), bias)
 
     def changed(self, **fields: Any) -> Self:
-        """The same weights in another step."""
+        """Return the same weights in a step with some fields changed."""
         return replace(self, step=self.step.model_copy(update=fields))
 
     @property
@@ -59,7 +59,7 @@ class Layer:
         return self.step.nonzeros / self.step.size
 
     def matrix(self) -> sparse.csr_array:
-        """The values as (outputs, inputs x taps). Each group has its block on the diagonal."""
+        """Return the values as (outputs, inputs x taps). Each group has its block on the diagonal."""
         step, width = self.step, self.step.size // self.step.outputs
         places = np.flatnonzero(np.unpackbits(self.mask.numpy(), count=step.size).view(bool))
         if len(places) != step.nonzeros:
@@ -73,35 +73,35 @@ class Layer:
         return sparse.csr_array((self.values.numpy(), columns, pointers), (step.outputs, width * step.groups))
 
     def weight(self) -> Tensor:
-        """The dense weight, in the dtype of the bias."""
+        """Return the dense weight, in the dtype of the bias."""
         bits = self.mask[:, None] & self.mask.new_tensor([128 >> n for n in range(8)])
         kept = (bits > 0).flatten()[: self.step.size].view(self.step.shape)
         weight = self.bias.new_zeros(self.step.shape).masked_scatter(kept, self.values.to(self.bias.dtype))
         return weight if self.scales is None else weight * self.scales[:, None, None, None]
 
     def activate(self, y: Tensor) -> Tensor:
-        """Its activation, in torch."""
+        """Apply the step's activation in torch."""
         leaky = self.step.activation == "leaky_relu"
         return F.leaky_relu(y, self.step.slope) if leaky else ACTIVATIONS[self.step.activation](y)
 
     def padded(self, x: Tensor) -> Tensor:
-        """An image with its border."""
+        """Add the step's border to an image."""
         rows, columns = self.step.padding
         return F.pad(x, (*columns, *rows), self.step.border) if any(rows + columns) else x
 
 
-def layers_of(program: Program, mask: Tensor, values: Tensor, affine: Tensor) -> Iterator[Layer]:
-    """Each step with its part of a compiled module's tensors."""
+def layers_of(program: Program, mask: Tensor, values: Tensor, affine: Tensor) -> Iterator[SparseLayer]:
+    """Yield each step with its part of a compiled module's tensors."""
     steps = program.steps
     masks = mask.detach().split([-(-step.size // 8) for step in steps])
     parts = values.detach().split([step.nonzeros for step in steps])
     rows = affine.detach().split([step.outputs for step in steps], 1)
     for step, bits, part, row in zip(steps, masks, parts, rows, strict=True):
-        yield Layer(step, bits, part, *row)
+        yield SparseLayer(step, bits, part, *row)
 
 
-def fill(module: Compiled, layers: Sequence[Layer]) -> None:
-    """Put the weights of its steps in a module."""
+def fill(module: Compiled, layers: Sequence[SparseLayer]) -> None:
+    """Put the layers' weights into a compiled module."""
     module.mask.copy_(torch.cat([layer.mask for layer in layers]))
     module.values.detach().copy_(torch.cat([layer.values for layer in layers]))
     module.affine.detach()[0] = torch.cat([layer.bias for layer in layers])
@@ -109,8 +109,8 @@ def fill(module: Compiled, layers: Sequence[Layer]) -> None:
     module.affine.detach()[1:] = torch.cat(scales)
 
 
-def run_dense(program: Program, layers: Sequence[Layer], inputs: Sequence[Tensor]) -> Tensor:
-    """A program in torch's own ops, for the dtypes, devices and shapes that the kernels do not take."""
+def run_dense(program: Program, layers: Sequence[SparseLayer], inputs: Sequence[Tensor]) -> Tensor:
+    """Run a program in torch's own ops, for dtypes, devices and shapes that the kernels do not take."""
     operands = list(inputs)
     for layer in layers:
         step, x = layer.step, operands[layer.step.source]

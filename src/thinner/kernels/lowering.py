@@ -1,4 +1,4 @@
-"""From the recorded ops of one module's call to the steps of a program."""
+"""Lowering the recorded ops of one module's call to the steps of a program."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,17 +8,17 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from thinner.core.torch_private import tree_map_only
+from thinner.core.torch_private import schema_of, tree_map_only
 from thinner.graph import Call, Op, Trace, Value
 from thinner.graph.intercept import execute, is_random
 from thinner.graph.layers import VIEWS, Product, read_product, sole_reader
 from thinner.graph.trace import TRANSPARENT, flatten
-from thinner.kernels.layer import ACTIVATIONS, Layer
+from thinner.kernels.layer import ACTIVATIONS, SparseLayer
 from thinner.nn.sparse import Step
 
 
-class Uncovered(Exception):
-    """Why a call cannot be a program."""
+class NotCompilable(Exception):
+    """Raised with the reason why a module's call cannot become a program."""
 
 
 @dataclass(frozen=True)
@@ -47,20 +47,20 @@ class Lowering:
     def __post_init__(self) -> None:
         call, ops = self.call, self.trace.ops[self.call.start : self.call.stop]
         if not call.plain or not call.inputs or len(set(call.inputs)) < len(call.inputs):
-            raise Uncovered("its module takes or returns more than plain tensors")
+            raise NotCompilable("its module takes or returns more than plain tensors")
         kinds = {op.name == "conv2d" or op.name == "max_pool2d" for op in ops if is_layer(op)}
         if len(kinds) != 1:
-            raise Uncovered("it is no 2-d convolution or linear layer")
+            raise NotCompilable("it is no 2-d convolution or linear layer")
         self.spatial = kinds.pop()
         for op in ops:
             self._check(op)
             if any(value.from_input for value in op.inputs):
                 self._follow(op)
         if not self.drafts or self._operand(call.outputs[0]) is not next(reversed(self.drafts)):
-            raise Uncovered("its module returns something other than its last result")
+            raise NotCompilable("its module returns something other than its last result")
 
     def steps(self) -> list[Step]:
-        """With their operands numbered."""
+        """Return the steps, with their operands numbered."""
         numbers: dict[Any, int] = {value: n for n, value in enumerate([*self.call.inputs, *self.drafts])}
         try:
             return [
@@ -68,20 +68,20 @@ class Lowering:
                 for d in self.drafts.values()
             ]
         except ValidationError as error:
-            raise Uncovered("its window is too large") from error
+            raise NotCompilable("its window is too large") from error
 
-    def layers(self, tensors: Mapping[str, Tensor]) -> list[Layer]:
-        """The steps with their weights."""
+    def layers(self, tensors: Mapping[str, Tensor]) -> list[SparseLayer]:
+        """Return the steps with their weights."""
         layers = []
         for step, draft in zip(self.steps(), self.drafts.values(), strict=True):
             weight, bias = torch.ones(step.shape, dtype=torch.float32), None
             if product := draft.product:
                 weight = evaluate(product.weight, tensors)
                 if not weight.is_cpu:
-                    raise Uncovered("the kernels only run on the CPU")
+                    raise NotCompilable("the kernels only run on the CPU")
                 weight = (weight.T if draft.transposed else weight).reshape(step.shape)
                 bias = evaluate(product.bias, tensors).clone() if product.bias else None
-            layers.append(Layer.of(step, weight, bias))
+            layers.append(SparseLayer.of(step, weight, bias))
         return layers
 
     def _check(self, op: Op) -> None:
@@ -91,13 +91,13 @@ class Lowering:
             if value is not call.outputs[0] and (
                 value.returned or any(not call.start <= reader.index < call.stop for reader in value.readers)
             ):
-                raise Uncovered("other code reads what its module leaves behind")
-        if op.function._schema.is_mutable and self.same.get(op.inputs[0], op.inputs[0]) not in self.drafts:
-            raise Uncovered("its module writes into its input or its state")
+                raise NotCompilable("other code reads what its module leaves behind")
+        if schema_of(op.function).is_mutable and self.same.get(op.inputs[0], op.inputs[0]) not in self.drafts:
+            raise NotCompilable("its module writes into its input or its state")
         if is_random(op.function) and op.args.get("train", True):
-            raise Uncovered("its module draws random numbers")
+            raise NotCompilable("its module draws random numbers")
         if any(value.from_input and value.dtype != torch.float32 for value in (*op.inputs, *op.outputs)):
-            raise Uncovered("the kernels only take float32")
+            raise NotCompilable("the kernels only take float32")
 
     def _follow(self, op: Op) -> None:
         if op.name in TRANSPARENT or (op.name in VIEWS and is_flat_linear(self.trace, op.call)):
@@ -119,19 +119,19 @@ class Lowering:
             draft = self.drafts.pop(x) if self._is_open(x, op) else self._identity(x)
             self.drafts[op.outputs[0]] = replace(draft, fields=draft.fields | activation)
         else:
-            raise Uncovered(f"its module also runs {op.name}")
+            raise NotCompilable(f"its module also runs {op.name}")
 
     def _product(self, op: Op, product: Product) -> None:
         x, window, outputs = product.x, product.window, self._channels(op.outputs[0])
         if product.bias and product.bias.shape != (outputs,):
-            raise Uncovered("its bias is not one number for each output")
+            raise NotCompilable("its bias is not one number for each output")
         fields = {"layer": op.module or "model", "inputs": self._channels(x), "outputs": outputs}
         if self.spatial:
             padding = [(margin, margin) for margin in window.padding]
             if border := self.borders.get(x):
                 x, margins = border.inputs[0], border.args["pad"]
                 if len(margins) != 4 or border.args["value"] or any(window.padding) or min(margins) < 0:
-                    raise Uncovered("its module pads in a way that the kernels do not")
+                    raise NotCompilable("its module pads in a way that the kernels do not")
                 padding, fields["border"] = [tuple(margins[2:]), tuple(margins[:2])], border.args["mode"]
             fields |= window._asdict() | {"padding": padding, "groups": product.groups}
         transposed = op.name in ("addmm", "matmul")
@@ -144,7 +144,7 @@ class Lowering:
             for key in ("kernel_size", "stride", "padding", "dilation")
         )
         if op.args["ceil_mode"] or dilation != [1, 1]:
-            raise Uncovered("its module pools in a way that the kernels do not")
+            raise NotCompilable("its module pools in a way that the kernels do not")
         draft = self._identity(self._operand(op.inputs[0]))
         fields = {"kernel": kernel, "stride": stride, "padding": [(margin, margin) for margin in padding]}
         self.drafts[op.outputs[0]] = replace(
@@ -168,23 +168,23 @@ class Lowering:
 
     def _channels(self, x: Value) -> int:
         if (x.ndim != 4 if self.spatial else not x.ndim) or 0 in x.shape:
-            raise Uncovered("its input is empty, or has no batch axis")
+            raise NotCompilable("its input is empty, or has no batch axis")
         return x.shape[1 if self.spatial else -1]
 
     def _operand(self, value: Value) -> Value:
         value = self.same.get(value, value)
         if value not in self.drafts and value not in self.call.inputs:
-            raise Uncovered("its module reads a tensor that is neither its input nor a layer's weight")
+            raise NotCompilable("its module reads a tensor that is neither its input nor a layer's weight")
         return value
 
 
 def is_layer(op: Op) -> bool:
-    """Whether it is a product or a pooling of the kinds that the kernels cover."""
+    """Return whether an op is a product or a pooling of the kinds that the kernels cover."""
     return op.name == "max_pool2d" or (op.name not in ("conv1d", "conv3d") and read_product(op) is not None)
 
 
 def is_flat_linear(trace: Trace, call: Call) -> bool:
-    """Whether a call only reads shapes to flatten its rows for one product, and to undo that."""
+    """Return whether a call only reads shapes to flatten its rows for one product, and to undo that."""
     ops: Sequence[Op] = trace.ops[call.start : call.stop]
     rest = [op.name for op in ops if op.name not in VIEWS]
     return (
@@ -205,15 +205,11 @@ def _activation(op: Op) -> dict[str, Any] | None:
 
 
 def evaluate(value: Value, tensors: Mapping[str, Tensor]) -> Tensor:
-    """A weight, which the model may work out from its tensors, as when it applies a mask."""
+    """Return a weight, which the model may compute from its tensors, as when it applies a mask."""
     if value.name:
         return tensors[value.name].detach()
-    if (
-        not (op := value.producer)
-        or value.from_input
-        or is_random(op.function)
-        or op.function._schema.is_mutable
-    ):
-        raise Uncovered("its weight is no parameter or buffer")
+    op = value.producer
+    if not op or value.from_input or is_random(op.function) or schema_of(op.function).is_mutable:
+        raise NotCompilable("its weight is no parameter or buffer")
     result = execute(op.function, tree_map_only(Value, lambda each: evaluate(each, tensors), op.args))
     return flatten(result)[op.outputs.index(value)]

@@ -1,4 +1,4 @@
-"""The largest modules of a model whose whole work is a program."""
+"""Finding regions: the largest modules of a model whose whole work can become one program."""
 
 import inspect
 from collections import defaultdict
@@ -10,12 +10,14 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from thinner.core.forward import has_own_forward
 from thinner.core.state import named_tensors
+from thinner.core.torch_private import has_forward_hooks
 from thinner.graph import Call, Trace, Value
 from thinner.graph.layers import read_product
 from thinner.graph.trace import TRANSPARENT
-from thinner.kernels.layer import Layer
-from thinner.kernels.lowering import Lowering, Uncovered, evaluate, is_flat_linear
+from thinner.kernels.layer import SparseLayer
+from thinner.kernels.lowering import Lowering, NotCompilable, evaluate, is_flat_linear
 from thinner.nn.sparse import Choice, Program
 
 
@@ -26,19 +28,19 @@ class Region:
     name: str
     calls: list[Call]
     spatial: bool
-    layers: list[Layer]
+    layers: list[SparseLayer]
     reads: list[tuple[int, ...]]
     """The shape of each step's source in the first call."""
 
     def program(self, layout: Any) -> Program:
-        """Without the weights."""
+        """Return the steps without their weights."""
         steps, int8 = tuple(layer.step for layer in self.layers), self.layers[0].scales is not None
         return Program(
             arity=len(self.calls[0].inputs), spatial=self.spatial, steps=steps, layout=layout, int8=int8
         )
 
     def choosing(self, choices: Iterable[Choice]) -> Self:
-        """With these kernels for its steps."""
+        """Return the region with these kernels for its steps."""
         pairs = zip(self.layers, choices, strict=True)
         return replace(self, layers=[layer.changed(choice=choice) for layer, choice in pairs])
 
@@ -46,7 +48,7 @@ class Region:
 def find_regions(
     model: nn.Module, trace: Trace, barred: Mapping[str, str]
 ) -> tuple[list[Region], dict[str, str]]:
-    """The regions in the order in which they run, and for the modules that are in none, why.
+    """Return the regions in the order in which they run, and why each other module is in none.
 
     A module's code is only replaced if it never asks for a shape, so its ops hold for inputs of any size.
     """
@@ -60,13 +62,13 @@ def find_regions(
         if name not in barred and not any(is_within(name, region.name) for region in regions):
             try:
                 regions.append(_region(model, trace, calls[name], tensors))
-            except Uncovered as error:
+            except NotCompilable as error:
                 reasons[name] = str(error)
     return sorted(regions, key=lambda region: region.calls[0].start), reasons
 
 
 def is_within(name: str, outer: str) -> bool:
-    """Whether a module is another, or one of its parts."""
+    """Return whether a module is `outer` or one of its parts."""
     return not outer or f"{name}.".startswith(f"{outer}.")
 
 
@@ -78,16 +80,14 @@ def _region(model: nn.Module, trace: Trace, calls: list[Call], tensors: dict[str
         c for c in trace.calls if first.start <= c.start and c.stop <= first.stop and _is_under(c, first)
     ]
     if any(call.measures and not is_flat_linear(trace, call) for call in inside):
-        raise Uncovered("its module's code depends on the shape of its input")
-    if any(
-        part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part) for part in module.modules()
-    ):
-        raise Uncovered("its module has hooks")
+        raise NotCompilable("its module's code depends on the shape of its input")
+    if any(has_forward_hooks(part) or has_own_forward(part) for part in module.modules()):
+        raise NotCompilable("its module has hooks")
     parameters = list(inspect.signature(module.forward).parameters)
     if len(parameters) != len(first.inputs) or (not name and parameters != ["input"]):
-        raise Uncovered("its module can be called in other ways")
+        raise NotCompilable("its module can be called in other ways")
     if any(other.steps() != lowering.steps() for other in others):
-        raise Uncovered("its module does not do the same in each call")
+        raise NotCompilable("its module does not do the same in each call")
     reads = [draft.source.shape for draft in lowering.drafts.values()]
     return Region(name, calls, lowering.spatial, lowering.layers(tensors), reads)
 
@@ -97,7 +97,7 @@ def _is_under(call: Call | None, outer: Call) -> bool:
 
 
 def stays_inside(region: Region, regions: Iterable[Region]) -> bool:
-    """Whether only programs read a region's results, apart from elementwise ops, which take any strides."""
+    """Return whether only programs and elementwise ops, which take any strides, read a region's results."""
     spans = [range(call.start, call.stop) for each in regions for call in each.calls]
     waiting: list[Value] = [call.outputs[0] for call in region.calls]
     seen = set(waiting)
@@ -113,10 +113,10 @@ def stays_inside(region: Region, regions: Iterable[Region]) -> bool:
 
 
 def weighted_modules(model: nn.Module, trace: Trace) -> dict[str, float]:
-    """Each module that applies a weight, with the share of zeros in that."""
+    """Return each module that applies a weight, with the share of zeros in that weight."""
     tensors, shares = named_tensors(model), {}
     for op in trace.ops:
         if product := read_product(op):
-            with suppress(Uncovered):
+            with suppress(NotCompilable):
                 shares[op.module] = float((evaluate(product.weight, tensors) == 0).float().mean())
     return shares

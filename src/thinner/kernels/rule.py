@@ -3,7 +3,7 @@
 from math import prod
 
 from thinner.graph import Flow, op_rule
-from thinner.kernels.images import Window
+from thinner.kernels.images import StepWindow
 from thinner.nn.sparse import Program
 
 
@@ -18,5 +18,5 @@ def run_program(flow: Flow) -> None:
         (prod(s[:-3]), *s[-2:]) if program.spatial else (1, 1, prod(s[:-1])) for s in shapes
     ]
     for step in program.steps:
-        places.append(Window.of(step).made(places[step.source]))
-        flow.costs(times=bool(step.layer) * step.nonzeros * prod(places[-1]))
+        places.append(StepWindow.of(step).made(places[step.source]))
+        flow.costs(times=step.nonzeros * prod(places[-1]) if step.layer else 0)

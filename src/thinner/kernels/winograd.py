@@ -8,13 +8,14 @@ import numpy as np
 from scipy import sparse
 
 from thinner.kernels.images import Grid, Image, Reading, Shape, windows
-from thinner.kernels.kernel import Kernel, Matrix
-from thinner.kernels.layer import Layer
+from thinner.kernels.kernel import StepKernel
+from thinner.kernels.layer import SparseLayer
+from thinner.kernels.matrix import Matrix
 from thinner.nn.sparse import Step
 from thinner.registry import register
 
 if TYPE_CHECKING:
-    from thinner.kernels.native.schedule import Schedule
+    from thinner.kernels.codegen.schedule import JobSchedule
 
 B = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]], np.float32)
 G = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], np.float32) / 2
@@ -22,7 +23,7 @@ A = np.array([[1, 1, 1, 0], [0, 1, -1, -1]], np.float32)
 
 
 @register("winograd", "kernel", paper="Fast Algorithms for Convolutional Neural Networks, Lavin 2016")
-class Winograd(Kernel):
+class Winograd(StepKernel):
     """F(2x2, 3x3): 16 multiplications for a tile of four outputs, where the direct way takes 36.
 
     Y = A ((G k G^T) * (B d B^T)) A^T for each 4x4 tile d, where * is elementwise and summed over channels.
@@ -30,7 +31,7 @@ class Winograd(Kernel):
     stride, dilation or groups.
     """
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: SparseLayer) -> None:
         super().__init__(layer)
         step, zeros = layer.step, partial(np.zeros, dtype=np.float32)
         inputs, outputs = step.inputs, step.outputs
@@ -40,7 +41,7 @@ class Winograd(Kernel):
         )
         self.collect = Matrix(partial(_collecting, outputs), zeros(4 * outputs), 16 * outputs)
         self.ending = Matrix.of(
-            Layer.identity(outputs, layer.bias, activation=step.activation, slope=step.slope), 1
+            SparseLayer.identity(outputs, layer.bias, activation=step.activation, slope=step.slope), 1
         )
 
     @staticmethod
@@ -48,7 +49,7 @@ class Winograd(Kernel):
         plain = step.groups == 1 and not step.pools and step.border == "constant"
         return plain and (step.kernel, step.stride, step.dilation) == ((3, 3), (1, 1), (1, 1))
 
-    def add(self, schedule: "Schedule", x: Image, residual: Image | None) -> Image:
+    def add(self, schedule: "JobSchedule", x: Image, residual: Image | None) -> Image:
         x, made = schedule.readable(x), self.window.made(x.grid.shape)
         padding = tuple(
             (before, after + n % 2) for (before, after), n in zip(self.window.padding, made[1:], strict=True)
@@ -69,7 +70,7 @@ def _spreading(channels: int) -> Any:
     return sparse.vstack([sparse.kron(_eye(channels), row[None], "csr") for row in np.kron(B, B)], "csr")
 
 
-def _products(layer: Layer) -> Any:
+def _products(layer: SparseLayer) -> Any:
     transformed = layer.weight().flatten(2).numpy() @ np.kron(G, G).T
     return sparse.block_diag([sparse.csr_array(transformed[..., entry]) for entry in range(16)], "csr")
 

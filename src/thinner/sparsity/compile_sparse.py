@@ -13,8 +13,10 @@ from thinner.backends.harness import LatencyHarness
 from thinner.backends.sparse_report import attach_report
 from thinner.core.batches import as_example
 from thinner.core.errors import ThinnerError, require
-from thinner.core.state import check_weights, clone, seeded
+from thinner.core.state import check_weights, clone
 from thinner.core.timing import ratio_of
+from thinner.core.torch_private import forward_pre_hooks, pruned_tensor_name
+from thinner.core.verbs import verb
 from thinner.kernels.dsc import altered
 from thinner.nn.routers import check_static
 from thinner.nn.sparse import Choice
@@ -22,6 +24,8 @@ from thinner.registry import lookup
 from thinner.report import NOTICEABLE
 
 
+@verb
+@torch.no_grad()
 def compile_sparse(
     model: nn.Module,
     example: Any,
@@ -31,7 +35,7 @@ def compile_sparse(
     run: int = 1,
     bits: int = 32,
 ) -> nn.Module:
-    """A copy for inference on the CPU that skips the zeros in its weights. Its `sparse_report` says how.
+    """Return a copy for inference on the CPU that skips its zero weights. Its `sparse_report` says how.
 
     Each layer gets the kernel that is fastest on `example` with torch's current thread count. The copy is
     checked against the model, and whatever would be wrong or slower is left as it was.
@@ -46,6 +50,10 @@ def compile_sparse(
             places in all as it has non-zeros. That is faster, and changes the outputs unless the zeros
             already come in such runs.
         bits: 8 rounds the compiled weights to 8 bits. That takes less memory, and changes the outputs.
+
+    >>> model = nn.Sequential(nn.Linear(8, 4))
+    >>> compile_sparse(model, torch.ones(1, 8)).sparse_report.notes
+    ['The model is as it was, since its weights have next to no zeros, which thinner.sparsify makes.']
     """
     _check(method, threshold, run, bits)
     require("numba", "sparse")
@@ -54,16 +62,15 @@ def compile_sparse(
 
     tuner = Tuner(method, run, Choice().threshold if threshold is None else threshold)  # type: ignore[arg-type]
     alter = partial(altered, run=run, bits=bits) if run > 1 or bits < 32 else None
-    with seeded(0), torch.inference_mode(False), torch.no_grad():
-        original = _without_masks(clone(model).eval())
-        check_weights(original)
-        check_static(original)
-        harness = LatencyHarness(read_backend(), original, as_example(original, example))
-        outcome = compile_model(original, harness.example, tuner, alter)
-        times = None if outcome.why else harness.time_pair(harness.build(outcome.result), precise=False)
-        if times is not None and (gain := ratio_of(*times)[1]) < NOTICEABLE and not method:
-            outcome = outcome.undone(f"with the sparse kernels it ran at only {gain:.2f}x")
-        attach_report(outcome, times, harness.backend.threads)
+    original = _without_masks(clone(model).eval())
+    check_weights(original)
+    check_static(original)
+    harness = LatencyHarness(read_backend(), original, as_example(original, example))
+    outcome = compile_model(original, harness.example, tuner, alter)
+    times = None if outcome.why else harness.time_pair(harness.build(outcome.result), precise=False)
+    if times is not None and (gain := ratio_of(*times)[1]) < NOTICEABLE and not method:
+        outcome = outcome.undone(f"with the sparse kernels it ran at only {gain:.2f}x")
+    attach_report(outcome, times, harness.backend.threads)
     return outcome.result
 
 
@@ -81,7 +88,7 @@ def _check(method: str | None, threshold: float | None, run: int, bits: int) -> 
 def _without_masks(model: nn.Module) -> nn.Module:
     """Make the masks of `torch.nn.utils.prune` part of the weights."""
     for module in model.modules():
-        for hook in list(module._forward_pre_hooks.values()):
+        for hook in list(forward_pre_hooks(module).values()):
             if isinstance(hook, prune.BasePruningMethod):
-                prune.remove(module, hook._tensor_name)
+                prune.remove(module, pruned_tensor_name(hook))
     return model

@@ -1,1 +1,1 @@
-"""The machine code and the loops that call it. Only this package imports Numba and llvmlite."""
+"""Compiling a model to programs of native kernels, choosing each kernel by timing, and running them."""

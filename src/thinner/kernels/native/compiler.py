@@ -1,4 +1,4 @@
-"""Compiling a model for its zeros: whether to at all, folding its norms, and what came of it."""
+"""Compiling a whole model for its zeros, and recording what came of it."""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -14,16 +14,16 @@ from thinner.core.state import device_of, dtype_of
 from thinner.graph import record
 from thinner.graph.edits.folding import fold_norms
 from thinner.graph.runs import variants_of
-from thinner.kernels.layer import Layer
+from thinner.kernels.layer import SparseLayer
 from thinner.kernels.native.installer import FEW_ZEROS, Installer
-from thinner.kernels.native.tuning import Timing, Tuner
+from thinner.kernels.native.tuning import StepTiming, Tuner
 from thinner.kernels.regions import weighted_modules
 from thinner.nn.sparse import is_compiled
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """If `why` gives a reason, the result is the original. If not, they share their other weights."""
+class CompileOutcome:
+    """A compiled model beside its original, with which it shares its other weights."""
 
     original: nn.Module
     result: nn.Module
@@ -32,13 +32,14 @@ class Outcome:
     zeros: dict[str, float]
     """Each module that applies a weight, with the share of zeros in that."""
     why: str = ""
-    timings: dict[str, tuple[Layer, Timing]] = field(default_factory=dict)
+    """Why nothing was compiled, in which case the result is the original."""
+    timings: dict[str, tuple[SparseLayer, StepTiming]] = field(default_factory=dict)
     """For each layer that is compiled."""
     reasons: dict[str, str] = field(default_factory=dict)
     """Why a module is left as it was."""
 
-    def undone(self, why: str) -> "Outcome":
-        """With nothing compiled."""
+    def undone(self, why: str) -> "CompileOutcome":
+        """Return an outcome in which nothing is compiled, for this reason."""
         return replace(self, result=self.original, why=why, timings={}, reasons={})
 
 
@@ -46,13 +47,13 @@ def compile_model(
     model: nn.Module,
     example: Batch,
     tuner: Tuner,
-    alter: Callable[[Layer], Layer] | None = None,
+    alter: Callable[[SparseLayer], SparseLayer] | None = None,
     *,
     protected: Collection[str] = (),
     dense_too: bool = False,
-) -> Outcome:
+) -> CompileOutcome:
     """Compile a model in eval mode, but for the modules that hold a `protected` tensor."""
-    outcome = Outcome(model, model, [example], weighted_modules(model, record(model, example)))
+    outcome = CompileOutcome(model, model, [example], weighted_modules(model, record(model, example)))
     dense_too = dense_too or bool(tuner.kernel)
     if why := _obstacle(model):
         return outcome.undone(why)
@@ -71,16 +72,13 @@ def _obstacle(model: nn.Module) -> str:
         return "it is compiled already"
     if (device := device_of(model)).type != "cpu":
         return f"the kernels run on the CPU and it is on {device}"
-    if (
-        all(tensor.dtype != torch.float32 for tensor in model.parameters())
-        and dtype_of(model) != torch.float32
-    ):
+    if torch.float32 not in {dtype_of(model), *(tensor.dtype for tensor in model.parameters())}:
         return f"the kernels take float32 and it is in {str(dtype_of(model)).removeprefix('torch.')}"
     return ""
 
 
 def _unlike(model: nn.Module, example: Batch) -> list[Batch]:
-    """The batch that the model takes and that differs most from the example in its sizes, if there is one."""
+    """Return a batch that the model takes and whose sizes differ most from the example's, if any."""
     for variant in variants_of(example, takes_mask=MASK in inspect.signature(model.forward).parameters):
         with suppress(Exception):
             outputs_on(model, [variant])

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from thinner.kernels import kernel_for
-from thinner.kernels.images import Image, Shape, Unfit
-from thinner.kernels.layer import Layer, run_dense
-from thinner.kernels.native import driver
-from thinner.kernels.native.schedule import Schedule
-from thinner.kernels.native.target import Target, current
+from thinner.kernels.codegen import driver
+from thinner.kernels.codegen.schedule import JobSchedule
+from thinner.kernels.codegen.target import CpuTarget, current
+from thinner.kernels.images import Image, Shape, UnsupportedInput
+from thinner.kernels.layer import SparseLayer, run_dense
 from thinner.nn.sparse import Program
 
 _SHAPES = 128
@@ -24,24 +24,26 @@ _SLACK = 64
 class Engine:
     """A program's kernels, and a schedule for each shape that it has met."""
 
-    def __init__(self, program: Program, layers: Sequence[Layer]) -> None:
+    def __init__(self, program: Program, layers: Sequence[SparseLayer]) -> None:
         self.program, self.layers = program, layers
         self.kernels = [kernel_for(layer) for layer in layers]
         self._schedule = lru_cache(_SHAPES)(self._plan)
 
     def __call__(self, inputs: Sequence[Tensor]) -> Tensor:
-        """The program's result. Inputs that the kernels do not take go to torch, which may refuse them."""
+        """Run the program. Inputs that the kernels do not take go to torch, which may refuse them."""
         first, spatial = inputs[0], self.program.spatial
         try:
             tensors, forms = zip(*(_as_image(x, first, spatial) for x in inputs), strict=True)
             y = self._schedule(forms, current(), driver.threads())(tensors)
-        except Unfit:
+        except UnsupportedInput:
             return run_dense(self.program, self.layers, inputs)
         y = (y if first.ndim == 4 else y[0]) if spatial else y.permute(0, 2, 3, 1).view(*first.shape[:-1], -1)
         return y.contiguous() if self.program.layout == "plain" else y
 
-    def _plan(self, forms: Sequence[tuple[Shape, Shape, int]], target: Target, threads: int) -> Schedule:
-        program, schedule = self.program, Schedule(target, threads)
+    def _plan(
+        self, forms: Sequence[tuple[Shape, Shape, int]], target: CpuTarget, threads: int
+    ) -> JobSchedule:
+        program, schedule = self.program, JobSchedule(target, threads)
         images = [schedule.given(*form) for form in forms]
         if len(images) != program.arity:
             raise TypeError(f"The compiled module takes {program.arity} tensors; got {len(images)}.")
@@ -49,24 +51,24 @@ class Engine:
             x, residual = images[step.source], None if step.residual is None else images[step.residual]
             made = step.outputs, kernel.window.made(x.grid.shape)
             if x.channels != step.inputs or (residual and (residual.channels, residual.grid.shape) != made):
-                raise Unfit
+                raise UnsupportedInput
             needed = {step.source, *(n for s in program.steps[number + 1 :] for n in (s.source, s.residual))}
             schedule.spent = {residual.buffer} if residual and step.residual not in needed else set()
             images.append(kernel.add(schedule, x, residual))
         schedule.finish(self._laid_out(schedule, images[-1]))
         return schedule
 
-    def _laid_out(self, schedule: Schedule, y: Image) -> Image:
+    def _laid_out(self, schedule: JobSchedule, y: Image) -> Image:
         return schedule.channels_last(y) if self.program.ends_channels_last else schedule.planar(y)
 
 
 def _as_image(x: Tensor, first: Tensor, spatial: bool) -> tuple[Tensor, tuple[Shape, Shape, int]]:
     """A tensor, with its shape and strides as a batch of images, and how many floats may be read there."""
     if x.dtype != torch.float32 or not x.is_cpu or x.layout != torch.strided or x.is_nested or not x.numel():
-        raise Unfit
+        raise UnsupportedInput
     suits = x.ndim in (3, 4) if spatial else x.ndim > 0 and x.shape[:-1] == first.shape[:-1]
     if x.ndim != first.ndim or not suits:
-        raise Unfit
+        raise UnsupportedInput
     x = (x if x.ndim == 4 else x[None]) if spatial else x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
     if 1 not in x.stride()[1::2]:
         x = x.contiguous()

@@ -18,8 +18,8 @@ from thinner.graph import record
 from thinner.graph.edits import apply_edits
 from thinner.graph.edits.compiled import Compile
 from thinner.kernels.images import Shape
-from thinner.kernels.layer import Layer, fill
-from thinner.kernels.native.tuning import CPU, Timing, Tuner, likeness
+from thinner.kernels.layer import SparseLayer, fill
+from thinner.kernels.native.tuning import CPU, StepTiming, Tuner, likeness
 from thinner.kernels.regions import Region, find_regions, is_within, stays_inside
 from thinner.nn.sparse import Compiled
 
@@ -29,17 +29,17 @@ FEW_ZEROS = 0.1
 
 @dataclass
 class Installer:
-    """The first of `batches` is the example. `alter` changes the weights of a step that is compiled."""
+    """Replaces modules with programs. The first batch is the example; `alter` changes a step's weights."""
 
     model: nn.Module
     batches: Sequence[Batch]
     tuner: Tuner
-    alter: Callable[[Layer], Layer] | None
+    alter: Callable[[SparseLayer], SparseLayer] | None
     dense_too: bool
     """Whether linear layers without zeros are tried. Convolutions always are, to spare changes of layout."""
     reasons: dict[str, str] = field(default_factory=dict, init=False)
     """Why a module is left as it was."""
-    timings: dict[str, tuple[Layer, Timing]] = field(default_factory=dict, init=False)
+    timings: dict[str, tuple[SparseLayer, StepTiming]] = field(default_factory=dict, init=False)
     """For each layer that is compiled."""
     _gains: dict[Any, bool] = field(default_factory=dict, init=False)
 
@@ -54,13 +54,14 @@ class Installer:
         self._wanted += outputs_on(self.model, self.batches[1:])
 
     def run(self, protected: Collection[str]) -> nn.Module | None:
-        """A model that shares the other weights with this one, or None if no program is worth having."""
+        """Return a compiled model that shares the other weights, or None if no program is worth having."""
         names = (name for name, _ in self.model.named_modules())
         barred = {name: "it is ignored" for name in names if any(is_within(each, name) for each in protected)}
         while True:
             regions, reasons = find_regions(self.model, self.trace, barred)
             self.reasons.update(reasons)
-            if not (tuned := [pair for region in regions if (pair := self._tune(region))]):
+            tuned = list(filter(None, map(self._tune, regions)))
+            if not tuned:
                 return None
             exact, altered = map(list, zip(*tuned, strict=True))
             if compiled := self._verified(exact):
@@ -72,7 +73,7 @@ class Installer:
         return self._install(altered) if self.alter else compiled
 
     def _tune(self, region: Region) -> tuple[Region, Region] | None:
-        """A region with its kernels chosen, as it is and as `alter` leaves it, unless it is not worth it."""
+        """Choose a region's kernels, and return it before and after `alter`. None if it is not worth it."""
         if not (_has_zeros(region) or region.spatial or (self.dense_too and _is_small(region))):
             self.reasons[region.name] = "it has too few zeros"
             return None
@@ -85,11 +86,12 @@ class Installer:
         return None
 
     def _is_faster(self, region: Region) -> bool:
-        """Than the module, with the changes of layout at both ends and the cost of the call."""
+        """Return whether a program beats its module, changes of layout and the call's cost included."""
         module, shapes = self.model.get_submodule(region.name), [x.shape for x in region.calls[0].inputs]
         key = type(module), *shapes, *map(likeness, region.layers)
         if key not in self._gains:
-            compiled = Compiled(program := region.program(self._layout(region))).eval()
+            program = region.program(self._layout(region))
+            compiled = Compiled(program).eval()
             fill(compiled, region.layers)
             form = torch.channels_last if program.layout == "channels_last" else torch.contiguous_format
             inputs = [
@@ -119,8 +121,8 @@ class Installer:
             return None
 
     def _culprits(self, regions: list[Region]) -> list[str]:
-        """Of regions that fail together, those that fail alone, or else all."""
-        halves = (regions[: len(regions) // 2], regions[len(regions) // 2 :]) if regions[1:] else ()
+        """Return, of regions that fail together, those that fail alone, or else all."""
+        halves = (regions[: len(regions) // 2], regions[len(regions) // 2 :]) if len(regions) > 1 else ()
         found = [name for half in halves if not self._verified(half) for name in self._culprits(half)]
         return found or [region.name for region in regions]
 
@@ -128,8 +130,9 @@ class Installer:
         return "channels_last" if region.spatial and region.name in self._channels_last else "plain"
 
     def _note_layout(self, name: str, module: nn.Module, args: Any, y: Any) -> None:
-        if isinstance(y, Tensor) and y.layout == torch.strided and y.ndim == 4 and not y.is_contiguous():
-            self._channels_last |= {name} if y.is_contiguous(memory_format=torch.channels_last) else set()
+        is_image = isinstance(y, Tensor) and y.layout == torch.strided and y.ndim == 4
+        if is_image and y.is_contiguous(memory_format=torch.channels_last) and not y.is_contiguous():
+            self._channels_last.add(name)
 
 
 def _has_zeros(region: Region) -> bool:

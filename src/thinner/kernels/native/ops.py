@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from thinner.core.errors import ThinnerError
+from thinner.core.torch_private import write_count
 from thinner.kernels.layer import layers_of, run_dense
 from thinner.kernels.native.engine import Engine
 from thinner.nn.sparse import Program
@@ -24,7 +25,7 @@ def run_program(
 ) -> Tensor:
     """Run a program, given as JSON. A tracer asks for a `contiguous` result, whose strides it can foresee."""
     tensors = mask, values, affine
-    state = program, *((t.data_ptr(), t.is_inference() or t._version) for t in tensors)
+    state = program, *((t.data_ptr(), t.is_inference() or write_count(t)) for t in tensors)
     known, engine = _engines.get(mask, (None, None))
     if known != state:
         if not _suits(_read(program), *tensors):

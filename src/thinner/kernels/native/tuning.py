@@ -12,19 +12,19 @@ from torch import Tensor
 
 from thinner.core.timing import quickest
 from thinner.kernels import KERNELS
+from thinner.kernels.codegen import driver
+from thinner.kernels.codegen.schedule import JobSchedule, pitch_for
+from thinner.kernels.codegen.target import current
 from thinner.kernels.dsc import are_dense
-from thinner.kernels.images import Grid, Shape, Window
-from thinner.kernels.layer import Layer
-from thinner.kernels.native import driver
+from thinner.kernels.images import Grid, Shape, StepWindow
+from thinner.kernels.layer import SparseLayer
 from thinner.kernels.native.engine import Engine
-from thinner.kernels.native.schedule import Schedule, pitch_for
-from thinner.kernels.native.target import current
 from thinner.nn.sparse import Choice, KernelName, Program, Step
 
 CPU = torch.device("cpu")
 
 
-class Timing(NamedTuple):
+class StepTiming(NamedTuple):
     """A step's fastest kernel of ours and of torch's, each with its seconds in its own layout."""
 
     ours: Choice
@@ -35,27 +35,29 @@ class Timing(NamedTuple):
 
 @dataclass
 class Tuner:
-    """Layers that differ only in which weights are zero are timed once. A `kernel` is forced."""
+    """Times kernels, once for layers that differ only in which weights are zero. `kernel` forces one."""
 
     kernel: KernelName | None = None
     run: int = 1
     threshold: float = Choice().threshold
-    _timings: dict[Any, Timing] = field(default_factory=dict)
+    _timings: dict[Any, StepTiming] = field(default_factory=dict)
     _changes: dict[Shape, float] = field(default_factory=dict)
 
-    def time(self, layer: Layer, shape: Shape) -> Timing:
-        """For a batch of images of this shape."""
+    def time(self, layer: SparseLayer, shape: Shape) -> StepTiming:
+        """Time a layer's candidate kernels on a batch of images of this shape."""
         if (key := (likeness(layer), shape)) not in self._timings:
             ours, dense = list(self._candidates(layer)), _dense_candidates(layer)
             works = [alone(layer, choice, shape) for choice in ours + dense]
             seconds = dict(zip(ours + dense, quickest(works, CPU, rounds=6), strict=True))
             best, rival = (min(choices, key=seconds.__getitem__, default=None) for choices in (ours, dense))
             assert best
-            self._timings[key] = Timing(best, seconds[best], rival, seconds[rival] if rival else np.inf)
+            self._timings[key] = StepTiming(best, seconds[best], rival, seconds[rival] if rival else np.inf)
         return self._timings[key]
 
-    def choose(self, program: Program, layers: Sequence[Layer], shapes: Sequence[Shape]) -> list[Choice]:
-        """The fastest kernels for a program, where going between our layout and torch's takes time too."""
+    def choose(
+        self, program: Program, layers: Sequence[SparseLayer], shapes: Sequence[Shape]
+    ) -> list[Choice]:
+        """Return the fastest kernels for a program, counting each change between our layout and torch's."""
         timings = [self.time(layer, shape) for layer, shape in zip(layers, shapes, strict=True)]
         if self.kernel:
             return [timing.ours for timing in timings]
@@ -68,12 +70,12 @@ class Tuner:
     def _change(self, shape: Shape) -> float:
         """The seconds to change an image's layout."""
         if shape not in self._changes:
-            x, schedule = _image(shape, last=True), Schedule(current(), driver.threads())
+            x, schedule = _image(shape, last=True), JobSchedule(current(), driver.threads())
             schedule.finish(schedule.planar(schedule.given(shape, x.stride(), x.numel())))
             self._changes[shape] = quickest([partial(schedule, [x])], CPU)[0]
         return self._changes[shape]
 
-    def _candidates(self, layer: Layer) -> Iterator[Choice]:
+    def _candidates(self, layer: SparseLayer) -> Iterator[Choice]:
         step = layer.step
         choice: Any = partial(Choice, threshold=self.threshold)
         if self.kernel:
@@ -92,8 +94,8 @@ class Tuner:
                 yield choice(kernel="dsc")
 
 
-def likeness(layer: Layer) -> Any:
-    """What decides a layer's speed."""
+def likeness(layer: SparseLayer) -> Any:
+    """Return a key that is equal for layers of the same speed."""
     step = layer.step
     blank = {
         "layer": "",
@@ -105,22 +107,23 @@ def likeness(layer: Layer) -> Any:
     return step.model_copy(update=blank), tuple(_promising_runs(layer)), layer.scales is None
 
 
-def _promising_runs(layer: Layer) -> list[int]:
+def _promising_runs(layer: SparseLayer) -> list[int]:
     """Runs of four do about twice the multiplications a second, on the zeros within them too."""
     step = layer.step
     kept = np.unpackbits(layer.mask.numpy(), count=step.size).reshape(step.outputs, -1)
     runs = np.pad(kept, ((0, -len(kept) % 4), (0, 0))).reshape(-1, 4, kept.shape[1])
     filled = 4 * int(runs.any(1).sum())
-    return [1] * (filled > 1.2 * step.nonzeros) + [4] * (filled < 2.2 * step.nonzeros)
+    promising = {1: filled > 1.2 * step.nonzeros, 4: filled < 2.2 * step.nonzeros}
+    return [run for run in promising if promising[run]]
 
 
-def _dense_candidates(layer: Layer) -> list[Choice]:
+def _dense_candidates(layer: SparseLayer) -> list[Choice]:
     names: tuple[KernelName, ...] = "dense", "dense-onednn"
     return [Choice(kernel=name) for name in names if KERNELS[name].takes(layer.step)]
 
 
-def alone(layer: Layer, choice: Choice, shape: Shape) -> Callable[[], Any]:
-    """One step alone, on operands in its own layout."""
+def alone(layer: SparseLayer, choice: Choice, shape: Shape) -> Callable[[], Any]:
+    """Return a function that runs one step alone, on operands in its own layout."""
     last, adds = choice.kernel.startswith("dense"), layer.step.residual is not None
     layer = layer.changed(choice=choice, source=0, residual=1 if adds else None)
     inputs = [_image(each, last) for each in (shape, _made(layer.step, shape))[: 1 + adds]]
@@ -139,18 +142,20 @@ def _image(shape: Shape, last: bool) -> Tensor:
 
 
 def _made(step: Step, shape: Shape) -> Shape:
-    batch, *sides = Window.of(step).made((shape[0], *shape[2:]))
+    batch, *sides = StepWindow.of(step).made((shape[0], *shape[2:]))
     return batch, step.outputs, *sides
 
 
 def _operand_shapes(program: Program, shapes: Sequence[Shape]) -> list[Shape]:
-    """From those of the steps' sources. An input that is only added is like the result."""
+    """Return every operand's shape, given the sources'. An input that is only added is like the result."""
     made = list(map(_made, program.steps, shapes))
     read = {step.source: shape for step, shape in zip(program.steps, shapes, strict=True)}
     return [read.get(number, made[-1]) for number in range(program.arity)] + made
 
 
-def _total(program: Program, timings: list[Timing], changes: list[float], in_torch: Sequence[bool]) -> float:
+def _total(
+    program: Program, timings: list[StepTiming], changes: list[float], in_torch: Sequence[bool]
+) -> float:
     """A program's seconds if torch runs some steps. An operand changes its layout at most once."""
     last = [not program.spatial] * program.arity + list(in_torch)
     seconds, reads = 0.0, {(len(last) - 1, program.ends_channels_last)}

@@ -11,6 +11,7 @@ import llvmlite
 import llvmlite.binding as llvm
 from numba.core.compiler_lock import global_compiler_lock
 
+from thinner.core.digests import digest_bytes
 from thinner.core.errors import ThinnerError
 from thinner.core.files import cache_folder, write_file
 
@@ -21,7 +22,7 @@ _engines: list[tuple[llvm.ExecutionEngine, bytes]] = []
 
 
 @dataclass(frozen=True)
-class Target:
+class CpuTarget:
     """An instruction set, with the floats in one of its vectors and the number of its vector registers."""
 
     triple: str
@@ -31,23 +32,23 @@ class Target:
     registers: int
 
     def machine(self) -> llvm.TargetMachine:
-        """LLVM's code generator for it."""
+        """Return LLVM's code generator for this instruction set."""
         target = llvm.Target.from_triple(self.triple)
         return target.create_target_machine(self.cpu, self.features, opt=3, codemodel="jitdefault", jit=True)
 
 
-def current() -> Target:
-    """This processor. $THINNER_VECTOR_BITS holds it to narrower vectors."""
+def current() -> CpuTarget:
+    """Return the target of this processor. $THINNER_VECTOR_BITS holds it to narrower vectors."""
     return _host(os.environ.get("THINNER_VECTOR_BITS") or "512")
 
 
 def describe() -> str:
-    """What decides the speed of the code, besides the processor."""
+    """Describe what decides the speed of the code, besides the processor."""
     return f"llvmlite {llvmlite.__version__} on {32 * current().lanes} bits"
 
 
 @cache
-def _host(most_bits: str) -> Target:
+def _host(most_bits: str) -> CpuTarget:
     if most_bits not in ("128", "256", "512"):
         raise ThinnerError(f"THINNER_VECTOR_BITS is 128, 256 or 512; got {most_bits!r}.")
     llvm.initialize_native_target()
@@ -60,15 +61,17 @@ def _host(most_bits: str) -> Target:
         features.update({name: False for name in features if name.startswith(("avx512", "avx10", "evex"))})
     triple = llvm.get_process_triple()
     registers = 16 if triple.startswith("x86") and bits < 512 else 32
-    return Target(triple, llvm.get_host_cpu_name(), features.flatten(), bits // 32, registers)
+    return CpuTarget(triple, llvm.get_host_cpu_name(), features.flatten(), bits // 32, registers)
 
 
 @global_compiler_lock
-def load(source: str, target: Target) -> int:
-    """The address of the function in some IR. Its code comes from the disk, if it is there and whole."""
-    key = sha256(f"{llvmlite.__version__} {target} {source}".encode()).hexdigest()[:32]
-    stored = _own_file(path := cache_folder() / "kernels" / f"{key}.bin")
-    if stored[:_DIGEST] != sha256(key.encode() + (code := stored[_DIGEST:])).digest():
+def load(source: str, target: CpuTarget) -> int:
+    """Compile the function in some IR, or read its code from the cache, and return its address."""
+    key = digest_bytes(f"{llvmlite.__version__} {target} {source}", 32)
+    path = cache_folder() / "kernels" / f"{key}.bin"
+    stored = _own_file(path)
+    checksum, code = stored[:_DIGEST], stored[_DIGEST:]
+    if checksum != sha256(key.encode() + code).digest():
         code = target.machine().emit_object(optimized(source, target))
         with suppress(ThinnerError):  # a cache that cannot be written only costs time
             write_file(path, sha256(key.encode() + code).digest() + code, overwrite=True)
@@ -80,15 +83,15 @@ def load(source: str, target: Target) -> int:
 
 
 def _own_file(path: Path) -> bytes:
-    """Its content, unless it is another user's: in a shared folder, anyone could leave code to be run."""
+    """Read a file unless it is another user's: in a shared folder, anyone could leave code to be run."""
     with suppress(OSError), path.open("rb") as file:
         if not hasattr(os, "geteuid") or os.fstat(file.fileno()).st_uid == os.geteuid():
             return file.read()
     return b""
 
 
-def optimized(source: str, target: Target) -> llvm.ModuleRef:
-    """The IR after LLVM's passes, without those that would reshape its loops."""
+def optimized(source: str, target: CpuTarget) -> llvm.ModuleRef:
+    """Run LLVM's passes over some IR, except those that would reshape its loops."""
     machine, module = target.machine(), llvm.parse_assembly(source)
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     options = llvm.create_pipeline_tuning_options(speed_level=1)

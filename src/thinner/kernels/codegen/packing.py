@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from thinner.kernels.native.micro import FIRST, LAST, ROWS
-from thinner.kernels.native.tables import write_groups
+from thinner.kernels.codegen.micro import FIRST, LAST, ROWS
+from thinner.kernels.codegen.tables import write_groups
 
 
 class Tiling(NamedTuple):
@@ -70,15 +70,11 @@ def _stretches(pointers: np.ndarray, block: np.ndarray, blocks: int) -> tuple[np
     lengths = np.bincount(cells, minlength=count * blocks)
     present = lengths > 0
     present[::blocks] |= np.diff(pointers) == 0
-    line, block = np.divmod(kept := np.flatnonzero(present), blocks)
+    kept = np.flatnonzero(present)
+    line, block = np.divmod(kept, blocks)
     changes = np.diff(line, prepend=-1, append=count) > 0
-    return (
-        line,
-        block,
-        (lengths.cumsum() - lengths)[kept],
-        lengths[kept],
-        FIRST * changes[:-1] + LAST * changes[1:],
-    )
+    flags = FIRST * changes[:-1] + LAST * changes[1:]
+    return line, block, (lengths.cumsum() - lengths)[kept], lengths[kept], flags
 
 
 def _groups(kinds: np.ndarray, lengths: np.ndarray, size: int) -> np.ndarray:

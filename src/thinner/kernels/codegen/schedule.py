@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinner.kernels.images import POINTWISE, Buffer, Grid, Image, Reading, Shape, Unfit, windows
-from thinner.kernels.kernel import Matrix
-from thinner.kernels.native import driver, memory, micro
-from thinner.kernels.native.tables import pieces_of
-from thinner.kernels.native.target import Target
-from thinner.kernels.native.tiling import divide
+from thinner.kernels.codegen import driver, memory, micro
+from thinner.kernels.codegen.tables import pieces_of
+from thinner.kernels.codegen.target import CpuTarget
+from thinner.kernels.codegen.tiling import divide
+from thinner.kernels.images import POINTWISE, Buffer, Grid, Image, Reading, Shape, UnsupportedInput, windows
+from thinner.kernels.matrix import Matrix
 
 
 class _Job(NamedTuple):
@@ -25,10 +25,10 @@ class _Job(NamedTuple):
     """If set, torch does the job."""
 
 
-class Schedule:
+class JobSchedule:
     """Jobs are added in order, and `finish` makes it callable. All but the results lie in one arena."""
 
-    def __init__(self, target: Target, threads: int) -> None:
+    def __init__(self, target: CpuTarget, threads: int) -> None:
         self.target, self.lanes, self.threads = target, target.lanes, threads
         self.spent: set[Buffer] = set()
         """Buffers that a product may overwrite with its sums, once it has added them."""
@@ -37,17 +37,17 @@ class Schedule:
         self._slots, self._panel = 1, 0
 
     def given(self, shape: Shape, strides: Shape, size: int) -> Image:
-        """The next input: (batch, channels, height, width), with `size` floats from its first on."""
+        """Declare the next input: (batch, channels, height, width), with `size` floats from its first on."""
         grid = Grid((shape[0], *shape[2:]), (strides[0], *strides[2:]))
         return Image(self._in_slot(Buffer(size)), shape[1], strides[1], grid)
 
     def planes(self, channels: int, shape: Shape) -> Image:
-        """A new image in the kernels' layout."""
+        """Reserve a new image in the kernels' layout."""
         pitch = pitch_for(prod(shape))
         return Image(Buffer(channels * pitch), channels, pitch, Grid.flat(shape))
 
     def planar(self, x: Image) -> Image:
-        """An image in the kernels' layout."""
+        """Return an image in the kernels' layout, converting it if need be."""
         if x.is_planar(self.lanes):
             return x
         if (x, "planar") not in self._forms:
@@ -62,11 +62,11 @@ class Schedule:
         return self._forms[x, "planar"]
 
     def readable(self, x: Image) -> Image:
-        """An image whose rows a gather can load."""
+        """Return an image in a layout whose rows a gather can load."""
         return self.planar(x) if x.is_channels_last else x
 
     def channels_last(self, x: Image) -> Image:
-        """An image with the channels of each place together."""
+        """Return an image with the channels of each place together."""
         if x.is_channels_last:
             return x
         if (x, "last") not in self._forms:
@@ -77,7 +77,7 @@ class Schedule:
         return self._forms[x, "last"]
 
     def gather(self, x: Image, reading: Reading, shape: Shape) -> Image:
-        """For each channel, the planes that a reading lists."""
+        """Copy, for each channel, the planes that a reading lists."""
         fields = self._pieces(reading)
         y = self.planes(x.channels * fields["planes"], shape)
         self._add(
@@ -104,7 +104,8 @@ class Schedule:
         residual = residual and self.planar(residual)
         if residual and residual.buffer in self.spent and not residual.buffer.slot:
             self.spent.remove(residual.buffer)
-            self._forms.pop((y := residual, "last"), None)
+            self._forms.pop((residual, "last"), None)
+            y = residual
         else:
             y = self.planes(matrix.rows, shape)
         assert (x.channels, y.channels, y.grid.shape) == (matrix.channels, matrix.rows, shape)
@@ -148,7 +149,7 @@ class Schedule:
             self._parts.append(partial(self._native, self._table[numbers[0] :].ctypes.data, len(jobs)))
 
     def __call__(self, inputs: Sequence[Tensor]) -> Tensor:
-        """The result, as (batch, channels, height, width)."""
+        """Run the jobs, and return the result as (batch, channels, height, width)."""
         arena = memory.arena(self._size + self.threads * self._panel)
         tensors: list[Any] = [arena, *inputs, *[None] * (self._slots - 1 - len(inputs))]
         if self._fresh:
@@ -172,7 +173,7 @@ class Schedule:
 
     def _add(self, operands: dict[str, Image], fields: dict[str, Any], **more: Any) -> None:
         if max(x.buffer.size for x in operands.values()) >= 2**31:
-            raise Unfit
+            raise UnsupportedInput
         self._jobs.append(_Job(operands, fields | more | {"width": 4 * self.lanes}))
 
     def _transpose(self, x: Image, y: Image, shape: Shape, pitches: tuple[Any, int], fill: int) -> None:
@@ -194,7 +195,7 @@ class Schedule:
 
 
 def pitch_for(places: int) -> int:
-    """The floats in a plane: an odd number of cache lines, so that a tile's planes spread over the sets."""
+    """Return a plane's floats: an odd number of cache lines, so that planes spread over the cache's sets."""
     return (-(-places // 16) | 1) * 16
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from thinner.kernels.native.activations import FORMULAS
-from thinner.kernels.native.code import F32, I8, I32, I64, Code, Term, Variable
-from thinner.kernels.native.target import Target, load
+from thinner.kernels.codegen.activations import FORMULAS
+from thinner.kernels.codegen.code import F32, I8, I32, I64, Code, IrValue, Variable
+from thinner.kernels.codegen.target import CpuTarget, load
 
 ROWS = 4
 """The rows in a group."""
@@ -22,8 +22,8 @@ LONGEST_SHUFFLE = 4
 
 
 @cache
-def compiled(writer: Callable[..., str], target: Target, *options: Any) -> int:
-    """The address of one of the loops below."""
+def compiled(writer: Callable[..., str], target: CpuTarget, *options: Any) -> int:
+    """Compile one of the loops below, and return its address."""
     return load(writer(target.lanes, *options), target)
 
 
@@ -43,18 +43,18 @@ def multiply(
     index, value = Variable(indices), Variable(values)
     sums = [[Variable(code.full(0)) for _ in range(vectors)] for _ in range(ROWS)]
 
-    def take(count: int) -> list[Term]:
+    def take(count: int) -> list[IrValue]:
         """The next indices, in one load, since loads are what the loop waits for."""
         word = code.load(index.get(), ir.IntType(16 * count)).cast("zext", I64)
         index.set(index.get() + 2 * count)
         return [(word >> 16 * n) & 0xFFFF for n in range(count)]
 
-    def tile(base: Term, pitch: Term) -> list[tuple[Variable, Term]]:
+    def tile(base: IrValue, pitch: IrValue) -> list[tuple[Variable, IrValue]]:
         return [
             (sums[r][v], base + row * pitch + v * width) for r, row in enumerate(rows) for v in range(vectors)
         ]
 
-    def weights() -> list[Term]:
+    def weights() -> list[IrValue]:
         """One load, and a shuffle within each 128 bits. The fence keeps LLVM from making four loads of it."""
         loaded = code.load(value.get(), ir.VectorType(I8 if int8 else F32, ROWS))
         loaded = loaded.cast("sitofp", F32) * scale if int8 else loaded
@@ -107,16 +107,16 @@ def gather(lanes: int, step: float) -> str:
     picks = [int(lane * step) for lane in range(lanes)]
     span = lanes * -(-(picks[-1] + 1) // lanes)
 
-    def copy(fetch: Callable[[Term], Term], merges: bool) -> None:
+    def copy(fetch: Callable[[IrValue], IrValue], merges: bool) -> None:
         with code.loop(channels) as channel:
             address = place + channel * target_pitch
             rest = code.load(address) if merges else code.full(0)
             code.store(address, mask.choose(fetch(start + channel * source_pitch), rest))
 
-    def whole(address: Term) -> Term:
+    def whole(address: IrValue) -> IrValue:
         return code.load(address, ir.VectorType(F32, span)).shuffle(picks)
 
-    def lane_by_lane(address: Term) -> Term:
+    def lane_by_lane(address: IrValue) -> IrValue:
         return code.gather(code.splat(address) + code.integers([4 * pick for pick in picks], I64), mask)
 
     with code.loop(count) as piece:
@@ -145,7 +145,7 @@ def transpose(lanes: int) -> str:
     rows, columns, fill, source, source_pitch, target, target_pitch = code.arguments
     numbers = code.integers(range(lanes))
 
-    def below(limit: Term) -> Term:
+    def below(limit: IrValue) -> IrValue:
         return numbers < code.splat(limit.cast("trunc", I32))
 
     with code.loop((fill + (lanes - 1)) >> (lanes.bit_length() - 1)) as square:
@@ -167,7 +167,7 @@ def transpose(lanes: int) -> str:
     return code.finish()
 
 
-def _turned(square: list[Term]) -> list[Term]:
+def _turned(square: list[IrValue]) -> list[IrValue]:
     """The transpose: swap the two off-diagonal quarters of ever smaller squares."""
     lanes = len(square)
     for half in (lanes >> k for k in range(1, lanes.bit_length())):

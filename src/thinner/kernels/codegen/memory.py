@@ -37,7 +37,7 @@ def lay_out(uses: list[list[Buffer]]) -> int:
 
 
 def arena(size: int) -> Tensor:
-    """This thread's scratch memory, which all schedules share."""
+    """Return this thread's scratch memory, which all schedules share."""
     tensor = getattr(_arenas, "tensor", None)
     if tensor is None or tensor.numel() < size + MARGIN:
         tensor = _arenas.tensor = _empty(size + MARGIN).zero_()
@@ -45,11 +45,12 @@ def arena(size: int) -> Tensor:
 
 
 def lend(size: int) -> Tensor:
-    """Memory for a result. It comes back once no tensor refers to it."""
+    """Return memory for a result, which is taken back once no tensor refers to it."""
     if size not in _LENT:
         return torch.empty(size, dtype=torch.float32, device="cpu")
     block = _take(size)
-    weakref.finalize(array := block.numpy(), _returned.append, block)
+    array = block.numpy()
+    weakref.finalize(array, _returned.append, block)
     return torch.from_numpy(array)
 
 

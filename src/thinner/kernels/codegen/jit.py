@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 
 
 def cached(decorator: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """One of Numba's decorators, with its cache on disk wherever there is a folder to write to."""
+    """Give one of Numba's decorators a cache on disk, wherever there is a folder to write to."""
 
     def decorate(function: Callable[..., Any]) -> Any:
         try:

@@ -5,17 +5,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from thinner.kernels.kernel import Matrix
-from thinner.kernels.native import micro
-from thinner.kernels.native.packing import Tiling, pack
-from thinner.kernels.native.target import Target
+from thinner.kernels.codegen import micro
+from thinner.kernels.codegen.packing import Tiling, pack
+from thinner.kernels.codegen.target import CpuTarget
+from thinner.kernels.matrix import Matrix
 
 _CACHE_SHARE = 0.8
 """How much of the first cache one block's tile of the input fills."""
 
 
-def divide(matrix: Matrix, target: Target, vectors: int, threads: int, listed: bool) -> dict[str, Any]:
-    """What a job needs to know, for rows of so many vectors. The matrix is packed if it is not yet."""
+def divide(matrix: Matrix, target: CpuTarget, vectors: int, threads: int, listed: bool) -> dict[str, Any]:
+    """Return the fields of a product's job, for rows of so many vectors. The matrix is packed if need be."""
     run = matrix.run
     # Four rows of sums must fit the registers. Short tiles make for long blocks, in which a row has more
     # non-zeros for each load and store of its sums. Listed offsets cost a load each, so those tiles are long.

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from numba import carray, cfunc, njit, types
 
-from thinner.kernels.native.jit import cached, call, pointer
+from thinner.core.torch_private import EXTENSION_FILE
+from thinner.kernels.codegen.jit import cached, call, pointer
 
 PRODUCT, GATHER, TRANSPOSE = range(3)
 
@@ -100,7 +101,7 @@ def _work(frame: Any) -> None:
 def _openmp() -> tuple[Any, list[int]] | None:
     """The function that forks torch's team of threads, and the addresses of those that its members call."""
     with suppress(OSError, AttributeError):
-        library = ctypes.CDLL(torch._C.__file__)  # symbols are also sought in the libraries that it needs
+        library = ctypes.CDLL(EXTENSION_FILE)  # symbols are also sought in the libraries that it needs
         fork = library.GOMP_parallel
         fork.argtypes, fork.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
         inside = library.omp_get_thread_num, library.omp_get_num_threads, library.GOMP_barrier
@@ -109,7 +110,7 @@ def _openmp() -> tuple[Any, list[int]] | None:
 
 
 def threads() -> int:
-    """As many as torch uses, if its pool can be borrowed."""
+    """Return torch's number of threads, or 1 if its pool cannot be borrowed."""
     return torch.get_num_threads() if _openmp() else 1
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from thinner.kernels.native.jit import jit
-from thinner.kernels.native.micro import MERGES
+from thinner.kernels.codegen.jit import jit
+from thinner.kernels.codegen.micro import MERGES
 
 
 @jit
@@ -69,10 +69,11 @@ def write_pieces(sources: Any, picks: Any, starts: Any, pieces: Any) -> None:
 
 
 def pieces_of(sources: np.ndarray, lanes: int, step: float) -> tuple[np.ndarray, np.ndarray]:
-    """The pieces that gather `sources` (planes, places), and the first piece of each vector."""
+    """Return the pieces that gather `sources` (planes, places), and the first piece of each vector."""
     padded = np.pad(sources, ((0, 0), (0, -sources.shape[1] % lanes)), constant_values=-1)
     vectors = np.ascontiguousarray(padded, np.int32).reshape(len(sources), -1, lanes)
     picks, starts = (np.arange(lanes) * step).astype(np.int64), np.zeros(vectors.shape[1] + 1, np.int64)
     write_pieces(vectors, picks, starts, np.empty((0, 4), np.int32))
-    write_pieces(vectors, picks, starts, pieces := np.empty((starts[-1], 4), np.int32))
+    pieces = np.empty((starts[-1], 4), np.int32)
+    write_pieces(vectors, picks, starts, pieces)
     return pieces, starts

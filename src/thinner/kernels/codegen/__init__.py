@@ -1,0 +1,1 @@
+"""Generating and running the machine code of the kernels. Only this package imports Numba and llvmlite."""
