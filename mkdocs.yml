@@ -1,4 +1,5 @@
 site_name: thinner
+site_description: PyTorch model compression by pruning, low-rank factorization, quantization and distillation
 site_dir: build/manual
 strict: true
 use_directory_urls: false
@@ -14,33 +15,38 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - Using:
-      - compress.md
-      - metrics.md
-      - speed.md
-      - transformers.md
-      - vision.md
-      - sparsity.md
-      - kernels.md
-      - adaptive.md
-      - cli.md
-      - recipes.md
-      - training.md
-      - saving.md
-      - export.md
-      - limits.md
-  - Methods:
-      - graph.md
-      - pruning.md
-      - budgets.md
-      - elastic.md
-      - structured.md
-      - evolution.md
-      - morphisms.md
-      - search.md
-      - multitask.md
-      - explain.md
+  - Compressing:
+      - Model compression: compress.md
+      - Latency and int8 quantization: speed.md
+      - Transformers: transformers.md
+      - Detection and segmentation: vision.md
+      - Knowledge distillation: training.md
+      - Metrics: metrics.md
+  - Running and deploying:
+      - Command line: cli.md
+      - Recipes: recipes.md
+      - Saving and loading: saving.md
+      - ONNX export: export.md
+  - Pruning and factorization:
+      - What can be pruned: graph.md
+      - Structured pruning: pruning.md
+      - Pruning during training: structured.md
+      - Low-rank factorization and strategies: budgets.md
+      - Unstructured pruning and sparsity: sparsity.md
+      - Sparse kernels: kernels.md
+  - Other methods:
+      - Early exit and adaptive inference: adaptive.md
+      - Slimmable networks: elastic.md
+      - Network morphisms: morphisms.md
+      - Neural architecture search: search.md
+      - Evolution strategies: evolution.md
+      - Multi-task learning: multitask.md
+      - Explanations: explain.md
+  - Reference:
       - methods.md
+      - limits.md
+      - glossary.md
+      - architecture.md
   - Benchmarks:
       - benchmarks/speed.md
       - benchmarks/accuracy.md
@@ -56,4 +62,3 @@ nav:
       - benchmarks/morphisms.md
       - benchmarks/multitask.md
       - benchmarks/adaptive.md
-  - architecture.md

@@ -5,4 +5,4 @@ def test_a_search_saves_models_that_other_commands_open(thinner, files, tmp_path
     score = thinner("eval found/trials/0001 --model net.py:cnn --data test.npz --json").json
     assert score["value"] == report["trials"][1]["score"]["value"]
     assert "report.html" in thinner(f"{line} --trials 1").out and (tmp_path / "found/report.html").exists()
-    assert "its seed was 0 and is now 1" in thinner(f"{line} --trials 1 --seed 1").err
+    assert "Its seed was 0 and is now 1" in thinner(f"{line} --trials 1 --seed 1").err
