@@ -22,11 +22,10 @@ from benchmarks import dense_rivals, serving
 from benchmarks.arguments import add_names
 from benchmarks.results import markdown_table
 from thinner.core.timing import seconds_of, time_in_turn
-from thinner.kernels import Layer
+from thinner.kernels.codegen import target
+from thinner.kernels.codegen.code import Code, Variable
 from thinner.kernels.dsc import altered
-from thinner.kernels.layer import fill
-from thinner.kernels.native import target
-from thinner.kernels.native.code import Code, Variable
+from thinner.kernels.layer import SparseLayer, fill
 from thinner.kernels.native.tuning import CPU, alone
 from thinner.nn.sparse import Choice, Compiled, Program, Step
 
@@ -65,11 +64,11 @@ def distinct_layers(batch: int) -> list[tuple[nn.Module, torch.Tensor]]:
     ]
 
 
-def as_layer(module: nn.Module, weight: torch.Tensor) -> Layer:
+def as_layer(module: nn.Module, weight: torch.Tensor) -> SparseLayer:
     window = {}
     if isinstance(module, nn.Conv2d):
         window = {"kernel": module.kernel_size, "stride": module.stride, "padding": [module.padding] * 2}
-    return Layer.of(
+    return SparseLayer.of(
         Step(layer="layer", inputs=weight.shape[1], outputs=len(weight), **window), weight, module.bias
     )
 

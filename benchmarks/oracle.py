@@ -1,4 +1,4 @@
-"""A judge of cuts that shares nothing with thinner.
+"""An independent check of cuts, which shares no code with thinner.
 
 Every weight gets a value of its own, so that the survivors of a cut can be found by value. The rest
 are zeroed in a copy of the original, whose norms then take their statistics over the survivors.

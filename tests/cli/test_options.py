@@ -9,6 +9,7 @@ import thinner
 from thinner.cli import app
 from thinner.cli.options import OPTIONS, options_of
 from thinner.cli.signatures import read_parameters
+from thinner.training import TrainingOptions
 
 COMMANDS = typer.main.get_command(app).commands
 VERBS = {
@@ -28,7 +29,7 @@ NOT_OPTIONS = {
     *("loss", "meter", "higher_is_better", "extra_examples", "options"),  # only Python and recipes have these
     *("methods", "units"),  # spelled --method and --unit
 }
-MAKES = "data out eval-data outputs seed checkpoint overwrite method"
+MAKES = "data out eval-data outputs seed=0 checkpoint overwrite method"
 RELEASED = {
     "compress": f"{MAKES} speedup macs params energy max-drop runtime precision threads shape workload "
     "portable steps=0 train-on using ignore refit=True no-refit round-to samples=1024",
@@ -54,7 +55,7 @@ def named_parameters(verb):
 def test_the_signature_that_is_read_from_the_source_is_the_verbs(verb):
     read = {p.name: p.default for p in read_parameters(verb)}
     real = {name: p.default for name, p in named_parameters(verb).items()}
-    assert real.keys() <= read.keys() <= {*real, "seed", "checkpoint"}
+    assert real.keys() <= read.keys() <= {*real, *TrainingOptions.model_fields}
     assert all(read[name] == real[name] for name in real.keys() - NOT_OPTIONS)
 
 

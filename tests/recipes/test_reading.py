@@ -18,7 +18,7 @@ FIRST = "prune; ratio = 0.25"
 @pytest.mark.parametrize("name", VERBS)
 def test_every_option_of_a_verb_is_a_key_with_a_usable_type(name):
     verb = VERBS[name]
-    assert set(inspect.signature(verb.function).parameters) - {"training", "options", *SUPPLIED} <= set(
+    assert set(inspect.signature(verb.function).parameters) - {"training", "keywords", *SUPPLIED} <= set(
         verb.keys
     )
     for kind in verb.keys.values():

@@ -11,7 +11,6 @@ from typing import Any
 import thinner
 
 _ARGS_ENTRY = re.compile(r"^    (\w+): (.+(?:\n        .+)*)", re.MULTILINE)
-_TRAINING = ("seed", "checkpoint")
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class VerbParameter:
 
 
 def read_parameters(verb: str) -> list[VerbParameter]:
-    """Return the parameters of `thinner.<verb>`. `**training` stands for those in `_TRAINING`."""
+    """Return the parameters of `thinner.<verb>`. `**training` stands for those that its text names."""
     file = Path(thinner.__file__).parent.joinpath(*thinner._HOMES[verb].split(".")[1:]).with_suffix(".py")
     functions = [node for node in ast.parse(file.read_bytes()).body if isinstance(node, ast.FunctionDef)]
     *_overloads, function = [node for node in functions if node.name == verb]
@@ -41,8 +40,8 @@ def read_parameters(verb: str) -> list[VerbParameter]:
         if arg.annotation
     ]
     if signature.kwarg:
-        named = {parameter.name for parameter in parameters}
-        parameters += [VerbParameter(name, "Any", None, "") for name in _TRAINING if name not in named]
+        named = re.findall(r"`(\w+)`", descriptions.get(signature.kwarg.arg, ""))
+        parameters += [VerbParameter(name, "Any", None, "") for name in named]
     return parameters
 
 

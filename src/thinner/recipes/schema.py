@@ -71,8 +71,6 @@ class Verb:
 
     function: Callable[..., Any]
     makes_model: bool = False
-    extra_options: type[BaseModel] | None = None
-    """The options that the function's `**` parameter takes."""
 
     @cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
@@ -82,9 +80,10 @@ class Verb:
 
     @cached_property
     def options(self) -> TomlTable:
-        """The type of each key that goes to the function as it is."""
+        """The type of each key that goes to the function as it is, the fields of `**training` included."""
         own = {name: p.annotation for name, p in self.parameters.items() if name not in SUPPLIED}
-        return (_types_of(self.extra_options) if self.extra_options else {}) | own
+        trains = "training" in inspect.signature(self.function).parameters
+        return _types_of(TrainingOptions) | own if trains else own
 
     @cached_property
     def keys(self) -> TomlTable:
@@ -115,10 +114,10 @@ def _extract(
 VERBS = {
     "compress": Verb(compress, makes_model=True),
     "prune": Verb(prune, makes_model=True),
-    "distill": Verb(distill, makes_model=True, extra_options=TrainingOptions),
-    "sparsify": Verb(sparsify, makes_model=True, extra_options=TrainingOptions),
-    "make_adaptive": Verb(make_adaptive, makes_model=True, extra_options=TrainingOptions),
-    "make_elastic": Verb(make_elastic, makes_model=True, extra_options=TrainingOptions),
+    "distill": Verb(distill, makes_model=True),
+    "sparsify": Verb(sparsify, makes_model=True),
+    "make_adaptive": Verb(make_adaptive, makes_model=True),
+    "make_elastic": Verb(make_elastic, makes_model=True),
     "extract": Verb(_extract, makes_model=True),
     "widen": Verb(widen, makes_model=True),
     "morph": Verb(morph, makes_model=True),

@@ -78,9 +78,7 @@ class DataOptions(BaseModel):
     size: Annotated[tuple[PositiveInt, ...] | None, _Numbers, AfterValidator(_check_size)] = _option(
         "Scale and centre-crop images: 224, or HEIGHTxWIDTH.", max_length=2
     )
-    sample_rate: PositiveInt | None = _option(
-        "The samples a second that your own model of sound takes: 16000."
-    )
+    sample_rate: PositiveInt | None = _option("The samples a second that your own audio model takes: 16000.")
     prefix: str | None = _option("Put before each text or source: 'translate English to German: '.")
     max_length: int | None = _option(
         "Tokens in a window of plain text (256), or at which to cut a row (512).", ge=2
