@@ -61,7 +61,7 @@ def test_cma_learns_the_inverse_hessian_of_a_rotated_ellipsoid():
     rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(5, 5)))[0]
     curvature = rotation * np.logspace(0, 6, 5) @ rotation.T
     search = evolved(CMAES(np.ones(5)), lambda x: -((x @ curvature) * x).sum(1), 250)
-    spectrum = np.linalg.eigvals(search.inner["_C"] @ curvature).real
+    spectrum = np.linalg.eigvals(search.library_state["_C"] @ curvature).real
     assert search.best_value > -1e-10 and spectrum.max() / spectrum.min() < 20
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from thinner.core import distributed
-from thinner.core.errors import OutputExistsError, brief
+from thinner.core.errors import OutputExistsError, brief, first_problem
 from thinner.core.files import check_writable, publish, write_file
 
 T = TypeVar("T")
@@ -42,8 +42,9 @@ class ResumeFile:
             try:
                 return parse(self.path)
             except Exception as error:
+                problem = first_problem(error) if isinstance(error, ValidationError) else brief(error)
                 raise OutputExistsError(
-                    f"{self.path} is damaged, or is not {self.description} ({brief(error)}). "
+                    f"{self.path} is damaged, or is not {self.description} ({problem}). "
                     "Restore it, move it away, or choose another place."
                 ) from error
 

@@ -2,7 +2,6 @@
 
 from thinner.distillation import features, logits, relations, staged  # noqa: F401 (they register methods)
 from thinner.distillation.distiller import Distiller
-from thinner.distillation.method import DistillationMethod as Method  # noqa: F401
 from thinner.distillation.taps import Tap
 
 __all__ = ["Distiller", "Tap"]

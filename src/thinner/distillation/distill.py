@@ -27,7 +27,6 @@ from thinner.distillation.logits import Standardized
 from thinner.distillation.method import DistillationMethod
 from thinner.distillation.pairing import TapSpec
 from thinner.distillation.scoring import HeldOutScore
-from thinner.distillation.teach import largest_batch
 from thinner.registry import make_method
 from thinner.report.finish import finish
 from thinner.report.result import Result
@@ -85,7 +84,7 @@ def distill(
     check_weights(student)
     teacher = copy_on(unwrap(teacher), device_of(student))
     context = ModelContext.of(teacher, data, samples, seed, outputs=outputs, learns=loss is None, trace=False)
-    sample, batch = context.sample, largest_batch(context.sample)
+    sample, batch = context.sample, context.sample.largest_batch
     if method is None and not options and loss and is_fresh(student) and _is_classifier(context, batch):
         # Such a student learns more in a short run if it need not match the size of the teacher's logits.
         chosen = Standardized()

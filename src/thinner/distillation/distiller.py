@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from thinner import registry
 from thinner.core.batches import Batch, as_example
 from thinner.core.digests import digest_of
 from thinner.core.errors import ThinnerError
@@ -19,6 +18,7 @@ from thinner.distillation.paired import FeaturePair, PairedBatch
 from thinner.distillation.pairing import TapSpec, choose_taps, named_taps
 from thinner.distillation.taps import FeatureTaps, Tap
 from thinner.graph import record
+from thinner.registry import make_method
 from thinner.training import Hook, Run, Soap, Terms
 from thinner.training.optimizer import default_rate
 
@@ -52,9 +52,7 @@ class Distiller(Hook):
         **options: Any,
     ) -> None:
         self.teacher = unwrap(teacher)
-        self.method = registry.make_method(
-            method or "kd", DistillationMethod, "distillation", options=options
-        )
+        self.method = make_method(method or "kd", DistillationMethod, "distillation", options=options)
         self.needs_labels = self.method.needs_labels
         if taps is not None and self.method.taps == "none":
             raise ThinnerError(f"{self.method.name} reads no features. Drop taps=, or choose another method.")
@@ -148,10 +146,6 @@ class Distiller(Hook):
         return PairedBatch(
             batch, self.outputs, student, teacher, pairs, self._run.progress, self.teacher_outputs
         )
-
-
-def make_method(method: str, options: dict[str, Any]) -> DistillationMethod:
-    return registry.make_method(method, DistillationMethod, "distillation", options=options)
 
 
 def _by_teachers_names(outputs: Outputs, output: Any) -> dict[str, Tensor]:

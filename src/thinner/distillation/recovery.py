@@ -8,7 +8,6 @@ from thinner.core.outputs import Outputs, outputs_on
 from thinner.distillation.distiller import Distiller
 from thinner.distillation.features import Recovery
 from thinner.distillation.scoring import HeldOutScore
-from thinner.distillation.teach import largest_batch
 from thinner.training import Hook, Trainer, TrainingSummary
 from thinner.training.optimizer import TUNING_RATE
 
@@ -51,7 +50,7 @@ def recover(
 def imitation(trainer: Trainer, outputs: Outputs, soft_weight: float | None = None) -> Distiller:
     """Make the hook by which a changed copy learns the last features and the outputs of its original."""
     assert trainer.sample
-    batch = largest_batch(trainer.sample)
+    batch = trainer.sample.largest_batch
     logits = outputs.counted(outputs_on(trainer.original, [batch])[0]).get(outputs.logits or "")
     options = {}
     if outputs.finds_objects or (logits is not None and logits.ndim > 2):

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from hashlib import sha256
 from math import inf, log
 from typing import Any, ClassVar, TypeAlias
 
@@ -11,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import Field
 from torch import Tensor
 
+from thinner.core.digests import digest_bytes
 from thinner.core.errors import ThinnerError, check_count
 from thinner.core.resume_file import check_same_run
 from thinner.registry import lookup
@@ -98,7 +98,7 @@ class Evolution:
                 f"Points come in mirrored pairs, so population must be even, not {self.population}."
             )
         self.settings = {"method": type(self).__name__, "seed": self.seed, **self.options.model_dump()} | {
-            name: sha256(np.array(value, float).tobytes()).hexdigest()[:16]
+            name: digest_bytes(np.array(value, float).tobytes())
             for name, value in (("x0", self.mean), ("sigma", self.sigma), ("bounds", self.bounds or ()))
         }
         """All that the course of the search depends on, besides the fitness."""

@@ -10,7 +10,6 @@ from thinner.core.errors import DataError
 from thinner.core.state import evaluating, is_fresh, sandbox
 from thinner.core.torch_private import AnyBatchNorm
 from thinner.distillation.recovery import SPARSE_SOFT_WEIGHT, imitation, recover
-from thinner.distillation.teach import largest_batch
 from thinner.pruning import Evidence
 from thinner.training import Hook, Trainer, TrainingSummary
 from thinner.training.labels import Task, label_loss
@@ -36,7 +35,7 @@ class FineTuning:
             if not evidence.has_labels:
                 raise DataError("learn_from='labels' needs labels. Pass batches of (inputs, labels).")
             with sandbox(evidence.model), evaluating(evidence.model):
-                Task(evidence.model, evidence.loss or label_loss).check(largest_batch(self.sample))
+                Task(evidence.model, evidence.loss or label_loss).check(self.sample.largest_batch)
 
     @property
     def note(self) -> str:

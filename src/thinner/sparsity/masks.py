@@ -112,7 +112,8 @@ class Masks:
     def _shifts(self) -> dict[str, Tensor]:
         """Find the biases and BatchNorm means by which a one-shot method makes up for the zeros."""
         tensors = named_tensors(self.run.model)
-        return {name: tensors[name] for layer in self.layers if (name := layer.bias or layer.mean)}
+        names = (layer.bias or layer.mean for layer in self.layers)
+        return {name: tensors[name] for name in names if name}
 
 
 class FixedMasks(Hook):

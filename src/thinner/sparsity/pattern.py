@@ -83,7 +83,7 @@ def read_pattern(text: str | None) -> Pattern:
     """Read a pattern: None for single weights, "2:4" for N:M, or "4x1" for blocks."""
     if text is None:
         return Pattern()
-    if isinstance(text, str) and (match := re.fullmatch(r"([1-9]\d*) ?([:x]) ?([1-9]\d*)", text.lower())):
+    if match := re.fullmatch(r"([1-9]\d*) ?([:x]) ?([1-9]\d*)", str(text).lower()):
         first, second = int(match[1]), int(match[3])
         if match[2] == "x":
             return Pattern(first, second)

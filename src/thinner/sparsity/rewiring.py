@@ -83,7 +83,7 @@ class Evolutionary(Rewiring):
     """
 
     def scores(self, masks: Masks, goal: Goal) -> Scores:
-        """Once there is a mask, score each weight by its quantile among the live ones of its sign."""
+        """Score each weight by its quantile among the live ones of its sign, once there is a mask."""
         scores = super().scores(masks, goal)
         if "updated" not in masks.memory:
             return scores

@@ -123,10 +123,12 @@ class KernelPrior(nn.Module):
 
 
 class WeightPrior(Hook):
-    """Trains a Gaussian for each kernel of the dense convolutions, under a KernelPrior. The means remain.
+    """A hook that trains a Gaussian for each kernel under a KernelPrior. The means remain as the weights.
 
-    The loss gains the bound on the KL, divided by `samples`, the size of the training set. That makes a mean
-    negative log-likelihood the variational bound. The layers are found by running the model on `example`.
+    Args:
+        prior: The prior. The loss gains an upper bound on the KL divergence from it.
+        example: An input of the model, on which its dense convolutions are found.
+        samples: The size of the training set, by which the KL is divided to give the variational bound.
     """
 
     def __init__(self, prior: KernelPrior, example: Any, *, samples: int) -> None:

@@ -15,7 +15,6 @@ from thinner.core.batches import Batch
 from thinner.core.state import named_tensors
 from thinner.distillation import Distiller
 from thinner.distillation.features import Recovery
-from thinner.distillation.teach import largest_batch
 from thinner.graph import Group
 from thinner.graph.layers import Layer
 from thinner.registry import Need
@@ -60,7 +59,7 @@ class Structured(Strategy):
 
     def search(self, context: StrategyContext, hook: "PruningHook", **options: Any) -> None:
         """Train a copy of the original under the hook, on the loss of recovery."""
-        example, outputs = largest_batch(context.shrinker.sample), context.shrinker.outputs
+        example, outputs = context.shrinker.sample.largest_batch, context.shrinker.outputs
         teacher = Distiller(context.graph.model, example, Recovery(), outputs=outputs)
         context.train(context.thawed(), context.steps, [hook], teacher=teacher, **options)
 

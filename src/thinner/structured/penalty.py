@@ -210,6 +210,6 @@ def adam(*parameters: nn.Parameter) -> Optimizer:
 
 def _norms_after(channels: Channels, model: nn.Module) -> list[list[nn.Module]]:
     """Find for each group the BatchNorms after the layers that read it, if all of them have one."""
-    reading = consumers(channels.graph, channels.offer.space.menu.layers)
+    reading = consumers(channels.graph, channels.parts.layers)
     means = ([layer.mean or "" for layer, _ in reading.get(group, ())] for group in channels.groups)
     return [[model.get_submodule(owner(mean)) for mean in row] if all(row) else [] for row in means]

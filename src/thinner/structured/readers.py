@@ -33,7 +33,7 @@ class DenseReader(NamedTuple):
 
 def readers(channels: Channels, axes: Sequence[Slices]) -> list[DenseReader]:
     """Pick those of the slices that belong to dense layers."""
-    layers = {layer.weight: layer for layer in channels.offer.space.menu.layers}
+    layers = {layer.weight: layer for layer in channels.parts.layers}
     return [DenseReader(layers[slices.tensor], slices) for slices in axes if slices.tensor in layers]
 
 

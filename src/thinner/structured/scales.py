@@ -29,11 +29,11 @@ class Scales:
         return ExitStack()
 
     def read(self) -> Tensor:
-        """After a backward pass, give `values` the gradient of the loss, and return that."""
+        """Give `values` the gradient of the loss after a backward pass, and return that gradient."""
         raise NotImplementedError
 
     def write(self) -> None:
-        """After a step, make the model follow `values`."""
+        """Make the model follow `values` after a step."""
 
     def fold(self) -> None:
         """Multiply any gates into the model's own weights."""
@@ -128,7 +128,7 @@ def closing_norms(channels: Channels, model: nn.Module) -> tuple[dict[Group, lis
     """
     graph, found, unbiased = channels.graph, {}, list[Layer]()
     trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    for group, reading in consumers(graph, channels.offer.space.menu.layers).items():
+    for group, reading in consumers(graph, channels.parts.layers).items():
         norms = _norms_before(graph, group, [value for layer, _ in reading for value in layer.reads])
         lacking = [layer for layer, _ in reading if not layer.shiftable]
         if (
