@@ -18,8 +18,9 @@ from tests.formats.nets import Net
 from tests.morphism import models as morphism
 from tests.multitask import nets as multitask
 from thinner.core.batches import Batch
-from thinner.core.outputs import walk
-from thinner.core.state import clone, digest, seeded
+from thinner.core.digests import digest_weights
+from thinner.core.nests import walk
+from thinner.core.state import clone, seeded
 from thinner.dynamic.threshold import survey, with_setting
 from thinner.elastic import extract, switch
 from thinner.graph.saving.manifest import read_manifest
@@ -185,13 +186,13 @@ def serve(model, batch):
 def test_a_result_serves_four_threads_and_so_does_its_saved_copy(kind, tmp_path):
     with seeded(0):
         model, x, again = KINDS[kind]()
-    batch, alone, before = x if isinstance(x, Batch) else Batch((x,)), clone(model), digest(model)
+    batch, alone, before = x if isinstance(x, Batch) else Batch((x,)), clone(model), digest_weights(model)
     for name in ("result", "loaded"):
         interleave(model)
         for part, answers in zip(*serve(model, batch), strict=True):
             for answer in answers:
                 assert_close(answer, dict(walk(part.run(alone))))
-        assert digest(model) == before
+        assert digest_weights(model) == before
         if name == "result":
             model = again(model, tmp_path)
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import thinner
-from thinner.core import memory, state
+from thinner.core import memory, weights
 
 V1 = {
     "memory.limit_in_bytes": "1000",
@@ -47,7 +47,7 @@ def test_a_containers_limit_counts(membership, groups, free, tmp_path, monkeypat
 
 
 def test_a_model_on_mps_is_refused(monkeypatch):
-    monkeypatch.setattr(state, "device_of", lambda model: torch.device("mps:0"))
+    monkeypatch.setattr(weights, "device_of", lambda model: torch.device("mps:0"))
     with pytest.raises(thinner.ThinnerError, match=r"does not run on mps.*model\.cpu\(\)"):
         thinner.compress(nn.Linear(4, 4), [torch.ones(2, 4)], macs=0.5)
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from thinner.core.batches import Batch
-from thinner.core.outputs import Outputs, walk
+from thinner.core.nests import walk
+from thinner.core.outputs import Outputs
 
 SURE, LABELS = 9 * torch.eye(12), torch.arange(12)
 FEATURES = torch.randn(12, 64, generator=torch.Generator().manual_seed(0))

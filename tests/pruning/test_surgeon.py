@@ -24,7 +24,13 @@ def problem(seed, units, k):
             ((y - x[:, kept] @ torch.linalg.lstsq(x[:, kept], y).solution) @ g.T).square().sum() / len(x)
         )
 
-    return x, weight, moments, surgeon.Reader.of(weight, moments, surgeon.invert(moments), columns), damage
+    return (
+        x,
+        weight,
+        moments,
+        surgeon.GroupReader.of(weight, moments, surgeon.invert(moments), columns),
+        damage,
+    )
 
 
 @pytest.mark.parametrize(("seed", "k"), [(0, 1), (1, 1), (2, 3)])

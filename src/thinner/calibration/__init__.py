@@ -1,1 +1,1 @@
-"""Learning about a model from data: one sample of it, taps on the layers, and their statistics."""
+"""Calibration: learning from a sample of data how much each part of a model matters, and scoring models."""

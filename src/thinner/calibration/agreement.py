@@ -1,4 +1,4 @@
-"""How closely models follow an original, pooled over all the samples."""
+"""Measuring how closely a model's outputs follow the original's, which needs no labels."""
 
 import math
 from collections import Counter, defaultdict
@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from thinner.calibration.probe import temperature
 from thinner.core.batches import Batch
+from thinner.core.output_weights import Spread
 from thinner.core.outputs import Outputs
 from thinner.core.progress import track
-from thinner.core.spread import Spread
 from thinner.core.state import evaluating, sandbox, seeded
 from thinner.core.uncertainty import Interval, around, rank_correlation, ratio_error, wilson
 
@@ -38,7 +38,7 @@ class Worst(BaseModel):
 
 
 class Agreement(BaseModel):
-    """A model's outputs against the original's."""
+    """How closely a model's outputs follow the original's, over all the samples compared."""
 
     damage: float
     """The KL divergence of logits or 1 - R² of values, averaged over the outputs."""
@@ -57,7 +57,7 @@ class Agreement(BaseModel):
     worst_column: tuple[int, float] | None = None
     """Of a few columns of values, the index and the R² of one that is far worse than their mean."""
     kept: float = 1.0
-    """The same on one scale for every kind of output: 1 is the original, and 0 is no better than guessing."""
+    """The agreement on one scale for every kind of output: 1 is the original, and 0 is guessing."""
     worst: list[Worst] = Field(default_factory=list)
     samples: int
     softened: float = Field(default=0.0, exclude=True)
@@ -65,10 +65,10 @@ class Agreement(BaseModel):
     one_sided: bool = Field(default=False, exclude=True, repr=False)
     """Whether nearly all the original's answers were one class, so that the others were hardly tried."""
     damages: list[float] = Field(default_factory=list, exclude=True, repr=False)
-    """Of each sample, in the order in which they were compared."""
+    """The damage on each sample, in the order in which they were compared."""
 
     def with_worst(self, positions: Sequence[int]) -> "Agreement":
-        """With its worst samples, given where in the caller's data each of the compared ones came from."""
+        """Return a copy that lists its worst samples, given each sample's position in the user's data."""
         if len(positions) != len(self.damages):
             return self
         order = np.argsort(-np.nan_to_num(self.damages, nan=np.inf), kind="stable")[:_WORST]
@@ -79,23 +79,25 @@ class Agreement(BaseModel):
 def agreements(
     original: nn.Module, models: Sequence[nn.Module], batches: Sequence[Batch], outputs: Outputs
 ) -> list[Agreement]:
-    """Each model's agreement, from one pass of each."""
+    """Return each model's agreement with the original, from one pass of each over the batches."""
     tallies = [{name: _Tally() for name in outputs.kinds} for _ in models]
-    heat: dict[str, float] = {}
+    temperatures: dict[str, float] = {}
     with ExitStack() as stack:
         for model in (original, *models):
             stack.enter_context(sandbox(model))
             stack.enter_context(evaluating(model))
         for batch in track(batches, "Comparing"):
             want = _run(original, batch, outputs)
-            heat = heat or {
+            temperatures = temperatures or {
                 n: temperature(want[n]) if k == "logits" else 1.0 for n, k in outputs.kinds.items()
             }
             weights = outputs.weights(want)
             for model, by_output in zip(models, tallies, strict=True):
                 got = _run(model, batch, outputs)
                 errors = outputs.errors(got, want)
-                soft = outputs.errors(*({n: t / heat[n] for n, t in side.items()} for side in (got, want)))
+                soft = outputs.errors(
+                    *({n: t / temperatures[n] for n, t in side.items()} for side in (got, want))
+                )
                 for name, tally in by_output.items():
                     tally.add_errors(errors[name], soft[name], batch)
                     if outputs.kinds[name] == "logits":
@@ -107,7 +109,7 @@ def agreements(
 
 
 class _Tally:
-    """What one output of one model has come to so far. The lists have an entry for each sample."""
+    """The running totals for one output of one model. The lists have an entry for each sample."""
 
     def __init__(self) -> None:
         self.errors: list[float] = []
@@ -147,7 +149,7 @@ class _Tally:
         return sum(self.sizes) or 1.0
 
     def agreement(self) -> Agreement:
-        """For this output alone."""
+        """Return the agreement on this output alone."""
         damage = sum(self.errors) / self.total
         found = Agreement(
             damage=max(damage, 0.0) if damage < math.inf else math.inf,
@@ -186,7 +188,7 @@ class _Tally:
 
 
 def _pooled(tallies: dict[str, _Tally]) -> Agreement:
-    """The damage of all the outputs, with the figures of the first or, if one is far worse, of that one."""
+    """Combine the outputs: their mean damage, with the figures of the first or of one that is far worse."""
     each = {name: tally.agreement() for name, tally in tallies.items()}
     first, least = next(iter(each)), min(each, key=lambda name: each[name].kept)
     name = least if each[least].kept < _FAR_WORSE * each[first].kept else first
@@ -208,7 +210,7 @@ def _run(model: nn.Module, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
 
 
 def _by_sample(values: Tensor, batch: Batch) -> list[float]:
-    """The sum for each sample. If the rows cannot be told apart, each sample has an equal share."""
+    """Sum the values of each sample. If the rows cannot be told apart, each sample has an equal share."""
     size, mask = batch.size, batch.output_mask
     rows = values.flatten(1).sum(1) if values.ndim > 1 else values.flatten()
     if len(rows) == size:

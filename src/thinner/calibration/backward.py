@@ -19,7 +19,7 @@ from thinner.graph.layers import Layer
 
 @dataclass(frozen=True)
 class Backward:
-    """Runs a model forward and backward. If `forced`, also past `detach`, `no_grad` and in-place ops."""
+    """A way to take a model's gradients. If `forced`, they pass `detach`, `no_grad` and in-place ops."""
 
     model: nn.Module
     layers: Sequence[Layer]
@@ -33,16 +33,16 @@ class Backward:
         objective: Callable[[dict[str, Tensor]], Tensor],
         inputs: Sequence[Tensor],
     ) -> Sequence[Tensor | None]:
-        """The gradients of `objective(selected outputs)`, with the layers' products going through `tap`."""
+        """Differentiate `objective(selected outputs)` by `inputs`, with the layers going through `tap`."""
         with torch.enable_grad(), allow_mutation_on_saved_tensors() if self.forced else nullcontext():
-            with Taps(self.model, self.layers, tap), _Unstopped() if self.forced else nullcontext():
+            with Taps(self.model, self.layers, tap), _IgnoreDetach() if self.forced else nullcontext():
                 output = batch.attempt(self.model)
             value = objective(self.outputs.select(output, batch))
             return torch.autograd.grad(value, inputs, allow_unused=True)
 
     @classmethod
     def suited(cls, model: nn.Module, layers: Sequence[Layer], outputs: Outputs, batch: Batch) -> Self:
-        """Forced only if need be, since a `detach` may also shape a gradient on purpose."""
+        """Find the way that reaches every layer. Forcing is the last resort, as a `detach` may be meant."""
         plain, forced = (cls(model, layers, outputs, forced) for forced in (False, True))
         if not layers and not any(parameter.requires_grad for parameter in model.parameters()):
             return plain
@@ -59,7 +59,7 @@ class Backward:
         return forced
 
     def through(self, layers: Sequence[Layer]) -> Self:
-        """The same, tapping other layers."""
+        """Return a copy that taps other layers."""
         return replace(self, layers=layers)
 
     def _reaches_all(self, batch: Batch) -> bool:
@@ -73,7 +73,7 @@ class Backward:
         return all(gradient is not None for gradient in found[: len(anchors)])
 
 
-class _Unstopped(TorchFunctionMode):
+class _IgnoreDetach(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

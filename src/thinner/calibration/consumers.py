@@ -1,4 +1,4 @@
-"""The layers that read a group's channels."""
+"""Finding the layers that read each group's channels, and the columns of their weights that do."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Consumer(NamedTuple):
 
 
 def consumers(graph: Graph, layers: Iterable[Layer]) -> dict[Group, list[Consumer]]:
-    """The consumers of each free group whose channels, in eval mode, reach nothing but `layers`."""
+    """Return the consumers of each free group whose channels, in eval mode, reach nothing but `layers`."""
     layer_of = {op: layer for layer in layers for op in layer.ops}
     evaluated = set(graph.traces[0].ops)
     found = {}

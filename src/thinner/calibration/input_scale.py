@@ -11,7 +11,7 @@ from thinner.core.errors import DataError
 from thinner.core.state import evaluating, sandbox
 
 _SAMPLES, _FEWEST_VALUES, _MOST_VALUES = 64, 16, 16_384
-"""So many samples are run. Each channel needs the second figure of values, and keeps the third of a batch."""
+"""The samples to run, the fewest values that a channel needs, and the most to keep of one batch."""
 _OTHER_SCALE = 8
 """Dark or flat photographs vary a quarter as much as usual, and pixels up to 255 over 50 times as much."""
 _SAME_PATTERN = 0.9
@@ -21,7 +21,7 @@ _BEYOND_UNIT = 0.8
 
 
 def check_scale(model: nn.Module, batches: Sequence[Batch]) -> None:
-    """Compare what reaches the first BatchNorm with what reached it in training."""
+    """Refuse data if what reaches the first BatchNorm varies far more or less than it did in training."""
     inputs = [
         t for t in max(batches, key=lambda batch: batch.size).tensors if t.is_floating_point() and t.ndim
     ]
@@ -42,13 +42,13 @@ def check_scale(model: nn.Module, batches: Sequence[Batch]) -> None:
 
 
 def _is_too_large(values: Tensor, known: Tensor) -> bool:
-    """Whether a tenth of the values lie far out in most channels, which a few outliers cannot bring about."""
+    """Return whether a tenth of the values lie far out in most channels, which outliers cannot cause."""
     reach = (values - values.median(1, keepdim=True).values).abs().quantile(0.9, 1) / 1.645
     return bool((reach / known.sqrt())[known > 1e-4 * known.max()].median() > _OTHER_SCALE)
 
 
 def _is_too_small(norm: nn.Module, x: Tensor, seen: Tensor, known: Tensor, ratio: float) -> bool:
-    """Whether a signal was scaled down, or lies from 0 to 1 although the model's cannot have."""
+    """Return whether a signal was scaled down, or lies from 0 to 1 although the model's cannot have."""
     updates, momentum = int(getattr(norm, "num_batches_tracked", 0) or 0), getattr(norm, "momentum", None)
     if updates and momentum and (1 - momentum) ** updates > 0.01 * known.mean():
         return False  # the statistics still hold their initial variance of 1
@@ -59,7 +59,7 @@ def _is_too_small(norm: nn.Module, x: Tensor, seen: Tensor, known: Tensor, ratio
 
 
 def _first_norm_input(model: nn.Module, batches: Sequence[Batch]) -> tuple[str, nn.Module, Tensor] | None:
-    """The first layer that keeps running statistics, with a row of values for each channel that it reads."""
+    """Find the first layer with running statistics, and a row of values for each channel that it reads."""
     names = {m: n for n, m in model.named_modules() if "running_var" in dict(m.named_buffers(recurse=False))}
     seen: dict[nn.Module, list[Tensor]] = {}
     generator = torch.Generator().manual_seed(0)

@@ -1,11 +1,19 @@
-"""Second moments of a stream of rows, and of what a layer reads and how much its output matters."""
+"""The two Kronecker factors from which a layer's damage is predicted: summing them, and storing them."""
 
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from rich.filesize import decimal
 from torch import Tensor
 
-from thinner.core.linalg import damp, definite  # noqa: F401
+from thinner.core.errors import ThinnerError
+from thinner.core.linalg import damp, definite  # noqa: F401  # MOVED
+from thinner.graph.layers import Layer
 
 _BLOCK = 768
 
@@ -20,11 +28,11 @@ class Gram:
 
     @property
     def sums(self) -> list[Tensor]:
-        """The tensors that add up across processes."""
+        """The tensors that must be added up across processes."""
         return [self.rows, self._mass, self._total, self._upper]
 
     def add(self, rows: Tensor, weight: float, ones: Tensor | None = None) -> None:
-        """Take in rows. If each is a weighted sum of inputs, `ones` holds the same sums of the constant 1."""
+        """Add rows to the sums. If each is a weighted sum of inputs, `ones` holds the sums of the weights."""
         rows = rows.to(self._upper.dtype)
         ones = torch.ones_like(rows[:, 0]) if ones is None else ones.to(rows.dtype)
         self.rows += len(rows)
@@ -35,8 +43,9 @@ class Gram:
             self._upper[start:stop, start:].addmm_(rows[:, start:stop].T, rows[:, start:], alpha=weight)
 
     def scatter(self, *, centred: bool) -> tuple[Tensor, Tensor]:
-        """The mean, or zeros if not `centred`, and the sum of outer products about it."""
-        mean = (self._total / self._mass.clamp(min=1e-30) * centred).to(self._upper.dtype)
+        """Return the mean, or zeros if not `centred`, and the sum of the outer products about it."""
+        total = self._total if centred else torch.zeros_like(self._total)
+        mean = (total / self._mass.clamp(min=1e-30)).to(self._upper.dtype)
         upper = self._upper.triu()
         scatter = upper.add_(upper.triu(1).T)
         scatter.diagonal().mul_(1 + 1000 * torch.finfo(scatter.dtype).eps)  # more than rounding can take away
@@ -45,7 +54,7 @@ class Gram:
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """All that is known of a layer's data. Changing its weight by D does the damage trace(G D A D^T)."""
+    """A layer's K-FAC factors A and G. Changing its weight by D does the damage trace(G D A D^T)."""
 
     mean: Tensor
     """The mean input, or zeros where the layer's output cannot be shifted."""
@@ -58,11 +67,47 @@ class Moments:
     """
 
     def of(self, rows: Tensor, columns: Tensor) -> "Moments":
-        """The moments of some outputs and inputs."""
+        """Return the moments of the layer that keeps only some outputs (`rows`) and inputs (`columns`)."""
         gradients = self.gradients[rows]
         gradients = gradients[:, rows] if gradients.ndim == 2 else gradients
         return Moments(self.mean[columns], self.inputs[columns][:, columns], gradients)
 
     def damage(self, change: Tensor) -> float:
-        """The damage of adding `change` to the weight."""
+        """Return the damage of adding `change` to the weight."""
         return float(((self.gradients @ change) * (change @ self.inputs)).sum())
+
+
+class DiskMoments(Mapping[Layer, Moments]):
+    """A large model's moments, read from disk whenever asked for. The file has no name, so none is left."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        folder = tempfile.gettempdir()
+        if size > (free := shutil.disk_usage(folder).free):
+            raise ThinnerError(
+                f"Calibration needs about {decimal(size)} of disk for the layers' covariances, and {folder} "
+                f"has {decimal(free)}. Set TMPDIR to a folder with more room."
+            )
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._offsets: dict[Layer, int] = {}
+        self._device = device
+        weakref.finalize(self, self._file.close)
+
+    def update(self, moments: Mapping[Layer, Moments]) -> None:
+        """Write the moments of more layers to the file."""
+        for layer, found in moments.items():
+            self._offsets[layer] = self._file.seek(0, 2)
+            for tensor in (found.mean, found.inputs, found.gradients):
+                np.save(self._file, tensor.cpu().numpy())
+
+    def __getitem__(self, layer: Layer) -> Moments:
+        self._file.seek(self._offsets[layer])
+        return Moments(*(torch.from_numpy(np.load(self._file)).to(self._device) for _ in range(3)))
+
+    def __contains__(self, layer: object) -> bool:
+        return layer in self._offsets
+
+    def __iter__(self) -> Iterator[Layer]:
+        return iter(self._offsets)
+
+    def __len__(self) -> int:
+        return len(self._offsets)

@@ -1,11 +1,10 @@
-"""Random directions in a model's output, along which the squared change estimates the damage."""
+"""Random projections of a model's output, whose gradients give the Fisher matrix without labels."""
 
 import torch
 from torch import Tensor
 
-from thinner.core.errors import DataError
 from thinner.core.outputs import Outputs
-from thinner.core.state import is_finite
+from thinner.core.weights import check_finite_output
 
 _SIGN_ROWS = 256
 _GUESSED_SHARE = 0.05
@@ -13,7 +12,7 @@ _GUESSED_SHARE = 0.05
 
 
 class Probe:
-    """Draws directions v such that E[(v . dy)^2] is the damage of a small change dy, up to one factor."""
+    """A source of directions v such that E[(v . dy)^2] is the damage of a small change dy, up to a factor."""
 
     def __init__(self, outputs: Outputs, selected: dict[str, Tensor]) -> None:
         self.outputs = outputs
@@ -24,11 +23,9 @@ class Probe:
         }
 
     def project(self, selected: dict[str, Tensor], generator: torch.Generator) -> Tensor:
-        """The sum of v . y over the selected outputs y, to call backward on."""
-        if not all(map(is_finite, selected.values())):
-            raise DataError(
-                "The model's output holds NaN or infinity on some samples. Remove or rescale them."
-            )
+        """Return the sum of v . y over the selected outputs y, to call backward on."""
+        for y in selected.values():
+            check_finite_output(y)
         total = next(max(1, t.shape[:-1].numel()) for t in selected.values())
         weights, terms = self.outputs.weights(selected), []
         for name, y in selected.items():
@@ -49,20 +46,20 @@ class Probe:
         p = (rows / self.temperatures[name]).softmax(-1)
         v = _signs(rows, generator).mul_(p.sqrt())
         # Softening shrinks a divergence about in proportion, which must not let boxes outweigh their classes.
-        heat = self.temperatures[name] ** (0.5 if self.outputs.finds_objects else 1)
-        v.addcmul_(p, v.sum(-1, keepdim=True), value=-1).div_(heat)
+        softening = self.temperatures[name] ** (0.5 if self.outputs.finds_objects else 1)
+        v.addcmul_(p, v.sum(-1, keepdim=True), value=-1).div_(softening)
         if self.outputs.guessed:
             v.add_(self._along_values(name, y, rows, generator), alpha=_GUESSED_SHARE**0.5)
         return v
 
     def _along_values(self, name: str, y: Tensor, rows: Tensor, generator: torch.Generator) -> Tensor:
-        """Random signs, each over the spread of its column."""
+        """Draw random signs, each divided by the spread of its column."""
         weights = self.outputs.spreads[name].weights(y) / rows.shape[1]
         return _signs(rows, generator).view(y.shape).mul_(weights.sqrt()).view_as(rows)
 
 
 def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
-    """Random signs. Rows are reused under new signs, since a vocabulary makes drawing them all slow."""
+    """Draw random signs. Rows are reused under new signs, since a vocabulary makes drawing them all slow."""
     rows, width = like.shape
     table = torch.randint(2, (min(rows, _SIGN_ROWS), width), generator=generator, dtype=torch.int8) * 2 - 1
     flips = torch.randint(2, (rows, 1), generator=generator, dtype=torch.int8) * 2 - 1
@@ -70,11 +67,11 @@ def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def temperature(logits: Tensor) -> float:
-    """The least temperature at which the top class holds about half of what lies above chance.
+    """Return the least temperature at which the top class holds about half of what lies above chance.
 
     A classifier is so sure of its training data that its own Fisher matrix would rest on a few samples.
     """
     logits = logits.reshape(-1, logits.shape[-1])[:_SIGN_ROWS]
     goal = 0.5 + 0.5 / logits.shape[-1]
-    removal_order = (1.25**step for step in range(40))
-    return next((t for t in removal_order if (logits / t).softmax(-1).amax(-1).mean() <= goal), 1.0)
+    candidates = (1.25**step for step in range(40))
+    return next((t for t in candidates if (logits / t).softmax(-1).amax(-1).mean() <= goal), 1.0)

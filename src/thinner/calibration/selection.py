@@ -1,8 +1,7 @@
 """Comparing models whose outputs are picked by a threshold, top-k or NMS.
 
-Two detectors pick different boxes, and a pick has no gradient. So a model is made to take each decision as
-the original did, which pairs its boxes with the original's, and the scores that it would have decided on
-count as an output too.
+Two detectors pick different boxes, and a pick has no gradient. So a model's decisions are pinned to the
+original's, which pairs their boxes, and the scores that it would have decided on count as an output too.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,33 +13,22 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from thinner.core.batches import Batch
+from thinner.core.nests import walk
 from thinner.core.output_spec import CANDIDATES
-from thinner.core.outputs import joined, walk
+from thinner.core.outputs import joined
 from thinner.core.torch_private import tree_map_only
 from thinner.graph import Trace, Value
-from thinner.graph.trace import flatten
+from thinner.graph.trace import flatten, is_templated
 
 _PICKS = {"index", "index_select", "masked_select", "gather"}
-_KEEPS_ROWS = {
-    "cat",
-    "stack",
-    "unbind",
-    "select",
-    "slice",
-    "view",
-    "reshape",
-    "to",
-    "clone",
-    "clamp",
-    "mul",
-    "div",
-}
+_KEEPS_ROWS = {"cat", "stack", "unbind", "select", "slice", "view", "reshape", "to", "clone"}
+_RESCALES = {"clamp", "mul", "div"}
 _RANKINGS = {"topk", "sort", "argsort"}
 _THRESHOLDS = {"gt", "ge", "__gt__", "__ge__"}
 
 
-def picks(trace: Trace) -> bool:
-    """Whether the rows of an output are chosen by their values."""
+def picks_outputs(trace: Trace) -> bool:
+    """Return whether the rows of an output are chosen by their values."""
     return any(value.dtype.is_floating_point and _is_picked(value) for value in trace.outputs)
 
 
@@ -49,18 +37,18 @@ def _is_picked(value: Value) -> bool:
         return False
     if op.name in _PICKS and any(v.from_data and not v.dtype.is_floating_point for v in op.inputs[1:]):
         return True
-    return op.name in _KEEPS_ROWS and bool(op.inputs) and _is_picked(op.inputs[0])
+    return op.name in _KEEPS_ROWS | _RESCALES and bool(op.inputs) and _is_picked(op.inputs[0])
 
 
 @dataclass(frozen=True)
-class Held(Batch):
-    """A call in which any model decides as `original` does. It gives a flat dict for all the images."""
+class PinnedBatch(Batch):
+    """A batch on which any model decides as `original` does, and returns one flat dict for all the images."""
 
     original: nn.Module = field(kw_only=True, repr=False)
 
     @classmethod
-    def to_match(cls, original: nn.Module, batch: Batch) -> "Held":
-        """The same inputs and labels."""
+    def to_match(cls, original: nn.Module, batch: Batch) -> "PinnedBatch":
+        """Pin a plain batch to the decisions of `original`."""
         return cls(batch.args, batch.kwargs, batch.labels, original=original)
 
     @property
@@ -83,13 +71,13 @@ class Held(Batch):
 class _Decision:
     result: Any
     shape: torch.Size
-    """Of the values that it was taken on."""
+    """The shape of the values that it was taken on."""
     as_scores: Callable[[Tensor], Tensor] | None
-    """How those become probabilities, if they are scores."""
+    """The function that turns those values into probabilities, if they are scores."""
 
 
 class _Decisions(TorchFunctionMode):
-    """Notes each call that turns floats into indices or truth values, or repeats those that it is given."""
+    """A mode that notes each call that turns floats into indices or truth values, or repeats given ones."""
 
     def __init__(self, given: Iterator[_Decision] | None = None) -> None:
         super().__init__()
@@ -107,11 +95,7 @@ class _Decisions(TorchFunctionMode):
             return result
         if "roi_" in name:
             self.regions.append(args[1][:, -4:])
-        if (
-            name.endswith("_like")
-            or name.startswith("new_")
-            or all(t.is_floating_point() for t in flatten(result))
-        ):
+        if is_templated(name) or all(t.is_floating_point() for t in flatten(result)):
             return result
         given = next(self.given, None)
         if given is None or given.shape != x.shape:
@@ -133,9 +117,13 @@ def _copied(tensor: Tensor) -> Tensor:
 
 
 def _as_scores(function: str, x: Tensor) -> Callable[[Tensor], Tensor] | None:
-    """What is ranked is a score, and so is what meets a threshold unless it is a size, as a box's is."""
+    """Return how x becomes probabilities, if it is ranked or meets a threshold and is no size of a box."""
     if function not in _RANKINGS | _THRESHOLDS or not x.numel():
         return None
     if x.min() < 0:
         return torch.sigmoid
     return torch.clone if x.max() <= 1 else None
+
+
+# MOVED BELOW
+picks, Held = picks_outputs, PinnedBatch

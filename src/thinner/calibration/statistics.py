@@ -1,10 +1,14 @@
-"""One pass over the sample, forward and backward, that gathers all the statistics.
+"""Calibration: one forward and backward pass over the sample, which gathers every layer's statistics.
 
-Changing a layer's weight by D moves the model's output, along a random probe, by the sum over positions
-t of g_t . D x_t. The damage is the mean square of that, which trace(G D A D^T) approximates. Were A the
-plain covariance of x, errors at different positions would count as independent. They are not: before a
-global pooling, an error that is alike everywhere adds up. So most of A's rows are sums of one sample's
-inputs under a map of its gradient, which also stresses the positions and samples that matter.
+The damage of a change is how far it moves the model's outputs. It is predicted by a Kronecker-factored Fisher
+(K-FAC) estimate (Martens and Grosse, 2015): changing a layer's weight by D does the damage trace(G D A D^T),
+where A is the covariance of the layer's inputs x, and G the second moment of the gradient g at its output.
+The gradient is that of a random projection of the outputs (see `Probe`), so it needs no labels.
+
+The exact damage is the mean square of the sum over positions t of g_t . D x_t. With the plain covariance as
+A, errors at different positions would count as independent. They are not: before a global pooling, an error
+that is alike everywhere adds up. So most of A's rows are sums of one sample's inputs, weighted by a map of
+its gradient, which also stresses the positions and samples that matter.
 """
 
 from collections import Counter
@@ -19,10 +23,8 @@ from rich.filesize import decimal
 from torch import Tensor, nn
 
 from thinner.calibration.backward import Backward
-from thinner.calibration.disk_moments import DiskMoments
-from thinner.calibration.moments import Gram, Moments
+from thinner.calibration.moments import DiskMoments, Gram, Moments
 from thinner.calibration.probe import Probe
-from thinner.calibration.tables import TableSums
 from thinner.calibration.taps import choose_rows, input_rows, output_rows, pooled_rows, positions
 from thinner.core.batches import Batch
 from thinner.core.distributed import all_reduce, share
@@ -31,7 +33,8 @@ from thinner.core.linalg import damp, definite
 from thinner.core.memory import free_memory
 from thinner.core.outputs import Outputs
 from thinner.core.progress import track
-from thinner.core.state import device_of, differentiating, evaluating, is_finite, sandbox, seeded
+from thinner.core.state import differentiating, evaluating, sandbox, seeded
+from thinner.core.weights import at_least_float32, device_of, is_finite
 from thinner.graph import Group, Member
 from thinner.graph.layers import Layer
 from thinner.graph.tables import Table
@@ -40,34 +43,36 @@ _FEWEST_ROWS, _ROWS_PER_INPUT = 16_384, 5
 _PLAIN, _PLAIN_IF_DENSE = 0.3, 0.8
 """The share of A that comes from single positions. It is higher where each makes a prediction of its own."""
 _PLAIN_IF_POINTWISE = 0.95
-"""And higher still for 1x1 convolutions, whose sums over positions measured worse than the positions."""
-_DISTRUST = 0.05
+"""That share for 1x1 convolutions, whose sums over positions measured worse than the positions."""
+_INPUT_DAMPING = 0.05
 """A's damping when there are as many rows as inputs. It falls as the rows grow."""
-_GRADIENT_DISTRUST, _MOST_SHRINKAGE = 25, 0.6
-"""The same for G, when there are as many rows as directions in it, and the limit to that."""
+_GRADIENT_DAMPING, _MOST_SHRINKAGE = 25, 0.6
+"""G's damping when there are as many rows as directions in G, and the most that it may be."""
 _SOLVING = 24
 """The bytes for each entry of a covariance while it is inverted: three copies in float64."""
 _ROOM, _ROOM_PER_WEIGHT = 2**31, 0.5
 """The bytes of the sums that one pass holds: so many, or this share of the weights' if that is more."""
+_EVEN_TOKENS = 0.1
+"""The share of a table's w that all tokens get alike, since the sample misses most of the rare ones."""
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """What one pass found."""
+    """The result of calibration: the moments A and G of each layer and each table of tokens."""
 
     moments: Mapping[Layer, Moments]
     gates: dict[Group, Tensor]
-    """For the groups asked for, the damage of silencing each unit alone, with nothing making up for it."""
+    """For each gated group, the damage of zeroing each unit alone, with nothing making up for it."""
     tables: Mapping[Layer, Moments]
 
     @property
     def in_memory(self) -> bool:
-        """False for a large model, whose moments are best taken one at a time and not held."""
+        """Whether the moments are in memory. Those on disk are best read one at a time and not kept."""
         return not isinstance(self.moments, DiskMoments)
 
 
 def rows_wanted(layer: Layer) -> int:
-    """How many positions to sample for the covariance of a layer's inputs."""
+    """Return how many positions to sample for the covariance of a layer's inputs."""
     return max(_FEWEST_ROWS, _ROWS_PER_INPUT * len(layer.inputs) * layer.area)
 
 
@@ -81,27 +86,33 @@ def gather(
     seed: int = 0,
     backward: Backward | None = None,
 ) -> Statistics:
-    """Run the model in eval mode on `batches`, shared among the processes. The model is left as it was.
+    """Calibrate a model in eval mode, and leave it as it was. Several processes share the batches.
 
-    A large model takes a pass for each run of layers, whose moments then go to disk.
+    A large model takes one pass for each run of layers that fits in memory, and its moments go to disk.
+
+    Args:
+        layers: The layers and tables whose moments are wanted.
+        outputs: The outputs on which damage is measured.
+        gated: Groups that are read by more than plain layers, for which `Statistics.gates` is wanted.
+        backward: How to take gradients, if the caller has found that out already.
     """
     if not (layers or gated):
         return Statistics({}, {}, {})
-    parts = _parts(model, [layer for layer in layers if not isinstance(layer, Table)])
-    on_disk = sum(_size([layer]) for part in parts for layer in part)  # there, no two share their A
-    moments: Any = DiskMoments(on_disk, device_of(model)) if parts[1:] else {}
+    parts = _split_for_memory(model, [layer for layer in layers if not isinstance(layer, Table)])
+    on_disk = sum(_bytes_of([layer]) for part in parts for layer in part)  # there, no two share their A
+    moments: Any = DiskMoments(on_disk, device_of(model)) if len(parts) > 1 else {}
     tables = [layer for layer in layers if isinstance(layer, Table)]
     with sandbox(model), evaluating(model), differentiating(model, ()), torch.inference_mode(False):
         backward = backward or Backward.suited(model, layers, outputs, batches[0])
-        first = _pass(backward, parts[0], batches, outputs, seed, gated, tables)
+        first = _one_pass(backward, parts[0], batches, outputs, seed, gated, tables)
         moments.update(first.moments)
         first = replace(first, moments=moments)
         for part in parts[1:]:
-            moments.update(_pass(backward, part, batches, outputs, seed).moments)
+            moments.update(_one_pass(backward, part, batches, outputs, seed).moments)
     return first
 
 
-def _pass(
+def _one_pass(
     backward: Backward,
     layers: Sequence[Layer],
     batches: Sequence[Batch],
@@ -116,7 +127,7 @@ def _pass(
     probe, logits = Probe(outputs, selected), selected.get(outputs.logits or "")
     is_dense = logits is not None and logits[..., 0].numel() > 4 * batches[0].size
     sums = _LayerSums(model, layers, samples, _PLAIN_IF_DENSE if is_dense else _PLAIN)
-    gates, tokens = _GateSums(model, gated, samples), TableSums(model, tables, samples)
+    gates, tokens = _GateSums(model, gated, samples), _TableSums(model, tables, samples)
     backward, anchor = backward.through([*layers, *tables]), torch.zeros((), requires_grad=True)
 
     def tap(layer: Layer, x: Tensor, compute: Callable[[], Tensor]) -> Tensor:
@@ -137,15 +148,15 @@ def _pass(
     return Statistics(sums.finish(), gates.finish(), tokens.finish())
 
 
-def _parts(model: nn.Module, layers: Sequence[Layer]) -> list[list[Layer]]:
-    """Runs of layers whose sums fit in the room. What would end in the process being killed is refused."""
+def _split_for_memory(model: nn.Module, layers: Sequence[Layer]) -> list[list[Layer]]:
+    """Split the layers into runs whose sums fit in one pass. Refuse a run that would exhaust the memory."""
     room = max(_ROOM, _ROOM_PER_WEIGHT * sum(parameter.nbytes for parameter in model.parameters()))
     parts: list[list[Layer]] = [[]]
     for layer in layers:
-        if parts[-1] and _size([*parts[-1], layer]) > room:
+        if parts[-1] and _bytes_of([*parts[-1], layer]) > room:
             parts.append([])
         parts[-1].append(layer)
-    need = max(map(_size, parts)) + _SOLVING * max(map(_side, layers), default=0) ** 2
+    need = max(map(_bytes_of, parts)) + _SOLVING * max(map(_side, layers), default=0) ** 2
     if need > (free := free_memory(device_of(model))):
         raise ThinnerError(
             f"Calibration needs about {decimal(need)} for the layers' covariances, and {decimal(free)} is "
@@ -159,13 +170,13 @@ def _side(layer: Layer) -> int:
     return max(len(layer.inputs) * layer.area, len(layer.outputs))
 
 
-def _size(layers: Sequence[Layer]) -> int:
+def _bytes_of(layers: Sequence[Layer]) -> int:
     read = {(layer.reads, layer.window): len(layer.inputs) * layer.area for layer in layers}
     return 4 * sum(side**2 for side in (*read.values(), *(len(layer.outputs) for layer in layers)))
 
 
 class _LayerSums:
-    """The sums behind each layer's A and G."""
+    """The running sums from which each layer's A and G are made."""
 
     def __init__(self, model: nn.Module, layers: Sequence[Layer], samples: int, plain: float) -> None:
         self.samples, self.plain = samples, plain
@@ -179,6 +190,7 @@ class _LayerSums:
         self.gradients = {layer: Gram(len(layer.outputs), layer.matrix(model)) for layer in layers}
 
     def observe(self, batch: Batch, generator: torch.Generator, layer: Layer, x: Tensor, g: Tensor) -> None:
+        """Add one call of a layer, given its input x and the gradient g at its output."""
         count, part = positions(layer, g), batch.size / self.samples
         real = int(batch.mask.sum()) if batch.mask is not None and batch.mask.numel() == count else count
         if not len(rows := choose_rows(count, rows_wanted(layer) * part, batch.mask, generator)):
@@ -195,9 +207,8 @@ class _LayerSums:
         self.inputs[first].add(pooled_rows(layer, x, maps), weight, ones=maps.flatten(2).sum(2).flatten())
 
     def finish(self) -> dict[Layer, Moments]:
-        all_reduce(
-            tensor for gram in (*self.inputs.values(), *self.gradients.values()) for tensor in gram.sums
-        )
+        for gram in (*self.inputs.values(), *self.gradients.values()):
+            all_reduce(gram.sums)
         moments = {}
         for first in self.sharers:  # each sum is let go as soon as it has been used
             gram, covariances = self.inputs.pop(first), {}
@@ -206,8 +217,8 @@ class _LayerSums:
                     continue  # nothing that counts depends on it
                 if layer.shiftable not in covariances:
                     mean, covariance = gram.scatter(centred=layer.shiftable)
-                    distrust = _DISTRUST * len(mean) / float(gram.rows) + 1e-4
-                    covariances[layer.shiftable] = mean, definite(damp(covariance, distrust, 1e-3))
+                    damping = _INPUT_DAMPING * len(mean) / float(gram.rows) + 1e-4
+                    covariances[layer.shiftable] = mean, definite(damp(covariance, damping, 1e-3))
                 found = Moments(*covariances[layer.shiftable], _shrunk(gradients))
                 if not (is_finite(found.inputs) and is_finite(found.gradients)):
                     raise DataError(
@@ -218,19 +229,18 @@ class _LayerSums:
 
 
 def _shrunk(gradients: Gram) -> Tensor:
-    """G, drawn towards its diagonal. The more directions it has, the more of them the sample has missed."""
+    """Return G, shrunk towards its diagonal. The more directions it has, the more the sample has missed."""
     matrix = gradients.scatter(centred=False)[1]
     scale = matrix.diagonal().rsqrt().nan_to_num(0.0, 0.0, 0.0)
-    directions = float(
-        scale.count_nonzero() ** 2 / (matrix * scale * scale[:, None]).square().sum().clamp(min=1)
-    )
-    share = 0.01 + min(_MOST_SHRINKAGE, _GRADIENT_DISTRUST * directions / float(gradients.rows))
+    correlations = matrix * scale * scale[:, None]
+    directions = float(scale.count_nonzero() ** 2 / correlations.square().sum().clamp(min=1))
+    share = 0.01 + min(_MOST_SHRINKAGE, _GRADIENT_DAMPING * directions / float(gradients.rows))
     return damp(matrix, share, share / 6).div_(1 + share)
 
 
 def _mixed_maps(g: Tensor, about: float, generator: torch.Generator) -> Tensor:
-    """About so many random mixes, in all, of the channels of g (samples, channels, *positions). Of norm 1."""
-    g = g.to(torch.promote_types(g.dtype, torch.float32))
+    """Return `about` so many random mixes of the channels of g (samples, channels, *positions), of norm 1."""
+    g = at_least_float32(g)
     count = min(g.shape[1], ceil(about / len(g)))
     maps = torch.randn(len(g), count, g.shape[1], generator=generator).to(g) @ g.flatten(2)
     return (maps / maps.norm()).nan_to_num(0.0, 0.0, 0.0).view(len(g), count, *g.shape[2:])
@@ -255,9 +265,8 @@ class _GateSums:
         pairs = zip(self.weights.items(), gradients, strict=True)
         products = {name: weight.detach().float() * g for (name, weight), g in pairs if g is not None}
         for group, members in self.members.items():
-            self.totals[group] += (
-                sum(_by_unit(products[m.tensor], m) for m in members if m.tensor in products) ** 2
-            )
+            slopes = sum(_by_unit(products[m.tensor], m) for m in members if m.tensor in products)
+            self.totals[group] += slopes**2
 
     def finish(self) -> dict[Group, Tensor]:
         all_reduce(self.totals.values())
@@ -267,3 +276,43 @@ class _GateSums:
 def _by_unit(tensor: Tensor, member: Member) -> Tensor:
     along = tensor.movedim(member.axis, 0)
     return along.reshape(len(along), -1).sum(1)[member.positions].sum(1)
+
+
+class _TableSums:
+    """The running sums from which the moments of each table of tokens are made, for all its uses together.
+
+    Changing row v by d_v does the damage sum_v w_v d_v A d_v^T, so G is the diagonal w. Where the table
+    scores tokens, A is the second moment of its inputs; where it is looked up, that of the gradient at its
+    output. Both uses stress the frequent tokens, so they share one w and their matrices add up.
+    """
+
+    def __init__(self, model: nn.Module, tables: Sequence[Layer], samples: int) -> None:
+        self.samples = samples
+        self.features = {table: Gram(len(table.inputs), table.matrix(model)) for table in tables}
+        self.tokens = {
+            table: table.matrix(model).new_zeros(2, len(table.outputs), dtype=torch.float64)
+            for table in tables
+        }
+
+    def observe(self, table: Layer, x: Tensor, g: Tensor) -> None:
+        """Add one use of a table, given its input x and the gradient g at its output."""
+        g = at_least_float32(g.reshape(-1, g.shape[-1]))
+        scored, looked_up = self.tokens[table]
+        if x.is_floating_point():
+            scored += g.norm(dim=0).square()
+            rows = x.reshape(len(g), -1) * g.norm(dim=1, keepdim=True)
+        else:
+            looked_up.index_put_((x.flatten().long(),), g.norm(dim=1).square().double(), accumulate=True)
+            rows = g
+        self.features[table].add(rows, 1 / self.samples)
+
+    def finish(self) -> dict[Layer, Moments]:
+        """Return the moments of the tables on which anything depends."""
+        moments = {}
+        for table, gram in self.features.items():
+            all_reduce([self.tokens[table], *gram.sums])
+            if shares := [use / use.sum() for use in self.tokens[table] if use.sum() > 0]:
+                weights = (1 - _EVEN_TOKENS) * torch.stack(shares).mean(0) + _EVEN_TOKENS / len(table.outputs)
+                mean, matrix = gram.scatter(centred=False)
+                moments[table] = Moments(mean, definite(damp(matrix, 0.01, 1e-3)), weights.to(matrix))
+        return moments

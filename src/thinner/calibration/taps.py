@@ -10,16 +10,17 @@ from torch import Tensor, nn
 from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 from torch.overrides import TorchFunctionMode
 
+from thinner.core.weights import at_least_float32
 from thinner.graph.layers import Layer
 
 Tap: TypeAlias = Callable[[Layer, Tensor, Callable[[], Tensor]], Tensor]
-"""Given a layer, its input and a function that computes its output, returns the output to go on with."""
+"""Takes a layer, its input and a function that computes its output, and returns the output to use."""
 
 _PRODUCTS = frozenset({"linear", "conv1d", "conv2d", "conv3d", "addmm", "matmul", "__matmul__", "embedding"})
 
 
 class Taps(TorchFunctionMode):
-    """Inside this context, every product with one of the layers' weights goes through `tap`."""
+    """A context in which every product with one of the layers' weights goes through `tap`."""
 
     def __init__(self, model: nn.Module, layers: Iterable[Layer], tap: Tap) -> None:
         super().__init__()
@@ -39,12 +40,12 @@ class Taps(TorchFunctionMode):
 
 
 def positions(layer: Layer, y: Tensor) -> int:
-    """At how many places the layer made its output `y`."""
+    """Count the positions, over all samples, at which the layer made its output `y`."""
     return y.numel() // y.shape[1 if layer.window.kernel else -1]
 
 
 def choose_rows(count: int, about: float, mask: Tensor | None, generator: torch.Generator) -> Tensor:
-    """`about` so many of `count` positions, at random, leaving out padding if `mask` covers just as many."""
+    """Pick `about` so many of `count` positions at random. A `mask` of as many leaves out the padding."""
     real = mask.flatten().nonzero()[:, 0].cpu() if mask is not None and mask.numel() == count else None
     available = count if real is None else len(real)
     wanted = max(1, round(about))
@@ -57,7 +58,7 @@ def choose_rows(count: int, about: float, mask: Tensor | None, generator: torch.
 
 
 def input_rows(layer: Layer, x: Tensor, rows: Tensor) -> Tensor:
-    """What the layer reads at these output positions: shape (rows, inputs x area), in at least float32."""
+    """Return what the layer reads at some output positions, as (rows, inputs x area) in float32 or more."""
     kernel, stride, padding, dilation = layer.window
     x = x.detach()
     if any(padding):
@@ -68,12 +69,12 @@ def input_rows(layer: Layer, x: Tensor, rows: Tensor) -> Tensor:
 
 
 def output_rows(layer: Layer, y: Tensor, rows: Tensor) -> Tensor:
-    """The layer's output, or a tensor like it, at these positions: shape (rows, outputs)."""
+    """Return the layer's output, or a tensor like it, at these positions: shape (rows, outputs)."""
     return _gather(y.detach(), rows, len(layer.window.kernel))
 
 
 def pooled_rows(layer: Layer, x: Tensor, maps: Tensor) -> Tensor:
-    """Each sample's inputs, summed over positions under each of its `maps`: (samples x maps, inputs x area).
+    """Sum each sample's inputs over the positions, under each of its maps: (samples x maps, inputs x area).
 
     `maps` has the shape (samples, maps, *positions). For a convolution, the sums are the gradient of the
     weight of one that has a group for each sample.
@@ -98,4 +99,4 @@ def _gather(x: Tensor, rows: Tensor, spatial: int) -> Tensor:
         picked = x.movedim(1, 1 + spatial)[tuple(places)].flatten(1)
     else:
         picked = x.reshape(-1, x.shape[-1])[rows]
-    return picked.to(torch.promote_types(x.dtype, torch.float32))
+    return at_least_float32(picked)

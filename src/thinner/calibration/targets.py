@@ -1,4 +1,4 @@
-"""Giving a decoder something to read, where the data has only the encoder's input."""
+"""Giving the decoder of an encoder-decoder model tokens to read, where the data has only the input."""
 
 from typing import Any
 
@@ -7,29 +7,30 @@ from torch import nn
 
 from thinner.core.batches import MASK, Batch
 from thinner.core.errors import DataError, brief
-from thinner.core.state import device_of, evaluating
+from thinner.core.state import evaluating
+from thinner.core.weights import device_of
 
 TOKENS = "decoder_input_ids"
 _LONGEST = 64
 
 
 def generates(model: nn.Module) -> bool:
-    """Whether it is an encoder-decoder that can write its own targets."""
+    """Return whether the model is an encoder-decoder that can write its own targets."""
     return getattr(getattr(model, "config", None), "is_encoder_decoder", False) and hasattr(model, "generate")
 
 
 def lacks_targets(model: nn.Module, batch: Batch) -> bool:
-    """Whether such a model is given nothing for its decoder."""
-    return generates(model) and not batch.args[1:] and not {TOKENS, "labels"} & batch.kwargs.keys()
+    """Return whether the model is an encoder-decoder and the batch holds nothing for its decoder."""
+    return generates(model) and len(batch.args) < 2 and not {TOKENS, "labels"} & batch.kwargs.keys()
 
 
-def completed(model: nn.Module, batch: Batch) -> Batch:
-    """The batch, with the model's answer if it lacks targets."""
-    return answered(model, batch.to(device_of(model))) if lacks_targets(model, batch) else batch
+def with_targets(model: nn.Module, batch: Batch) -> Batch:
+    """Return the batch as it is or, if it lacks targets, with those that the model generates."""
+    return with_generated_targets(model, batch.to(device_of(model))) if lacks_targets(model, batch) else batch
 
 
 def start_token(model: nn.Module) -> int | None:
-    """The token with which a decoder begins, looked up as `generate` does."""
+    """Return the token with which a decoder begins, looked up as `generate` does."""
     config = getattr(model, "config", None)
     if not getattr(config, "is_encoder_decoder", False):
         return None
@@ -39,8 +40,8 @@ def start_token(model: nn.Module) -> int | None:
     return next((token for token in tokens if token is not None), None)
 
 
-def started(model: Any, batch: Batch) -> Batch:
-    """With only the first token, which costs nothing and lets the model run."""
+def with_start_token(model: Any, batch: Batch) -> Batch:
+    """Give a batch that lacks targets just the first token, which costs nothing and lets the model run."""
     if not lacks_targets(model, batch):
         return batch
     if (token := start_token(model)) is None:
@@ -52,8 +53,8 @@ def started(model: Any, batch: Batch) -> Batch:
     return Batch(batch.args, batch.kwargs | {TOKENS: first}, batch.labels)
 
 
-def answered(model: Any, batch: Batch) -> Batch:
-    """With the model's own greedy answer, from its first token to its end, in place of any tokens."""
+def with_generated_targets(model: Any, batch: Batch) -> Batch:
+    """Return the batch with the model's own greedy answer as the decoder's input."""
     decoder = getattr(model.config, "decoder", model.config)
     positions = getattr(decoder, "max_position_embeddings", None) or _LONGEST + 1
     try:
@@ -69,3 +70,7 @@ def answered(model: Any, batch: Batch) -> Batch:
     length = max(2, int((~ended).sum(1).max()))
     targets = {TOKENS: tokens[:, :length], f"decoder_{MASK}": (~ended[:, :length]).long()}
     return Batch(batch.args, batch.kwargs | targets)
+
+
+# MOVED BELOW
+started, answered, completed = with_start_token, with_generated_targets, with_targets

@@ -1,4 +1,4 @@
-"""The damage of replacing a module's output, for many modules from one backward pass."""
+"""Estimating the damage of replacing a module's output, for many modules from one backward pass."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
@@ -13,7 +13,7 @@ from thinner.calibration.probe import Probe
 from thinner.calibration.sample import some_of
 from thinner.core.batches import Batch
 from thinner.core.distributed import broadcast
-from thinner.core.outputs import walk
+from thinner.core.nests import tensors_in
 from thinner.core.progress import track
 from thinner.core.state import differentiating, evaluating, sandbox, seeded
 
@@ -23,7 +23,7 @@ _SAMPLES = 96
 
 
 class Trial(NamedTuple):
-    """`output(x)` is what the module would give for its first input."""
+    """A replacement to try: `output(x)` is what `module` would give for its first input x."""
 
     module: str
     output: Callable[[Tensor], Tensor]
@@ -32,17 +32,18 @@ class Trial(NamedTuple):
 def try_out(
     backward: Backward, trials: Mapping[K, Trial], batches: Sequence[Batch], seed: int
 ) -> dict[K, float]:
-    """The damage of each trial alone, to first order and with no repair, in the unit of `Moments.damage`."""
+    """Estimate each trial's damage alone, to first order and unrepaired, in the unit of `Moments.damage`."""
     model, outputs, batches = backward.model, backward.outputs, some_of(batches, _SAMPLES)
     totals = [0.0] * len(trials)
     changed: dict[int, Tensor] = {}
     anchor, generator = torch.zeros((), requires_grad=True), torch.Generator().manual_seed(seed)
 
     def enter(index: int, trial: Trial, module: nn.Module, args: Any, kwargs: Any) -> None:
-        changed[index] = trial.output(_first((args, kwargs)).detach().clone()).detach()
+        changed[index] = trial.output(tensors_in((args, kwargs))[0].detach().clone()).detach()
 
     def leave(index: int, module: nn.Module, args: Any, output: Any) -> None:
-        if (y := _first(output)).requires_grad and y.numel():
+        y = tensors_in(output)[0]
+        if y.requires_grad and y.numel():
             y.register_hook(partial(weigh, index, changed.pop(index) - y.detach()))
 
     def weigh(index: int, change: Tensor, gradient: Tensor) -> None:
@@ -53,16 +54,11 @@ def try_out(
         probe = Probe(outputs, outputs.select(batches[0].run(model), batches[0]))
         for index, trial in enumerate(trials.values()):
             module = model.get_submodule(trial.module)
-            hooks.enter_context(
-                module.register_forward_pre_hook(partial(enter, index, trial), with_kwargs=True)
-            )
+            before = partial(enter, index, trial)
+            hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(partial(leave, index)))
         for batch in track(batches if trials else [], "Trying changes"):
             size, project = batch.size, partial(probe.project, generator=generator)
             backward.gradients(batch, lambda layer, x, compute: compute() + anchor, project, [anchor])
     samples = sum(batch.size for batch in batches)
     return {key: total / samples for key, total in zip(trials, broadcast(totals), strict=True)}
-
-
-def _first(nest: Any) -> Tensor:
-    return next(walk(nest))[1]

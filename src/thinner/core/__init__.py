@@ -1,1 +1,1 @@
-"""What every other package uses: batches, outputs, errors, files, timing and processes."""
+"""The ground on which all else stands: batches, outputs, errors, files, and handling a model safely."""

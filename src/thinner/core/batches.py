@@ -1,6 +1,7 @@
-"""One form for every kind of example and batch that users pass."""
+"""Reading the many forms in which users pass examples and data into one form, the `Batch`."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,15 +14,16 @@ from torch import Tensor, nn
 
 from thinner.core.errors import DataError, brief
 from thinner.core.nests import tensors_in
-from thinner.core.state import device_of, evaluating, hushed, is_finite, sandbox, seeded, unwrap
+from thinner.core.state import evaluating, sandbox, seeded, unwrap, without_logged_warnings
 from thinner.core.streams import one_pass
 from thinner.core.torch_private import tree_leaves, tree_map_only
+from thinner.core.weights import device_of, is_finite
 
 MASK = "attention_mask"
 """The keyword under which models take 1 for real positions and 0 for padding."""
 IGNORED = -100
 """The label of a position that does not count."""
-_OPENING = 8
+_START_TOKENS = 8
 """Positions that are left for the tokens with which a decoder starts."""
 _KNOWN_LABELS: WeakKeyDictionary[nn.Module, set[tuple[Any, ...]]] = WeakKeyDictionary()
 """For each model, the kinds of second item that have proved to be labels, so that each is tried once."""
@@ -29,18 +31,30 @@ _KNOWN_LABELS: WeakKeyDictionary[nn.Module, set[tuple[Any, ...]]] = WeakKeyDicti
 
 @dataclass(frozen=True)
 class Batch:
-    """The arguments of one call of the model, and the labels if there are any."""
+    """The arguments of one call of a model, and the labels if there are any.
+
+    Pass one as an example or as a batch of data wherever a tuple or a mapping would be ambiguous.
+
+    Args:
+        args: The positional arguments of `forward`.
+        kwargs: Its keyword arguments.
+        labels: What the model should answer. They are not passed to it.
+
+    >>> batch = Batch((torch.ones(8, 3), torch.ones(8, 5)), labels=torch.zeros(8))
+    >>> batch.size, batch.run(nn.Bilinear(3, 5, 2)).shape
+    (8, torch.Size([8, 2]))
+    """
 
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     labels: Any = None
 
     def feed(self, model: Callable[..., Any]) -> Any:
-        """Call the model on these very tensors."""
+        """Call the model on the batch's own tensors, without copying them."""
         return model(*self.args, **self.kwargs)
 
     def run(self, model: Callable[..., Any]) -> Any:
-        """Call the model on copies, since it may write into its input."""
+        """Call the model on copies of the tensors, since it may write into its input."""
         return self.map(Tensor.clone).feed(model)
 
     def generate(self, model: Any, tokens: int) -> Any:
@@ -48,44 +62,35 @@ class Batch:
         return self._greedily(model, min_new_tokens=tokens, max_new_tokens=tokens, use_cache=True)
 
     def answer(self, model: Any, most: int, **options: Any) -> Tensor:
-        """The tokens that the model generates until it ends, has made `most`, or runs out of positions."""
-        positions = getattr(getattr(model, "config", None), "max_target_positions", most + _OPENING)
-        rows = self._greedily(model, max_new_tokens=min(most, positions - _OPENING), **options)
+        """Generate tokens until the model ends, has made `most`, or runs out of positions."""
+        positions = getattr(getattr(model, "config", None), "max_target_positions", most + _START_TOKENS)
+        rows = self._greedily(model, max_new_tokens=min(most, positions - _START_TOKENS), **options)
         return getattr(rows, "sequences", rows)
 
-    @hushed()
+    @without_logged_warnings()
     def _greedily(self, model: Any, **options: Any) -> Any:
         skipped = ("decoder_", "labels", "use_cache")
         prompt = {key: value for key, value in self.kwargs.items() if not key.startswith(skipped)}
         return model.generate(*self.args, **prompt, **options, num_beams=1, do_sample=False)
 
     def attempt(self, model: nn.Module) -> Any:
-        """Run the model, and blame the data if it raises."""
+        """Run the model, and turn any error that it raises into a `DataError`."""
         try:
             return self.run(model)
         except Exception as error:
             raise self.rejected(model, error) from error
 
     def rejected(self, model: nn.Module, error: Exception) -> DataError:
-        """The error to raise when the model fails on this batch. It names the innermost module."""
-        tokens = self.kwargs.get("input_ids", next(iter(self.args), None))
+        """Build the `DataError` for a model that failed on this batch, naming the module that raised."""
+        tokens: Any = self.kwargs.get("input_ids", next(iter(self.args), None))
         most = getattr(getattr(model, "config", None), "max_position_embeddings", None)
-        if (
-            most
-            and isinstance(tokens, Tensor)
-            and tokens.ndim == 2
-            and not tokens.is_floating_point()
-            and tokens.shape[1] > most
-        ):
+        is_text = isinstance(tokens, Tensor) and tokens.ndim == 2 and not tokens.is_floating_point()
+        if is_text and most and tokens.shape[1] > most:
             return DataError(
                 f"A text has {tokens.shape[1]:,} tokens, but the model takes at most {most:,}. Tokenize with "
                 "truncation=True, or split running text into windows."
             )
-        names = {id(module): name for name, module in model.named_modules()}
-        where, frame = "", error.__traceback__
-        while frame:
-            where = names.get(id(frame.tb_frame.f_locals.get("self")), where)
-            frame = frame.tb_next
+        where = failing_module(model, error)
         inputs = ", ".join(f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in self.tensors)
         return DataError(
             f"The model rejects its input ({inputs}){f' in module {where!r}' if where else ''}: "
@@ -105,13 +110,13 @@ class Batch:
 
     @property
     def mask(self) -> Tensor | None:
-        """False at the positions of a batch of sequences that are padding wherever they occur."""
+        """The padding mask of a batch of sequences: False where both input and output are padding."""
         given, out = _as_mask(self.kwargs.get(MASK)), self.output_mask
         return given | out if given is not None and out is not None and given.shape == out.shape else given
 
     @property
     def output_mask(self) -> Tensor | None:
-        """True at the real positions of the output. If the batch feeds a decoder, they are the decoder's."""
+        """The padding mask of the output, True at real positions. With a decoder, it is the decoder's."""
         tokens = self.kwargs.get("decoder_input_ids", self.kwargs.get("labels"))
         if not isinstance(tokens, Tensor) or tokens.ndim != 2:
             return _as_mask(self.kwargs.get(MASK))
@@ -119,13 +124,13 @@ class Batch:
 
     @property
     def images(self) -> list[Tensor]:
-        """The one argument, if it is a list of images. They may differ in size."""
+        """The batch's only argument if that is a list of images, which may differ in size, or else []."""
         first, *others = (*self.args, *self.kwargs.values()) or (None,)
         return first if not others and isinstance(first, list) and _are_images(first) else []
 
     @property
     def plain(self) -> "Batch":
-        """The call as the model's user makes it, where a subclass changes what it returns."""
+        """The batch as an ordinary call of the model, where a subclass changes what the call returns."""
         return self
 
     @property
@@ -138,7 +143,7 @@ class Batch:
         return lengths.pop() if len(lengths) == 1 and not listed else 1
 
     def rows(self, index: slice | Tensor | list[int]) -> "Batch":
-        """Some of the samples."""
+        """Return a batch of some of the samples."""
         size = self.size
         if self.images:
             chosen = torch.arange(size)[index].tolist()
@@ -151,12 +156,12 @@ class Batch:
         return self.map(lambda t: t[index] if t.ndim and len(t) == size else t)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
-        """Apply `function` to every tensor, labels included."""
+        """Return a batch with `function` applied to every tensor, labels included."""
         args, kwargs, labels = tree_map_only(Tensor, function, (self.args, self.kwargs, self.labels))
         return replace(self, args=args, kwargs=kwargs, labels=labels)
 
     def to(self, device: torch.device) -> "Batch":
-        """The batch on another device."""
+        """Return the batch on another device."""
         return self.map(lambda t: t.to(device))
 
     def check_finite(self, what: str) -> None:
@@ -166,8 +171,15 @@ class Batch:
             raise DataError(f"{what} holds NaN or infinity. Remove or repair those samples.")
 
 
+def failing_module(model: nn.Module, error: Exception) -> str:
+    """Return the name of the innermost module of the model that was running when an error was raised."""
+    names = {id(module): name for name, module in model.named_modules()}
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((names[id(owner)] for owner in reversed(owners) if id(owner) in names), "")
+
+
 def _are_images(items: Any) -> bool:
-    """Whether these are floating-point pictures of one, three or four channels."""
+    """Return whether these are floating-point pictures of one, three or four channels."""
     return (
         isinstance(items, list | tuple)
         and all(isinstance(t, Tensor) and t.ndim == 3 and t.is_floating_point() for t in items)
@@ -180,7 +192,7 @@ def _as_mask(mask: Any) -> Tensor | None:
 
 
 def as_example(model: nn.Module, example: Any) -> Batch:
-    """Read a tensor, a tuple of arguments or a mapping of keyword arguments."""
+    """Read a tensor, a tuple of arguments or a mapping of keywords as a batch on the model's device."""
     if isinstance(example, Batch):
         batch = example
     elif isinstance(example, Mapping):
@@ -204,7 +216,7 @@ def as_examples(model: nn.Module, examples: Iterable[Any]) -> list[Batch]:
 
 
 def read_batches(model: nn.Module, data: Iterable[Any], *, endless: bool = False) -> Iterator[Batch]:
-    """One pass over `data`. Batches stay on the device that they came on.
+    """Yield each item of `data` as a `Batch`, in one pass. Batches stay on the device that they came on.
 
     Data that does not end raises an EndlessDataError, unless it is allowed to be `endless`.
     """
@@ -226,7 +238,7 @@ def read_batches(model: nn.Module, data: Iterable[Any], *, endless: bool = False
 
 
 class _Signature:
-    """What `forward` takes, which decides what the items of a batch mean."""
+    """The parameters of a model's `forward`, which decide whether a batch's item is an input or labels."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = unwrap(model)
@@ -241,6 +253,7 @@ class _Signature:
         )
 
     def read(self, item: Any) -> Batch:
+        """Interpret one item of the data, or refuse it if it could be read in two ways."""
         if isinstance(item, Batch):
             return item
         if isinstance(item, Mapping):
@@ -290,6 +303,7 @@ class _Signature:
         known.add(kind)
 
     def keywords(self, mapping: Mapping[str, Any]) -> Batch:
+        """Interpret a mapping as keyword arguments, with any labels taken out."""
         kwargs = dict(mapping)
         takes_any = any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
         if self.required == 1 and not takes_any and not kwargs.keys() & self.parameters.keys():
@@ -301,7 +315,7 @@ class _Signature:
         return Batch((), kwargs, labels)
 
     def _needs(self, key: str, kwargs: dict[str, Any]) -> bool:
-        """Whether the model cannot run without its labels, as when they feed a decoder."""
+        """Return whether the model cannot run without its labels, as when they feed a decoder."""
         if key not in self.parameters:
             return False
         feeds_decoder = "decoder_input_ids" in self.parameters and "decoder_input_ids" not in kwargs
@@ -309,7 +323,7 @@ class _Signature:
 
 
 def _changes_output(model: nn.Module, inputs: Any, item: Any) -> bool:
-    """Whether the model takes `item` as its second argument, and makes more of it than a loss."""
+    """Return whether the model takes `item` as its second argument, and makes more of it than a loss."""
 
     def outputs(*args: Any) -> list[Tensor] | None:
         with suppress(Exception), sandbox(model), evaluating(model), seeded(0):

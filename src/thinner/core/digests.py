@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from thinner.core.files import sha256_of
 from thinner.core.forward import ForwardOverride
-from thinner.core.state import named_tensors
+from thinner.core.weights import named_tensors
 
 _LENGTH = 16
 _MOST_VALUES = 2**24
@@ -31,39 +31,39 @@ _DEEPEST = 24
 _PLAIN = (type(None), Number, str, bytes, Enum, PurePath, range, slice, torch.dtype)
 _RANDOM = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _OPAQUE = (*_RANDOM, ModuleType, Iterator, io.IOBase, logging.Logger)
-"""These count by their type alone."""
+"""The kinds of object that count by their type alone."""
 _IN_USE = ("__call__", "__getitem__", "__getitems__", "__iter__", "__len__", "forward", "set_epoch")
 """The methods that run as an object is used. What they change is its state, not its content."""
 _MUTATORS = ("append", "clear", "extend", "pop", "setdefault", "update")
 
 
 def digest_of(value: Any, *, ordered: bool = True) -> str:
-    """Text that changes with what a value holds, and is the same in every process.
+    """Return a digest of what a value holds, which is the same in every process.
 
     A function counts by its code and the variables that it reads, and an object by its class and attributes.
     What they change as they run, such as a count of calls or a random generator, is left out. Code from an
     installed library counts by its name. Without `ordered`, shuffling a list changes nothing.
     """
-    return _Walk(ordered=ordered).digest(value)
+    return _Digester(ordered=ordered).digest(value)
 
 
 def digest_code(value: Any) -> str:
-    """The same for the code alone of a function or a class, and of the functions that it calls."""
-    return _Walk(variables=False).digest(value)
+    """Return a digest of the code alone of a function or a class, and of the functions that it calls."""
+    return _Digester(variables=False).digest(value)
 
 
 def digest_model(model: nn.Module) -> str:
-    """The same for a model's weights and architecture."""
+    """Return a digest of a model's weights and architecture."""
     return digest_of([digest_weights(model), digest_architecture(model)])
 
 
 def digest_weights(model: nn.Module) -> str:
-    """Return text that changes whenever one of the model's parameters or buffers does."""
+    """Return a digest of the values of a model's parameters and buffers."""
     return digest_tensors(named_tensors(model).values())
 
 
 def digest_tensors(tensors: Iterable[Tensor]) -> str:
-    """The SHA-256 of the tensors' bytes."""
+    """Return the SHA-256 of the tensors' bytes."""
     found = sha256()
     for tensor in tensors:
         found.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
@@ -78,8 +78,8 @@ def digest_bytes(content: bytes | str, length: int = _LENGTH) -> str:
 
 
 def digest_architecture(model: nn.Module) -> str:
-    """The same for all of a model that its state dict does not restore: code, settings and shapes."""
-    saved, code = model.state_dict(keep_vars=True), _Walk(variables=False)
+    """Return a digest of what a model's state dict does not restore: code, settings and shapes."""
+    saved, code = model.state_dict(keep_vars=True), _Digester(variables=False)
     shapes = {name: getattr(tensor, "shape", None) for name, tensor in saved.items()}
     unsaved = {name: buffer for name, buffer in model.named_buffers() if name not in saved}
     modules = [(name, code.digest(type(module)), _settings(module)) for name, module in model.named_modules()]
@@ -87,7 +87,7 @@ def digest_architecture(model: nn.Module) -> str:
 
 
 def digest_file(file: Path) -> str:
-    """The same for a file's bytes. A missing file has the empty text."""
+    """Return a digest of a file's bytes, or the empty text if the file is missing."""
     if not file.is_file():
         return ""
     found = file.stat()
@@ -96,7 +96,7 @@ def digest_file(file: Path) -> str:
 
 @cache
 def is_library(file: str) -> bool:
-    """Whether a source file belongs to Python, to an installed package or to thinner, and not to the user."""
+    """Return whether a source file belongs to Python, an installed package or thinner, and not the user."""
     path = Path(file).resolve()
     roots = Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1]
     installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
@@ -104,7 +104,7 @@ def is_library(file: str) -> bool:
 
 
 def _settings(module: nn.Module) -> list[Any]:
-    """What a layer prints of itself and, in the user's own classes, its plain attributes."""
+    """Return what a layer prints of itself or, for the user's own classes, its plain attributes."""
     shim = getattr(ForwardOverride.find(module), "rewrites", ())
     if not _users_methods(type(module)):
         return [shim, module.extra_repr()]
@@ -113,8 +113,8 @@ def _settings(module: nn.Module) -> list[Any]:
     return [shim, {key: value for key, value in public.items() if isinstance(value, kinds)}]
 
 
-class _Walk:
-    """Digests values that may refer to each other."""
+class _Digester:
+    """A digester of values that may refer to each other."""
 
     def __init__(self, *, ordered: bool = True, variables: bool = True) -> None:
         self.ordered, self.variables = ordered, variables
@@ -141,10 +141,10 @@ class _Walk:
             array = array[:: size // _MOST_VALUES + 1]
         if isinstance(array, Tensor):
             return f"{shape} {array.dtype} {digest_tensors([array.to_dense()])}"
-        return f"{shape} {array.dtype} {digest_bytes(array.tobytes(), 64)}"
+        return f"{shape} {array.dtype} {sha256(array.tobytes()).hexdigest()}"
 
     def _parts(self, value: Any) -> Any:
-        """The values by which this one is known."""
+        """Return the values from whose digests that of `value` is made."""
         if isinstance(value, list):
             return list.__iter__(value)  # iterating over a subclass, which may be a loader, would use it
         if isinstance(value, tuple | set | frozenset):
@@ -172,7 +172,7 @@ class _Walk:
         return type(value), _attributes(value) if self.variables else {}
 
     def _read_by(self, function: FunctionType) -> dict[str, Any]:
-        """The defaults, and the global and enclosing variables that a function reads but does not change."""
+        """Return a function's defaults, and the outer variables that it reads but does not change."""
         code, namespace = function.__code__, function.__globals__
         names = {ins.argval: ins.opname for ins in _instructions(code) if ins.opname == "LOAD_GLOBAL"}
         found = {name: namespace[name] for name in names if name in namespace}
@@ -191,7 +191,7 @@ class _Walk:
 
 @lru_cache(maxsize=2**16)
 def _digest_file(file: Path, *stamp: int) -> str:
-    """A file is read again only if its stamp has changed."""
+    """Digest a file. The cache has it read again only if its `stamp` has changed."""
     return sha256_of(file)[:_LENGTH]
 
 
@@ -203,7 +203,7 @@ def _content(cell: Any) -> Any:
 
 
 def _users_methods(kind: type) -> dict[str, FunctionType]:
-    """The methods of a class that the user wrote."""
+    """Return the methods of a class that the user wrote."""
     files = {base: getattr(sys.modules.get(base.__module__), "__file__", None) for base in kind.__mro__}
     bases = [base for base, file in reversed(files.items()) if not (file and is_library(file))]
     members = {name: member for base in bases for name, member in vars(base).items()}
@@ -218,21 +218,21 @@ def _users_methods(kind: type) -> dict[str, FunctionType]:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """An object's attributes, without those that change as it is used."""
+    """Return an object's attributes, without those that change as it is used."""
     methods = (inspect.unwrap(getattr(type(value), name, len)) for name in _IN_USE)
     state = {name for m in methods if isinstance(m, FunctionType) for name in _changed_by(m.__code__)}
     return {name: item for name, item in getattr(value, "__dict__", {}).items() if name not in state}
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
-    """Those of nested functions and comprehensions too."""
+    """List the instructions of some code, with those of its nested functions and comprehensions."""
     nested = (_instructions(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return sum(nested, list(dis.get_instructions(code)))
 
 
 @cache
 def _changed_by(code: CodeType) -> set[str]:
-    """The variables and attributes that the code assigns, or changes in place as `calls.append(x)` does."""
+    """Return the names that the code assigns, or changes in place as `calls.append(x)` does."""
     steps = _instructions(code)
     assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")}
     return assigned | {

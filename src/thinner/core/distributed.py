@@ -21,7 +21,7 @@ _alone = ContextVar("alone", default=False)
 
 
 def world() -> tuple[int, int]:
-    """This process's rank and the number of processes. Joins the group if `torchrun` set one up."""
+    """Return this process's rank and the number of processes, joining any group that `torchrun` set up."""
     if _alone.get():
         return 0, 1
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -33,19 +33,19 @@ def world() -> tuple[int, int]:
 
 
 def _leave() -> None:
-    """Gloo's threads abort a process that ends while they run. Leaving NCCL could wait for a failed peer."""
+    """Leave a Gloo group, whose threads would abort the exit. Leaving NCCL could wait for a failed peer."""
     if dist.is_initialized() and dist.get_backend() == "gloo":
         dist.destroy_process_group()
     time.sleep(0.2)  # if anything still holds the group, its threads need Python to free their last tensors
 
 
 def is_main() -> bool:
-    """Whether this is the one process that writes and prints."""
+    """Return whether this is the one process that writes and prints."""
     return world()[0] == 0
 
 
 def share(items: Sequence[T]) -> list[tuple[int, T]]:
-    """This process's part of the work, each item with its position in the whole."""
+    """Return this process's part of the work, each item with its position in the whole."""
     rank, size = world()
     return list(enumerate(items))[rank::size]
 
@@ -58,7 +58,7 @@ def all_reduce(tensors: Iterable[Tensor]) -> None:
 
 
 def broadcast(value: T) -> T:
-    """The main process's value, in every process."""
+    """Return the main process's value, in every process."""
     box: list[Any] = [value]
     if world()[1] > 1:
         dist.broadcast_object_list(box)
@@ -72,7 +72,8 @@ def on_main(work: Callable[[], T]) -> T:
         found = work() if is_main() else None
     except ThinnerError as error:
         found = error
-    if isinstance(found := broadcast(found), ThinnerError):
+    found = broadcast(found)
+    if isinstance(found, ThinnerError):
         raise found
     return found
 
@@ -88,7 +89,7 @@ def alone() -> Iterator[None]:
 
 
 def spread(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`function` of each item, in every process. Each works out its share `alone`."""
+    """Map `function` over the items, each process doing its share `alone`, and give all every result."""
     mine = share(items)
     with alone():
         found = [(position, function(item)) for position, item in mine]

@@ -1,4 +1,4 @@
-"""The errors that a user's input can cause. Each message names the cause and the mend."""
+"""The errors that a user's input can cause. Each message names the cause and the fix."""
 
 import difflib
 import importlib
@@ -12,7 +12,12 @@ if TYPE_CHECKING:
 
 
 class ThinnerError(ValueError):
-    """Something the caller can mend. The CLI prints these without a traceback."""
+    """The base of every error that the caller can fix. The CLI prints these without a traceback.
+
+    >>> check_count("steps", -1, 0)
+    Traceback (most recent call last):
+    thinner.core.errors.ThinnerError: steps must be a whole number of at least 0; got -1.
+    """
 
 
 class DataError(ThinnerError):
@@ -24,7 +29,7 @@ class BudgetError(ThinnerError):
 
 
 class PrecisionError(ThinnerError):
-    """int8 does not suit the model."""
+    """The precision that was asked for, such as int8, does not suit the model."""
 
 
 class OutputExistsError(ThinnerError, FileExistsError):
@@ -36,14 +41,15 @@ class MissingExtraError(ThinnerError, ImportError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the choices closest to `word`, to end a message with."""
+    """Return a sentence that names the choices closest to `word`, to end a message with."""
     near = difflib.get_close_matches(word, list(choices), n=3, cutoff=0.0)
     return f" Closest: {', '.join(map(repr, near))}." if near else ""
 
 
 def brief(error: BaseException) -> str:
-    """Another library's error in one line."""
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+    """Describe another library's error in one line."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}"
 
 
 def check_count(name: str, value: Any, least: int) -> None:
@@ -64,6 +70,6 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def first_problem(error: "ValidationError") -> str:
-    """Where some data is wrong, and how."""
+    """Describe the first problem that pydantic found in some data: where it is, and what."""
     problem = error.errors(include_url=False, include_input=False)[0]
     return ": ".join(filter(None, (".".join(map(str, problem["loc"]))[:200], problem["msg"][:200])))

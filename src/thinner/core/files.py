@@ -15,18 +15,18 @@ T = TypeVar("T")
 
 
 def sha256_of(file: Path) -> str:
-    """The digest of a file's bytes."""
+    """Return the digest of a file's bytes."""
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def cache_folder() -> Path:
-    """Where what is measured or compiled on this machine is kept."""
+    """Return the folder that keeps what was measured or compiled on this machine."""
     return Path(os.environ.get("THINNER_CACHE") or user_cache_path("thinner"))
 
 
 def check_writable(path: Path) -> None:
-    """Refuse a place at which nothing can be made."""
+    """Refuse a path at which no file or folder can be made."""
     parent = next(above for above in path.resolve().parents or [path] if above.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise ThinnerError(f"Cannot write {path}: {parent} is not a writable folder. Choose another place.")
@@ -40,7 +40,7 @@ def check_free(path: Path, overwrite: bool) -> None:
 
 
 def publish(path: Path, write: Callable[[Path], T], overwrite: bool) -> tuple[list[Path], T]:
-    """Have a file written in a scratch folder, and move it into place with any that came beside it."""
+    """Have `write` make a file in a scratch folder, then move it to `path` with any made beside it."""
     check_free(path, overwrite)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +60,7 @@ def publish(path: Path, write: Callable[[Path], T], overwrite: bool) -> tuple[li
 
 
 def write_file(path: Path, content: bytes, *, overwrite: bool = False) -> None:
-    """Write one file."""
+    """Write one file atomically."""
     publish(path, lambda draft: draft.write_bytes(content), overwrite)
 
 

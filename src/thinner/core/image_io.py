@@ -1,4 +1,4 @@
-"""Image files as their viewers show them."""
+"""Reading image files as their viewers show them: upright, in eight bits, and on white."""
 
 import io
 from collections.abc import Iterator
@@ -22,20 +22,20 @@ _ROUNDING = 1e-3
 
 
 def upright_size(source: Path | io.BytesIO, where: str) -> tuple[int, int]:
-    """The width and the height, read from the header alone. `where` names the image in a message."""
+    """Read an image's width and height from its header alone. `where` names the image in an error."""
     with _opened(source, where) as image:
         return image.size[::-1] if image.getexif().get(_ORIENTATION, 1) > 4 else image.size
 
 
 def upright(source: Path | io.BytesIO, where: str) -> Any:
-    """A Pillow image with the file's own values."""
+    """Read a Pillow image, turned upright, with the file's own values."""
     operations = require("PIL.ImageOps", "vision")
     with _opened(source, where) as image:
         return operations.exif_transpose(image)
 
 
 def decode(source: Path | io.BytesIO, where: str) -> Any:
-    """A Pillow image with values up to 255. Pillow itself would clip deeper grey, and not scale it."""
+    """Read an upright Pillow image with values up to 255. Pillow itself would clip deeper grey."""
     with _opened(source, where) as image:
         tags = dict(getattr(image, "tag_v2", {}))
         if _SIGNED in tags.get(_SAMPLE_FORMAT, ()) or (image.mode == "I" and tags):

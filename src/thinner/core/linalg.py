@@ -37,7 +37,7 @@ def reversed_cholesky(matrix: Tensor) -> Tensor:
 
 
 def definite(matrix: Tensor) -> Tensor:
-    """Damp further, in place, if rounding has cost a covariance its Cholesky factor.
+    """Damp a covariance further, in place, if rounding has left it without a Cholesky factor.
 
     That happens to a wide layer whose inputs vary little about their means.
     """

@@ -16,7 +16,7 @@ _FILES = {
 
 
 def free_memory(device: torch.device) -> int:
-    """The bytes that new tensors on a device can take, within the limit of any container."""
+    """Return the bytes that new tensors on a device can take, within the limit of any container."""
     if device.type != "cuda":
         return min([psutil.virtual_memory().available, *_room_in_cgroups()])
     spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -24,7 +24,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    """What the process's cgroup has left, and each one above it. A container may see only the topmost."""
+    """Yield the bytes left to the process's cgroup and to each above it. A container may see only one."""
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
         _, controllers, path = line.split(":", 2)
         own = PurePosixPath(path.lstrip("/"))
@@ -35,7 +35,7 @@ def _room_in_cgroups() -> Iterator[int]:
 
 
 def _room(folder: Path, limit: str, usage: str, prefix: str) -> int:
-    """Cached files count towards the usage, but give way to new tensors."""
+    """Return the bytes left to one cgroup. Cached files count as used, but give way to new tensors."""
     room = int((folder / limit).read_text()) - int((folder / usage).read_text())
     with suppress(OSError):
         figures = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())

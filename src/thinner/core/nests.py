@@ -57,9 +57,8 @@ def encode(value: Any, describe: Callable[[Tensor], Any], depth: int = 0) -> Any
     if isinstance(value, Tensor):
         return {"tensor": describe(value)}
     if isinstance(value, np.ndarray | np.generic):
-        return {
-            "array" if isinstance(value, np.ndarray) else "scalar": describe(torch.tensor(np.array(value)))
-        }
+        tag = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {tag: describe(torch.tensor(np.array(value)))}
     if type(value) is float and not math.isfinite(value):
         return {"float": str(value)}
     if value is None or type(value) in (bool, int, float, str):

@@ -1,4 +1,4 @@
-"""Which of a model's outputs count, and as what."""
+"""The option `outputs=`, and the guesses that stand in for it: which outputs count, and of what kind."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, get_args
@@ -6,10 +6,10 @@ from typing import Any, Literal, TypeAlias, get_args
 import torch
 from torch import Tensor
 
-from thinner.core import detection_weights as foreground
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, suggest
 from thinner.core.nests import ROOT
+from thinner.core.output_weights import has_background
 
 Kind: TypeAlias = Literal["logits", "values", "scores", "boxes"]
 OutputSpec: TypeAlias = str | Sequence[str] | Mapping[str, Kind] | Callable[[Any], Any] | None
@@ -30,7 +30,7 @@ _FEWEST_ROWS, _MOST_ROWS, _CLEAR_LEAD = 64, 512, 1.2
 
 
 def chosen_names(found: dict[str, Tensor], spec: OutputSpec) -> list[str]:
-    """The names that count. Beside logits, boxes and masks do; hidden states are only the way there."""
+    """Return the names of the outputs that count. Beside logits, hidden states and attentions do not."""
     if spec is None or callable(spec):
         names = sorted((name for name in found if name.endswith("logits")), key=len)
         skipped = ("hidden_state", "attentions") if names else ()
@@ -46,7 +46,7 @@ def chosen_names(found: dict[str, Tensor], spec: OutputSpec) -> list[str]:
 
 
 def stated_kinds(spec: Mapping[str, Kind]) -> dict[str, Kind]:
-    """The caller's own kinds, checked."""
+    """Check the kinds that the user stated, and return them."""
     if set(spec.values()) - set(get_args(Kind)):
         raise ThinnerError(
             f"An output's kind is 'logits' or 'values', or else 'scores' or 'boxes'; got {dict(spec)}."
@@ -55,7 +55,7 @@ def stated_kinds(spec: Mapping[str, Kind]) -> dict[str, Kind]:
 
 
 def infer_kinds(tensors: dict[str, Tensor], batch: Batch) -> tuple[dict[str, Kind], bool]:
-    """The kind of each output, and whether logits were only guessed."""
+    """Return the kind of each output, and whether logits were only guessed."""
     boxes = [name for name, t in tensors.items() if name.endswith("boxes") and t.shape[-1:] == (4,)]
     detects = bool(boxes) or CANDIDATES in tensors
     logits, guessed = _find_logits(tensors, batch.labels)
@@ -64,7 +64,7 @@ def infer_kinds(tensors: dict[str, Tensor], batch: Batch) -> tuple[dict[str, Kin
         if name in boxes:
             kinds[name] = "boxes"
         elif detects and name in logits and tensor.ndim > 2:
-            kinds[name] = "logits" if foreground.has_background(tensor.float()) else "scores"
+            kinds[name] = "logits" if has_background(tensor.float()) else "scores"
         elif detects and name.endswith(("scores", CANDIDATES)):
             kinds[name] = "scores"
         elif name in logits or _is_segmentation(name, tensor, batch):
@@ -73,26 +73,24 @@ def infer_kinds(tensors: dict[str, Tensor], batch: Batch) -> tuple[dict[str, Kin
 
 
 def is_map(tensor: Tensor, batch: Batch) -> bool:
-    """Whether a tensor has several channels for the pixels of an input."""
+    """Return whether a tensor has several channels for the pixels of an input."""
     return tensor.ndim > 3 and tensor.shape[1] > 1 and any(x.ndim == tensor.ndim for x in batch.tensors)
 
 
 def _is_segmentation(name: str, tensor: Tensor, batch: Batch) -> bool:
-    """By its name, or by labels that give each pixel a class."""
+    """Return whether an output holds a class for each pixel, going by its name or by the labels."""
     if not is_map(tensor, batch) or are_probabilities(tensor.movedim(1, -1)):
         return False
+    if name.endswith("logits"):
+        return True
     labels = batch.labels
     if isinstance(labels, Tensor) and labels.ndim > 2:
-        return name.endswith("logits") or (
-            not labels.is_floating_point() and labels.shape == tensor[:, 0].shape
-        )
-    return name.endswith("logits") or (
-        name in ("out", "aux") and _is_confident(tensor.movedim(1, -1).float())
-    )
+        return not labels.is_floating_point() and labels.shape == tensor[:, 0].shape
+    return name in ("out", "aux") and _is_confident(tensor.movedim(1, -1).float())
 
 
 def _find_logits(tensors: dict[str, Tensor], labels: Any) -> tuple[list[str], bool]:
-    """The outputs that are logits, by name or by the labels, or else by a guess; and whether by that."""
+    """Find the logits by name, by the labels or else by a guess. Also return whether it was a guess."""
     able = {name: t.detach().float() for name, t in tensors.items() if t.ndim in (2, 3) and t.shape[-1] > 1}
     if named := [name for name in able if name.endswith("logits")]:
         return named, False
@@ -107,12 +105,12 @@ def _find_logits(tensors: dict[str, Tensor], labels: Any) -> tuple[list[str], bo
 
 
 def are_probabilities(tensor: Tensor) -> bool:
-    """Whether the values along the last axis are shares that sum to 1."""
+    """Return whether the values along the last axis are shares that sum to 1."""
     return tensor.ndim > 1 and bool((tensor >= 0).all() and ((tensor.sum(-1) - 1).abs() < 0.02).all())
 
 
 def _predicts(tensor: Tensor, labels: Tensor) -> bool:
-    """Whether there is one entry for each class, or the largest hits the label far above chance."""
+    """Return whether the tensor has one entry for each class, or hits the labels far above chance."""
     if labels.is_floating_point() or labels.shape != tensor.shape[:-1]:
         return False
     hits = float((tensor.argmax(-1) == labels).float().mean())
@@ -120,14 +118,14 @@ def _predicts(tensor: Tensor, labels: Tensor) -> bool:
 
 
 def _is_confident(tensor: Tensor) -> bool:
-    """Whether softmax gives one class far more than its share, and not always the same one."""
+    """Return whether softmax gives one class far more than its share, and not always the same one."""
     top, which = tensor.softmax(-1).max(-1)
     varies = len(which.unique()) > 1 or which.numel() < 8
     return tensor.shape[-1] >= _FEWEST_CLASSES and varies and float(top.mean()) > 0.3 + 1 / tensor.shape[-1]
 
 
 def _could_be_logits(tensor: Tensor) -> bool:
-    """Whether softmax is confident, on values of a modest size that are all in one unit."""
+    """Return whether softmax is confident, on values of a modest size that are all in one unit."""
     if not _is_confident(tensor):
         return False
     if tensor.min() <= LOWEST_LOGIT and tensor.max() < -LOWEST_LOGIT / 10:  # some classes are masked out
@@ -139,7 +137,7 @@ def _could_be_logits(tensor: Tensor) -> bool:
 
 
 def are_exclusive(tensors: list[Tensor]) -> bool:
-    """Whether each row has one winner, as a classifier's logits do. Too few rows pass.
+    """Return whether each row has one winner, as a classifier's logits do. Too few rows pass.
 
     Large features are confident under softmax too, but their largest leads the second by no more than it
     does once each column is shuffled on its own.

@@ -1,4 +1,8 @@
-"""What a model returns, and how far two models' outputs are apart."""
+"""Choosing the tensors of a model's output that count, and measuring the damage between two outputs.
+
+Damage is the one unit in which every change to a model is judged: the KL divergence from the original's
+logits, or 1 - R² against its values.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from thinner.core import detection_weights as foreground
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, ThinnerError
 from thinner.core.nests import walk
@@ -22,16 +25,17 @@ from thinner.core.output_spec import (
     is_map,
     stated_kinds,
 )
-from thinner.core.spread import Spread
-from thinner.core.state import evaluating, is_finite, sandbox, seeded
+from thinner.core.output_weights import Spread, box_weights, confidence_of, row_weights, score_weight
+from thinner.core.state import evaluating, sandbox, seeded
+from thinner.core.weights import at_least_float32, is_finite
 
 _BEFORE_SELECTION = "Wrap the model so that it returns its scores before any threshold, top-k or NMS."
 _ENOUGH_SAMPLES, _ENOUGH_VALUES = 128, 2**22
-"""Either many show what kind an output is, and how it spreads."""
+"""So many samples, or so many values, are enough to show an output's kind and its spread."""
 
 
 def joined(items: Sequence[Any]) -> dict[str, Tensor]:
-    """The outputs for several images as one: under each name, the rows or else the values of all."""
+    """Join a detector's outputs for several images into one dict, by concatenating under each name."""
     parts: dict[str, list[Tensor]] = {}
     for name, tensor in (pair for item in items for pair in walk(item)):
         parts.setdefault(name, []).append(tensor)
@@ -42,22 +46,23 @@ def joined(items: Sequence[Any]) -> dict[str, Tensor]:
 
 @dataclass(frozen=True)
 class Outputs:
-    """The tensors of a model's output that count, each with its kind."""
+    """The tensors of a model's output that count, by name, each with its kind: logits, values and so on."""
 
     kinds: dict[str, Kind]
     guessed: bool = False
     """Whether a bare tensor was taken for logits from its values alone."""
     transform: Callable[[Any], Any] | None = None
+    """A function that is applied to the model's output before its tensors are looked for."""
     maps: frozenset[str] = frozenset()
     """The logits that have a class for each pixel, on axis 1."""
-    squashed: frozenset[str] = frozenset()
-    """The scores that come before their sigmoid."""
+    before_sigmoid: frozenset[str] = frozenset()
+    """The scores that the model returns before their sigmoid."""
     spreads: dict[str, Spread] = field(default_factory=dict, compare=False)
     """What the errors in each output are measured against, if it holds values or may do."""
 
     @classmethod
     def of(cls, model: nn.Module, batches: Iterable[Batch], spec: OutputSpec = None) -> "Outputs":
-        """Decide from the largest few batches, which are run on the model."""
+        """Run the model on its largest few batches, and decide what `spec` leaves open."""
         largest, *others = sorted(batches, key=lambda batch: -batch.size)
         runs = [(largest.attempt(model), largest)]
         if not (outputs := cls._from_runs(runs, spec)).spreads:
@@ -71,14 +76,16 @@ class Outputs:
 
     @classmethod
     def infer(cls, output: Any, batch: Batch, spec: OutputSpec = None) -> "Outputs":
-        """Decide from one output, unless `spec` does."""
+        """Decide what `spec` leaves open from one output that the model gave for `batch`."""
         return cls._from_runs([(output, batch)], spec)
 
     @classmethod
     def _from_runs(cls, runs: list[tuple[Any, Batch]], spec: OutputSpec) -> "Outputs":
         output, batch = runs[0]
         per_image = batch.images and isinstance(output, list) and len(output) == batch.size
-        transform = spec if callable(spec) else joined if per_image else None
+        transform = spec if callable(spec) else None
+        if per_image and not transform:
+            transform = joined
         found = dict(walk(transform(output) if transform else output))
         found = {name: t.detach() for name, t in found.items() if t.is_floating_point() and name != "loss"}
         chosen = {name: found[name] for name in chosen_names(found, spec)}
@@ -86,8 +93,8 @@ class Outputs:
             (stated_kinds(spec), False) if isinstance(spec, Mapping) else infer_kinds(chosen, batch)
         )
         maps = (n for n, t in chosen.items() if kinds[n] == "logits" and is_map(t, batch))
-        squashed = (n for n, t in chosen.items() if kinds[n] == "scores" and (t != t.clamp(0, 1)).any())
-        outputs = cls(kinds, guessed, transform, frozenset(maps), frozenset(squashed))
+        unbounded = (n for n, t in chosen.items() if kinds[n] == "scores" and (t != t.clamp(0, 1)).any())
+        outputs = cls(kinds, guessed, transform, frozenset(maps), frozenset(unbounded))
         selected = [outputs.select(*run) for run in runs]
         seen = {name: [tensors[name].detach() for tensors in selected] for name in kinds}
         for name, tensors in seen.items():
@@ -95,7 +102,8 @@ class Outputs:
                 raise DataError(
                     f"The model's output {name!r} holds NaN or infinity. Check the input's scale."
                 )
-        if guessed and not are_exclusive(seen[guess := str(outputs.logits)]):
+        guess = str(outputs.logits)
+        if guessed and not are_exclusive(seen[guess]):
             kinds[guess], guessed = "values", False
         spreads = {name: Spread.of(seen[name]) for name in kinds if guessed or kinds[name] == "values"}
         return replace(outputs, kinds=kinds, guessed=guessed, spreads=spreads)
@@ -111,18 +119,16 @@ class Outputs:
         return bool(self.maps or {"scores", "boxes"} & set(self.kinds.values()))
 
     def counted(self, output: Any) -> dict[str, Tensor]:
-        """The tensors that count, in at least float32."""
+        """Return the tensors that count, in at least float32."""
         found = dict(walk(self.transform(output) if self.transform else output))
         if missing := [name for name in self.kinds if name not in found]:
             raise DataError(
                 f"The model returns no {missing[0]!r} here. Name in outputs= those that it always returns."
             )
-        return {
-            name: found[name].to(torch.promote_types(found[name].dtype, torch.float32)) for name in self.kinds
-        }
+        return {name: at_least_float32(found[name]) for name in self.kinds}
 
     def select(self, output: Any, batch: Batch | None = None) -> dict[str, Tensor]:
-        """The same in the form that is compared, classes last. With `batch`, padded positions are dropped."""
+        """Return the tensors that count, ready to compare: classes last and, given `batch`, no padding."""
         mask = batch.output_mask if batch else None
         chosen = {}
         for name, tensor in self.counted(output).items():
@@ -131,11 +137,11 @@ class Outputs:
             if self.kinds[name] == "logits" and tensor.numel() and tensor.detach().amin() < LOWEST_LOGIT:
                 tensor = tensor.clamp(min=LOWEST_LOGIT)
             tensor = tensor.movedim(1, -1) if name in self.maps else tensor
-            chosen[name] = tensor.sigmoid() if name in self.squashed else tensor
+            chosen[name] = tensor.sigmoid() if name in self.before_sigmoid else tensor
         return chosen
 
     def weights(self, want: dict[str, Tensor]) -> dict[str, Tensor]:
-        """If the model finds objects, the weights of its rows of logits and of its scores and boxes."""
+        """Return the weights of a detector's or a segmenter's predictions. Other models have none."""
         if not self.finds_objects:
             return {}
         logits, scores, boxes = (
@@ -144,13 +150,13 @@ class Outputs:
         )
         evidence = list(logits.values()), list(scores.values())
         return (
-            {name: foreground.row_weights(t) for name, t in logits.items()}
-            | {name: foreground.score_weight(t) for name, t in scores.items()}
-            | {n: foreground.box_weights(t, foreground.confidence_of(t, *evidence)) for n, t in boxes.items()}
+            {name: row_weights(t) for name, t in logits.items()}
+            | {name: score_weight(t) for name, t in scores.items()}
+            | {n: box_weights(t, confidence_of(t, *evidence)) for n, t in boxes.items()}
         )
 
     def errors(self, got: dict[str, Tensor], want: dict[str, Tensor]) -> dict[str, Tensor]:
-        """For each selected output, the errors whose mean is its damage.
+        """Return, for each output from `select`, the errors whose mean is its damage.
 
         Logits have a KL divergence for each row. Anything else has a weighted squared error for each value.
         """
@@ -161,21 +167,20 @@ class Outputs:
             ours, theirs = got[name], want[name]
             if kind == "logits":
                 errors[name] = _divergences(ours, theirs) * weights.get(name, 1.0)
+            elif kind == "values":
+                errors[name] = self.spreads[name].weights(theirs) * (ours - theirs).square()
             else:
-                weight = (
-                    self.spreads[name].weights(theirs) if kind == "values" else weights[name] * ours.numel()
-                )
-                errors[name] = weight * (ours - theirs).square()
+                errors[name] = weights[name] * ours.numel() * (ours - theirs).square()
         return errors
 
     def damage(self, got: dict[str, Tensor], want: dict[str, Tensor]) -> Tensor:
-        """The mean over selected outputs of the KL divergence (logits) or 1 - R² (values)."""
+        """Return the mean over outputs of the KL divergence (logits) or of 1 - R² (values)."""
         errors = self.errors(got, want).values()
         return torch.stack([error.sum() / max(error.numel(), 1) for error in errors]).mean()
 
 
 def divergence(got: Tensor, want: Tensor) -> Tensor:
-    """KL(softmax(want) || softmax(got)) over the last axis, averaged over the others."""
+    """Return KL(softmax(want) || softmax(got)) over the last axis, averaged over the others."""
     return _divergences(got, want).mean()
 
 
@@ -184,24 +189,24 @@ def _divergences(got: Tensor, want: Tensor) -> Tensor:
 
 
 def relative_error(got: Tensor, want: Tensor) -> Tensor:
-    """The squared error as a share of the squared size of `want`."""
+    """Return the squared error as a share of the squared size of `want`."""
     return (got - want).square().sum() / want.square().sum().clamp(min=1e-30)
 
 
 def outputs_on(model: nn.Module, batches: Iterable[Batch]) -> list[Any]:
-    """What a model returns in eval mode. It is left as it was."""
+    """Return the model's output for each batch, in eval mode. The model is left as it was."""
     with sandbox(model), evaluating(model), seeded(0):
         return [batch.run(model) for batch in batches]
 
 
 def same_outputs(got: Any, want: Any) -> bool:
-    """Whether two nests hold the same tensors, up to rounding."""
+    """Return whether two nests hold the same tensors, up to rounding."""
     ours, theirs = dict(walk(got)), dict(walk(want))
     return ours.keys() == theirs.keys() and all(are_close(ours[name], theirs[name]) for name in ours)
 
 
 def are_close(got: Tensor, want: Tensor) -> bool:
-    """Whether two tensors differ by no more than rounding explains."""
+    """Return whether two tensors differ by no more than rounding explains."""
     if got.shape != want.shape or not want.is_floating_point():
         return torch.equal(got, want)
     error = relative_error(*(tensor.float().nan_to_num(0.0, 0.0, 0.0) for tensor in (got, want)))

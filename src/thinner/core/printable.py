@@ -1,4 +1,4 @@
-"""The base of everything that the verbs report."""
+"""Reports as data that prints as tables, in a terminal or a notebook."""
 
 import io
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,18 +12,18 @@ from rich.text import Text
 
 
 class Printable(BaseModel):
-    """Data that prints as tables."""
+    """The base class of reports: pydantic data that prints as tables and converts to JSON."""
 
     def sections(self) -> Iterator[RenderableType]:
-        """The tables and paragraphs, in order."""
+        """Yield the report's tables and paragraphs, in order."""
         raise NotImplementedError
 
     def to_dict(self) -> dict[str, Any]:
-        """As plain Python values."""
+        """Return the report as plain Python values."""
         return self.model_dump(mode="json")
 
     def to_json(self) -> str:
-        """As JSON text."""
+        """Return the report as JSON text."""
         return self.model_dump_json(indent=2)
 
     def __rich__(self) -> RenderableType:
@@ -45,8 +45,8 @@ class Column(NamedTuple):
     align: Literal["left", "right"]
 
 
-class Table:
-    """Cells that stay text, for a terminal or a page. A header that starts with ">" aligns to the right."""
+class TextTable:
+    """A table of plain text, for a terminal or a page. A header that starts with ">" aligns to the right."""
 
     def __init__(self, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         self.columns = [
@@ -61,3 +61,7 @@ class Table:
         for row in self.rows:
             made.add_row(*map(Text, row))
         return made
+
+
+# MOVED BELOW
+Table = TextTable

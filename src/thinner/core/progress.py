@@ -16,7 +16,11 @@ _display: ContextVar[Progress | None] = ContextVar("display", default=None)
 
 @contextmanager
 def show_progress() -> Iterator[None]:
-    """Draw a bar for every long loop that runs inside this block."""
+    """Draw a progress bar on standard error, if it is a terminal, for every long loop inside this block.
+
+    >>> with show_progress():
+    ...     total = sum(track(range(4), "Adding"))
+    """
     console = Console(stderr=True)
     with Progress(
         console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal

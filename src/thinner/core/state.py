@@ -1,4 +1,4 @@
-"""Working on a model without leaving a mark on it, or on the process."""
+"""Working on a model without leaving a mark: private copies, and contexts that restore what they change."""
 
 import copy
 import logging
@@ -6,7 +6,6 @@ import random
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import chain
 
 import numpy as np
 import torch
@@ -16,10 +15,13 @@ from torch.backends import cudnn
 from thinner.core.errors import ThinnerError, brief
 from thinner.core.forward import drop_accelerate_autocast
 from thinner.core.torch_private import COMPILED_CHILD, child_table
+from thinner.core.weights import device_of, named_tensors
+
+_CONTAINERS = (dict, OrderedDict, list)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside DataParallel, DistributedDataParallel and `torch.compile` wrappers."""
+    """Return the model inside any DataParallel, DistributedDataParallel and `torch.compile` wrappers."""
     if not isinstance(model, nn.Module):
         raise ThinnerError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     if isinstance(model, torch.jit.ScriptModule):
@@ -31,7 +33,10 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def clone(model: nn.Module, *, share_weights: bool = False) -> nn.Module:
-    """A private, unwrapped copy, without the caches that models drop when they change mode."""
+    """Return a deep, unwrapped copy, without the caches that models drop when they change mode.
+
+    With `share_weights` the copy holds the model's own parameters, so only its structure may be changed.
+    """
     model = unwrap(model)
     # deepcopy refuses tensors with a history, such as the weight that `weight_norm` leaves behind.
     memo = {
@@ -55,7 +60,7 @@ def clone(model: nn.Module, *, share_weights: bool = False) -> nn.Module:
 
 
 def drop_caches(model: nn.Module) -> None:
-    """Pass through train mode, where models forget what they derived from their weights."""
+    """Have a model forget what it derived from its weights, which models do on entering train mode."""
     modes = modes_of(model)
     model.train()
     if not modes[""]:
@@ -64,12 +69,12 @@ def drop_caches(model: nn.Module) -> None:
 
 
 def modes_of(model: nn.Module) -> dict[str, bool]:
-    """Each module's `training` flag."""
+    """Return each module's `training` flag, by name."""
     return {name: module.training for name, module in model.named_modules()}
 
 
 def set_modes(model: nn.Module, modes: dict[str, bool]) -> None:
-    """Put `training` flags back. A module that is new since then follows its parent."""
+    """Put back the flags from `modes_of`. A module that is new since then follows its parent."""
     for name, module in model.named_modules():
         while name not in modes:
             name = name.rpartition(".")[0]
@@ -89,36 +94,25 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[nn.Module]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[nn.Module]:
-    """Eval mode without gradients."""
+    """Put the model in eval mode and turn gradients off, then restore both."""
     with in_mode(model, training=False), torch.no_grad():
         yield model
 
 
 @contextmanager
 def sandbox(model: nn.Module, *, keep_buffers: bool = False) -> Iterator[nn.Module]:
-    """Undo what a run does to the model: attributes, caches, modes and, unless kept, buffer values."""
-    saved = [
-        (
-            module,
-            dict(vars(module)),
-            [
-                (v, v.copy() if v else ())
-                for v in vars(module).values()
-                if type(v) in (dict, OrderedDict, list)
-            ],
-        )
-        for module in model.modules()
-    ]
+    """Undo on exit what runs did to the model: attributes, caches, modes and, unless kept, buffer values."""
+    attributes = [vars(module) for module in model.modules()]
+    inner = [value for table in attributes for value in table.values() if type(value) in _CONTAINERS]
+    saved = [(container, container.copy() if container else ()) for container in attributes + inner]
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not keep_buffers]
     try:
         yield model
     finally:
-        for module, attributes, containers in saved:
-            vars(module).clear()
-            vars(module).update(attributes)
-            for container, content in containers:
-                container.clear()
-                (container.update if isinstance(container, dict) else container.extend)(content)
+        for container, content in saved:
+            container.clear()
+            refill = container.update if isinstance(container, dict) else container.extend
+            refill(content)
         for buffer, value in buffers:
             buffer.data = value
 
@@ -140,7 +134,7 @@ def differentiating(model: nn.Module, names: Collection[str]) -> Iterator[None]:
 
 
 def freezing(model: nn.Module, names: Collection[str]) -> AbstractContextManager[None]:
-    """Turn gradients off for the named parameters. If they were off for all the rest, turn those on."""
+    """Turn gradients off for the named parameters for a while. If all the rest were off, turn those on."""
     rest = {name: p for name, p in model.named_parameters() if name not in names}
     return differentiating(model, {name for name, p in rest.items() if p.requires_grad} or rest)
 
@@ -148,11 +142,12 @@ def freezing(model: nn.Module, names: Collection[str]) -> AbstractContextManager
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed Python's, NumPy's and torch's global generators, and restore them afterwards."""
+    seed = int(seed)
     python_state, numpy_state = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(devices=gpus, device_type="cuda"):
-            random.seed(seed := int(seed))
+            random.seed(seed)
             np.random.seed(seed % 2**32)
             torch.default_generator.manual_seed(seed)
             if gpus:
@@ -164,8 +159,8 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def hushed() -> Iterator[None]:
-    """Without logged warnings. `generate` gives some about its options at every call."""
+def without_logged_warnings() -> Iterator[None]:
+    """Silence logged warnings, of which `generate` gives some about its options at every call."""
     level = logging.root.manager.disable
     logging.disable(max(level, logging.WARNING))
     try:
@@ -174,14 +169,13 @@ def hushed() -> Iterator[None]:
         logging.disable(level)
 
 
-def named_tensors(model: nn.Module, *, aliases: bool = False) -> dict[str, Tensor]:
-    """Parameters and buffers by name. A tied tensor appears once unless `aliases` is set."""
-    return dict(
-        chain(
-            model.named_parameters(remove_duplicate=not aliases),
-            model.named_buffers(remove_duplicate=not aliases),
-        )
-    )
+def copy_on(model: nn.Module, device: torch.device | None) -> nn.Module:
+    """Return a copy on the device, or the model itself if it is there already or the device is None."""
+    return model if device in (None, device_of(model)) else clone(model).to(device)
+
+
+# MOVED BELOW
+from thinner.core.weights import check_device, check_weights, dtype_of, is_finite, is_fresh  # noqa
 
 
 def first_names(model: nn.Module, *, buffers: bool = False) -> dict[str, str]:
@@ -202,70 +196,3 @@ def digest_tensors(tensors: Iterable[Tensor]) -> str:
     from thinner.core import digests
 
     return digests.digest_tensors(tensors)
-
-
-def copy_on(model: nn.Module, device: torch.device | None) -> nn.Module:
-    """A copy on the device, or the model itself if it is there already or none is named."""
-    return model if device in (None, device_of(model)) else clone(model).to(device)
-
-
-def device_of(model: nn.Module) -> torch.device:
-    """Where the model takes its inputs."""
-    return next((t.device for t in chain(model.parameters(), model.buffers())), torch.device("cpu"))
-
-
-def dtype_of(model: nn.Module) -> torch.dtype:
-    """The type in which the model computes."""
-    return next(
-        (t.dtype for t in chain(model.parameters(), model.buffers()) if t.is_floating_point()), torch.float32
-    )
-
-
-def check_device(device: torch.device | str) -> None:
-    """Refuse Apple's GPU, which has no float64."""
-    if str(device).partition(":")[0] == "mps":
-        raise ThinnerError(
-            "thinner does not run on mps, which lacks the float64 that calibration and its checks need. Use "
-            "the CPU: pass model.cpu(), or --device cpu. The result can be moved to mps afterwards."
-        )
-
-
-def check_weights(model: nn.Module) -> None:
-    """Refuse weights that hold no values, NaN or infinity, or that are on an unsuitable device."""
-    check_device(device_of(model))
-    for name, tensor in named_tensors(model).items():
-        if tensor.is_meta or nn.parameter.is_lazy(tensor):
-            raise ThinnerError(f"{name!r} holds no values yet. Load or initialise the weights first.")
-        if (
-            tensor.is_floating_point()
-            and tensor.layout == torch.strided
-            and not isinstance(tensor, nn.Parameter)
-        ):
-            tensor = tensor.clamp(min=0)  # an additive mask means its -inf
-        if not is_finite(tensor):
-            raise ThinnerError(f"{name!r} holds NaN or infinity. Load a sound checkpoint.")
-
-
-def is_finite(tensor: Tensor) -> bool:
-    """Whether every value is a finite number."""
-    if (
-        not tensor.is_floating_point()
-        or tensor.is_meta
-        or tensor.layout != torch.strided
-        or not tensor.numel()
-    ):
-        return True
-    return all(bound.isfinite() for bound in tensor.detach().aminmax())
-
-
-def is_fresh(model: nn.Module) -> bool:
-    """Whether the model's largest matrix is still noise.
-
-    An m x n matrix of independent entries has a spectral norm of about their RMS times sqrt(m) + sqrt(n).
-    """
-    largest = max((p for p in model.parameters() if p.ndim > 1), key=Tensor.numel, default=None)
-    if largest is None:
-        return False
-    matrix = largest.detach().flatten(1)[:512, :512].float()
-    noise = matrix.square().mean().sqrt() * sum(side**0.5 for side in matrix.shape)
-    return bool(0.75 < torch.linalg.matrix_norm(matrix, 2) / noise < 1.1)

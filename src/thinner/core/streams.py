@@ -1,4 +1,4 @@
-"""Reading data that may never end."""
+"""Reading data that may never end, or that can be read only once."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -15,9 +15,9 @@ from thinner.core.nests import tensors_in
 MOST_BATCHES = 250_000
 """Data that states no length is taken for endless once it goes past this."""
 MOST_SAMPLES, FEWEST_BATCHES = 2_000_000, 1000
-"""Or past both of these."""
+"""Such data is also taken for endless once it is past both of these."""
 MOST_VALUES, FEWEST_SAMPLES = 2**33, 2**15
-"""Or past both of these, since large samples are slow to read."""
+"""Large samples are slow to read, so being past both of these is enough too."""
 
 
 class EndlessDataError(DataError):
@@ -32,7 +32,7 @@ class EndlessDataError(DataError):
 
 
 def one_pass(data: Iterable[Any]) -> Iterator[Any]:
-    """The data's batches, or one turn of an `itertools.cycle`. Endless data raises an EndlessDataError."""
+    """Yield the data's batches, or one turn of an `itertools.cycle`. Raise if the data seems endless."""
     stated, samples, values = length_hint(data), 0, 0
     for index, item in enumerate(_one_turn(data) if isinstance(data, itertools.cycle) else data):
         if index >= stated and (
@@ -49,7 +49,7 @@ def one_pass(data: Iterable[Any]) -> Iterator[Any]:
 
 
 def repeatable(data: Any) -> Any:
-    """The data itself or, if it can be read only once, a list of its batches."""
+    """Return the data itself or, if it can be read only once, a list of its batches."""
     if not isinstance(data, Iterator):
         return data
     batches, size, room = [], 0, free_memory(torch.device("cpu")) // 2
@@ -65,6 +65,6 @@ def repeatable(data: Any) -> Any:
 
 
 def _one_turn(data: Iterator[Any]) -> Iterator[Any]:
-    """A cycle gives the same objects again in each turn."""
+    """Yield one turn of a cycle, which ends when its first object comes again."""
     start = list(itertools.islice(data, 1))
     return itertools.chain(start, itertools.takewhile(lambda item: item is not start[0], data))

@@ -1,4 +1,4 @@
-"""Timing things in turn, which gives each the same noise."""
+"""Timing several pieces of work in turn, so that a noisy machine slows them all alike."""
 
 import os
 import sys
@@ -30,7 +30,7 @@ _PROBE, _FREE = 0.04, 0.8
 
 
 def time_in_turn(stopwatches: Sequence[Stopwatch], *, precise: bool = False) -> Times:
-    """Seconds of shape (stopwatches, rounds).
+    """Run the stopwatches in turn, and return their seconds in the shape (stopwatches, rounds).
 
     Each turn counts its quickest call: the caches take several to fill, and any may be interrupted.
     """
@@ -54,20 +54,20 @@ def time_in_turn(stopwatches: Sequence[Stopwatch], *, precise: bool = False) -> 
 
 
 def quickest(works: Sequence[Callable[[], Any]], device: torch.device, rounds: int = 5) -> list[float]:
-    """The least seconds of each of some short pieces of work, which take turns."""
+    """Return the least seconds of each of some short pieces of work, which take turns."""
     times = [[seconds_of(work, device) for work in works] for _ in range(rounds)]
     return [min(seconds) for seconds in zip(*times, strict=True)]
 
 
 def ratio_of(before: Times, after: Times) -> tuple[float, float, float]:
-    """The median ratio of paired times, between the ends of its 95% interval."""
+    """Return the median ratio of paired times, between the ends of its 95% interval."""
     ratios = np.sort(before / after)
     edge = max(0, int(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5))
     return float(ratios[edge]), float(np.median(ratios)), float(ratios[-1 - edge])
 
 
 def seconds_of(work: Callable[[], Any], device: torch.device) -> float:
-    """How long the device takes over some work."""
+    """Do some work once, and return the seconds that the device took over it."""
     if device.type == "cpu":
         return _seconds_on_cpu(work)
     first, last = (torch.Event(device, enable_timing=True) for _ in range(2))
@@ -80,7 +80,7 @@ def seconds_of(work: Callable[[], Any], device: torch.device) -> float:
 
 
 def cores_are_free(threads: int) -> bool:
-    """Whether so many threads can run at once without waiting for other work. One never has to."""
+    """Return whether so many threads can run at once without waiting for other work. One never has to."""
     threads = min(threads, len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
     if threads < 2:
         return True
@@ -97,7 +97,7 @@ def cores_are_free(threads: int) -> bool:
 
 
 def _seconds_on_cpu(work: Callable[[], Any]) -> float:
-    """The wall time, less what other processes took of it.
+    """Return the wall time, less what other processes took of it.
 
     A long call is pre-empted more surely than a short one, which would flatter the smaller model. Unless the
     work itself has slept, it needs no longer on a quiet machine than the processor time that it used.
@@ -109,7 +109,7 @@ def _seconds_on_cpu(work: Callable[[], Any]) -> float:
 
 
 def _switches() -> tuple[int, int]:
-    """How often this thread has given up its core, and how often that was taken from it. Only Linux tells."""
+    """Count how often this thread gave up its core, and how often it was pre-empted. Only Linux tells."""
     if sys.platform != "linux":
         return 0, 0
     usage = resource.getrusage(resource.RUSAGE_THREAD)

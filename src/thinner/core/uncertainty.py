@@ -12,7 +12,7 @@ Z = 1.96
 
 
 def ratio_error(sums: np.ndarray, counts: np.ndarray) -> float | None:
-    """The standard error of sum(sums) / sum(counts), for independent samples of several parts."""
+    """Return the standard error of sum(sums) / sum(counts), for independent samples of several parts."""
     if len(sums) < 2 or not counts.sum() or not np.isfinite(sums).all():
         return None
     residuals = sums - counts * sums.sum() / counts.sum()
@@ -20,13 +20,13 @@ def ratio_error(sums: np.ndarray, counts: np.ndarray) -> float | None:
 
 
 def jackknife_error(replicates: ArrayLike) -> float:
-    """The standard error of a figure, from its values with each group of samples left out in turn."""
+    """Return a figure's standard error, from its values with each group of samples left out in turn."""
     values = np.asarray(replicates)
     return float(values.std() * np.sqrt(len(values) - 1))
 
 
 def around(value: float, error: float | None, count: int) -> Interval | None:
-    """The 95% interval by Student's t, where the standard error was taken from `count` samples or groups."""
+    """Return the 95% interval by Student's t, for a standard error taken from `count` samples or groups."""
     from scipy.special import stdtrit
 
     if error is None or count < 2:
@@ -36,7 +36,7 @@ def around(value: float, error: float | None, count: int) -> Interval | None:
 
 
 def wilson(share: float, error: float | None, samples: int) -> Interval:
-    """The 95% interval of a share, which stays wide when it is 0 or 1 on few samples.
+    """Return the 95% interval of a share, which stays wide when it is 0 or 1 on few samples.
 
     A sample of many predictions counts as the number of single ones that would give the same `error`.
     """
@@ -47,12 +47,12 @@ def wilson(share: float, error: float | None, samples: int) -> Interval:
 
 
 def rank_correlation(a: np.ndarray, b: np.ndarray) -> float:
-    """Spearman's correlation. It is 0 if either side is constant."""
+    """Return Spearman's correlation, or 0 if either side is constant."""
     ranks = [_ranks(values) for values in (a, b)]
     return float(np.corrcoef(ranks)[0, 1]) if len(a) > 1 and all(np.ptp(r) for r in ranks) else 0.0
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
-    """Equal values share the mean of their ranks. Importing scipy.stats for this would take a second."""
+    """Rank values, giving equal ones their mean rank. Importing scipy.stats for this would take a second."""
     _, index, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (counts.cumsum() - (counts - 1) / 2)[index]

@@ -1,4 +1,8 @@
-"""The channel graph: record runs, apply a rule to each op, and gather tied channels into groups."""
+"""The structure of a model: which channels are coupled, and so can be removed only together.
+
+`recorder` runs the model and notes every op. A rule for each op (`rules`) ties or freezes the axes that it
+touches, and tied channels are gathered into `groups`. `edits` changes a model, and `saving` stores it.
+"""
 
 from thinner.graph.channels import Cut, Graph
 from thinner.graph.flow import Flow

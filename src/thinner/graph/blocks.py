@@ -1,6 +1,5 @@
-"""Residual blocks, found from what their ops do."""
+"""Finding the residual blocks of a model, which it could run without, from what their ops do."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,33 +26,32 @@ class Block:
     """Whether a removal with it has failed to verify."""
 
     def holds(self, part: "Op | str | Block") -> bool:
-        """Whether an op of the example's run, a tensor, a module or a block lies in this one."""
+        """Return whether an op of the example's run, a tensor, a module or a block lies in this block."""
         if isinstance(part, Op):
             return part.index in self.ops
         return f"{part if isinstance(part, str) else part.name}.".startswith(f"{self.name}.")
 
 
 def find_blocks(graph: Graph) -> list[Block]:
-    """The blocks in the order in which they start. One may lie in another, as attention does in a layer."""
+    """Return the blocks in the order in which they start. One may lie in another, as attention in a layer."""
     trace = graph.traces[0]
-    runs = Counter(call.module for call in trace.calls)
-    ties = list(Ties(graph.model).aliases().items())
+    ties = Ties(graph.model).aliases()
     found: dict[tuple[int, ...], Block] = {}
     for call in trace.calls:
-        if call.module and runs[call.module] == 1 and _keeps_form(graph, call):
+        if call.module and trace.call_counts[call.module] == 1 and _keeps_form(graph, call):
             products = [op for op in trace.ops[call.start : call.stop] if graph.facts[op].macs]
             block = _as_block(graph, call, products) if products else None
             if (
                 block
                 and not any(map(block.holds, graph.protected))
-                and all(block.holds(name) == block.holds(first) for name, first in ties)
+                and all(block.holds(name) == block.holds(first) for name, first in ties.items())
             ):
                 found.setdefault(tuple(op.index for op in products), block)
     return list(found.values())
 
 
 def _keeps_form(graph: Graph, call: Call) -> bool:
-    """Whether the first output has the first input's shape, now and after any cut."""
+    """Return whether the first output has the first input's shape, now and after any cut."""
     if not (call.inputs and call.outputs):
         return False
     x, y = call.inputs[0], call.outputs[0]
@@ -79,14 +77,14 @@ def _as_block(graph: Graph, call: Call, products: list[Op]) -> Block | None:
 
 
 def _sums_between(graph: Graph, x: Value, y: Value, ops: range) -> int:
-    """How many sums lie on a way from x to y that crosses no product. Zero if there is no such way."""
+    """Count the sums on a way from x to y that crosses no product. Return 0 if there is no such way."""
     sums = {x: 0}
     for op in graph.traces[0].ops[ops.start : ops.stop]:
         if not graph.facts[op].macs and (reached := [sums[value] for value in op.inputs if value in sums]):
-            sums |= dict.fromkeys(op.outputs, max(reached) + is_sum(op))
+            sums |= dict.fromkeys(op.outputs, max(reached) + (1 if is_sum(op) else 0))
     return sums.get(y, 0)
 
 
 def is_sum(op: Op) -> bool:
-    """Whether an op adds two paths from the input."""
+    """Return whether an op adds two paths from the input."""
     return op.name == "add" and len(op.inputs) == 2 and all(value.from_input for value in op.inputs)

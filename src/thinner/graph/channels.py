@@ -1,4 +1,4 @@
-"""The channel graph of a model, and a cut through it."""
+"""The channel graph of a model, and a cut: a choice of channels to remove from it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, suggest
-from thinner.core.state import check_device, device_of, named_tensors
 from thinner.core.torch_private import COMPILED_CHILD
+from thinner.core.weights import check_device, device_of, named_tensors
 from thinner.graph.couple import Coupling
 from thinner.graph.groups import Group, find_groups
 from thinner.graph.inputs import describe_inputs, set_inputs
@@ -23,7 +23,19 @@ from thinner.nn.switch import refuse_elastic
 
 
 class Graph:
-    """Which channels of `model` can go, and what goes with them. The model should be a private copy."""
+    """The groups of coupled channels in a model, found by recording runs of it.
+
+    Args:
+        model: A private copy of the user's model, since the form of its inputs is noted on it.
+        example: The input to record. Variants of it are recorded too.
+        ignore: Names or patterns of the modules that must not change.
+        extra: Further inputs, which take paths that the example does not.
+
+    >>> import torch
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    >>> [(group.name, group.width) for group in Graph(model, Batch((torch.ones(1, 4),))).free]
+    [('0', 8)]
+    """
 
     def __init__(
         self,
@@ -61,7 +73,7 @@ class Graph:
 
     @cached_property
     def generations(self) -> list[Batch]:
-        """A short call of `generate`, if the model has one, since its code also reads the modules."""
+        """A short call of `generate`, if the model has that method, whose code also reads the modules."""
         return generations(self.model, self.traces[0].batch)
 
     @property
@@ -70,25 +82,22 @@ class Graph:
         return self.batches + self.generations
 
     def units(self, axis: Axis) -> NDArray[np.int64]:
-        """The unit at each position of an axis, or -1."""
+        """Return the number of the unit at each position of an axis, or -1 where there is none."""
         return self._unit_of[np.maximum(axis, -1)]
 
     def groups_on(self, axis: Axis) -> dict[Group, float]:
-        """The groups that have a part in an axis, each with its mean number of positions per unit."""
+        """Return the groups that lie on an axis, each with its mean number of positions for a unit."""
         if is_fixed(axis):
             return {}
         if id(axis) not in self._counts:
             units = self.units(axis)
             indices, counts = np.unique(self._group_of[units[units >= 0]], return_counts=True)
-            found = {
-                self.groups[i]: n / self.groups[i].width
-                for i, n in zip(indices, counts.tolist(), strict=True)
-            }
-            self._counts[id(axis)] = axis, found
+            pairs = zip([self.groups[index] for index in indices], counts.tolist(), strict=True)
+            self._counts[id(axis)] = axis, {group: count / group.width for group, count in pairs}
         return self._counts[id(axis)][1]
 
     def positions(self, group: Group, axis: Axis) -> NDArray[np.int64] | None:
-        """Shape (width, k): where each unit lies on an axis. None unless all lie there equally often."""
+        """Return each unit's positions on an axis, as (width, k), or None unless all have equally many."""
         local = self.units(axis) - group.start
         at = np.flatnonzero((local >= 0) & (local < group.width))
         counts = np.bincount(local[at], minlength=group.width)
@@ -98,11 +107,12 @@ class Graph:
 
 
 class Cut:
-    """A choice of units to remove, and what it leaves of every axis."""
+    """A choice of units to remove from each group, and what that leaves of every axis."""
 
     def __init__(self, graph: Graph, removed: Mapping[Group, ArrayLike]) -> None:
         self.graph = graph
-        self.removed = {g: units for g, given in removed.items() if len(units := np.asarray(given, np.int64))}
+        arrays = {group: np.asarray(units, np.int64) for group, units in removed.items()}
+        self.removed = {group: units for group, units in arrays.items() if len(units)}
         self._gone = np.zeros(sum(group.width for group in graph.groups) + 1, bool)
         for group, units in self.removed.items():
             assert not group.frozen and len(units) < group.width, "a cut leaves each group a unit"
@@ -110,7 +120,7 @@ class Cut:
         self._kept: dict[int, tuple[Axis, NDArray[np.int64] | None]] = {}
 
     def kept(self, axis: Axis) -> NDArray[np.int64] | None:
-        """The surviving positions of an axis, or None if all survive."""
+        """Return the surviving positions of an axis, or None if all survive."""
         if is_fixed(axis):
             return None
         if id(axis) not in self._kept:
@@ -119,26 +129,26 @@ class Cut:
         return self._kept[id(axis)][1]
 
     def length(self, axis: Axis) -> int:
-        """The length of an axis after the cut."""
+        """Return the length of an axis after the cut."""
         kept = self.kept(axis)
         return len(axis if kept is None else kept)
 
     def shape(self, value: Value) -> tuple[int, ...]:
-        """The shape of a value after the cut."""
+        """Return the shape of a value after the cut."""
         return tuple(map(self.length, self.graph.axes[value]))
 
     def adjust(self, tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
-        """Change the kept values of a parameter with these axes, in place. A cut leaves them alone."""
+        """Change the kept values of a parameter with these axes, in place. Only `Growth` has need to."""
         return tensor
 
     def groups_in(self, values: Iterable[Value]) -> set[Group]:
-        """The cut groups that run through these values."""
+        """Return the cut groups that run through these values."""
         axes = (axis for value in values for axis in self.graph.axes[value])
         return {group for axis in axes for group in self.graph.groups_on(axis) if group in self.removed}
 
 
 def protected_by(model: nn.Module, patterns: str | Iterable[str]) -> set[str]:
-    """The tensors of the modules that match a pattern. A wrapper's prefix on the pattern is dropped."""
+    """Name the tensors of the modules that match a pattern, with or without a wrapper's prefix."""
     modules = dict(model.named_modules(remove_duplicate=False))
     chosen: set[Tensor] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:

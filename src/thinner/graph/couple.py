@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from thinner.core.errors import ThinnerError, brief
-from thinner.core.state import named_tensors
+from thinner.core.weights import named_tensors
 from thinner.graph.flow import Facts, Flow
 from thinner.graph.labels import Axis, Labels, Reason
 from thinner.graph.rules import rule_for
@@ -53,9 +53,8 @@ class Coupling:
             if name in protected:
                 self._freeze(self.tensors[name], Reason("protected by ignore", module=owner(name)))
             elif not tensor.is_floating_point():
-                self._freeze(
-                    self.tensors[name], Reason(f"it meets a tensor of {tensor.dtype}", module=owner(name))
-                )
+                why = f"it meets a tensor of {tensor.dtype}"
+                self._freeze(self.tensors[name], Reason(why, module=owner(name)))
         for trace in traces:
             for op in trace.ops:
                 self._apply_rule(op)
@@ -65,7 +64,7 @@ class Coupling:
             self._freeze_exits(trace)
         unread = {name: t for name, t in tensors.items() if name not in read and t.is_floating_point()}
         self._freeze_around_unread(traces, unread)
-        self.labels.settle()
+        self.labels.resolve_grids()
 
     def _apply_rule(self, op: Op) -> None:
         flow = Flow(op, self.labels, self.axes)
@@ -91,7 +90,7 @@ class Coupling:
             self.unknown.setdefault(op.name, op.module)
 
     def _tie_attention_widths(self, trace: Trace) -> None:
-        """torch's attention insists that its input, its heads together and its output are one width."""
+        """Tie the input, the heads and the output of torch's attention, which insists on one width."""
         calls: dict[int, list[Op]] = defaultdict(list)
         for op in trace.ops:
             if op.name == "linear" and op.site and op.site.function == "multi_head_attention_forward":
@@ -101,14 +100,14 @@ class Coupling:
                 self.labels.tie(axis, self.axes[query.args["input"]][-1])
 
     def _pair_heads(self, model: nn.Module, trace: Trace) -> None:
-        """The fused path that `nn.TransformerEncoder` takes for padded batches needs heads in pairs."""
+        """Tie heads in pairs, as the fused path of `nn.TransformerEncoder` for padded batches needs."""
         for call in trace.calls:
             module = model.get_submodule(call.module)
             if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
                 self.labels.tie(*np.split(self.axes[call.inputs[0]][-1], 2))
 
     def _tie_state(self, trace: Trace) -> None:
-        """What a run leaves on a module goes where the earlier tensor went, in the next call."""
+        """Tie a tensor that a run leaves on a module to the one that it replaces in the next call."""
         for old, new in trace.carried:
             for before, after in zip(self.axes[old], self.axes[new], strict=False):
                 if len(before) == len(after):
@@ -128,7 +127,7 @@ class Coupling:
             self._freeze_values(trace.visible(call), reason)
 
     def _freeze_around_unread(self, traces: list[Trace], unread: dict[str, Tensor]) -> None:
-        """A parameter that no run read may be fed by anything that the nearest running module sees.
+        """Freeze all that could feed a parameter which no run read: all that the nearest module sees.
 
         A buffer is no layer, and only holds the axes that are as long as one of its own.
         """
@@ -162,5 +161,5 @@ class Coupling:
 
 
 def owner(name: str) -> str:
-    """The name of the module that holds this tensor or module."""
+    """Return the name of the module that holds this tensor or module."""
     return name.rpartition(".")[0]

@@ -18,7 +18,7 @@ class Sink(NamedTuple):
     """True for a mean, a norm or the like, where an absent channel is not the same as a zero."""
 
 
-class Term(NamedTuple):
+class MacTerm(NamedTuple):
     """A count: `factor` times the product of the lengths of `axes`."""
 
     factor: int
@@ -27,14 +27,14 @@ class Term(NamedTuple):
 
 @dataclass
 class Facts:
-    """What a rule found out about one op, besides the ties."""
+    """What a rule found out about one op, besides which axes it ties."""
 
     sinks: list[Sink] = field(default_factory=list)
     sources: list[tuple[Value, int]] = field(default_factory=list)
     """The axes of weights from which the op makes new channels."""
     sizes: dict[str, Any] = field(default_factory=dict)
     """Arguments that state lengths, as described in `Flow.sized`."""
-    macs: list[Term] = field(default_factory=list)
+    macs: list[MacTerm] = field(default_factory=list)
 
 
 class Flow:
@@ -49,7 +49,7 @@ class Flow:
         self._axes = axes
 
     def __getitem__(self, name: str) -> Any:
-        """The op's argument of this name, or None if it has none."""
+        """Return the op's argument of this name, or None if it has none."""
         return self.op.args.get(name)
 
     @property
@@ -63,11 +63,11 @@ class Flow:
         return self.op.outputs[0]
 
     def axes(self, value: Value | None = None) -> list[Axis]:
-        """The axes of an input, by default the first."""
+        """Return the axes of an input, by default the first."""
         return list(self._axes[value or self.x])
 
     def dims(self, *names: str) -> list[int]:
-        """The axes of the first input that these arguments name. If they name none, all of its axes."""
+        """Return the dimensions of the first input that these arguments name, or all if they name none."""
         given = [self[name] for name in names if self[name] is not None]
         listed = [dim for dims in given for dim in (dims if isinstance(dims, list) else [dims])]
         return [dim % self.x.ndim for dim in listed] if listed and self.x.ndim else list(range(self.x.ndim))
@@ -97,11 +97,11 @@ class Flow:
         self.freeze(*(axis for value in self.op.inputs for axis in self.axes(value)), why=why)
 
     def fixed(self, size: int) -> Axis:
-        """A new axis that cannot be cut."""
+        """Return a new axis that cannot be cut."""
         return self.labels.fixed(size, self.reason())
 
     def reason(self, why: str = "") -> Reason:
-        """A reason that blames this op."""
+        """Return a reason that blames this op."""
         return Reason(why or "the op depends on positions along this axis", self.op.name, self.op.module)
 
     def reduces(self, value: Value, *dims: int, statistic: bool = False) -> None:
@@ -117,7 +117,7 @@ class Flow:
 
     def costs(self, *axes: Axis, times: int = 1) -> None:
         """Count the product of these lengths as multiply-accumulates."""
-        self.facts.macs.append(Term(times, axes))
+        self.facts.macs.append(MacTerm(times, axes))
 
     def broadcast(self, *operands: Sequence[Axis]) -> list[Axis]:
         """Tie lists of axes as broadcasting aligns them, and return the axes of the result."""
@@ -138,7 +138,7 @@ class Flow:
         self.emit([found.get(key) for key in out])
         if summed := found.keys() - set(out):
             self._contract(operands, keys, summed)
-            self.costs(*found.values(), times=len(operands) > 1)
+            self.costs(*found.values(), times=1 if len(operands) > 1 else 0)
 
     def _contract(self, operands: Sequence[Value], keys: list[list[Hashable]], summed: set[Hashable]) -> None:
         for value, row in zip(operands, keys, strict=True):
@@ -164,7 +164,7 @@ class Flow:
 
 
 def _keys(term: str, rank: int) -> list[Hashable]:
-    """A key for each axis: its letter or, under "...", its place from the right."""
+    """Return a key for each axis: its letter or, under "...", its place from the right."""
     before, dots, after = term.partition("...")
     assert set(before + after) <= set(ascii_letters + "_"), f"{term!r} is not an einsum term"
     return [*before, *range(len(before + after) - rank if dots else 0, 0), *after]

@@ -18,7 +18,7 @@ Role: TypeAlias = Literal["produces", "consumes", "carries"]
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """The part of one tensor's axis that belongs to a group."""
+    """The part of one axis of a parameter or a buffer that belongs to a group."""
 
     tensor: str
     axis: int
@@ -29,12 +29,15 @@ class Member:
 
 @dataclass(eq=False)
 class Group:
-    """Units that are alike: channels, heads or the like, each with a slice of the same tensors."""
+    """Units that are alike, such as a layer's channels or heads, each with a slice of the same tensors.
+
+    A unit is the least that can be removed. `frozen` says why none can be, if that is so.
+    """
 
     name: str
     members: list[Member]
     start: int
-    """Among all units of the model, this group's are numbered from here."""
+    """The number of its first unit, among all the units of the model."""
     frozen: Reason | None = None
     sinks: list[tuple[Op, Sink]] = field(default_factory=list, repr=False)
     """Every place where an op reduces over the group's channels."""
@@ -55,12 +58,12 @@ class Group:
         return not any(sink.statistic for _, sink in self.sinks)
 
     def with_role(self, role: Role) -> list[Member]:
-        """The members that have this role."""
+        """Return the members that have this role."""
         return [member for member in self.members if member.role == role]
 
 
 def find_groups(coupling: Coupling) -> tuple[list[Group], NDArray[np.int64]]:
-    """The groups in the order of the model's tensors, and each label's unit, or -1.
+    """Return the groups in the order of the model's tensors, and each label's unit, or -1.
 
     A unit is a set of tied labels. Units form a group when they have equally many positions
     on the same axes, and are frozen for the same reason or not at all.
@@ -75,6 +78,7 @@ def find_groups(coupling: Coupling) -> tuple[list[Group], NDArray[np.int64]]:
         for dim, axis in enumerate(row)
         if name in read
     }
+    # Units that are alike get the same signature: the sum of a random number for each axis they lie on.
     salts = np.random.default_rng(0).integers(1, 2**63, len(axes), np.uint64)
     signature = np.zeros(labels.count, np.uint64)
     for salt, units in zip(salts, axes.values(), strict=True):
@@ -114,7 +118,8 @@ def _attach_sinks(coupling: Coupling, groups: list[Group], unit_of: NDArray[np.i
     starts = [group.start for group in groups]
     for op, facts in coupling.facts.items():
         for sink in facts.sinks:
-            if not is_fixed(axis := coupling.axes[sink.value][sink.dim]):
+            axis = coupling.axes[sink.value][sink.dim]
+            if not is_fixed(axis):
                 units = unit_of[np.maximum(axis, -1)]
                 for index in np.unique(np.searchsorted(starts, units[units >= 0], "right")):
                     groups[index - 1].sinks.append((op, sink))
@@ -134,7 +139,7 @@ def _roles(coupling: Coupling) -> dict[tuple[str, int], Role]:
 
 
 def _weight_behind(value: Value) -> Value | None:
-    """The parameter from which a weight is computed, following the largest input of each op."""
+    """Return the parameter from which a weight is computed, following the largest input of each op."""
     while value.producer and value.producer.inputs:
         value = max(value.producer.inputs, key=lambda source: np.prod(source.shape))
     return value if value.source == "parameter" else None

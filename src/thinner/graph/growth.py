@@ -1,4 +1,4 @@
-"""Copying channels: the reverse of a cut."""
+"""Widening a model by copying channels, which is the reverse of a cut."""
 
 from collections.abc import Mapping, Sequence
 
@@ -33,7 +33,7 @@ class Growth(Cut):
         self._summed = {id(graph.tensors[member.tensor][member.axis]) for member in readers}
 
     def kept(self, axis: Axis) -> NDArray[np.int64] | None:
-        """The position from which each new one comes, or None if the axis stays as it is."""
+        """Return the position from which each new one comes, or None if the axis stays as it is."""
         if is_fixed(axis):
             return None
         if id(axis) not in self._kept:
@@ -52,7 +52,7 @@ class Growth(Cut):
 
 
 def _repeat_runs(units: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Each run of one unit's positions, such as a head's, is repeated as a whole."""
+    """Return the source of each new position. A run of one unit's, such as a head's, repeats whole."""
     runs = np.cumsum(np.diff(units, prepend=units[0]) != 0)
     sources = np.repeat(np.arange(len(units)), counts)
     copy = np.arange(len(sources)) - np.repeat(np.cumsum(counts) - counts, counts)
@@ -60,7 +60,7 @@ def _repeat_runs(units: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray
 
 
 def _share(weight: Tensor, sources: NDArray[np.int64], noise: float, generator: torch.Generator) -> None:
-    """Along the last axis, each copy in turn takes its part and leaves the rest to the next.
+    """Divide weights among copies along the last axis: each takes its part and leaves the rest to the next.
 
     Of the two subtractions, one has an operand of at least half the other and so does not round.
     The parts therefore add up to the weight exactly, in any dtype.

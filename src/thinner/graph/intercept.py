@@ -1,4 +1,4 @@
-"""Running a model with every op passing through our hands. Recording and replaying both build on this."""
+"""Running a model with every op intercepted, on which both recording and replaying build."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ _MEASURES = frozenset({"shape", "size", "ndim", "dim", "ndimension", "numel", "n
 
 
 class Interceptor(TorchDispatchMode):
-    """Hands each op to `handle`. A composite op without a rule is first asked to decompose itself.
+    """A mode that hands each op to `handle`. A composite op without a rule is first decomposed.
 
     No autograd kernel sits above this mode, so that linear layers, attention, norms and recurrent
     layers arrive whole.
@@ -49,7 +49,7 @@ class Interceptor(TorchDispatchMode):
         """Note that Python reads a tensor's shape."""
 
     def dtype(self, tensor: Tensor) -> torch.dtype:
-        """What the model's code is told when it asks for a tensor's dtype."""
+        """Return the dtype that the model's code is told when it asks for a tensor's."""
         return tensor.dtype
 
     def run(self, model: nn.Module, batch: Batch, *, training: bool) -> Any:
@@ -77,7 +77,7 @@ class Interceptor(TorchDispatchMode):
 
 
 class _Sites(TorchFunctionMode):
-    """Tells the interceptor which Python call is under way. Its presence also turns fused fast paths off."""
+    """A mode that tells the interceptor which Python call is under way. It also turns fused paths off."""
 
     def __init__(self, interceptor: Interceptor) -> None:
         self.interceptor = interceptor
@@ -107,7 +107,7 @@ def execute(function: OpOverload, args: dict[str, Any]) -> Any:
 
 @contextmanager
 def _inference() -> Iterator[None]:
-    """Like `inference_mode`, but a tensor that the model's code caches stays fit for training."""
+    """Run as under `inference_mode`, but leave a tensor that the model's code caches fit for training."""
     casts_cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # a cached cast would hide its parameter
     try:
@@ -124,11 +124,11 @@ def _describe(function: OpOverload) -> tuple[str, list[str], bool]:
 
 @cache
 def is_random(function: OpOverload) -> bool:
-    """Whether an op may draw random numbers."""
+    """Return whether an op may draw random numbers."""
     return torch.Tag.nondeterministic_seeded in function.tags
 
 
 @cache
 def defaults(function: OpOverload) -> dict[str, Any]:
-    """Every argument of an op, in order, with its default or None."""
+    """Return every argument of an op, in order, with its default or None."""
     return {argument.name: argument.default_value for argument in schema_of(function).arguments}

@@ -47,11 +47,11 @@ class Labels:
 
     @property
     def reasons(self) -> list[Reason]:
-        """Reason number n is at n - 1."""
+        """The reasons for freezing. Reason number n is at index n - 1."""
         return list(self._numbers)
 
     def fresh(self, size: int) -> Axis:
-        """An axis of new, free labels."""
+        """Return an axis of new, free labels."""
         start, self.count = self.count, self.count + size
         if self.count > (room := len(self._parent)):
             self._parent = np.concatenate([self._parent, np.arange(room, 2 * self.count)])
@@ -59,11 +59,11 @@ class Labels:
         return np.arange(start, self.count)
 
     def fixed(self, size: int, reason: Reason) -> Axis:
-        """An axis that freezes whatever is tied to it. It takes no memory, however long."""
+        """Return an axis that freezes whatever is tied to it. It takes no memory, however long."""
         return np.broadcast_to(np.int64(-self._number(reason)), (size,))
 
     def find(self, labels: Axis) -> Axis:
-        """The root of each label's set. No label may be negative."""
+        """Return the root of each label's set. No label may be negative."""
         roots = self._parent[labels]
         while not np.array_equal(above := self._parent[roots], roots):
             self._parent[roots] = self._parent[above]
@@ -72,7 +72,7 @@ class Labels:
         return roots
 
     def frozen(self, axis: Axis) -> NDArray[np.int64]:
-        """For each position, the number of the reason that freezes it, or 0."""
+        """Return, for each position, the number of the reason that freezes it, or 0."""
         if is_fixed(axis):
             return np.broadcast_to(-axis[:1], axis.shape)
         return np.where(axis < 0, -axis, self._frozen[self.find(np.maximum(axis, 0))])
@@ -100,16 +100,16 @@ class Labels:
         """Note that `flat` runs over every combination of `factors`, the last one fastest."""
         self._grids.append(_Grid(flat, factors, reason))
 
-    def settle(self) -> None:
+    def resolve_grids(self) -> None:
         """Let one factor of each grid carry the cut, and freeze the others.
 
         Choices that are forced come first, since they narrow the rest. Then come heads, then size.
         """
         pending = self._grids
         while pending:
-            undecided = [grid for grid in pending if not self._settle_if_forced(grid)]
+            undecided = [grid for grid in pending if not self._resolve_if_forced(grid)]
             if len(undecided) == len(pending):
-                undecided = self._settle_by_preference(pending)
+                undecided = self._resolve_by_preference(pending)
             pending = undecided[::-1]  # freezes travel both ways through a network
         while sum(map(self._spread, self.all_or_none)):
             self.all_or_none.reverse()
@@ -120,13 +120,13 @@ class Labels:
             self.freeze(axis, self.reasons[numbers.max() - 1])
         return partly
 
-    def _settle_if_forced(self, grid: _Grid) -> bool:
+    def _resolve_if_forced(self, grid: _Grid) -> bool:
         free = self._free_factors(grid)
         if len(free) <= 1:
             self._carry(grid, free[0] if free else None)
         return len(free) <= 1
 
-    def _settle_by_preference(self, grids: list[_Grid]) -> list[_Grid]:
+    def _resolve_by_preference(self, grids: list[_Grid]) -> list[_Grid]:
         rank = np.zeros(self.count + 1, np.int8)
         for axes, value in ((self.copies, -1), (self.heads, 1)):
             for axis in axes:
@@ -171,5 +171,5 @@ class Labels:
 
 
 def is_fixed(axis: Axis) -> bool:
-    """Whether the axis came from `Labels.fixed`, or is empty."""
+    """Return whether the axis came from `Labels.fixed`, or is empty."""
     return not len(axis) or (axis[0] < 0 and (axis.strides[0] == 0 or len(axis) == 1))

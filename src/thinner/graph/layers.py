@@ -24,7 +24,7 @@ _OPERANDS = {
 
 
 class Window(NamedTuple):
-    """Which inputs a convolution reads for one output. All is empty for a linear layer."""
+    """The geometry of a convolution: which inputs it reads for one output. A linear layer's is empty."""
 
     kernel: tuple[int, ...] = ()
     stride: tuple[int, ...] = ()
@@ -33,7 +33,7 @@ class Window(NamedTuple):
 
 
 class Product(NamedTuple):
-    """An op that applies a weight to data."""
+    """The operands and geometry of an op that applies a weight to data."""
 
     x: Value
     weight: Value
@@ -44,7 +44,10 @@ class Product(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """An affine map y = W x + b, where x is a row of features or an unfolded patch."""
+    """An affine map y = W x + b, where x is a row of features or an unfolded patch.
+
+    It holds its tensors by name, so one `Layer` serves a model and all of its copies.
+    """
 
     weight: str
     bias: str | None
@@ -54,13 +57,13 @@ class Layer:
     inputs: Axis
     outputs: Axis
     ops: tuple[Op, ...]
-    """Its runs on the example."""
+    """The ops in which it ran on the example."""
     mean: str | None
-    """The running mean of a BatchNorm that alone reads the output."""
+    """The name of the running mean of a BatchNorm that alone reads the output."""
 
     @property
     def name(self) -> str:
-        """The module that holds the weight."""
+        """The name of the module that holds the weight."""
         return owner(self.weight)
 
     @property
@@ -75,21 +78,21 @@ class Layer:
 
     @property
     def reads(self) -> tuple[Value, ...]:
-        """Its input in each run."""
+        """The layer's input in each of its `ops`."""
         return tuple(op.args[_OPERANDS[op.name][0]] for op in self.ops)
 
     def matrix(self, model: nn.Module) -> Tensor:
-        """W, of shape (outputs, inputs x area)."""
+        """Return a model's W, detached, in the shape (outputs, inputs x area)."""
         weight = model.get_parameter(self.weight).detach()
         return weight.T if self.transposed else weight.flatten(1)
 
     def set_matrix(self, model: nn.Module, matrix: Tensor) -> None:
-        """Overwrite W."""
+        """Overwrite a model's W, given in the shape of `matrix`."""
         weight = model.get_parameter(self.weight).detach()
         weight.copy_(matrix.T if self.transposed else matrix.reshape(weight.shape))
 
     def shift(self, model: nn.Module, amount: Tensor) -> None:
-        """Add a constant to the output, as far as any later layer can tell."""
+        """Add a constant to the output, through the bias or else the mean of the BatchNorm that follows."""
         if self.bias:
             model.get_parameter(self.bias).detach().add_(amount)
         elif self.mean:
@@ -97,7 +100,7 @@ class Layer:
 
 
 def find_layers(graph: Graph, *, grouped: bool = False) -> list[Layer]:
-    """The layers in the order in which they run. A weight or bias with any other use is left out.
+    """Return the layers in the order in which they run. A weight or bias with any other use is left out.
 
     Convolutions with groups, whose `inputs` are those of one group, are listed only on request.
     """
@@ -109,19 +112,13 @@ def find_layers(graph: Graph, *, grouped: bool = False) -> list[Layer]:
     layers = []
     for name, weight in first.tensors.items():
         forms = {_form(op, name, grouped) for op in uses[name]}
-        if (
-            weight.source != "parameter"
-            or name in graph.protected
-            or len(forms) != 1
-            or not (form := forms.pop())
-        ):
+        form = forms.pop() if len(forms) == 1 else None
+        if not form or weight.source != "parameter" or name in graph.protected:
             continue
         bias, transposed, window = form
         outputs, inputs = graph.tensors[name][1::-1] if transposed else graph.tensors[name][:2]
-        if (
-            max(len(outputs), len(inputs) * prod(window.kernel)) > WIDEST
-            or not weight.dtype.is_floating_point
-        ):
+        width = max(len(outputs), len(inputs) * prod(window.kernel))
+        if width > WIDEST or not weight.dtype.is_floating_point:
             continue
         if bias and (len(uses[bias]) != len(uses[name]) or bias in graph.protected):
             bias = None
@@ -141,7 +138,7 @@ def _running_mean(graph: Graph, ops: tuple[Op, ...]) -> str | None:
 
 
 def sole_reader(value: Value) -> Op | None:
-    """The one op that reads a value, looking through views and dropout."""
+    """Return the one op that reads a value, looking through views and dropout."""
     while len(value.readers) == 1 and not value.returned:
         op = value.readers[0]
         if op.name not in VIEWS:
@@ -151,7 +148,7 @@ def sole_reader(value: Value) -> Op | None:
 
 
 def read_product(op: Op) -> Product | None:
-    """The operands and the geometry of a linear layer's or a convolution's op."""
+    """Return the operands and geometry of a linear or convolution op, or None for any other op."""
     if op.name not in _OPERANDS or (op.args.get("alpha", 1), op.args.get("beta", 1)) != (1, 1):
         return None
     x, w, bias = (op.args.get(key) for key in _OPERANDS[op.name])
@@ -163,7 +160,7 @@ def read_product(op: Op) -> Product | None:
     stride, dilation = (_each(op.args[key], len(kernel)) for key in ("stride", "dilation"))
     padding = op.args["padding"]
     if isinstance(padding, str):
-        spans = [(padding == "same") * d * (k - 1) for k, d in zip(kernel, dilation, strict=True)]
+        spans = [d * (k - 1) if padding == "same" else 0 for k, d in zip(kernel, dilation, strict=True)]
         if any(span % 2 for span in spans):
             return None
         padding = [span // 2 for span in spans]
@@ -172,12 +169,13 @@ def read_product(op: Op) -> Product | None:
 
 
 def _form(op: Op, weight: str, grouped: bool) -> tuple[str | None, bool, Window] | None:
-    """How `op` uses the tensor named `weight`: with which bias, layout and window. None if not as a layer."""
+    """Return the bias, layout and window with which `op` uses a weight, or None if not as a layer does."""
     product = read_product(op)
     if not product or product.weight.name != weight or (product.groups != 1 and not grouped):
         return None
-    bias = b.name if (b := product.bias) and b.source == "parameter" and b.ndim == 1 else None
-    return bias, op.name in ("addmm", "matmul"), product.window
+    bias = product.bias
+    bias_name = bias.name if bias and bias.source == "parameter" and bias.ndim == 1 else None
+    return bias_name, op.name in ("addmm", "matmul"), product.window
 
 
 def _each(numbers: int | list[int], count: int) -> tuple[int, ...]:

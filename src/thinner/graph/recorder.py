@@ -1,4 +1,4 @@
-"""Recording a run."""
+"""Recording one run of a model as a `Trace`."""
 
 from collections import Counter
 from contextlib import ExitStack
@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from thinner.core.batches import Batch
-from thinner.core.outputs import walk
-from thinner.core.state import named_tensors
+from thinner.core.nests import tensors_in
 from thinner.core.torch_private import OpOverload, schema_of, tree_leaves, tree_map_only
+from thinner.core.weights import named_tensors
 from thinner.graph.intercept import Interceptor, defaults, execute
 from thinner.graph.trace import Call, Op, Source, Trace, Value, flatten, is_templated, storage_of
 
@@ -21,7 +21,8 @@ _PACKING = ("_pack_padded_sequence", "_pad_packed_sequence")
 
 def record(model: nn.Module, batch: Batch, *, training: bool = False) -> Trace:
     """Run the model on a copy of `batch` and return what happened. The model is left as it was."""
-    recorder = _Recorder(model, Trace(batch := batch.plain, training))
+    batch = batch.plain
+    recorder = _Recorder(model, Trace(batch, training))
     inputs = batch.map(lambda tensor: tensor.detach().clone())
     for tensor in inputs.tensors:
         recorder.track(tensor, "input", from_input=True, from_data=tensor.is_floating_point())
@@ -35,7 +36,7 @@ def record(model: nn.Module, batch: Batch, *, training: bool = False) -> Trace:
             output = recorder.run(model, inputs, training=training)
         except Exception as error:
             raise batch.rejected(model, error) from error
-    recorder.trace.outputs = [recorder.value(tensor) for _, tensor in walk(output)]
+    recorder.trace.outputs = [recorder.value(tensor) for tensor in tensors_in(output)]
     for value in recorder.trace.outputs:
         value.returned = True
     return recorder.trace
@@ -129,7 +130,7 @@ class _Recorder(Interceptor):
 
 
 def _held_tensors(model: nn.Module) -> dict[tuple[int, str], Tensor]:
-    """The buffers and tensor attributes of every module."""
+    """Return the buffers and tensor attributes of every module."""
     return {
         (id(module), name): item
         for module in model.modules()
@@ -142,10 +143,10 @@ def _held_tensors(model: nn.Module) -> dict[tuple[int, str], Tensor]:
 
 
 def _decides(function: OpOverload, result: Any) -> bool:
-    """Whether the op makes a Python number, or a new tensor of indices or truth values."""
+    """Return whether the op makes a Python number, or a new tensor of indices or truth values."""
     if any(returned.alias_info for returned in schema_of(function).returns):
         return False
     tensors = flatten(result)
-    return (
-        not all(t.is_floating_point() or t.is_complex() for t in tensors) if tensors else result is not None
-    )
+    if not tensors:
+        return result is not None
+    return not all(t.is_floating_point() or t.is_complex() for t in tensors)

@@ -1,6 +1,7 @@
-"""Which runs to record, so that the graph holds for more inputs than the example."""
+"""Choosing the runs to record, so that the graph holds beyond the example, and naming untried paths."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,10 +13,13 @@ from torch import Tensor, nn
 from thinner.core.batches import MASK, Batch
 from thinner.core.errors import DataError
 from thinner.core.outputs import outputs_on
+from thinner.core.torch_private import child_table
 from thinner.graph.recorder import record
 from thinner.graph.trace import Trace
 
 _CACHES = ("cache", "past_key_values", "cache_params")
+_HOUSEKEEPING = ("_", "set_", "reset", "init", "load_", "resize_", "tie_", "freeze", "unfreeze")
+"""The beginnings of the names of methods that are private, or that change a model and do not run it."""
 
 
 def record_runs(model: nn.Module, example: Batch, extra: Sequence[Batch] = ()) -> list[Trace]:
@@ -39,32 +43,34 @@ def record_runs(model: nn.Module, example: Batch, extra: Sequence[Batch] = ()) -
 
 
 def generations(model: nn.Module, example: Batch) -> list[Batch]:
-    """The call that generates from the example, if the model takes it."""
+    """Return a call of `generate` from the example in a list, which is empty if the model rejects it."""
     with suppress(Exception):
-        outputs_on(model, [call := _Generation(example.args, example.kwargs)])
-        return [call]
+        calls: list[Batch] = [_Generation(example.args, example.kwargs)]
+        outputs_on(model, calls)
+        return calls
     return []
 
 
 def _first(
     model: nn.Module, batches: Iterable[Batch], sound: Callable[[Trace], bool] = bool, *, training: bool
 ) -> list[Trace]:
-    """The record of the first batch that the model accepts, if any."""
+    """Return the record of the first batch that the model accepts, if any."""
     for batch in batches:
         with suppress(DataError):
-            if sound(trace := record(model, batch, training=training)):
+            trace = record(model, batch, training=training)
+            if sound(trace):
                 return [trace]
     return []
 
 
 def _keeps_rows(example: Trace, other: Trace) -> bool:
-    """False where `view(-1, n)` let a larger image through by making several samples of each."""
+    """Return False where `view(-1, n)` let a larger image through by making several samples of each."""
     before, after = ([value.shape[:1] for value in trace.outputs[:1]] for trace in (example, other))
     return before != [(example.batch.size,)] or after in ([], [()], before, [(other.batch.size,)])
 
 
 def variants_of(example: Batch, *, takes_mask: bool) -> Iterator[Batch]:
-    """The example with another number of rows, and with other lengths and padding where they may fit."""
+    """Yield the example with another number of rows, and with other lengths and padding that may fit."""
     for lengths in _guess_lengths(example):
         batch = example.rows([0, 1, 0] if example.size == 2 else [0, -1]).map(partial(_resample, lengths))
         first, mask = batch.tensors[0], batch.kwargs.get(MASK)
@@ -80,20 +86,26 @@ def variants_of(example: Batch, *, takes_mask: bool) -> Iterator[Batch]:
 
 
 def _guess_lengths(example: Batch) -> Iterator[dict[int, int]]:
-    """Lengths that may be those of a sequence or an image, about halved or else doubled. Last, none."""
+    """Yield new lengths for what may be a sequence or an image: about half, then double, and last none."""
     tokens = {t.shape[1] for t in example.tensors if t.ndim == 2 and not t.is_floating_point()}
     shape = next((t.shape for t in example.tensors if t.is_floating_point()), ())
     guesses = [set(shape[-2:])] if len(shape) > 3 else [{length} for length in shape[1:]]
     for lengths in filter(None, (guess | tokens for guess in (*guesses, set()))):
-        yield {n: 2 * n if n < 8 else n // 2 if n < 64 else -(-n // 64) * 32 for n in lengths}
+        yield {n: 2 * n if n < 8 else _about_half(n) for n in lengths}
         yield {n: 2 * n for n in lengths}
     yield {}
 
 
+def _about_half(length: int) -> int:
+    """Halve a length. A long one stays a multiple of 32, which strided networks need."""
+    return length // 2 if length < 64 else math.ceil(length / 64) * 32
+
+
 def _resample(lengths: dict[int, int], tensor: Tensor) -> Tensor:
-    """A copy with other lengths on its last two axes. Both ends stay."""
+    """Return a copy with other lengths on its last two axes. Both ends stay."""
     for dim in range(max(1, tensor.ndim - 2), tensor.ndim):
-        if new := lengths.get(old := tensor.shape[dim]):
+        old = tensor.shape[dim]
+        if new := lengths.get(old):
             index = torch.arange(new, device=tensor.device) * (old - 1) // (new - 1)
             tensor = tensor.index_select(dim, index)
     return tensor.clone()
@@ -118,3 +130,36 @@ class _Generation(Batch):
 
     def feed(self, model: Any) -> Any:
         self.generate(model, 2)
+
+
+def untraced_paths(model: nn.Module, batches: Sequence[Batch]) -> list[str]:
+    """Name the options of `forward` that no batch tries, and the other methods that use the layers."""
+    return [*_untried_options(model, batches), *_other_methods(model)]
+
+
+def _untried_options(model: nn.Module, batches: Sequence[Batch]) -> Iterator[str]:
+    parameters = inspect.signature(model.forward).parameters
+    calls = [dict(zip(parameters, batch.args, strict=False)) | batch.kwargs for batch in batches]
+    for name, parameter in parameters.items():
+        default = parameter.default
+        given = [call.get(name, default) for call in calls]
+        if parameter.kind is parameter.VAR_KEYWORD:
+            yield f"**{name}"
+        elif isinstance(default, bool):
+            yield from (f"{name}={flag}" for flag in (True, False) if all(v is not flag for v in given))
+        elif default is not parameter.empty and all(_is_default(value, default) for value in given):
+            yield f"{name}=..."
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    return value is default or (isinstance(value, int | float | str) and value == default)
+
+
+def _other_methods(model: nn.Module) -> Iterator[str]:
+    """Yield the methods of the model's own class that take an input and name a child module."""
+    for name, member in vars(type(model)).items():
+        if name != "forward" and not name.startswith(_HOUSEKEEPING) and inspect.isfunction(member):
+            function = inspect.unwrap(member)
+            code, optional = function.__code__, len(function.__defaults__ or ())
+            if code.co_argcount - optional > 1 and not child_table(model).keys().isdisjoint(code.co_names):
+                yield f"{name}()"

@@ -11,7 +11,7 @@ _NARROWEST = 32
 
 @dataclass(frozen=True, eq=False)
 class Table(Layer):
-    """Its `outputs` are the tokens and its `inputs` their features, whichever way an op uses it."""
+    """A weight with a row for each token. Its `outputs` are the tokens and its `inputs` their features."""
 
     @property
     def reads(self) -> tuple[Value, ...]:
@@ -31,7 +31,7 @@ class Table(Layer):
 
 
 def find_tables(graph: Graph) -> list[Table]:
-    """The tall weights that are looked up, or that score more tokens than a plain layer may have."""
+    """Return the tall weights that are looked up, or that score more tokens than a plain layer may have."""
     tables = []
     for name, weight in graph.traces[0].tensors.items():
         if weight.source != "parameter" or weight.ndim != 2 or name in graph.protected:

@@ -1,5 +1,6 @@
 """The record of one run of a model: its ops, the tensors between them and the module calls around them."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -95,7 +96,7 @@ class Op:
 
 @dataclass(eq=False)
 class Trace:
-    """One run."""
+    """The record of one run of a model on `batch`."""
 
     batch: Batch
     training: bool
@@ -115,6 +116,11 @@ class Trace:
         return [op for op in self.ops if op.name not in TRANSPARENT]
 
     @cached_property
+    def call_counts(self) -> Counter[str]:
+        """How often each module was called."""
+        return Counter(call.module for call in self.calls)
+
+    @cached_property
     def constants(self) -> set[Op]:
         """The ops whose results depend on no value of an input or a parameter. Code may cache them."""
         found: set[Op] = set()
@@ -127,14 +133,13 @@ class Trace:
             ):
                 found.add(op)
         for op in reversed(self.ops):  # and views that are taken only for their shape
-            if op.function.is_view and all(
-                not v.returned and found.issuperset(v.readers) for v in op.outputs
-            ):
+            unused = (not value.returned and found.issuperset(value.readers) for value in op.outputs)
+            if op.function.is_view and all(unused):
                 found.add(op)
         return found
 
     def visible(self, call: Call) -> Iterator[Value]:
-        """Every tensor that the code of this call's own `forward` could lay hands on."""
+        """Yield every tensor that the code of this call's own `forward` could reach."""
         yield from call.inputs
         for op in self.ops[call.start : call.stop]:
             if op.call is call:
@@ -145,17 +150,17 @@ class Trace:
 
 
 def is_templated(name: str) -> bool:
-    """Whether an op reads only the shape or the dtype of a tensor, as `new_zeros` and `ones_like` do."""
+    """Return whether an op reads only a tensor's shape or dtype, as `new_zeros` and `ones_like` do."""
     return name.startswith("new_") or name.endswith("_like")
 
 
 def storage_of(tensor: Tensor) -> object:
-    """What a tensor shares with its views."""
+    """Return an object that a tensor shares with all of its views."""
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
 def flatten(nest: Any, kind: type = Tensor) -> list[Any]:
-    """The items of one kind in an op's argument or result, which is at most a list of lists."""
+    """Return the items of one kind in an op's argument or result, which is at most a list of lists."""
     if isinstance(nest, list | tuple):
         return [item for part in nest for item in flatten(part, kind)]
     return [nest] if isinstance(nest, kind) else []

@@ -9,7 +9,7 @@ _DEAD = 1e-4
 
 
 def sparse_weights(model: nn.Module) -> set[str]:
-    """The names of the weights whose zeros are to be kept. The mask of each is `weight != 0`.
+    """Name the weights whose zeros are to be kept. The mask of each is `weight != 0`.
 
     They are known by their values, so that a model stays sparse however it was made or stored. Dead channels,
     a kernel's margin, an identity and a layer that starts at zero do not make a model sparse.
@@ -21,7 +21,7 @@ def sparse_weights(model: nn.Module) -> set[str]:
 
 
 def share_of_zeros(model: nn.Module) -> float:
-    """The share of zeros among all of the model's matrices and kernels."""
+    """Return the share of zeros among all of the model's matrices and kernels."""
     weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     return 1 - sum(int(w.count_nonzero()) for w in weights) / max(sum(w.numel() for w in weights), 1)
 
@@ -33,7 +33,7 @@ def _is_trained_with_zeros(weight: Tensor) -> bool:
 
 
 def _scattered_zeros(weight: Tensor) -> float:
-    """The share of zeros that is left without the slices, along any axis, that are dead as a whole."""
+    """Return the share of zeros outside the slices, along any axis, that are dead as a whole."""
     size = weight.abs()
     alive, zeros = size > _DEAD * size.max(), size == 0
     for axis in range(weight.ndim):

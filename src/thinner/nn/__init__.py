@@ -1,4 +1,4 @@
-"""The closed set of things that a plan can put into a model."""
+"""The modules that an edit can put into a model. A saved plan can name no others."""
 
 from thinner.nn.bypass import Bypass
 from thinner.nn.factorized import Factorized

@@ -1,4 +1,4 @@
-"""What stands where a block was."""
+"""The module that stands in the place of a removed block."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,10 +8,15 @@ from torch import Tensor, nn
 
 
 class Bypass(nn.Module):
-    """Returns the first tensor that it is given or, unless it `passes`, zeros like it.
+    """A stand-in for a removed block, which returns its first tensor argument or zeros like it.
 
-    With a `length`, that is the first item of a tuple so long, whose other items are None or, by their
-    positions and keywords in `echoes`, arguments that the block only handed on.
+    Args:
+        passes: Whether to return the input, as for a block that held its own residual sum, or zeros.
+        length: The length of the tuple that the block returned, if it returned one.
+        echoes: For each further item of the tuple, the position or keyword of the argument to hand on.
+
+    >>> Bypass(passes=False, length=2)(torch.ones(2))
+    (tensor([0., 0.]), None)
     """
 
     def __init__(self, passes: bool, length: int | None, echoes: Sequence[int | str | None] = ()) -> None:

@@ -4,4 +4,4 @@ from torch import nn
 
 
 class Factorized(nn.Sequential):
-    """Plain linear or convolutional layers, in a row, that stand in for one. Only the last has a bias."""
+    """A low-rank layer: plain linear or convolutional layers in a row, of which only the last has a bias."""

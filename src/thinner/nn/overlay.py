@@ -22,11 +22,11 @@ _lock = threading.RLock()
 
 
 class Overlay(ForwardOverride):
-    """Stands in for a model's `forward` attribute, and runs each call on a replica that has the changes.
+    """An override of a model's `forward` that runs each call on a replica with the subclass's `changes`.
 
-    So threads can share the model, and can read or save it during a call. A submodule or a `forward_*`
-    method that is called on its own has the changes too.
-    With `batch_statistics`, the BatchNorm layers named in `norms` use each batch's, and keep none.
+    So threads can share the model, and can read or save it during a call. A submodule or a `forward_*` method
+    that is called on its own has the changes too. With `batch_statistics`, the BatchNorm layers named in
+    `norms` use each batch's statistics, and keep none.
     """
 
     def __init__(self, model: nn.Module, norms: Iterable[str]) -> None:
@@ -50,16 +50,16 @@ class Overlay(ForwardOverride):
         return self.module
 
     def changes(self) -> Iterable[Change]:
-        """What differs in the next call."""
+        """Return what differs from the model in the next call."""
         raise NotImplementedError
 
     def tensor(self, name: str) -> Tensor:
-        """One of the model's own parameters or buffers."""
+        """Return one of the model's own parameters or buffers, by name."""
         place = self._places[name][0]
         return getattr(place.module, place.attribute)
 
     def replacing(self, tensors: Mapping[str, Tensor | None]) -> Iterator[Change]:
-        """The changes that put these in, at every place where the model holds them."""
+        """Yield the changes that put these tensors in, at every place where the model holds the old ones."""
         for name, tensor in {**tensors, **(self.no_statistics if self.batch_statistics else {})}.items():
             yield from ((place.module, place.attribute, tensor) for place in self._places.get(name, ()))
 
@@ -87,7 +87,7 @@ class Overlay(ForwardOverride):
 
     @contextmanager
     def _replica(self, root: nn.Module, changes: Iterable[Change]) -> Iterator[Replica]:
-        """What the model's code sets on the replica is kept, unless another call's writes came first."""
+        """Yield a replica, and keep what the model's code sets on it unless another call wrote first."""
         with _lock:
             replica, revision = Replica(root, self._links), self._revision
         for override in self._overrides:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class Residual(nn.Sequential):
-    """Its input, plus what its layers make of it."""
+    """Layers in a row whose output is added to their input."""
 
     def forward(self, x: Tensor) -> Tensor:
         y = x

@@ -53,12 +53,12 @@ class _Rewriting(TorchFunctionMode):
 
 
 def rank_of(args: Any) -> int:
-    """The number of axes of a call's first argument, or -1 if that is no tensor."""
+    """Return the number of axes of a call's first argument, or -1 if that is no tensor."""
     return args[0].ndim if args and isinstance(args[0], Tensor) else -1
 
 
 def integers(nest: Any) -> list[Any]:
-    """The integers in a call's arguments, in order."""
+    """Return the integers in a call's arguments, in order."""
     if isinstance(nest, slice):
         nest = nest.start, nest.stop, nest.step
     elif isinstance(nest, dict):
@@ -80,7 +80,7 @@ def _refill(nest: Any, numbers: Iterator[int]) -> Any:
 
 
 def _is_integer(item: Any) -> bool:
-    """While a model is exported or traced, its sizes are symbols or tensors without axes."""
+    """Return whether this is a size, which under export or tracing is a symbol or a scalar tensor."""
     if isinstance(item, Tensor):
         return torch.jit.is_tracing() and item.ndim == 0 and not item.is_floating_point()
     return isinstance(item, int | torch.SymInt) and not isinstance(item, bool)

@@ -1,4 +1,4 @@
-"""What stands where a module was compiled for its zeros. It holds only data that any CPU can run."""
+"""The module that runs a part of a model on the sparse kernels, and its program, which any CPU can run."""
 
 import math
 from typing import Annotated, Any, Literal, Self, TypeAlias
@@ -43,9 +43,8 @@ class Choice(_Data):
     """For "dsc", the density up to which a kernel is sparse."""
 
     def __str__(self) -> str:
-        return (
-            self.kernel + f" {self.threshold:.2f}" * (self.kernel == "dsc") + f" x{self.run}" * (self.run > 1)
-        )
+        name = f"dsc {self.threshold:.2f}" if self.kernel == "dsc" else self.kernel
+        return f"{name} x{self.run}" if self.run > 1 else name
 
 
 class Step(_Data):
@@ -81,7 +80,7 @@ class Step(_Data):
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        """That of its weight."""
+        """The shape of the step's weight."""
         return self.outputs, self.inputs // self.groups, *self.kernel
 
     @property
@@ -114,7 +113,7 @@ class Program(_Data):
 
 
 class Compiled(nn.Module):
-    """Runs a program on the sparse kernels, for inference.
+    """A module that runs a program on the sparse kernels, for inference.
 
     `mask` has a bit for each weight, and `values` those that are not zero. `affine` has each output
     channel's bias and, for 8-bit values, its scale.
@@ -126,18 +125,15 @@ class Compiled(nn.Module):
         super().__init__()
         require(_OPS, "sparse")
         self.text, steps = program.model_dump_json(), program.steps
-        values = torch.zeros(
-            sum(s.nonzeros for s in steps), dtype=torch.int8 if program.int8 else torch.float32
-        )
+        dtype, rows = (torch.int8, 2) if program.int8 else (torch.float32, 1)
+        values = torch.zeros(sum(s.nonzeros for s in steps), dtype=dtype)
         self.values = nn.Parameter(values, requires_grad=False)
-        self.affine = nn.Parameter(
-            torch.zeros(1 + program.int8, sum(s.outputs for s in steps), dtype=torch.float32)
-        )
-        self.register_buffer("mask", torch.zeros(sum(-(-s.size // 8) for s in steps), dtype=torch.uint8))
+        self.affine = nn.Parameter(torch.zeros(rows, sum(s.outputs for s in steps), dtype=torch.float32))
+        self.register_buffer("mask", torch.zeros(sum((s.size + 7) // 8 for s in steps), dtype=torch.uint8))
 
     @property
     def program(self) -> Program:
-        """What it does."""
+        """The steps that the module runs."""
         return Program.model_validate_json(self.text)
 
     def forward(self, input: Tensor, *others: Tensor) -> Any:
@@ -159,5 +155,5 @@ class Compiled(nn.Module):
 
 
 def is_compiled(model: nn.Module) -> bool:
-    """Whether any part of a model is."""
+    """Return whether any part of a model runs on the sparse kernels."""
     return any(isinstance(module, Compiled) for module in model.modules())

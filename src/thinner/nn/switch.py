@@ -1,4 +1,4 @@
-"""What makes a model elastic: each call runs on the leading part of its weights."""
+"""The switch that makes a model elastic: each call runs a subnet, on the leading part of the weights."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -57,7 +57,7 @@ class Subnet(NamedTuple):
 
 
 class Switch(Overlay):
-    """Runs a model as its `active` subnet. `stages` has the stand-in of each block that can be skipped.
+    """An overlay that runs a model as its `active` subnet. `stages` has a stand-in for each skippable block.
 
     It adds the listed widths' tensors to the norms, as `running_mean_0` and so on, and to each convolution
     a matrix for each smaller kernel, as `transform_3`. A subnet without statistics uses the batch's.
@@ -84,12 +84,12 @@ class Switch(Overlay):
                 self._add(model.get_submodule(name), f"transform_{size}", identity, like=weight)
 
     def uniform(self, share: float) -> Subnet:
-        """The whole, but for the width nearest to a share of each group."""
+        """Return the subnet that has about this share of every group's width, and is otherwise whole."""
         widths = (nearest(sizes, share * sizes[0]) for sizes in self.layout.groups.values())
         return self.whole._replace(widths=tuple(widths))
 
     def offers(self, subnet: Subnet) -> bool:
-        """Whether a subnet is one of the layout's."""
+        """Return whether a subnet is one of the layout's."""
         layout = self.layout
         choices = (
             (subnet.widths, list(layout.groups.values())),
@@ -109,19 +109,19 @@ class Switch(Overlay):
             self.active = before
 
     def kept(self, subnet: Subnet) -> list[np.ndarray]:
-        """The positions of each axis that a subnet uses."""
+        """Return the positions of each axis that a subnet uses."""
         alive = (np.arange(full) < width for full, width in zip(self._full, subnet.widths, strict=True))
         units = np.concatenate([*alive, [True]])
         return [np.flatnonzero(units[axis]) for axis in self._axes]
 
     def own(self, subnet: Subnet) -> dict[str, Tensor]:
-        """The norms' tensors that belong to this subnet alone."""
+        """Return the norms' tensors that belong to this subnet alone."""
         if subnet in self.listed:
             return {name: getattr(*place) for name, place in self._own[self.listed.index(subnet)].items()}
         return {name: t.to(self.tensor(name)) for name, t in self.calibrated.get(subnet, {}).items()}
 
     def tensors(self, subnet: Subnet) -> dict[str, Tensor | None]:
-        """Those of the subnet's parameters and buffers that are not simply the model's."""
+        """Return those of the subnet's parameters and buffers that differ from the model's."""
         if subnet == self.whole:
             return {}
         kept, special = self.kept(subnet), self.no_statistics | self.own(subnet)
@@ -132,16 +132,15 @@ class Switch(Overlay):
         return {**found, **special}
 
     def shrunk(self, name: str, weight: Tensor, size: int) -> Tensor:
-        """A convolution's weight at a kernel size: each size's is the centre of the last, times a matrix."""
+        """Return a convolution's weight at a kernel size: the centre of the next larger, times a matrix."""
         for smaller in (option for option in self.layout.kernels[name][1:] if option >= size):
             part = centre(weight, smaller)
-            weight = (part.flatten(2) @ self.model.get_parameter(f"{name}.transform_{smaller}")).view(
-                part.shape
-            )
+            transform = self.model.get_parameter(f"{name}.transform_{smaller}")
+            weight = (part.flatten(2) @ transform).view(part.shape)
         return weight
 
     def sizes(self, subnet: Subnet) -> Iterator[tuple[str, str, Any]]:
-        """The value, at a subnet's widths, of each attribute that follows them."""
+        """Yield each attribute that follows the widths, as its module, its name and its value in a subnet."""
         kept = self.kept(subnet)
         for module, attribute, axes in self.layout.followers:
             old = getattr(self.model.get_submodule(module), attribute)
@@ -150,7 +149,7 @@ class Switch(Overlay):
             yield module, attribute, new[0] if isinstance(old, int) else type(old)(new)
 
     def skipped(self, subnet: Subnet) -> dict[str, nn.Module]:
-        """The blocks that a subnet runs without, with their stand-ins."""
+        """Return the blocks that a subnet runs without, with their stand-ins."""
         pairs = zip(self.stages, subnet.skips, strict=True)
         return dict(chain.from_iterable([*stage.items()][len(stage) - skip :] for stage, skip in pairs))
 
@@ -180,7 +179,8 @@ class Switch(Overlay):
         for module, attribute, value in self.sizes(subnet):
             yield self.model.get_submodule(module), attribute, value
         for name, size in zip(self.layout.kernels, subnet.kernels, strict=True):
-            yield (conv := self.model.get_submodule(name)), "padding", padding_for(conv, size)
+            conv = self.model.get_submodule(name)
+            yield conv, "padding", padding_for(conv, size)
         for name, stand_in in self.skipped(subnet).items():
             parent, _, key = name.rpartition(".")
             yield self.model.get_submodule(parent), key, stand_in
@@ -199,13 +199,13 @@ class Switch(Overlay):
 
     def _add_own(self, index: int, subnet: Subnet) -> dict[str, tuple[nn.Module, str]]:
         kept, places = self.kept(subnet), {}
+        keys = (*STATISTICS, "weight", "bias") if self.layout.private else STATISTICS
         for norm in self.layout.norms:
-            for key in (*STATISTICS, *("weight", "bias") * self.layout.private):
+            for key in keys:
                 if (name := f"{norm}.{key}") in self._places:
                     places[name] = self.model.get_submodule(norm), f"{key}_{index}"
-                    self._add(
-                        *places[name], self._sliced(name, kept).detach().clone(), like=self.tensor(name)
-                    )
+                    value = self._sliced(name, kept).detach().clone()
+                    self._add(*places[name], value, like=self.tensor(name))
         return places
 
     def _add(self, module: nn.Module, key: str, value: Tensor, like: Tensor) -> None:
@@ -222,7 +222,7 @@ def find_switch(model: nn.Module) -> Switch | None:
 
 
 def refuse_elastic(model: nn.Module) -> None:
-    """An elastic model's structure is fixed by its layout."""
+    """Refuse to edit an elastic model, whose structure is fixed by its layout."""
     if find_switch(model):
         raise ThinnerError(
             "The model is elastic. Take a plain one from it first, with thinner.elastic.extract."
@@ -230,19 +230,19 @@ def refuse_elastic(model: nn.Module) -> None:
 
 
 def nearest(sizes: Sequence[int], wanted: float) -> int:
-    """The closest size, or the first of two."""
+    """Return the size closest to `wanted`, or the first of two that are equally close."""
     return min(sizes, key=lambda size: abs(size - wanted))
 
 
 def centre(weight: Tensor, size: int) -> Tensor:
-    """The middle of a convolution's kernel."""
+    """Return the middle of a convolution's kernel."""
     for dim in range(2, weight.ndim):
         weight = weight.narrow(dim, (weight.shape[dim] - size) // 2, size)
     return weight
 
 
 def padding_for(conv: Any, size: int) -> tuple[int, ...]:
-    """The padding with which the middle of a convolution's kernel reads the same positions."""
+    """Return the padding with which the middle of a convolution's kernel reads the same positions."""
     margin = (conv.kernel_size[0] - size) // 2
     return tuple(
         padding - margin * dilation for padding, dilation in zip(conv.padding, conv.dilation, strict=True)

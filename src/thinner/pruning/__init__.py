@@ -1,4 +1,4 @@
-"""Choosing which channels go: criteria score a group's units from evidence, and the lowest are cut."""
+"""Structured pruning: criteria score each group's units from evidence, and the lowest are cut."""
 
 from thinner.pruning import criteria
 from thinner.pruning.evidence import Evidence

@@ -13,10 +13,11 @@ from torch import Tensor
 from thinner.core.batches import Batch
 from thinner.core.progress import track
 from thinner.core.torch_private import OpOverload
+from thinner.core.weights import at_least_float32
 from thinner.graph import Graph, Group, Op
 from thinner.graph.intercept import Interceptor, defaults
 from thinner.graph.trace import flatten
-from thinner.pruning.units import Place, Site, places, places_read
+from thinner.pruning.units import ActivationSite, GroupSite, places, places_read
 
 _RECTIFIERS = {"relu", "relu6", "hardtanh", "leaky_relu", "prelu", "elu", "gelu", "silu", "mish", "hardswish"}
 
@@ -26,7 +27,7 @@ _Address: TypeAlias = tuple[str, int, str, int]
 
 @dataclass
 class Readings:
-    """What passed one site. Padded positions are left out."""
+    """The activations that passed one site, summarised. Padded positions are left out."""
 
     means: list[Tensor] = field(default_factory=list)
     """For each batch, shape (samples, channels): the mean over positions."""
@@ -36,7 +37,7 @@ class Readings:
 
     def add(self, tensor: Tensor, dim: int, batch: Batch) -> None:
         """Take in one batch. Where the first axis does not count samples, each position counts as one."""
-        x = tensor.movedim(dim, -1).to(torch.promote_types(tensor.dtype, torch.float32))
+        x = at_least_float32(tensor.movedim(dim, -1))
         rows, mask = x.numel() // x.shape[-1], batch.mask
         if mask is not None and x.ndim > 1 and len(x) in (len(mask), rows) and rows == mask.numel():
             x = x.reshape(*mask.shape, -1) * mask[..., None]
@@ -49,9 +50,9 @@ class Readings:
         self.count += int(lengths.sum())
 
 
-def places_active(graph: Graph) -> dict[Group, list[Place]]:
-    """Each free group after its ReLUs and their kin or, if it has none, where it is read."""
-    found: dict[Group, list[Place]] = defaultdict(list)
+def places_active(graph: Graph) -> dict[Group, list[GroupSite]]:
+    """Return each free group's sites after a ReLU or its kin or, if it has none, where it is read."""
+    found: dict[Group, list[GroupSite]] = defaultdict(list)
     for op in graph.traces[0].ops:
         if op.name in _RECTIFIERS:
             output = op.outputs[0]
@@ -60,15 +61,16 @@ def places_active(graph: Graph) -> dict[Group, list[Place]]:
     return {group: found[group] or read for group, read in places_read(graph).items()}
 
 
-def watch(graph: Graph, sites: Iterable[Site], batches: Sequence[Batch]) -> dict[Site, Readings]:
+def watch(
+    graph: Graph, sites: Iterable[ActivationSite], batches: Sequence[Batch]
+) -> dict[ActivationSite, Readings]:
     """Run the model on the batches, in eval mode. A site that they never reach is left out."""
     watcher = _Watcher(graph, sites)
     with ExitStack() as hooks:
         for name, module in graph.model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(
-                    module.register_forward_pre_hook(partial(watcher.enter, name), prepend=True)
-                )
+                enter = partial(watcher.enter, name)
+                hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                 hooks.enter_context(module.register_forward_hook(watcher.leave, always_call=True))
         for batch in track(batches, "Watching activations"):
             watcher.batch, watcher.seen = batch, Counter()
@@ -80,18 +82,18 @@ def watch(graph: Graph, sites: Iterable[Site], batches: Sequence[Batch]) -> dict
 
 
 class _Watcher(Interceptor):
-    """Finds ops by address, since other data may run more or fewer ops than the example did."""
+    """An interceptor that finds ops by address, since other data may run more or fewer than the example."""
 
     batch: Batch
     seen: Counter[Any]
 
-    def __init__(self, graph: Graph, sites: Iterable[Site]) -> None:
+    def __init__(self, graph: Graph, sites: Iterable[ActivationSite]) -> None:
         super().__init__()
         addresses = _addresses(graph.traces[0].ops)
-        self.sites: dict[_Address, list[Site]] = defaultdict(list)
+        self.sites: dict[_Address, list[ActivationSite]] = defaultdict(list)
         for site in dict.fromkeys(sites):
             self.sites[addresses[site.op]].append(site)
-        self.readings: dict[Site, Readings] = defaultdict(Readings)
+        self.readings: dict[ActivationSite, Readings] = defaultdict(Readings)
         self.calls: list[tuple[str, int]] = []
 
     def enter(self, name: str, *_: Any) -> None:
@@ -111,7 +113,7 @@ class _Watcher(Interceptor):
         return result
 
 
-def _fits(tensor: Tensor, site: Site) -> bool:
+def _fits(tensor: Tensor, site: ActivationSite) -> bool:
     shape = site.value.shape
     return tensor.numel() > 0 and tensor.ndim == len(shape) and tensor.shape[site.dim] == shape[site.dim]
 
@@ -123,6 +125,6 @@ def _addresses(ops: Iterable[Op]) -> dict[Op, _Address]:
 
 
 def _number(seen: Counter[Any], key: Any) -> int:
-    """How often `key` came before."""
+    """Count `key`, and return how often it came before."""
     seen[key] += 1
     return seen[key] - 1

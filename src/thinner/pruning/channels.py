@@ -1,4 +1,4 @@
-"""For each group, the order in which its units should go and the damage of each step."""
+"""Ordering each group's units for removal, with the damage of each step, for `compress` to choose from."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -30,18 +30,21 @@ def removal_orders(
     scores: Mapping[Group, Tensor] | None = None,
     repaired: bool = True,
 ) -> dict[Group, RemovalOrder]:
-    """Order by `scores` or else greedily. The damage is what remains after the consumers are `repaired`."""
+    """Return the order in which each group's units should go, by `scores` or else greedily by damage.
+
+    If `repaired`, the damage is what remains once the layers that read the group have made up for the loss.
+    """
     readers = consumers(graph, statistics.moments)
     uses = Counter(layer for group in groups for layer, _ in readers.get(group, ()))
     inverses: dict[Layer, Tensor] = {}
 
-    def view(layer: Layer, columns: Tensor) -> surgeon.Reader:
+    def view(layer: Layer, columns: Tensor) -> surgeon.GroupReader:
         moments, inverse = statistics.moments[layer], inverses.pop(layer, None)
         inverse = surgeon.invert(moments) if inverse is None else inverse
         uses[layer] -= 1
         if uses[layer]:
             inverses[layer] = inverse
-        return surgeon.Reader.of(layer.matrix(graph.model), moments, inverse, columns)
+        return surgeon.GroupReader.of(layer.matrix(graph.model), moments, inverse, columns)
 
     found = {}
     for group in track(groups, "Ranking channels"):
@@ -56,14 +59,14 @@ def removal_orders(
             elif repaired:
                 damage = surgeon.in_order([view(*consumer) for consumer in readers[group]], order)
             if not repaired:
-                damage = torch.stack([_unrepaired(graph, statistics, c, order) for c in readers[group]]).sum(
-                    0
-                )
+                each = [_unrepaired(graph, statistics, consumer, order) for consumer in readers[group]]
+                damage = torch.stack(each).sum(0)
             found[group] = RemovalOrder(order.cpu(), damage.cpu())
     return found
 
 
 def _unrepaired(graph: Graph, statistics: Statistics, consumer: Consumer, order: Tensor) -> Tensor:
+    """Return the damage that each removal in turn adds at one consumer, if its other weights stay."""
     moments, columns = statistics.moments[consumer.layer], consumer.columns[order.cpu()]
     flat = columns.flatten()
     weight, mean = consumer.layer.matrix(graph.model)[:, flat].to(moments.mean), moments.mean[flat]

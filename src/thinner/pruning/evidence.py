@@ -12,8 +12,9 @@ from thinner.calibration.statistics import Statistics, gather
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, ThinnerError, brief
 from thinner.core.outputs import Outputs
-from thinner.core.state import evaluating, named_tensors, sandbox, seeded
+from thinner.core.state import evaluating, sandbox, seeded
 from thinner.core.torch_private import tree_leaves
+from thinner.core.weights import named_tensors
 from thinner.graph import Graph, Group
 from thinner.graph.layers import Layer, find_layers
 from thinner.pruning.activations import Readings, places_active, watch
@@ -28,7 +29,7 @@ PASS_LOSS = "Pass batches of (inputs, labels), or loss=lambda output, labels: ..
 
 
 class Evidence:
-    """The weights of a graph's model and, given batches, how it behaves on them.
+    """What a criterion can ask about a graph's model: its weights and, given batches, how it behaves.
 
     One pass serves all groups. Every pass runs in eval mode and leaves the model as it was.
     """
@@ -52,14 +53,14 @@ class Evidence:
         self._kept: dict[Callable[..., Any], Any] = {}
 
     def once(self, compute: Callable[["Evidence"], T]) -> T:
-        """`compute(self)`, kept for later calls. It suits work that serves every group."""
+        """Return `compute(self)`, which is computed only once. This suits work that serves every group."""
         if compute not in self._kept:
             self._kept[compute] = compute(self)
         return self._kept[compute]
 
     @property
     def batches(self) -> Sequence[Batch]:
-        """The data."""
+        """The calibration data. Asking for it without any raises a `DataError`."""
         if not self.has_data:
             raise DataError(f"The criterion needs data. {PASS_DATA}")
         return self._batches
@@ -79,28 +80,28 @@ class Evidence:
             return self.batches[0].attempt(self.model)
 
     def weights(self, group: Group) -> Tensor:
-        """Shape (width, n): the filters that make each unit, side by side."""
+        """Return the filters that make each unit, side by side, in the shape (width, n)."""
         return unit_rows(filters(self.graph, group), self.tensors)
 
     def gradients(self, group: Group) -> Tensor:
-        """Shape (width, n): the gradient of the mean loss for each of `weights`."""
+        """Return the gradient of the mean loss for each of `weights`, in the shape (width, n)."""
         return unit_rows(filters(self.graph, group), self.once(_mean_gradients))
 
     def activations(self, group: Group) -> list[Tensor]:
-        """For each place where the group is active, shape (samples, width): the mean over positions."""
+        """Return the mean over positions, as (samples, width), for each site where the group is active."""
         return [torch.cat(seen.means)[:, at].mean(2) for seen, at in self._readings(group)]
 
     def activity(self, group: Group) -> Tensor:
-        """Shape (width,): the share of each unit's activations above zero, averaged over those places."""
+        """Return the share of each unit's activations that is above zero, averaged over its sites."""
         shares = [seen.positive[at].double().mean(1) / seen.count for seen, at in self._readings(group)]
         return torch.stack(shares).mean(0)
 
     def slopes(self, group: Group, *, per_example: bool = False) -> Tensor:
-        """Shape (batches or examples, width): dL/dz, where z = 1 scales a unit wherever it is read."""
+        """Return dL/dz as (batches or examples, width), where z = 1 scales a unit wherever it is read."""
         return self.once(_example_slopes if per_example else _batch_slopes)[group]
 
     def slopes_of(self, objective: Objective, batches: Sequence[Batch]) -> dict[Group, Tensor]:
-        """`slopes` of another objective, for every group. The result is not kept."""
+        """Return the `slopes` of another objective, for every group. The result is not cached."""
         gates = {group: outlets(self.graph, group) for group in self.graph.free}
         return weighted_gradients(self.model, gates, batches, objective)
 
@@ -111,7 +112,7 @@ class Evidence:
 
     @cached_property
     def layers(self) -> list[Layer]:
-        """All those layers."""
+        """The layers among the `consumers`, each once."""
         return list(dict.fromkeys(layer for found in self.consumers.values() for layer, _ in found))
 
     @cached_property
@@ -148,7 +149,7 @@ class Evidence:
 
 
 def are_labelled(batches: Sequence[Batch]) -> bool:
-    """Whether there are batches, and each has labels."""
+    """Return whether there are batches, and each has labels."""
     return bool(batches) and all(batch.labels is not None for batch in batches)
 
 
@@ -177,12 +178,12 @@ def _batch_slopes(evidence: Evidence) -> dict[Group, Tensor]:
 
 
 def _example_slopes(evidence: Evidence) -> dict[Group, Tensor]:
-    """One pass for each example, which is exact for any loss and inside fused ops such as an LSTM."""
+    """Take one pass for each example, which is exact for any loss and inside fused ops such as an LSTM."""
     return evidence.slopes_of(evidence.loss_on, [one for b in evidence.batches for one in examples(b)])
 
 
 def examples(batch: Batch) -> list[Batch]:
-    """The batch's samples one by one, or the whole batch if its labels cannot be split with it."""
+    """Return the batch's samples one by one, or the whole batch if its labels cannot be split with it."""
     labels = tree_leaves(batch.labels) if batch.labels is not None else []
     if all(isinstance(label, Tensor) and label.shape[:1] == (batch.size,) for label in labels):
         return [batch.rows(slice(row, row + 1)) for row in range(batch.size)]

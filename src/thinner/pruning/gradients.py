@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError
 from thinner.core.progress import track
-from thinner.core.state import differentiating, evaluating, is_finite, named_tensors, sandbox, seeded
+from thinner.core.state import differentiating, evaluating, sandbox, seeded
+from thinner.core.weights import at_least_float32, is_finite, named_tensors
 from thinner.graph import Group, Member
 from thinner.pruning.units import along
 
@@ -57,15 +58,14 @@ def weighted_gradients(
     objective: Objective,
     each: Callable[[Tensor], Tensor] = lambda product: product,
 ) -> dict[Group, Tensor]:
-    """Shape (batches, width): `each` weight times its gradient, summed over a unit's part of `members`."""
+    """Sum `each(weight * gradient)` over every unit's part of `members`, in the shape (batches, width)."""
     tensors = named_tensors(model)
     axes = {(member.tensor, member.axis) for row in members.values() for member in row}
     sums = defaultdict(list)
 
     def take(gradients: dict[str, Tensor]) -> None:
         for name, axis in axes:
-            weight = tensors[name].detach()
-            product = weight.to(torch.promote_types(weight.dtype, torch.float32)) * gradients[name]
+            product = at_least_float32(tensors[name].detach()) * gradients[name]
             sums[name, axis].append(along(each(product), axis))
 
     backward(model, {name for name, _ in axes}, batches, objective, take)

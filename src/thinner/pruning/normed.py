@@ -39,7 +39,7 @@ def keep_scales(model: nn.Module, small: nn.Module, protected: Collection[str]) 
 
 
 def _weight_norms(model: nn.Module, protected: Collection[str]) -> Iterator[tuple[Tensor, Tensor, int]]:
-    """The gain, the direction and the axis of each."""
+    """Yield the gain, the direction and the axis of each `weight_norm` that is not protected."""
     for name, module in model.named_modules():
         if any(key in protected for key, _ in module.named_parameters(name, recurse=False)):
             continue
@@ -51,7 +51,7 @@ def _weight_norms(model: nn.Module, protected: Collection[str]) -> Iterator[tupl
 
 
 def _spectral_norms(model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
-    """The left singular vector of each, and the estimate of the norm that it gives."""
+    """Yield the left singular vector of each `spectral_norm`, and its estimate of the norm."""
     for module in model.modules():
         for hook in forward_pre_hooks(module).values():
             if isinstance(hook, SpectralNorm):

@@ -15,7 +15,7 @@ Ranking: TypeAlias = Literal["group", "global"]
 
 
 class Quota:
-    """Counts removals against the widths in the first graph, so that rounds add up to one ratio."""
+    """The count of removals against the widths in the first graph, so that rounds add up to one ratio."""
 
     def __init__(self, first: Graph, ranking: Ranking, round_to: int) -> None:
         self.ranking = ranking
@@ -24,7 +24,7 @@ class Quota:
         self.multiples = _multiples(first, round_to) if round_to > 1 else {}
 
     def choose(self, graph: Graph, scores: Mapping[Group, Tensor], ratio: float) -> Cut:
-        """The lowest units, so many that `ratio` of the first widths is gone."""
+        """Return the cut of the lowest units that leaves `ratio` of the first widths gone."""
         scores = {group: scores[group] for group in graph.free if _identity(group) in self.widths}
         counts = self._globally(scores, ratio) if self.ranking == "global" else self._by_group(scores, ratio)
         orders = {group: values.argsort(stable=True).numpy() for group, values in scores.items()}
@@ -46,14 +46,13 @@ class Quota:
         candidates = [values.sort().values[:-1] for values in scores.values()]  # the best of each stays
         owners = torch.cat([torch.full((len(row),), index) for index, row in enumerate(candidates)])
         # Equal scores are taken from all groups in proportion.
-        evenly = torch.cat([torch.arange(1, len(row) + 1) / (len(row) + 1) for row in candidates]).argsort(
-            stable=True
-        )
+        quantiles = torch.cat([torch.arange(1, len(row) + 1) / (len(row) + 1) for row in candidates])
+        evenly = quantiles.argsort(stable=True)
         lowest = evenly[torch.cat(candidates)[evenly].argsort(stable=True)[:count]]
         return dict(zip(scores, owners[lowest].bincount(minlength=len(scores)).tolist(), strict=True))
 
     def _rounded(self, group: Group, count: int) -> int:
-        """The nearest count that leaves a positive multiple. A group too narrow for one stays whole."""
+        """Round a count of removals so that a multiple is left. A group too narrow for one stays whole."""
         multiple = self.multiples.get(_identity(group), 1)
         most = group.width // multiple
         if count <= 0 or not most:
@@ -63,12 +62,12 @@ class Quota:
 
 
 def _identity(group: Group) -> Hashable:
-    """What stays the same about a group when it is cut. Its name may not."""
+    """Return a key for a group that stays the same when it is cut, as its name may not."""
     return tuple((member.tensor, member.axis, member.positions.shape[1]) for member in group.members)
 
 
 def _multiples(graph: Graph, channels: int) -> dict[Hashable, int]:
-    """The fewest units that make a multiple of `channels`, both where they are made and where read."""
+    """Return the fewest units that make a multiple of `channels`, both where they are made and where read."""
     return {
         _identity(group): channels // gcd(channels, group.step, *(at.shape[1] for _, at in places))
         for group, places in places_read(graph).items()

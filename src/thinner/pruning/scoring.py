@@ -1,4 +1,4 @@
-"""Asking a criterion for scores."""
+"""Looking a pruning criterion up, checking that it has the data it needs, and running it."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
@@ -20,7 +20,7 @@ Criterion: TypeAlias = Callable[[Group, Evidence], Any]
 def check_criterion(
     criterion: str | Criterion, *, has_data: bool, has_labels: bool = True, has_loss: bool = True
 ) -> Criterion:
-    """The function behind a criterion, once it is clear that it has what it needs. Labels give a loss."""
+    """Return the function behind a criterion, or refuse if it lacks the data, labels or loss it needs."""
     if callable(criterion):
         return criterion
     method = _method(criterion)
@@ -35,14 +35,14 @@ def check_criterion(
 
 
 def may_read_data(criterion: str | Criterion) -> bool:
-    """Whether data could be of any use to the criterion."""
+    """Return whether data could be of any use to the criterion."""
     return callable(criterion) or "data" in _method(criterion).needs
 
 
 def score_groups(
     criterion: str | Criterion, evidence: Evidence, groups: Iterable[Group]
 ) -> dict[Group, Tensor]:
-    """For each group, shape (width,): its units' scores, in float64 on the CPU. The lowest goes first."""
+    """Return the scores of each group's units, in float64 on the CPU. The lowest goes first."""
     function = check_criterion(
         criterion, has_data=evidence.has_data, has_labels=evidence.has_labels, has_loss=bool(evidence.loss)
     )

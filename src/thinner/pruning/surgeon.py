@@ -1,7 +1,12 @@
-"""The mathematics of the Optimal Brain Surgeon, for units that span several columns of several layers."""
+"""The Optimal Brain Surgeon (Hassibi and Stork, 1993), for units that span columns of several layers.
+
+The Hessian of a layer's damage is the Kronecker product of its moments A and G. So the best repair for a lost
+input, and the damage that then remains, follow from inv(A), which is updated after each removal.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import ceil
 from typing import Self
 
 import torch
@@ -15,8 +20,8 @@ _STEPS = 16
 
 
 @dataclass
-class Reader:
-    """One layer's view of a group's remaining units, each of `k` adjacent columns."""
+class GroupReader:
+    """One layer that reads a group, reduced to the group's remaining units, each of `k` adjacent columns."""
 
     weight: Tensor
     """G^(1/2) W, of shape (outputs, units x k)."""
@@ -26,13 +31,13 @@ class Reader:
 
     @classmethod
     def of(cls, weight: Tensor, moments: Moments, inverse: Tensor, columns: Tensor) -> Self:
-        """From a layer's whole matrix and inv(A). Row u of `columns` lists those of unit u."""
+        """Build it from a layer's whole matrix and inv(A). Row u of `columns` lists those of unit u."""
         flat = columns.flatten().to(weight.device)
         root = torch.linalg.cholesky(moments.gradients.double(), upper=True)
         return cls(root @ weight[:, flat].double(), inverse[flat][:, flat], columns.shape[1])
 
     def scores(self) -> Tensor:
-        """For each unit u, the damage that remains after the best repair: trace(inv(K_uu) W_u^T W_u)."""
+        """Return each unit's damage after the best repair: trace(inv(K_uu) W_u^T W_u), with K = inv(A)."""
         if self.k == 1:
             return self.weight.square().sum(0) / self.inverse.diagonal()
         count = len(self.inverse) // self.k
@@ -41,12 +46,12 @@ class Reader:
         return torch.linalg.solve(blocks, weights @ weights.mT).diagonal(dim1=1, dim2=2).sum(1)
 
     def only(self, units: Tensor) -> Self:
-        """The same, with fewer units to choose from."""
+        """Return a reader with only these units to choose from. The others stay in the layer."""
         columns = self._columns(units)
         return type(self)(self.weight[:, columns], self.inverse[columns[:, None], columns], self.k)
 
     def without(self, gone: Tensor, kept: Tensor) -> tuple[Self, Tensor]:
-        """Remove units in order and repair the rest. Also returns the damage that each removal adds."""
+        """Remove units in order, and return the repaired reader and the damage that each removal adds."""
         out, rest = self._columns(gone), self._columns(kept)
         rows = self.inverse[out]
         root = torch.linalg.cholesky(rows[:, out])
@@ -61,17 +66,17 @@ class Reader:
         return (units[:, None] * self.k + torch.arange(self.k, device=units.device)).flatten()
 
 
-def greedy(readers: Sequence[Reader], rounds: int = _ROUNDS) -> tuple[Tensor, Tensor]:
-    """The order in which to remove units, cheapest first, and the damage that each removal adds.
+def greedy(readers: Sequence[GroupReader], rounds: int = _ROUNDS) -> tuple[Tensor, Tensor]:
+    """Return the order in which to remove units, cheapest first, and the damage that each removal adds.
 
     A wide group goes in blocks. Each block is picked from a shortlist by the same procedure, so that two
     units that stand in for each other are not both taken as cheap.
     """
     width = len(readers[0].inverse) // readers[0].k
-    return _greedy(readers, width, -(-width // rounds))
+    return _greedy(readers, width, ceil(width / rounds))
 
 
-def _greedy(readers: Sequence[Reader], count: int, block: int) -> tuple[Tensor, Tensor]:
+def _greedy(readers: Sequence[GroupReader], count: int, block: int) -> tuple[Tensor, Tensor]:
     alive = torch.arange(len(readers[0].inverse) // readers[0].k, device=readers[0].weight.device)
     order, damage = [], []
     for done in range(0, count, block):
@@ -80,7 +85,7 @@ def _greedy(readers: Sequence[Reader], count: int, block: int) -> tuple[Tensor, 
         gone = ranked[:size]
         if size > 1:
             shortlist = ranked[: 2 * size]
-            gone = shortlist[_greedy([r.only(shortlist) for r in readers], size, -(-size // _STEPS))[0]]
+            gone = shortlist[_greedy([r.only(shortlist) for r in readers], size, ceil(size / _STEPS))[0]]
         kept = torch.ones_like(alive, dtype=torch.bool).index_fill_(0, gone, False).nonzero()[:, 0]
         readers, added = zip(*(reader.without(gone, kept) for reader in readers), strict=True)
         order.append(alive[gone])
@@ -89,19 +94,19 @@ def _greedy(readers: Sequence[Reader], count: int, block: int) -> tuple[Tensor, 
     return torch.cat(order), torch.cat(damage)
 
 
-def in_order(readers: Sequence[Reader], order: Tensor) -> Tensor:
-    """The damage that each removal adds when the order is given."""
+def in_order(readers: Sequence[GroupReader], order: Tensor) -> Tensor:
+    """Return the damage that each removal adds when the order is given."""
     order = order.to(readers[0].weight.device)
     return torch.stack([reader.without(order, order[:0])[1] for reader in readers]).sum(0)
 
 
 def invert(moments: Moments) -> Tensor:
-    """inv(A), in float64."""
+    """Return inv(A), in float64."""
     return torch.cholesky_inverse(torch.linalg.cholesky(moments.inputs.double()))
 
 
 def compensate(weight: Tensor, covariance: Tensor, kept: Tensor) -> Tensor:
-    """The weight on the `kept` columns that best reproduces the layer's output, by least squares."""
+    """Return the weight on the `kept` columns that best reproduces the layer's output, by least squares."""
     rows = covariance[kept]
     lost = weight.index_fill(1, kept, 0)
     return weight[:, kept] + ridge_solve(rows[:, kept].double(), rows @ lost.T).T

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from thinner.core.weights import at_least_float32
 from thinner.graph import Graph, Group, Member, Op, Value
 
 
-class Site(NamedTuple):
+class ActivationSite(NamedTuple):
     """An axis of a tensor that an op reads or makes."""
 
     op: Op
@@ -17,21 +18,21 @@ class Site(NamedTuple):
     dim: int
 
 
-class Place(NamedTuple):
+class GroupSite(NamedTuple):
     """A site that holds a whole group."""
 
-    site: Site
+    site: ActivationSite
     positions: Tensor
     """Shape (width, k): row u holds the positions of unit u."""
 
 
 def filters(graph: Graph, group: Group) -> list[Member]:
-    """The weights that make the group's units or, if none does, all that hold them."""
+    """Return the weights that make the group's units or, if none does, all that hold them."""
     return group.with_role("produces") or _learned(graph, group.members) or group.members
 
 
 def outlets(graph: Graph, group: Group) -> list[Member]:
-    """The weights that act as a gate on each unit: those that read it or, if none does, all that hold it."""
+    """Return the weights that gate each unit: those that read it or, if none does, all that hold it."""
     return group.with_role("consumes") or _learned(graph, group.members) or group.members
 
 
@@ -41,20 +42,19 @@ def _learned(graph: Graph, members: list[Member]) -> list[Member]:
 
 
 def unit_rows(members: Iterable[Member], tensors: Mapping[str, Tensor]) -> Tensor:
-    """Shape (width, n): each unit's slices of the tensors, side by side, in at least float32."""
+    """Return each unit's slices of the tensors side by side, as (width, n) in at least float32."""
     slices = [tensors[m.tensor].detach().movedim(m.axis, 0)[torch.as_tensor(m.positions)] for m in members]
-    rows = torch.cat([part.flatten(1) for part in slices], 1)
-    return rows.to(torch.promote_types(rows.dtype, torch.float32))
+    return at_least_float32(torch.cat([part.flatten(1) for part in slices], 1))
 
 
 def along(tensor: Tensor, dim: int) -> Tensor:
-    """The sum over every axis but one."""
+    """Sum a tensor over every axis but `dim`."""
     others = [d for d in range(tensor.ndim) if d != dim]
     return tensor.sum(others) if others else tensor
 
 
-def places_read(graph: Graph) -> dict[Group, list[Place]]:
-    """For each free group, the activations that products and reductions read, in the example's run."""
+def places_read(graph: Graph) -> dict[Group, list[GroupSite]]:
+    """Return each free group's sites that products and reductions read, in the example's run."""
     evaluated = set(graph.traces[0].ops)
     found = {}
     for group in graph.free:
@@ -65,8 +65,8 @@ def places_read(graph: Graph) -> dict[Group, list[Place]]:
     return found
 
 
-def places(graph: Graph, group: Group, op: Op, value: Value) -> Iterator[Place]:
-    """The axes of a value on which all of the group's units lie."""
+def places(graph: Graph, group: Group, op: Op, value: Value) -> Iterator[GroupSite]:
+    """Yield the axes of a value on which all of the group's units lie."""
     for dim, axis in enumerate(graph.axes[value]):
         if group in graph.groups_on(axis) and (positions := graph.positions(group, axis)) is not None:
-            yield Place(Site(op, value, dim), torch.as_tensor(positions))
+            yield GroupSite(ActivationSite(op, value, dim), torch.as_tensor(positions))

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import thinner
-from thinner.core.state import digest
+from thinner.core.digests import digest_weights
 from thinner.graph.saving.packing import pack
 from thinner.graph.saving.store import saved_bytes
 
@@ -67,7 +67,7 @@ def model():
 def test_a_packed_model_reloads(model, tmp_path):
     thinner.save(model, tmp_path / "out")
     loaded = thinner.load(tmp_path / "out", network())
-    assert digest(loaded) == digest(model) and loaded[1].weight is loaded[2].weight
+    assert digest_weights(loaded) == digest_weights(model) and loaded[1].weight is loaded[2].weight
     size, dense = (tmp_path / "out" / "weights.safetensors").stat().st_size, saved_bytes(network())
     assert size - 1000 < saved_bytes(model) < size < dense / 6
 

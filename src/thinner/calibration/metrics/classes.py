@@ -15,12 +15,12 @@ from thinner.core.batches import IGNORED, Batch
 from thinner.core.errors import DataError
 from thinner.core.output_spec import OutputSpec
 from thinner.core.outputs import Outputs
-from thinner.core.state import is_finite
 from thinner.core.uncertainty import ratio_error
+from thinner.core.weights import check_finite_output
 
 
 def is_meaningful(score: Score, outputs: Outputs) -> bool:
-    """False where the labels are not what the model predicts, as with an embedding and its classes."""
+    """Return whether the labels are what the model predicts. The classes of an embedding are not."""
     if score.name == TOP1:
         return bool(outputs.logits) or score.value > 30
     return score.name != "r2" or not score.is_at_chance
@@ -33,7 +33,7 @@ def score_classes(
     outputs: Outputs | OutputSpec,
     original: nn.Module | None = None,
 ) -> Score:
-    """By the metric of that name or the one that the labels call for. An `original` gives the labels."""
+    """Take top-1 or perplexity, by name or as the labels call for. An `original` supplies the labels."""
     sums, counts, confusion, classes = [], [], Confusion(), 0
     for batch in batches:
         output = batch.attempt(model)
@@ -101,7 +101,7 @@ def _padding(batch: Batch, labels: Tensor) -> Tensor:
 
 
 def _aligned(logits: Tensor, batch: Batch, name: str | None) -> tuple[Tensor, Tensor, str]:
-    """Logits with classes last, a label for each row of them, and the metric that suits such labels."""
+    """Return logits with classes last, a label for each row of them, and the metric that suits the labels."""
     tokens = batch.kwargs.get("input_ids", batch.tensors[0])
     logits, labels = _paired(logits, tokens if batch.labels is None and name == PERPLEXITY else batch.labels)
     if labels.ndim == 2 and "labels" in batch.kwargs:  # they feed a decoder, which shifts them itself
@@ -129,8 +129,7 @@ def _paired(logits: Tensor, labels: Any) -> tuple[Tensor, Tensor]:
             "metric='perplexity' for a language model without labels, another metric (r2, spearman, map, "
             "miou, psnr, wer), or your own metric(model, data)."
         )
-    if not is_finite(logits.clamp(min=0)):
-        raise DataError("The model's output holds NaN or infinity on some samples. Remove or rescale them.")
+    check_finite_output(logits.clamp(min=0))
     labels = labels.long().squeeze(-1) if labels.shape == (*logits.shape[:-1], 1) else labels.long()
     if logits.ndim > 3 or labels.shape != logits.shape[:-1]:
         logits = logits.movedim(1, -1)  # a dense map

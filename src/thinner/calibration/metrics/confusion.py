@@ -1,4 +1,4 @@
-"""How often each label met each answer, and what that says of the labels."""
+"""The confusion matrix of a classifier, and whether it shows that the labels are in another order."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ _CLEAR_GAIN = 0.1
 
 @dataclass
 class Confusion:
-    """Counts by (label, answer)."""
+    """A sparse confusion matrix: the number of predictions for each (label, answer)."""
 
     counts: dict[tuple[int, int], int] = field(default_factory=dict)
 
@@ -32,7 +32,7 @@ class Confusion:
 
     @property
     def labels(self) -> list[int]:
-        """Those that occur."""
+        """The labels that occur, in order."""
         return sorted({label for label, _ in self.counts})
 
     @property
@@ -50,12 +50,12 @@ class Confusion:
         return sum(count * answers[label] for label, count in labels.items()) / self.total**2
 
     def share(self, order: dict[int, int]) -> float:
-        """The share of hits if each label stood for the class that `order` gives, or else for itself."""
+        """Return the share of hits if the labels in `order` stood for the classes that it gives."""
         hits = (n for (label, answer), n in self.counts.items() if order.get(label, label) == answer)
         return sum(hits) / self.total
 
     def better_order(self) -> dict[int, int]:
-        """The class that each misplaced label seems to mean, if the labels plainly are in another order.
+        """Map each misplaced label to the class that it seems to mean, if they plainly are out of order.
 
         A label is reassigned only if most of its samples get one and the same other answer, by a margin
         that chance does not explain.

@@ -14,7 +14,7 @@ from thinner.core.batches import IGNORED, Batch
 from thinner.core.errors import DataError
 from thinner.core.output_spec import OutputSpec
 from thinner.core.outputs import Outputs
-from thinner.core.state import is_finite
+from thinner.core.weights import check_finite_output, is_finite
 
 VOID = 255
 """How a mask of bytes marks a pixel that does not count."""
@@ -66,10 +66,19 @@ class MeanIoU(Metric):
 
 @dataclass(frozen=True)
 class PeakSignalNoiseRatio(Metric):
-    """The mean of the images' PSNR, in dB. Equal images count as 100."""
+    """The metric "psnr": the mean of the images' peak signal-to-noise ratio, in dB. Equal images score 100.
+
+    Args:
+        data_range: White minus black. By default 1, 2 or 255, as the targets span 0 to 1, -1 to 1 or 0 to
+            255.
+
+    >>> import thinner
+    >>> data = [(torch.full((1, 3, 4, 4), 0.5), torch.full((1, 3, 4, 4), 0.6))]
+    >>> round(thinner.evaluate(nn.Identity(), data, PeakSignalNoiseRatio(data_range=1)).value)
+    20
+    """
 
     data_range: float | None = None
-    """White minus black. By default 1, 2 or 255, as the targets span 0 to 1, -1 to 1 or 0 to 255."""
 
     name = "psnr"
     bulky = True
@@ -94,12 +103,13 @@ class PeakSignalNoiseRatio(Metric):
 
     def value(self, records: list[tuple[float, float, float]]) -> float:
         ratios, lows, highs = zip(*records, strict=True)
-        peak = self.data_range or (255 if max(highs) > 16 else 2 if min(lows) < -0.5 else 1)
+        unit_range = 2 if min(lows) < -0.5 else 1
+        peak = self.data_range or (255 if max(highs) > 16 else unit_range)
         return fmean(min(ratio + 20 * math.log10(peak), _IDENTICAL) for ratio in ratios)
 
 
 def _images(model: nn.Module, batch: Batch, outputs: Outputs | OutputSpec) -> Tensor:
-    """The one output that is a batch of images, beside any of auxiliary heads."""
+    """Return the one output that is a batch of images, beside any of auxiliary heads."""
     found = counted_outputs(model, batch, outputs)
     names = [name for name, t in found.items() if t.ndim == 4 and not name.startswith(("aux", "hidden"))]
     if len(names) != 1:
@@ -107,8 +117,7 @@ def _images(model: nn.Module, batch: Batch, outputs: Outputs | OutputSpec) -> Te
             f"It is unclear which output holds an image for each sample, if any: {', '.join(found)}. "
             "Name it in outputs, or pass your own metric(model, data)."
         )
-    if not is_finite(found[names[0]]):
-        raise DataError("The model's output holds NaN or infinity on some samples. Remove or rescale them.")
+    check_finite_output(found[names[0]])
     return found[names[0]]
 
 

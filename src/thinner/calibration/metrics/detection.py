@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from thinner.calibration.metrics.metric import Metric, torchmetrics
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, require
+from thinner.core.nests import walk
 from thinner.core.output_spec import OutputSpec
-from thinner.core.outputs import Outputs, walk
+from thinner.core.outputs import Outputs
 
 Objects: TypeAlias = dict[str, Tensor]
-"""Of one image: `boxes` as (left, top, right, bottom) in pixels, `labels` and, if predicted, `scores`."""
+"""One image's `boxes`, as (left, top, right, bottom) in pixels, `labels` and, if predicted, `scores`."""
 
 _MOST = 100
 """COCO counts so many detections in an image."""
@@ -22,15 +23,21 @@ _MOST = 100
 
 @dataclass(frozen=True)
 class MeanAveragePrecision(Metric):
-    """COCO's mAP of boxes, over IoU thresholds from 0.5 to 0.95, in percent.
+    """The metric "map": COCO's mean average precision of boxes, over IoU from 0.5 to 0.95, in percent.
 
     A model returns a dict of `boxes`, `scores` and `labels` for each image, or `logits` and `pred_boxes` for
     a fixed set of queries. An image's label holds `boxes` and `labels` in the first manner, or `boxes` and
     `class_labels` in the second.
+
+    Args:
+        confidence: Without labels, the original's detections count as objects from this score up.
+
+    >>> found = {"boxes": torch.tensor([[0.0, 0, 8, 8]]), "labels": torch.tensor([1])}
+    >>> MeanAveragePrecision().value([(found | {"scores": torch.tensor([0.9])}, found)])
+    100.0
     """
 
     confidence: float = 0.5
-    """Without labels, the original's detections count as objects from this score up."""
 
     name = "map"
     chance, perfect = 0.0, 100.0
@@ -88,7 +95,7 @@ class MeanAveragePrecision(Metric):
 
 
 def holds_boxes(value: Any) -> bool:
-    """Whether this is a list with a dict of boxes for each image."""
+    """Return whether this is a list with a dict of boxes for each image."""
     return isinstance(value, Sequence) and all(isinstance(v, Mapping) and "boxes" in v for v in value)
 
 
@@ -99,7 +106,7 @@ def _objects(boxes: Any, labels: Any, **further: Any) -> Objects:
 
 
 def _best(chances: Tensor, boxes: Tensor, exclusive: bool) -> Objects:
-    """The likeliest pairs of a query and a class. If classes exclude each other, a query names one."""
+    """Pick the likeliest pairs of a query and a class. If classes exclude each other, a query names one."""
     if exclusive:
         scores, labels = chances.max(-1)
         return _objects(boxes, labels, scores=scores)
@@ -108,18 +115,18 @@ def _best(chances: Tensor, boxes: Tensor, exclusive: bool) -> Objects:
 
 
 def _in_pixels(boxes: Tensor, size: Sequence[int]) -> Tensor:
-    """From centres and extents, as shares of an image of this height and width."""
+    """Convert boxes to corners in pixels, from centres and extents as shares of this height and width."""
     centre, extent = boxes.float().reshape(-1, 4).chunk(2, -1)
     return torch.cat([centre - extent / 2, centre + extent / 2], -1) * centre.new_tensor([*size[::-1]] * 2)
 
 
 def _canvas(label: Mapping[str, Any], size: Sequence[int]) -> Sequence[int]:
-    """What a label's boxes are shares of. A processor that pads the image states the padded `size`."""
+    """Return the size that a label's boxes are shares of. A processor that pads states the padded `size`."""
     return torch.as_tensor(label["size"]).tolist() if "size" in label else size
 
 
 def _sizes(batch: Batch) -> list[tuple[int, ...]]:
-    """The height and width of each image, without its padding."""
+    """Return the height and width of each image, without its padding."""
     if (mask := batch.kwargs.get("pixel_mask")) is not None:
         return [(int(one.any(1).sum()), int(one.any(0).sum())) for one in mask.bool()]
     first = batch.tensors[0]

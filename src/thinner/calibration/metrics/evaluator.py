@@ -16,9 +16,8 @@ from thinner.calibration.metrics.classes import score_classes
 from thinner.calibration.metrics.dense import MeanIoU, PeakSignalNoiseRatio
 from thinner.calibration.metrics.detection import MeanAveragePrecision, holds_boxes
 from thinner.calibration.metrics.metric import Metric
-from thinner.calibration.metrics.regression import RankCorrelation, RSquared, are_quantities
+from thinner.calibration.metrics.regression import Cosine, RankCorrelation, RSquared, are_quantities
 from thinner.calibration.metrics.score import AGREEMENT, PERPLEXITY, TOP1, Score
-from thinner.calibration.metrics.vectors import Cosine
 from thinner.calibration.metrics.words import WordErrorRate, are_texts
 from thinner.core.batches import Batch, read_batches
 from thinner.core.digests import digest_tensors
@@ -26,9 +25,10 @@ from thinner.core.errors import DataError, ThinnerError, suggest
 from thinner.core.output_spec import OutputSpec
 from thinner.core.outputs import Outputs
 from thinner.core.progress import track
-from thinner.core.state import device_of, evaluating, sandbox, seeded, unwrap
+from thinner.core.state import evaluating, sandbox, seeded, unwrap
 from thinner.core.streams import repeatable
 from thinner.core.uncertainty import ratio_error
+from thinner.core.weights import device_of
 
 MetricSpec: TypeAlias = str | Metric | Callable[[nn.Module, Any], float] | None
 
@@ -52,32 +52,35 @@ def evaluate(
     outputs: OutputSpec = None,
     original: nn.Module | None = None,
 ) -> Score:
-    """Score a model in eval mode.
+    """Score a model in eval mode, and return the metric's value with its standard error.
 
     Args:
         model: Any module. It is left as it was.
         data: Batches of (inputs, labels) or, with an `original`, of inputs alone.
-        metric: "top-1", "perplexity", "map", "miou", "psnr", "wer", "cosine", "r2", "spearman", one of
-            these with its options, or `metric(model, data)`. By default the labels decide.
+        metric: "top-1", "perplexity", "map", "miou", "psnr", "wer", "cosine", "r2", "spearman", one of these
+            with its options, or `metric(model, data)`. By default the labels decide.
         outputs: Which of the model's outputs is scored.
-        original: The model whose predictions stand in where there are no labels. The score is then
-            called agreement.
+        original: The model whose predictions stand in where there are no labels. The score is then called
+            agreement.
+
+    >>> evaluate(nn.Identity(), [(torch.eye(4), torch.tensor([0, 1, 2, 0]))]).value
+    75.0
     """
     return Evaluator(data, metric, outputs=outputs, original=original).score(model)
 
 
 @dataclass
 class Evaluator:
-    """A metric and the data to take it on."""
+    """A metric together with the data to take it on, for scoring several models alike."""
 
     data: Any
     metric: MetricSpec = None
     higher_is_better: bool | None = None
     """The direction of a metric that is a function."""
     outputs: Outputs | OutputSpec = None
-    """Where the predictions are to be found."""
+    """Which of the model's outputs hold the predictions."""
     original: nn.Module | None = None
-    """Whose predictions stand in for missing labels."""
+    """The model whose predictions stand in for missing labels."""
     _answers: dict[str, list[Any]] = field(default_factory=dict, init=False)
     _baseline: Score | None = field(default=None, init=False)
 
@@ -88,13 +91,13 @@ class Evaluator:
         self.original = None if self.original is None else unwrap(self.original)
 
     def score(self, model: nn.Module) -> Score:
-        """One pass over the data, or none if the original was scored before. The models stay as they were."""
+        """Score a model in one pass over the data, and leave it as it was. The original is scored once."""
         if (model := unwrap(model)) is not self.original:
-            return self._taken(model)
-        self._baseline = self._baseline or self._taken(model)
+            return self._measure(model)
+        self._baseline = self._baseline or self._measure(model)
         return self._baseline
 
-    def _taken(self, model: nn.Module) -> Score:
+    def _measure(self, model: nn.Module) -> Score:
         with seeded(0), ExitStack() as stack:
             for each in {model, model if self.original is None else self.original}:
                 stack.enter_context(sandbox(each))
@@ -108,9 +111,8 @@ class Evaluator:
                 batches = repeatable(iter(self.data))
                 folds = [batches[i::_FOLDS] for i in range(min(_FOLDS, len(batches)))]
                 values = [Evaluator(fold, self.metric).score(model).value for fold in folds]
-                return score.model_copy(
-                    update={"standard_error": ratio_error(np.array(values), np.ones(len(values)))}
-                )
+                error = ratio_error(np.array(values), np.ones(len(values)))
+                return score.model_copy(update={"standard_error": error})
         return score
 
     def _by_function(self, model: nn.Module, function: Callable[[nn.Module, Any], float]) -> Score:
@@ -128,14 +130,14 @@ class Evaluator:
 
     def _by_name(self, model: nn.Module) -> Score:
         rest = self._batches(model)
-        batches = chain([first := next(rest)], rest)
-        chosen: Any = self.metric or _suited(first.labels)
+        first = next(rest)
+        batches = chain([first], rest)
+        chosen: Any = self.metric or _metric_for(first.labels)
         metric = METRICS.get(chosen, chosen) if isinstance(chosen, str) else chosen
         original = self.original if first.labels is None and metric not in (None, PERPLEXITY) else None
         if isinstance(metric, Metric):
-            score = metric.score(
-                [r for batch in batches for r in self._records(metric, model, batch, original)]
-            )
+            records = [r for batch in batches for r in self._records(metric, model, batch, original)]
+            score = metric.score(records)
         else:
             score = score_classes(model, batches, metric, self.outputs, original)
         return score if original is None else score.model_copy(update={"name": f"{score.name} {AGREEMENT}"})
@@ -167,7 +169,7 @@ class Evaluator:
         return list(map(metric.record, predictions, targets))
 
     def _predicted(self, metric: Metric, original: nn.Module, batch: Batch) -> list[Any]:
-        """Small predictions are kept. They go by the inputs, since a loader may shuffle anew on each pass."""
+        """Return the original's predictions. Small ones are cached by their inputs, as loaders shuffle."""
         key, batch = batch.shapes + digest_tensors(batch.tensors), batch.to(device_of(original))
         found = self._answers.get(key) or metric.predict(original, batch, self.outputs)
         if not metric.bulky:
@@ -175,8 +177,8 @@ class Evaluator:
         return found
 
 
-def _suited(labels: Any) -> str | None:
-    """The metric that the labels call for, if it is not one of classes."""
+def _metric_for(labels: Any) -> str | None:
+    """Return the metric that the labels call for, if it is not one of classes."""
     if are_texts(labels):
         return "wer"
     if isinstance(labels, Tensor):

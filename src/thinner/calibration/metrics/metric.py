@@ -1,4 +1,4 @@
-"""The shape of a metric that sets each sample's prediction against a target."""
+"""The base class of the metrics that compare each sample's prediction with a target."""
 
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -18,7 +18,7 @@ _GROUPS = 10
 
 
 class Metric(ABC):
-    """Predictions and targets give a record for each sample, and the records give the value."""
+    """A metric in two steps: each prediction and its target give a record, and the records give the value."""
 
     higher_is_better: ClassVar[bool] = True
     chance: ClassVar[float | None] = None
@@ -30,30 +30,30 @@ class Metric(ABC):
     @property
     @abstractmethod
     def name(self) -> str:
-        """What its score is called."""
+        """The name under which the score is reported."""
 
     @abstractmethod
     def predict(self, model: nn.Module, batch: Batch, outputs: Outputs | OutputSpec) -> list[Any]:
-        """The model's answer to each sample."""
+        """Return the model's answer to each sample."""
 
     @abstractmethod
     def targets(self, batch: Batch) -> list[Any]:
-        """Each sample's label."""
+        """Return each sample's label."""
 
     def as_target(self, prediction: Any) -> Any:
-        """The label that a prediction of the original stands for."""
+        """Return the label that a prediction of the original stands for."""
         return prediction
 
     @abstractmethod
     def record(self, prediction: Any, target: Any) -> Any:
-        """The little that `value` needs to know of one sample."""
+        """Reduce one sample to the little that `value` needs to know of it."""
 
     @abstractmethod
     def value(self, records: list[Any]) -> float:
-        """The metric on these samples. It raises a `DataError` if they hold nothing to score."""
+        """Compute the metric on these samples, or raise a `DataError` if they hold nothing to score."""
 
     def score(self, records: list[Any]) -> Score:
-        """The value, and its standard error by a jackknife that leaves out a group of samples at a time."""
+        """Compute the value, and its standard error by a jackknife over groups of samples."""
         value, replicates, groups = self.value(records), [], min(_GROUPS, len(records))
         if groups > 1:
             with suppress(DataError):
@@ -74,11 +74,10 @@ class Metric(ABC):
 def counted_outputs(model: nn.Module, batch: Batch, outputs: Outputs | OutputSpec) -> dict[str, Tensor]:
     """Run the model, and keep the tensors that count."""
     output = batch.attempt(model)
-    return (outputs if isinstance(outputs, Outputs) else Outputs.infer(output, batch, outputs)).counted(
-        output
-    )
+    outputs = outputs if isinstance(outputs, Outputs) else Outputs.infer(output, batch, outputs)
+    return outputs.counted(output)
 
 
 def torchmetrics(part: str) -> ModuleType:
-    """A module of the library that does the counting."""
+    """Import a module of torchmetrics, which is an optional dependency."""
     return require(f"torchmetrics.{part}", "metrics")

@@ -1,8 +1,10 @@
-"""The metrics of a model that returns quantities or scores: R² and rank correlation."""
+"""The metrics of a model that returns quantities or embeddings: R², rank correlation and cosine."""
 
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from thinner.calibration.metrics.metric import Metric, counted_outputs
@@ -10,10 +12,10 @@ from thinner.core.batches import Batch
 from thinner.core.errors import DataError
 from thinner.core.output_spec import OutputSpec, are_probabilities
 from thinner.core.outputs import Outputs
-from thinner.core.state import is_finite
 from thinner.core.uncertainty import rank_correlation
+from thinner.core.weights import check_finite_output, is_finite
 
-Pair = tuple[np.ndarray, np.ndarray]
+_Rows = tuple[np.ndarray, np.ndarray]
 
 
 class _ByColumn(Metric):
@@ -23,10 +25,7 @@ class _ByColumn(Metric):
 
     def predict(self, model: nn.Module, batch: Batch, outputs: Outputs | OutputSpec) -> list[Tensor]:
         values = next(iter(counted_outputs(model, batch, outputs).values()))
-        if not is_finite(values):
-            raise DataError(
-                "The model's output holds NaN or infinity on some samples. Remove or rescale them."
-            )
+        check_finite_output(values)
         return _samples(values)
 
     def targets(self, batch: Batch) -> list[Tensor]:
@@ -34,7 +33,7 @@ class _ByColumn(Metric):
             raise DataError(f"{self.name} needs labels that are a tensor of finite numbers.")
         return _samples(batch.labels)
 
-    def record(self, prediction: Tensor, target: Tensor) -> Pair:
+    def record(self, prediction: Tensor, target: Tensor) -> _Rows:
         if prediction.squeeze().shape != target.squeeze().shape:
             raise DataError(
                 f"{self.name} needs a target for each value, but the model returns {list(prediction.shape)} "
@@ -43,7 +42,7 @@ class _ByColumn(Metric):
         columns = prediction.shape[-1]
         return prediction.reshape(-1, columns).numpy(), target.reshape(-1, columns).numpy()
 
-    def value(self, records: list[Pair]) -> float:
+    def value(self, records: list[_Rows]) -> float:
         if len({got.shape[1] for got, _ in records}) > 1:  # the last axis holds positions
             records = [(got.reshape(-1, 1), want.reshape(-1, 1)) for got, want in records]
         got, want = (np.concatenate(side).T for side in zip(*records, strict=True))
@@ -53,7 +52,7 @@ class _ByColumn(Metric):
         return float(np.mean(values))
 
     def of_column(self, got: np.ndarray, want: np.ndarray) -> float:
-        """The metric on one column."""
+        """Return the metric on one column."""
         raise NotImplementedError
 
 
@@ -78,7 +77,7 @@ class RankCorrelation(_ByColumn):
 
 
 def are_quantities(labels: Tensor) -> bool:
-    """Whether these are floating-point targets, and not classes written as floats or as probabilities."""
+    """Return whether labels are floating-point targets, and not classes as floats or probabilities."""
     if not labels.is_floating_point():
         return False
     binary = labels.numel() > 1 and bool(((labels == 0) | (labels == 1)).all())
@@ -88,3 +87,42 @@ def are_quantities(labels: Tensor) -> bool:
 def _samples(values: Tensor) -> list[Tensor]:
     values = values.detach().cpu().double()
     return list(values.reshape(-1, 1) if values.ndim < 2 else values)
+
+
+@dataclass(frozen=True)
+class Cosine(Metric):
+    """The mean cosine between a sample's output and its target. Of several outputs, the first counts.
+
+    A sequence of vectors is pooled first: it stands for their mean, without padding.
+    """
+
+    name = "cosine"
+    chance, perfect = 0.0, 1.0
+
+    def predict(self, model: nn.Module, batch: Batch, outputs: Outputs | OutputSpec) -> list[Tensor]:
+        vectors, mask = next(iter(counted_outputs(model, batch, outputs).values())), batch.output_mask
+        if vectors.ndim == 3 and mask is not None and mask.shape == vectors.shape[:2]:
+            vectors = vectors * mask[..., None]
+        vectors = vectors.sum(1) if vectors.ndim == 3 else vectors
+        if vectors.ndim != 2 or vectors.shape[1] < 2:
+            raise DataError(
+                "cosine needs a model that returns a vector, or a sequence of them, for a sample."
+            )
+        return list(vectors.cpu())
+
+    def targets(self, batch: Batch) -> list[Tensor]:
+        if not (isinstance(batch.labels, Tensor) and batch.labels.ndim == 2):
+            raise DataError(
+                "cosine needs labels that are vectors or, for the agreement with the original, none."
+            )
+        return list(batch.labels.cpu())
+
+    def record(self, prediction: Tensor, target: Tensor) -> float:
+        if prediction.shape != target.shape:
+            raise DataError(
+                f"The model returns vectors of {len(prediction)}, but a target has {len(target)}."
+            )
+        return float(F.cosine_similarity(prediction, target.to(prediction), dim=0))
+
+    def value(self, records: list[float]) -> float:
+        return fmean(records)

@@ -1,4 +1,4 @@
-"""What a metric came to."""
+"""A metric's value with its uncertainty, and how two such values compare."""
 
 import math
 
@@ -13,7 +13,7 @@ AGREEMENT = "agreement"
 
 
 class Score(BaseModel):
-    """A metric's value. Shares are in percent."""
+    """The value of a metric on some data. Shares, such as top-1, are in percent."""
 
     name: str
     value: float
@@ -29,11 +29,11 @@ class Score(BaseModel):
     """For top-1, how often each label met each answer."""
 
     def drop_from(self, before: "Score") -> float:
-        """How much worse this is than `before`."""
+        """Return how much worse this score is than `before`."""
         return before.value - self.value if self.higher_is_better else self.value - before.value
 
     def change_from(self, before: "Score") -> Interval | None:
-        """The 95% interval of this value less that of `before`, on the same data."""
+        """Return the 95% interval of this value less that of `before`, on the same data."""
         change, groups = self.value - before.value, len(self.replicates)
         if groups > 1 and groups == len(before.replicates):
             error = jackknife_error(np.subtract(self.replicates, before.replicates))
@@ -48,7 +48,7 @@ class Score(BaseModel):
         return change - reach, change + reach
 
     def kept_of(self, before: "Score") -> float | None:
-        """The share that is left of what `before` had over chance, where the metric has such a scale.
+        """Return the share that is left of what `before` had over chance, where the metric has such a scale.
 
         Perplexity and PSNR measure an error, and the share is that of the earlier error in the new one.
         """

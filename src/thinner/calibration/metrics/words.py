@@ -12,21 +12,30 @@ from torch import Tensor, nn
 from thinner.calibration.metrics.metric import Metric, torchmetrics
 from thinner.core.batches import IGNORED, MASK, Batch
 from thinner.core.errors import DataError
+from thinner.core.nests import walk
 from thinner.core.output_spec import OutputSpec
-from thinner.core.outputs import Outputs, walk
+from thinner.core.outputs import Outputs
 
 
 @dataclass(frozen=True)
 class WordErrorRate(Metric):
-    """Words substituted, dropped or added, in percent of the words due. Case and punctuation do not count.
+    """The metric "wer": words substituted, dropped or added, in percent of the words due.
 
-    A model that can `generate` does so greedily. Any other returns CTC logits. Labels are texts or tokens.
+    Case and punctuation do not count. A model that can `generate` does so greedily, and any other returns CTC
+    logits. Labels are texts or tokens.
+
+    Args:
+        tokenizer: The model's tokenizer or processor. Without one, the score is a token error rate.
+        tokens: The most tokens to generate for a sample.
+
+    >>> import thinner
+    >>> logits, labels = torch.eye(5)[None, 1:], torch.tensor([[1, 2, 3, 1]])
+    >>> thinner.evaluate(nn.Identity(), [(logits, labels)], WordErrorRate()).value
+    25.0
     """
 
     tokenizer: Any = field(default=None, repr=False)
-    """The model's tokenizer or processor. Without one, tokens are counted, and the score's name says so."""
     tokens: int = 200
-    """The most to generate for a sample."""
 
     higher_is_better = False
     chance, perfect = 100.0, 0.0
@@ -58,9 +67,8 @@ class WordErrorRate(Metric):
     def record(self, prediction: str, target: str) -> tuple[int, int]:
         if not (words := len(target.split())):
             return len(prediction.split()), 0
-        return round(
-            float(torchmetrics("functional.text").word_error_rate(prediction, target)) * words
-        ), words
+        rate = float(torchmetrics("functional.text").word_error_rate(prediction, target))
+        return round(rate * words), words
 
     def value(self, records: list[tuple[int, int]]) -> float:
         errors, words = map(sum, zip(*records, strict=True))
@@ -69,7 +77,7 @@ class WordErrorRate(Metric):
         return 100 * errors / words
 
     def _generated(self, model: Any, batch: Batch) -> list[Tensor]:
-        """The new tokens of each sample, up to its end."""
+        """Return the new tokens of each sample, up to its end."""
         try:
             rows = batch.answer(model, self.tokens)
         except Exception as error:
@@ -81,7 +89,8 @@ class WordErrorRate(Metric):
             torch.as_tensor([] if (ids := getattr(settings, name, None)) is None else ids, device=rows.device)
             for name in ("decoder_start_token_id", "eos_token_id")
         )
-        rows = rows[:, int(torch.isin(rows[:, :1], start).all()) :]
+        if torch.isin(rows[:, :1], start).all():
+            rows = rows[:, 1:]
         return [row[torch.isin(row, end).cumsum(0) == 0] for row in rows]
 
     def _text(self, tokens: Tensor) -> str:
@@ -92,12 +101,12 @@ class WordErrorRate(Metric):
 
 
 def are_texts(labels: Any) -> bool:
-    """Whether these are the transcripts of a batch."""
+    """Return whether these are the transcripts of a batch."""
     return isinstance(labels, list | tuple) and all(isinstance(label, str) for label in labels)
 
 
 def _collapsed(model: nn.Module, batch: Batch) -> list[Tensor]:
-    """Greedy CTC: each frame's best token, without padding, repeats and blanks."""
+    """Decode CTC logits greedily: each frame's best token, without padding, repeats and blanks."""
     found = dict(walk(batch.attempt(model)))
     logits = found.get("logits", next(iter(found.values())))
     if logits.ndim != 3:
@@ -110,6 +119,6 @@ def _collapsed(model: nn.Module, batch: Batch) -> list[Tensor]:
 
 
 def _plain(text: str) -> str:
-    """Lower-case words without punctuation. An apostrophe divides no word."""
+    """Reduce a text to lower-case words without punctuation. An apostrophe divides no word."""
     text = re.sub("['\u2019]", "", unicodedata.normalize("NFKC", text).casefold())
     return " ".join("".join(" " if unicodedata.category(c)[0] == "P" else c for c in text).split())

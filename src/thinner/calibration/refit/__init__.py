@@ -1,4 +1,4 @@
-"""Fitting a shrunken model's layers, front to back, to what the original's layers gave."""
+"""The refit: correcting a shrunken model's layers by least squares, to give what the original's gave."""
 
 from thinner.calibration.refit.lockstep import Pair, refit
 

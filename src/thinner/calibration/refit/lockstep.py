@@ -1,4 +1,8 @@
-"""Running every batch up to a layer, fitting that layer, and going on. The cost is that of a few passes."""
+"""Refitting layers from first to last, at the cost of a few passes over the data.
+
+Every batch runs up to a layer and pauses there. The layer is fitted on all of them, and they go on, so each
+layer is fitted on the inputs that it will really get.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -34,20 +38,22 @@ _EVEN = 0.3
 
 @dataclass(frozen=True, eq=False)
 class Pair:
-    """A layer of the original, and the layer that now makes its output."""
+    """A layer of the original, and the layer of the small model that now makes its output."""
 
     original: Layer
     small: Layer
     kept: Tensor
-    """The outputs that survive."""
+    """The indices of the original's outputs that the small layer still has."""
 
 
 @dataclass
 class _Target:
+    """What one layer of the original gave for one batch, at some `rows` of its `count` positions."""
+
     count: int
     rows: Tensor
     values: Tensor
-    """After the norm and the residual sum."""
+    """The outputs, taken after the norm and the residual sum."""
     weights: Tensor
     """How much each row matters."""
 
@@ -62,7 +68,7 @@ def refit(
 ) -> None:
     """Correct each layer of `small`, in place, for its own change and for the errors that reach it.
 
-    `backward` and `trace` are the original's. A layer that is sparse there keeps its zeros.
+    `backward` and `trace` belong to the original. A layer that is sparse in the original keeps its zeros.
     """
     batches, modules = _affordable(batches, trace), dict(small.named_modules(remove_duplicate=False))
     after = {
@@ -76,6 +82,7 @@ def refit(
 
 
 def _affordable(batches: Sequence[Batch], trace: Trace) -> list[Batch]:
+    """Return the first batches, as many as can be paused in memory together."""
     widest = max(torch.Size(v.shape).numel() for op in trace.ops for v in op.inputs if v.from_input)
     growth = widest / sum(t.numel() for t in trace.batch.tensors)
     live = torch.tensor([growth * sum(t.numel() for t in batch.tensors) for batch in batches]).cumsum(0)
@@ -85,7 +92,7 @@ def _affordable(batches: Sequence[Batch], trace: Trace) -> list[Batch]:
 def _targets(
     backward: Backward, after: dict[Pair, NormAndResidual], batches: list[Batch], generator: torch.Generator
 ) -> list[dict[Pair, _Target]]:
-    """The original's values at some rows of each layer, weighted by the size of the gradient there."""
+    """Record the original's values at some rows of each layer, weighted by the size of the gradient there."""
     model, outputs = backward.model, backward.outputs
     pair_of, samples = {pair.original: pair for pair in after}, sum(batch.size for batch in batches)
     most_rows = _TARGET_VALUES // max(1, sum(len(pair.kept) for pair in after))
@@ -127,7 +134,7 @@ def _fit(
     targets: list[dict[Pair, _Target]],
     sparse: set[str],
 ) -> None:
-    """Each batch runs in a greenlet, which pauses at a layer until the layer has been fitted."""
+    """Run each batch in a greenlet, which pauses at each layer until that layer has been fitted."""
     pair_of, scheduler = {pair.small: pair for pair in after}, getcurrent()
 
     def tap(found: dict[Pair, _Target], layer: Layer, x: Tensor, compute: Callable[[], Tensor]) -> Tensor:
@@ -179,19 +186,20 @@ def _correct(
 def _outcome(
     model: nn.Module, layer: Layer, after: NormAndResidual, y: Tensor, skip: Tensor | None, rows: Tensor
 ) -> Tensor:
+    """Return some rows of a layer's output y, as they are after the norm and the residual sum."""
     values = output_rows(layer, y, rows)
     scale, shift = after.affine(model, values)
     values = torch.addcmul(shift, values, scale)
-    return (
-        values + output_rows(layer, skip, rows) if skip is not None and skip.numel() == y.numel() else values
-    )
+    if skip is not None and skip.numel() == y.numel():
+        return values + output_rows(layer, skip, rows)
+    return values
 
 
 @contextmanager
 def _watch_skips(
     model: nn.Module, after: dict[Pair, NormAndResidual]
 ) -> Iterator[dict[tuple[greenlet, Pair], Tensor]]:
-    """Hold, for each running batch, the tensor that will be added to a layer's output."""
+    """Keep, for each running batch, the tensor that will be added to each layer's output."""
     skips = {}
 
     def hold(

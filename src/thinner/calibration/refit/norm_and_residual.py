@@ -1,4 +1,4 @@
-"""What happens to a layer's output next: a BatchNorm, and a residual sum."""
+"""Following a layer's output through a BatchNorm and a residual sum, after which the refit compares it."""
 
 from collections.abc import Container
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from thinner.core.state import named_tensors
+from thinner.core.weights import named_tensors
 from thinner.graph import Op, Trace, Value
 from thinner.graph.layers import Layer, sole_reader
 
@@ -19,7 +19,7 @@ class Boundary(NamedTuple):
 
 
 class NormAndResidual(NamedTuple):
-    """The layer's output y becomes norm(y) + skip."""
+    """The steps by which a layer's output y becomes norm(y) + skip. Either may be absent."""
 
     norm: Op | None
     skip: Boundary | None
@@ -35,7 +35,7 @@ class NormAndResidual(NamedTuple):
         return cls(norm, _skip(layer, reader, norm or op, trace, modules) if reader else None)
 
     def affine(self, model: nn.Module, like: Tensor) -> tuple[Tensor, Tensor]:
-        """The scale and the shift that the norm applies to each column of `like`."""
+        """Return the scale and the shift that the norm applies to each column of `like`."""
         if not self.norm:
             return torch.ones_like(like[0]), torch.zeros_like(like[0])
         tensors, args = named_tensors(model), self.norm.args
@@ -48,6 +48,7 @@ class NormAndResidual(NamedTuple):
 
 
 def _skip(layer: Layer, add: Op, branch: Op, trace: Trace, modules: Container[str]) -> Boundary | None:
+    """Find a module boundary at which the other operand of `add` can be seen before the layer runs."""
     if add.name != "add" or add.args.get("alpha") != 1 or len(add.inputs) != 2:
         return None
     a, b = add.inputs
@@ -58,11 +59,7 @@ def _skip(layer: Layer, add: Op, branch: Op, trace: Trace, modules: Container[st
     now = trace.ops.index(layer.ops[0])
     for call in (call for call in trace.calls if call.module in modules):
         for entering, values, moment in ((True, call.inputs, call.start), (False, call.outputs, call.stop)):
-            if (
-                moment <= now
-                and values[:1] == [other]
-                and sum(c.module == call.module for c in trace.calls) == 1
-            ):
+            if moment <= now and values[:1] == [other] and trace.call_counts[call.module] == 1:
                 return Boundary(call.module, entering)
     return None
 

@@ -1,1 +1,1 @@
-"""What a model costs: parameters, MACs, bytes and measured time."""
+"""What a model costs in parameters, MACs or energy, as a function of its widths."""

@@ -18,14 +18,14 @@ Widths: TypeAlias = Mapping[Any, Any]
 
 @dataclass(frozen=True)
 class Length:
-    """The length of an axis."""
+    """The length of an axis as a function of the widths. Each unit of a group adds that group's slope."""
 
     full: int
     slopes: dict[Group, float]
 
     @classmethod
     def of(cls, graph: Graph, axis: Axis) -> "Length":
-        """Read off the graph."""
+        """Read an axis's length and slopes off the graph."""
         return cls(len(axis), {group: k for group, k in graph.groups_on(axis).items() if not group.frozen})
 
     def __call__(self, widths: Widths) -> Any:
@@ -50,25 +50,25 @@ class Count:
 
 
 def counts(graph: Graph, resource: Resource) -> list[Count]:
-    """The parts of the model's parameters, or of its MACs on the example."""
+    """Return the parts of the model's parameters, or of its MACs on the example."""
     if resource == "params":
         return [count_of(graph, name, 1, graph.tensors[name]) for name, _ in graph.model.named_parameters()]
     return [count_of(graph, op, *term) for op in graph.traces[0].ops for term in graph.facts[op].macs]
 
 
 def total(parts: Iterable[Count], widths: Widths) -> float:
-    """The sum of some counts."""
+    """Return the sum of some counts."""
     return sum(count(widths) for count in parts)
 
 
 def count_of(graph: Graph, of: Op | str, factor: float, axes: Iterable[Axis]) -> Count:
-    """A factor times the lengths of some axes."""
+    """Return the count that is a factor times the lengths of some axes."""
     lengths = [Length.of(graph, axis) for axis in axes]
     constant = prod(length.full for length in lengths if not length.slopes)
     return Count(of, factor * constant, tuple(length for length in lengths if length.slopes))
 
 
 def count_macs(model: nn.Module, example: Batch) -> int:
-    """The multiply-accumulates of products, convolutions, attention and recurrent layers in one eval run."""
+    """Count the multiply-accumulates of products, convolutions, attention and recurrent layers in one run."""
     facts = Coupling(model, [record(model, example)], ()).facts.values()
     return sum(factor * prod(map(len, axes)) for fact in facts for factor, axes in fact.macs)

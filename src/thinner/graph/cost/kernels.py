@@ -31,7 +31,7 @@ class Kernel(NamedTuple):
 
     @classmethod
     def on(cls, window: Window, shape: Sequence[int], depthwise: bool = False) -> "Kernel":
-        """For an input of this shape."""
+        """Return the kernel for an input of this shape."""
         return cls(window, (shape[0], *shape[2:]) if window.kernel else (prod(shape[:-1]),), depthwise)
 
     @property
@@ -42,7 +42,7 @@ class Kernel(NamedTuple):
         return self.places[0], *sides
 
     def shape(self, channels: int) -> tuple[int, ...]:
-        """The shape of its input."""
+        """Return the shape of its input."""
         return self.places[0], channels, *self.places[1:]
 
     def __str__(self) -> str:
@@ -51,14 +51,15 @@ class Kernel(NamedTuple):
 
 
 def kernels_along(stages: Sequence[Stage], places: tuple[int, ...]) -> Iterator[Kernel]:
-    """The kernel of each stage in a row."""
+    """Yield the kernel of each stage in a row."""
     for stage in stages:
-        yield (kernel := Kernel(stage.window, places, stage.depthwise))
+        kernel = Kernel(stage.window, places, stage.depthwise)
+        yield kernel
         places = kernel.made
 
 
 def kernel_of(graph: Graph, op: Op) -> tuple[Kernel, Axis, Axis] | None:
-    """The kernel, inputs and outputs of an op that applies a dense or depthwise weight."""
+    """Return the kernel, inputs and outputs of an op that applies a dense or depthwise weight."""
     if not (product := read_product(op)):
         return None
     x, window = product.x, product.window

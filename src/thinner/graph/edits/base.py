@@ -1,4 +1,4 @@
-"""What edits are made of."""
+"""The parts that edits share: strict data classes, the description of a new layer, and module surgery."""
 
 import math
 from typing import Annotated, Any, Self, TypeAlias
@@ -14,14 +14,15 @@ Stride: TypeAlias = Annotated[int, Field(gt=0, le=2**20)]
 
 
 class Strict(BaseModel):
-    """Data that is immutable and has no unknown keys."""
+    """The base class of saved data, which is immutable and has no unknown keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
         """Stop at a list's first wrong item, since an error for each of millions would fill the memory."""
-        parts = [schema := handler(source)]
+        schema = handler(source)
+        parts = [schema]
         for part in parts:
             if isinstance(part, dict) and part.get("type") in ("list", "tuple"):
                 part["fail_fast"] = True
@@ -31,7 +32,7 @@ class Strict(BaseModel):
 
 
 class Factor(Strict):
-    """A linear layer, or a convolution if it has a kernel."""
+    """The description of a new layer: a linear one, or a convolution if it has a kernel."""
 
     inputs: Length
     outputs: Length
@@ -45,7 +46,7 @@ class Factor(Strict):
     @property
     def size(self) -> int:
         """The number of its weights."""
-        return self.outputs * (self.inputs // self.groups * math.prod(self.kernel) + self.bias)
+        return self.outputs * (self.inputs // self.groups * math.prod(self.kernel) + (1 if self.bias else 0))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -56,7 +57,7 @@ class Factor(Strict):
         return self
 
     def build(self, **where: Any) -> nn.Module:
-        """The layer, with its weights unset."""
+        """Make the layer with its weights unset, on the device and in the dtype given in `where`."""
         kind = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(self.kernel)]
         window = (self.kernel, self.stride, self.padding, self.dilation)
         geometry = (*map(tuple, window), self.groups) if self.kernel else ()
@@ -72,11 +73,11 @@ def replace_modules(model: nn.Module, new: dict[nn.Module, nn.Module]) -> None:
 
 
 def settings_of(module: nn.Module) -> dict[str, Any]:
-    """The plain attributes that the code around a module may read, such as its kind of attention."""
+    """Return the plain attributes that the code around a module may read, such as its kind of attention."""
     return {k: v for k, v in vars(module).items() if isinstance(v, int | float | str) and k[0] != "_"}
 
 
 def tensor_at(model: nn.Module, name: str) -> Tensor:
-    """A parameter, a buffer or a plain attribute, by its full name."""
+    """Return a parameter, a buffer or a plain attribute, by its full name."""
     module, _, attribute = name.rpartition(".")
     return getattr(model.get_submodule(module), attribute)

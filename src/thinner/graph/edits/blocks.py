@@ -18,7 +18,7 @@ from thinner.nn import Bypass
 
 
 def droppable(graph: Graph, blocks: Sequence[Block]) -> list[Block]:
-    """The blocks whose removal verifies. A third are tried at a time, and fewer only where that fails.
+    """Return the blocks whose removal verifies. A third are tried at a time, and fewer where that fails.
 
     With all of them gone at once, nothing would be left to miss, say, the cache that the first one fills.
     """
@@ -31,12 +31,12 @@ def droppable(graph: Graph, blocks: Sequence[Block]) -> list[Block]:
 
 
 def outermost(blocks: Sequence[Block]) -> list[Block]:
-    """Those that lie in no other."""
+    """Return the blocks that lie in no other."""
     return [block for block in blocks if not any(b is not block and b.holds(block) for b in blocks)]
 
 
 def drop(model: nn.Module, blocks: Sequence[Block], batches: Sequence[Batch]) -> bool:
-    """Remove blocks in place. False, leaving the model unfit for use, if that does not verify."""
+    """Remove blocks in place, and return whether that verifies. If not, the model is unfit for use."""
     if not blocks:
         return True
     edits: dict[Block, Drop] = {}
@@ -74,7 +74,7 @@ def _override(
     kwargs: Any,
     output: Any,
 ) -> Any:
-    """The block runs, so that a cache is filled as ever, but its first output is replaced."""
+    """Replace a block's first output, and note the edit that does so. The block still fills its cache."""
     length = None if isinstance(output, Tensor) else len(output)
     simple = block.passes and length is None and len(args) == 1 and not kwargs
     simple &= block not in edits or edits[block].simple

@@ -1,25 +1,25 @@
 """The edits of elastic models and their subnets."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 from torch import nn
 
 from thinner.core.errors import ThinnerError
 from thinner.graph.edits.base import Strict
+from thinner.graph.edits.primitives import Drop
 from thinner.nn import Layout, Rescale, Switch
 
 MOST_LISTED, MOST_TAPS = 16, 125
 """Limits on the widths that have norms of their own, and on the positions in an elastic kernel."""
 
 
-class Switchable(Strict):
+class MakeElastic(Strict):
     """Let a model run as any subnet of a layout."""
 
     edit: Literal["elastic"] = "elastic"
     layout: Layout
-    stages: Sequence[Sequence[Any]]
+    stages: list[list[Drop]]
     """For each stage, the edits that would drop its last blocks."""
 
     @model_validator(mode="after")
@@ -45,7 +45,7 @@ class Switchable(Strict):
         Switch(model, self.layout, stages)
 
 
-def _stand_in(model: nn.Module, drop: Any) -> nn.Module:
+def _stand_in(model: nn.Module, drop: Drop) -> nn.Module:
     holder = nn.Sequential(model.get_submodule(drop.module))
     drop.model_copy(update={"module": "0"}).apply(holder)
     return holder[0]

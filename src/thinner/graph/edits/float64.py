@@ -12,7 +12,7 @@ from thinner.graph.intercept import defaults
 
 
 def promote(item: Any) -> Any:
-    """A floating-point tensor or dtype in float64, and anything else as it is."""
+    """Return a floating-point tensor or dtype in float64, and anything else as it is."""
     if isinstance(item, Tensor) and item.is_floating_point():
         return item.double()
     return torch.float64 if isinstance(item, torch.dtype) and item.is_floating_point else item
@@ -50,7 +50,7 @@ def _is_plain_depthwise(args: dict[str, Any]) -> bool:
 def _depthwise(
     input: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Tensor:
-    """As a sum of shifted maps. In float64, torch's own kernel takes one channel at a time and is slow."""
+    """Convolve as a sum of shifted maps. In float64, torch's own depthwise kernel is slow."""
     (sy, sx), (py, px), (dy, dx) = ((pair * 2)[:2] for pair in (stride, padding, dilation))
     rows, columns = weight.shape[2:]
     windows = (

@@ -1,7 +1,7 @@
-"""Folding each BatchNorm into the layer before it."""
+"""Folding BatchNorms into the layers before them, and parametrizations such as `weight_norm` into weights."""
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,8 +11,11 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from thinner.core.batches import Batch
 from thinner.core.outputs import outputs_on, same_outputs
 from thinner.core.state import clone
+from thinner.core.ties import Ties
 from thinner.core.torch_private import AnyBatchNorm
 from thinner.graph import Trace, record
+from thinner.graph.channels import protected_by
+from thinner.graph.edits.parametrized import Unparametrize, computes_weights
 from thinner.graph.edits.plan import apply_edits
 from thinner.graph.edits.primitives import Fold
 
@@ -23,7 +26,7 @@ _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def fold_norms(model: nn.Module, batches: Sequence[Batch], protected: Collection[str] = ()) -> nn.Module:
-    """A copy with the same outputs in eval mode and fewer ops, or the model itself if there is none."""
+    """Return a copy with its BatchNorms folded and the same eval outputs, or the model if none can be."""
     edits = [
         edit
         for edit in _foldable(model, [record(model, batch) for batch in batches])
@@ -44,7 +47,7 @@ def fold_norms(model: nn.Module, batches: Sequence[Batch], protected: Collection
 
 
 def _foldable(model: nn.Module, traces: Sequence[Trace]) -> list[Fold]:
-    """The pairs that run together whenever either runs, and beside which no norm waits for another path."""
+    """Return the pairs that always run together, and beside which no norm waits for another path."""
     pairs = [list(_pairs(model, trace)) for trace in traces]
     ran = [{call.module for call in trace.calls} for trace in traces]
     norms = {name for name, module in model.named_modules() if isinstance(module, AnyBatchNorm)}
@@ -61,10 +64,10 @@ def _foldable(model: nn.Module, traces: Sequence[Trace]) -> list[Fold]:
 
 
 def _pairs(model: nn.Module, trace: Trace) -> Iterator[Fold]:
-    runs = Counter(call.module for call in trace.calls)
     for op in trace.ops:
-        if op.name != "batch_norm" or not (source := (x := op.inputs[0]).producer):
+        if op.name != "batch_norm" or not (source := op.inputs[0].producer):
             continue
+        x = op.inputs[0]
         layer, norm = model.get_submodule(source.module), model.get_submodule(op.module)
         weight = trace.tensors.get(f"{source.module}.weight")
         if (
@@ -75,7 +78,7 @@ def _pairs(model: nn.Module, trace: Trace) -> Iterator[Fold]:
             and (x.ndim == 2 or not isinstance(layer, nn.Linear))
             and x.readers == [op]
             and not x.returned
-            and runs[source.module] == runs[op.module] == 1
+            and trace.call_counts[source.module] == trace.call_counts[op.module] == 1
             and weight
             and len(weight.readers) == 1
         ):
@@ -87,3 +90,32 @@ def _fused(layer: Any, norm: Any) -> Iterator[Tensor]:
     wide: list[Any] = [tensor if tensor is None else tensor.double() for tensor in tensors]
     weight, bias, mean, variance, scale, shift = wide
     return map(Tensor.detach, fuse_conv_bn_weights(weight, bias, mean, variance, norm.eps, scale, shift))
+
+
+def fold_parametrizations(
+    model: nn.Module, batches: Sequence[Batch], ignore: str | Iterable[str] = ()
+) -> nn.Module:
+    """Return a copy with plain weights and the same eval outputs, or the model if there is no such copy.
+
+    A module stays as it is if it is ignored, shares a parameter, or would gain parameters.
+    """
+    protected, ties = protected_by(model, ignore), Ties(model)
+    modules = {
+        name: module
+        for name, module in model.named_modules()
+        if computes_weights(module)
+        and not any(ties.is_shared(p) or key in protected for key, p in module.named_parameters(name))
+    }
+    if names := [name for name, module in modules.items() if _is_no_larger_when_folded(module)]:
+        folded = clone(model)
+        apply_edits(folded, [Unparametrize(module=name) for name in names])
+        with suppress(Exception):  # the model's code reads the parts of a weight
+            if same_outputs(outputs_on(folded, batches), outputs_on(model, batches)):
+                return folded
+    return model
+
+
+def _is_no_larger_when_folded(module: nn.Module) -> bool:
+    folded = clone(module)
+    Unparametrize(module="").apply(folded)
+    return sum(p.numel() for p in folded.parameters()) <= sum(p.numel() for p in module.parameters())

@@ -12,8 +12,8 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
 from thinner.core.errors import ThinnerError
-from thinner.core.state import named_tensors
 from thinner.core.torch_private import child_table, conv_padding, set_conv_padding
+from thinner.core.weights import named_tensors
 from thinner.graph.edits.base import Factor, Reach, Strict, replace_modules, tensor_at
 from thinner.nn import Branches, Residual
 
@@ -28,7 +28,7 @@ class Repeat(Strict):
 
     @classmethod
     def of(cls, model: nn.Module, axes: list[tuple[str, int]], take: list[int]) -> Self:
-        """The edit for the model as it is now."""
+        """Return the edit for the model as it is now, with its `size` worked out."""
         return cls(axes=axes, take=take, size=_gain(model, axes, len(take)))
 
     def apply(self, model: nn.Module) -> None:
@@ -70,14 +70,16 @@ class Row(Strict):
         return sum(layer.size for layer in self.layers if isinstance(layer, Factor))
 
     def build(self, like: nn.Module) -> nn.Sequential:
-        """With the weights unset, and in the dtype, device and mode of another module."""
-        if (weight := next(like.parameters(), None)) is None or isinstance(factor := self.layers[0], str):
+        """Make the layers with their weights unset, in the dtype, device and mode of another module."""
+        weight, factor = next(like.parameters(), None), self.layers[0]
+        if weight is None or isinstance(factor, str):
             raise ThinnerError("new layers start with a product, and go beside a module that has weights")
         where: dict[str, Any] = {"device": weight.device, "dtype": weight.dtype}
         row = Residual() if self.skip else nn.Sequential()
         for layer in self.layers:
             if isinstance(layer, Factor):
-                row.append((factor := layer).build(**where))
+                factor = layer
+                row.append(factor.build(**where))
             else:
                 norm = (nn.BatchNorm1d, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)[len(factor.kernel)]
                 row.append(norm(factor.outputs, **where) if layer == "norm" else nn.ReLU())
@@ -131,14 +133,15 @@ class Append(Strict):
 
     @classmethod
     def of(cls, model: nn.Module, module: str, block: str | Row) -> Self:
-        """The edit for the model as it is now."""
+        """Return the edit for the model as it is now, with its `size` worked out."""
         return cls(module=module, block=block, size=_size_of(model.get_submodule(module), block))
 
     def apply(self, model: nn.Module) -> None:
         holder = model.get_submodule(self.module)
         if not isinstance(holder, nn.ModuleList | nn.Sequential):
             raise ThinnerError(f"{self.module} is no list of modules")
-        _check_size(self, _size_of(holder, block := self.block))
+        block = self.block
+        _check_size(self, _size_of(holder, block))
         new = block.build(holder) if isinstance(block, Row) else copy.deepcopy(holder.get_submodule(block))
         holder.add_module(next(str(i) for i in count(len(holder)) if str(i) not in child_table(holder)), new)
 
@@ -147,10 +150,11 @@ Growing = Repeat | Enlarge | Insert | Branch | Append
 
 
 def _gain(model: nn.Module, axes: list[tuple[str, int]], length: int) -> int:
-    """How many values the tensors gain if these axes grow to a length."""
+    """Return how many values the tensors gain if these axes grow to a length."""
     shapes: dict[Tensor, list[int]] = {}
     for name, axis in axes:
-        shape = shapes.setdefault(tensor := tensor_at(model, name), list(tensor.shape))
+        tensor = tensor_at(model, name)
+        shape = shapes.setdefault(tensor, list(tensor.shape))
         if length <= shape[axis]:
             raise ThinnerError(f"{name} is {shape}, and cannot grow to {length}")
         shape[axis] = length
@@ -158,7 +162,7 @@ def _gain(model: nn.Module, axes: list[tuple[str, int]], length: int) -> int:
 
 
 def _size_of(holder: nn.Module, block: str | Row) -> int:
-    """Modules count too, or copies of copies could multiply them for nothing."""
+    """Count a new block's values and its modules, lest copies of copies multiply those for nothing."""
     if isinstance(block, Row):
         return block.size
     item = holder.get_submodule(block)
@@ -171,5 +175,5 @@ def _check_size(edit: Growing, size: int) -> None:
 
 
 def _both_sides(amounts: list[int]) -> list[int]:
-    """As `F.pad` takes them."""
+    """Return an amount for each axis in the form that `F.pad` takes."""
     return [amount for amount in reversed(amounts) for _ in range(2)]

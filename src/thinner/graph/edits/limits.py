@@ -1,4 +1,4 @@
-"""The limits on a saved plan that only the model can show."""
+"""Refusing a saved plan that would build far too large a model, where only the model can show that."""
 
 from collections.abc import Iterator, Sequence
 from itertools import count
@@ -26,7 +26,7 @@ def within_limits(model: nn.Module, edits: Sequence[Edit], plan: Plan, routed: i
     weights, since that of a tiny model can outweigh the model.
     """
     _check_copies(model, edits)
-    room, modules = plan.room - plan.made, 0
+    room, modules = plan.most_added_weights - plan.added_weights, 0
     for edit in edits:
         if isinstance(edit, FactorizeTable):
             room -= 2 * edit.rank * model.get_parameter(edit.weight).shape[-1]
@@ -54,7 +54,8 @@ def _check_copies(model: nn.Module, edits: Sequence[Edit]) -> None:
 
     def copied(tree: _Tree) -> _Tree:
         nonlocal added
-        _check_modules(added := added + 1)
+        added += 1
+        _check_modules(added)
         return {key: copied(child) for key, child in tree.items()}
 
     for name, _ in model.named_modules() if appends else ():

@@ -38,7 +38,7 @@ class Unparametrize(Strict):
 
 
 def computes_weights(module: nn.Module) -> bool:
-    """Whether the module has a parametrization, or one of the hooks that torch used before those."""
+    """Return whether the module has a parametrization, or one of the hooks that torch used before those."""
     hooks = forward_pre_hooks(module).values()
     return parametrize.is_parametrized(module) or any(isinstance(hook, _HOOKS) for hook in hooks)
 
@@ -54,7 +54,7 @@ def _remove_hooks(module: nn.Module) -> list[str]:
 
 
 def _remove_parametrizations(module: Any) -> list[str]:
-    """Copies of a parametrized module share its class, which `remove_parametrizations` would change."""
+    """Remove them without `remove_parametrizations`, which changes a class that copies share."""
     if not parametrize.is_parametrized(module):
         return []
     values = {name: compute.eval()().clone() for name, compute in module.parametrizations.items()}

@@ -1,4 +1,8 @@
-"""The plan: every structural change to a model, as data that replays without running it."""
+"""The plan: every structural change to a model, as data that can be replayed without running the model.
+
+Each change is an edit, with an `apply(model)`. A model carries its plan, and `apply_edits` extends it. To
+load a saved model is to replay its plan on the original architecture, and then to put the weights in.
+"""
 
 import json
 import math
@@ -10,19 +14,20 @@ from pydantic import Field, NonNegativeInt
 from torch import nn
 
 from thinner.graph.edits.base import Strict
-from thinner.graph.edits.compiled import Compile
-from thinner.graph.edits.elastic import Downscale, Switchable
+from thinner.graph.edits.elastic import Downscale, MakeElastic
 from thinner.graph.edits.growing import Append, Growing
-from thinner.graph.edits.heads import MOST_WEIGHTS, NewHead
 from thinner.graph.edits.parametrized import Unparametrize
 from thinner.graph.edits.primitives import (
+    MOST_WEIGHTS,
     AddBias,
+    Compile,
     Configure,
     Delete,
     Drop,
     Factorize,
     FactorizeTable,
     Fold,
+    NewHead,
     SetShim,
     SetSize,
     Slice,
@@ -36,12 +41,6 @@ _ATTRIBUTE, _SHAPES, _CHANGE = "_thinner_plan", "_thinner_shapes", "_thinner_cha
 MOST_EDITS, MOST_DEPTH, MOST_GROWTH = 100_000, 64, 32
 """Limits on a saved plan: its edits, the depth of the modules that it replaces, new weights per old one."""
 TOO_MANY = f"the new layers hold over {MOST_GROWTH} times the original's weights"
-
-
-class MakeElastic(Switchable):
-    """Let a model run as any subnet of a layout, and without the last blocks of its stages."""
-
-    stages: list[list[Drop]]
 
 
 Edit: TypeAlias = Annotated[
@@ -67,7 +66,7 @@ Edit: TypeAlias = Annotated[
 
 
 class Plan(Strict):
-    """The edits that lead from an original architecture to a model."""
+    """The edits that lead from an original architecture to a model, in order."""
 
     original: dict[str, Annotated[list[NonNegativeInt], Field(max_length=64)]]
     """The shape of each of the original's parameters."""
@@ -89,20 +88,21 @@ class Plan(Strict):
         routed = list(dropwhile(lambda edit: not isinstance(edit, Route), self.edits))
         if any(isinstance(edit, Route | Append) for edit in routed[1:]):  # either would copy the router
             raise ValueError("a router is followed by another, or by a new block")
-        if self.made + heads * bool(routed) > self.room:  # a cascade would copy the heads
+        if (
+            self.added_weights + (heads if routed else 0) > self.most_added_weights
+        ):  # a cascade would copy the heads
             raise ValueError(TOO_MANY)
 
     @property
-    def made(self) -> int:
-        """How many weights its edits state that they add."""
-        factors = sum(
-            factor.size for edit in self.edits if isinstance(edit, Factorize) for factor in edit.factors
-        )
-        return factors + sum(edit.size for edit in self.edits if isinstance(edit, Growing | Compile))
+    def added_weights(self) -> int:
+        """The number of weights that the edits state that they add."""
+        factors = [factor for edit in self.edits if isinstance(edit, Factorize) for factor in edit.factors]
+        others = [edit for edit in self.edits if isinstance(edit, Growing | Compile)]
+        return sum(factor.size for factor in factors) + sum(edit.size for edit in others)
 
     @property
-    def room(self) -> int:
-        """How many weights its new layers may hold."""
+    def most_added_weights(self) -> int:
+        """The number of weights that the new layers may hold."""
         return MOST_GROWTH * sum(map(math.prod, self.original.values()))
 
 
@@ -113,20 +113,20 @@ def check_edit_count(count: int) -> None:
 
 
 def plan_of(model: nn.Module) -> Plan:
-    """The plan that travels on a model. A model that was never edited has an empty one."""
+    """Return the plan that a model carries. A model that was never edited has an empty one."""
     if text := vars(model).get(_ATTRIBUTE):
         return Plan.model_validate_json(text)
     return Plan(original=shapes_of(model))
 
 
 def set_plan(model: nn.Module, plan: Plan) -> None:
-    """Put a plan on a model, as text, so that copies and pickles carry it without needing us."""
+    """Put a plan on a model, as text, so that copies and pickles carry it without needing thinner."""
     vars(model)[_ATTRIBUTE] = plan.model_dump_json()
     vars(model)[_SHAPES] = json.dumps(shapes_of(model))
 
 
 def plan_to_extend(model: nn.Module) -> Plan:
-    """Return the plan of a model that is about to be edited, after which no earlier change would show."""
+    """Return the plan of a model that is about to be edited, first noting any change made outside it."""
     if change := unplanned_change(model):
         vars(model)[_CHANGE] = change
     return plan_of(model)
@@ -142,7 +142,7 @@ def unplanned_change(model: nn.Module) -> str | None:
 
 
 def apply_edits(model: nn.Module, edits: Iterable[Edit]) -> None:
-    """Change a model in place and extend its plan."""
+    """Apply edits to a model in place, and add them to its plan."""
     plan, applied = plan_to_extend(model), []
     for edit in edits:
         refuse_elastic(model)
@@ -152,12 +152,13 @@ def apply_edits(model: nn.Module, edits: Iterable[Edit]) -> None:
 
 
 def graft(model: nn.Module, name: str, made: nn.Module, shared: int) -> None:
-    """Turn the module `name` into a copy of a shrunken model, whose first `shared` edits it has had."""
+    """Turn the submodule `name` into a copy of the model `made`, whose first `shared` edits it has had."""
     apply_edits(model, [_under(name, edit) for edit in plan_of(made).edits[shared:]])
     model.get_submodule(name).load_state_dict(made.state_dict())
 
 
 def _under(prefix: str, edit: Edit) -> Edit:
+    """Return an edit with its paths moved under the submodule `prefix`."""
     if isinstance(edit, Slice):
         return edit.model_copy(update={"axes": [(f"{prefix}.{name}", axis) for name, axis in edit.axes]})
     paths = {key: value for key, value in edit if key in ("module", "weight", "layer", "norm")}
@@ -165,7 +166,7 @@ def _under(prefix: str, edit: Edit) -> Edit:
 
 
 def shapes_of(model: nn.Module) -> dict[str, list[int]]:
-    """The shape of each parameter, under each of its names."""
+    """Return the shape of each parameter, under each of its names."""
     return {name: list(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}
 
 

@@ -1,4 +1,4 @@
-"""The edits that shrink a model."""
+"""The edits that slice, replace or remove parts of a model."""
 
 from functools import reduce
 from typing import Annotated, Any, Literal, Self, TypeAlias
@@ -9,10 +9,15 @@ from torch import nn
 
 from thinner.core.errors import ThinnerError
 from thinner.core.ties import Ties
+from thinner.core.weights import device_of, dtype_of
 from thinner.graph.edits.base import Factor, Length, Strict, replace_modules, settings_of, tensor_at
 from thinner.nn import Bypass, Factorized, Rewrite, Shim
+from thinner.nn.sparse import Compiled, Program
 
 Size: TypeAlias = int | list[int]
+MOST_OUTPUTS, MOST_WEIGHTS = 2**20, 2**30
+
+_COUNTS = ("num_classes", "num_labels")
 
 
 class Slice(Strict):
@@ -49,7 +54,7 @@ class SetSize(Strict):
         setattr(module, self.attribute, kind(self.new))
 
     def inverse(self) -> "SetSize":
-        """The edit that undoes this one."""
+        """Return the edit that undoes this one."""
         return self.model_copy(update={"old": self.new, "new": self.old})
 
 
@@ -114,7 +119,8 @@ class FactorizeTable(Strict):
             module.weight = rows
             setattr(module, "embedding_dim" if looks_up else "in_features", self.rank)
             linear = (widen if looks_up else narrow).requires_grad_(old.requires_grad)
-            new[module] = Factorized(*(module, linear)[:: 1 if looks_up else -1]).train(module.training)
+            factors = (module, linear) if looks_up else (linear, module)
+            new[module] = Factorized(*factors).train(module.training)
         replace_modules(model, dict(new))
 
 
@@ -158,7 +164,8 @@ class Fold(Strict):
         norm = model.get_submodule(self.norm)
         AddBias(layer=self.layer).apply(model)
         rest = [child for child in norm.children() if type(child) is not nn.Identity] or [nn.Identity()]
-        replace_modules(model, {norm: (nn.Sequential(*rest) if rest[1:] else rest[0]).train(norm.training)})
+        new = nn.Sequential(*rest) if len(rest) > 1 else rest[0]
+        replace_modules(model, {norm: new.train(norm.training)})
 
 
 class Delete(Strict):
@@ -196,7 +203,63 @@ class Configure(Strict):
 
 
 def as_size(value: Any) -> Size | None:
-    """An attribute's value as an integer or a list of integers, if it is one."""
+    """Return an attribute's value as an integer or a list of integers, if it is one."""
     if type(value) in (list, tuple, torch.Size) and value and all(type(item) is int for item in value):
         return list(value)
     return value if type(value) is int else None
+
+
+class NewHead(Strict):
+    """Put a layer, whose weights are yet to be set, in a module's place. Counts of classes follow it."""
+
+    edit: Literal["head"] = "head"
+    module: str
+    layer: Factor
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        if self.layer.outputs > MOST_OUTPUTS or self.layer.size > MOST_WEIGHTS:
+            raise ValueError(f"a head has at most {MOST_OUTPUTS:,} outputs and {MOST_WEIGHTS:,} weights")
+        return self
+
+    def apply(self, model: nn.Module) -> None:
+        old, path = model.get_submodule(self.module), self.module.split(".")
+        before = next((len(p) for p in reversed(list(old.parameters()))), 0)
+        around = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
+        for holder in (*around, *(vars(module).get("config") for module in around)):
+            for name in _COUNTS:
+                if getattr(holder, name, None) == before:
+                    setattr(holder, name, self.layer.outputs)
+                    self._forget_classes(holder)
+        new = self.layer.build(device=device_of(model), dtype=dtype_of(model))
+        model.set_submodule(self.module, new.train(old.training))
+
+    def _forget_classes(self, holder: Any) -> None:
+        """Reset the names of the old classes in a configuration, and the loss that suited them."""
+        if hasattr(holder, "id2label"):
+            holder.id2label = {index: f"LABEL_{index}" for index in range(self.layer.outputs)}
+            holder.label2id = {name: index for index, name in holder.id2label.items()}
+            holder.problem_type = None
+
+
+class Compile(Strict):
+    """Replace a module, or the model itself, by a program whose weights are yet to be set."""
+
+    edit: Literal["compile"] = "compile"
+    module: str
+    program: Program
+
+    @property
+    def size(self) -> int:
+        """The number of its weights, with the zeros."""
+        return sum(step.size for step in self.program.steps)
+
+    def apply(self, model: nn.Module) -> None:
+        old = model.get_submodule(self.module)
+        new = Compiled(self.program).train(old.training)
+        vars(new).update({key: value for key, value in settings_of(old).items() if not hasattr(new, key)})
+        if old is model:
+            ours = {key: value for key, value in vars(model).items() if key.startswith("_thinner_")}
+            model.__class__, model.__dict__ = Compiled, vars(new) | ours
+        else:
+            replace_modules(model, {old: new})

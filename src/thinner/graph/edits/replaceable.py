@@ -1,21 +1,28 @@
-"""Which layers can give way to another module."""
+"""Finding the layers and the tables of tokens that can be replaced by factors, by trying it on the model."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from thinner.core.forward import has_own_forward
-from thinner.core.state import named_tensors, sandbox, seeded
+from thinner.core.outputs import outputs_on, same_outputs
+from thinner.core.state import clone, sandbox, seeded
 from thinner.core.ties import Ties
 from thinner.core.torch_private import child_table, has_forward_hooks
+from thinner.core.weights import named_tensors
 from thinner.graph import Graph, Op
 from thinner.graph.edits.base import replace_modules
+from thinner.graph.edits.plan import apply_edits
+from thinner.graph.edits.primitives import FactorizeTable
 from thinner.graph.layers import VIEWS, Layer
+from thinner.graph.tables import Table
 
 
 def replaceable(graph: Graph, layers: list[Layer]) -> list[Layer]:
-    """The layers that are all that their module does, and of which other code only calls the module."""
+    """Return the layers that are all that their module does, and whose module other code only calls."""
     inside: dict[str, set[str]] = {}
     for trace in graph.traces:
         for op in trace.ops:
@@ -51,7 +58,7 @@ def _spans_call(op: Op, layer: Layer) -> bool:
 
 
 class _Spy(nn.Module):
-    """Passes a call on to a layer, and notes any other use of it."""
+    """A stand-in that passes calls on to a layer, and notes any other use of it."""
 
     layer: nn.Module
     inspected: bool
@@ -71,7 +78,7 @@ class _Spy(nn.Module):
 
 
 def _inspected(graph: Graph, names: list[str]) -> set[str]:
-    """The modules whose attributes other code reads, as a fused path reads `linear.weight`."""
+    """Return the modules whose attributes other code reads, as a fused path reads `linear.weight`."""
     model = graph.model
     spies = {name: _Spy(model.get_submodule(name)) for name in names}
     with sandbox(model), seeded(0), torch.no_grad():
@@ -85,3 +92,27 @@ def _inspected(graph: Graph, names: list[str]) -> set[str]:
         except Exception:  # the model needs its layers' own types
             return set(names)
     return {name for name, spy in spies.items() if spy.inspected}
+
+
+def set_table(model: nn.Module, weight: str, basis: Tensor, rows: Tensor) -> None:
+    """Replace the table, in place and in all its uses, by the product of `rows` and `basis`."""
+    holders = Ties(model).holders(model.get_parameter(weight))
+    apply_edits(model, [FactorizeTable(weight=weight, rank=len(basis))])
+    for name, table in holders.items():
+        first, second = model.get_submodule(name).children()
+        linear = second if first is table else first
+        linear.get_parameter("weight").detach().copy_(basis.T if first is table else basis)
+        table.get_parameter("weight").detach().copy_(rows)
+
+
+def shortenable(graph: Graph, tables: Sequence[Table]) -> list[Table]:
+    """Return the tables that can be factorized: a trial with an exact pair of factors changes no output."""
+    want = outputs_on(graph.model, graph.runs) if tables else []
+    passed = []
+    for table in tables:
+        twin, rows = clone(graph.model, share_weights=True), table.matrix(graph.model)
+        with suppress(Exception):  # other code reads the table, or its module does more than look up
+            set_table(twin, table.weight, torch.eye(rows.shape[1]).flip(0) / 2, 2 * rows.flip(1))
+            if same_outputs(outputs_on(twin, graph.runs), want):
+                passed.append(table)
+    return passed

@@ -1,12 +1,12 @@
-"""Running a model against its record."""
+"""Running a cut model against the record of the original, op by op, to find where they part."""
 
-import traceback
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from thinner.core.batches import failing_module
 from thinner.core.errors import brief
 from thinner.core.torch_private import OpOverload
 from thinner.graph import Call, Cut, Op, Trace
@@ -25,7 +25,7 @@ class Divergence(Exception):
 
 
 class Replay(Interceptor):
-    """Pairs each op of a run with the recorded one, and holds decisions drawn from data to the record.
+    """A run that pairs each op with the recorded one, and holds decisions drawn from data to the record.
 
     A cut changes values, and with them which boxes pass a threshold or which expert takes a token.
     Holding those fixed keeps runs comparable. Ops that make constants may come and go, since code caches such
@@ -67,10 +67,8 @@ class Replay(Interceptor):
         return output
 
     def _blame(self, model: nn.Module, error: Exception) -> Divergence:
-        """A module's own check raises between ops, perhaps before the next op's module is entered."""
-        frames = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
-        names = {id(module): name for name, module in model.named_modules()}
-        culprit = next((names[id(item)] for item in reversed(frames) if id(item) in names), "")
+        """Find the call that raised, which may be before the next op's module is entered."""
+        culprit = failing_module(model, error)
         around = self.trace.steps[max(0, self.position - 1) : self.position + 1]
         for op in reversed(around):
             call: Call | None = op.call
@@ -103,7 +101,7 @@ class Replay(Interceptor):
         self._varying.update((storage_of(tensor), True) for tensor in tensors)
 
     def _next(self, function: OpOverload, args: dict[str, Any], varies: bool) -> Op | None:
-        """The op of the record that this one is, if any."""
+        """Return the op of the record that this one is, if any."""
         steps = self.trace.steps
         while self.position < len(steps) and self._was_cached(steps[self.position], function, args, varies):
             self.position += 1
@@ -119,7 +117,7 @@ class Replay(Interceptor):
         return _hold(result, op.decision)
 
     def _was_cached(self, op: Op, function: OpOverload, args: dict[str, Any], varies: bool) -> bool:
-        """Whether the code has gone past `op`, a step towards a constant that it now takes from a cache."""
+        """Return whether the code skipped `op`, a step towards a constant that it now takes from a cache."""
         if op not in self.trace.constants:
             return False
         ranks = [tensor.ndim for tensor in flatten(list(args.values()))]
@@ -128,7 +126,7 @@ class Replay(Interceptor):
         return varies and not self._has_shapes_of(op, args)
 
     def _has_shapes_of(self, op: Op, args: dict[str, Any]) -> bool:
-        """Whether the live arguments have the shapes that the graph predicts for those of `op`."""
+        """Return whether the live arguments have the shapes that the graph predicts for those of `op`."""
         shapes = [tensor.shape for tensor in flatten(list(args.values()))]
         return shapes in (
             [value.shape for value in op.inputs],
@@ -136,7 +134,7 @@ class Replay(Interceptor):
         )
 
     def sizes(self, op: Op) -> dict[str, Any]:
-        """What the op's size arguments must be after the cut."""
+        """Return the values that the op's size arguments must have after the cut."""
         wanted: dict[str, Any] = {}
         for name, axes in self.cut.graph.facts[op].sizes.items():
             if isinstance(axes, list):
@@ -171,7 +169,7 @@ class Stale:
 
 
 class Audit(Replay):
-    """Checks every shape and every scalar argument. It corrects stale sizes, to find all in one run."""
+    """A replay that checks every shape and scalar argument, and corrects stale sizes to find them all."""
 
     def __init__(self, trace: Trace, cut: Cut) -> None:
         super().__init__(trace, cut)
@@ -196,9 +194,10 @@ class Audit(Replay):
         wanted, stated = self.sizes(op), self.cut.graph.facts[op].sizes
         for name, given in (defaults(op.function) | args).items():
             if name in wanted:
-                if (old := flatten(given, int)) != (new := flatten(wanted[name], int)):
-                    if len(old) != len(new):
-                        raise Divergence(op, f"its argument {name} changes length")
+                old, new = flatten(given, int), flatten(wanted[name], int)
+                if len(old) != len(new):
+                    raise Divergence(op, f"its argument {name} changes length")
+                if old != new:
                     self.stale.append(Stale(op, self.site, old, new))
             elif name not in stated and not _same(given, op.args[name]):
                 self.changed.append(Divergence(op, f"its argument {name} follows a width"))
@@ -213,6 +212,6 @@ class Audit(Replay):
 def _same(given: Any, recorded: Any) -> bool:
     if isinstance(given, list | tuple):
         return isinstance(recorded, list) and len(given) == len(recorded) and all(map(_same, given, recorded))
-    return (
-        not isinstance(given, int | float) or given == recorded or (given != given and recorded != recorded)
-    )
+    if not isinstance(given, int | float):
+        return True
+    return given == recorded or (given != given and recorded != recorded)  # or both are NaN

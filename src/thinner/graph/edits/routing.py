@@ -8,7 +8,8 @@ from pydantic import Field, model_validator
 from torch import nn
 
 from thinner.core.errors import ThinnerError
-from thinner.core.state import device_of, dtype_of, seeded
+from thinner.core.state import seeded
+from thinner.core.weights import device_of, dtype_of
 from thinner.graph.edits.base import Reach, Strict
 from thinner.nn.routers import ROUTERS, Cascade, Station, check_static
 

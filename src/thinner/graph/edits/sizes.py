@@ -1,12 +1,12 @@
-"""The size attributes of torch.nn's own layers, read off their tensors after a cut."""
+"""Updating the size attributes of torch.nn's own layers, such as `in_features`, after a cut."""
 
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from thinner.core.state import named_tensors
 from thinner.core.torch_private import AnyConv, AnyRunningNorm
+from thinner.core.weights import named_tensors
 from thinner.graph import Cut
 from thinner.graph.edits.primitives import SetSize, as_size
 
@@ -70,7 +70,7 @@ _TABLE: dict[Any, Callable[[Any, Shapes], dict[str, Any]]] = {
 
 
 def layer_sizes(model: nn.Module, cut: Cut) -> list[SetSize]:
-    """The edits that bring torch.nn's layers in line with the sliced tensors of `model`."""
+    """Return the edits that bring torch.nn's layers in line with the sliced tensors of `model`."""
     calls = {call.module: call for trace in cut.graph.traces for call in trace.calls if call.inputs}
     edits = []
     for name, module in model.named_modules():

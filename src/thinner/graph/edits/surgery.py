@@ -1,4 +1,4 @@
-"""Carrying out a cut: slice, repair, verify, and freeze whatever fails."""
+"""Carrying out a cut: slice the tensors, repair stale sizes, verify the result, and freeze what fails."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from torch import nn
 
-from thinner.core.state import clone, device_of
+from thinner.core.state import clone
+from thinner.core.weights import device_of
 from thinner.graph import Call, Cut, Graph, Group, Growth, Op, Reason, Value
 from thinner.graph.edits.growing import Repeat
 from thinner.graph.edits.plan import Edit, Plan, plan_to_extend, set_plan
@@ -19,16 +20,17 @@ from thinner.graph.edits.verify import verify
 _PATIENCE = 12
 """After this many failed cuts, a fault freezes its whole neighbourhood, so that the search ends."""
 
-_Place = tuple[type, str, int]
-"""A module's class, an op, and how many ops of the call came before it."""
+_CodeLine = tuple[type, str, int]
+"""A place in the model's code: a module's class, an op, and how many ops of the call came before it."""
 
 
 def cut_safely(graph: Graph, choose: Callable[[], Cut], *, shims: bool = True) -> tuple[nn.Module, Cut]:
-    """A verified copy of the graph's model without the channels that `choose` picks.
+    """Return a verified copy of the graph's model without the channels that `choose` picks, and the cut.
 
-    If a cut cannot be repaired or verified, the groups to blame are frozen and `choose` is asked again.
+    If a cut cannot be repaired or verified, the groups to blame are frozen and `choose` is asked again. With
+    `shims`, sizes that the model's code spells out may be rewritten as it runs.
     """
-    failures, failed = 0, defaultdict[_Place, set[str]](set)
+    failures, failed = 0, defaultdict[_CodeLine, set[str]](set)
     while True:
         cut = choose()
         small, faults = _attempt(cut, shims)
@@ -37,16 +39,17 @@ def cut_safely(graph: Graph, choose: Callable[[], Cut], *, shims: bool = True) -
         failures += 1
         for fault in faults:
             _freeze(_suspects(fault.op, cut, failures // _PATIENCE), fault.why, fault.op, fault.call)
-            place = _place(graph, fault.op)
-            failed[place].add(fault.op.module)
+            line = _code_line(graph, fault.op)
+            failed[line].add(fault.op.module)
             # A line of the model's own code that has failed in two blocks will fail in the others.
-            if len(failed[place]) == 2 and not place[0].__module__.startswith("torch.nn"):
-                for op in (op for trace in graph.traces for op in trace.steps if _place(graph, op) == place):
-                    _freeze(_groups_into(op, cut), fault.why, op, op.call)
+            if len(failed[line]) == 2 and not line[0].__module__.startswith("torch.nn"):
+                for op in (op for trace in graph.traces for op in trace.steps):
+                    if _code_line(graph, op) == line:
+                        _freeze(_groups_into(op, cut), fault.why, op, op.call)
 
 
 def freeze_unsafe(graph: Graph, *, shims: bool = True) -> None:
-    """Try a cut of every group, each by another share, so that only groups that can go stay free."""
+    """Freeze the groups that cannot really be cut, by trying a cut of each by a different share."""
     random = np.random.default_rng(0)
     removed = {
         group: random.permutation(group.width)[: max(1, round(group.width * random.uniform(0.15, 0.4)))]
@@ -56,13 +59,14 @@ def freeze_unsafe(graph: Graph, *, shims: bool = True) -> None:
 
 
 def _attempt(cut: Cut, shims: bool) -> tuple[nn.Module, list[Divergence]]:
+    """Make the cut on a copy of the model, and return the copy with the faults that it has."""
     small = clone(cut.graph.model)
     if not cut.removed:
         return small, []
     plan = plan_to_extend(small)
     edits: list[Edit] = []
-    for stage in (lambda: _slices(small, cut), lambda: layer_sizes(small, cut)):
-        for edit in stage():
+    for stage in (_slices, layer_sizes):
+        for edit in stage(small, cut):
             edit.apply(small)
             edits.append(edit)
     for name, parameter in small.named_parameters():
@@ -75,7 +79,7 @@ def _attempt(cut: Cut, shims: bool) -> tuple[nn.Module, list[Divergence]]:
 
 
 def _slices(model: nn.Module, cut: Cut) -> Iterator[Slice | Repeat]:
-    """Each edit is for the model as the ones before have left it."""
+    """Yield the edits that slice the tensors. Each is for the model as the ones before have left it."""
     axes = defaultdict(list)
     for name, row in cut.graph.tensors.items():
         for dim, axis in enumerate(row):
@@ -96,7 +100,7 @@ def _groups_into(op: Op, cut: Cut) -> set[Group]:
 
 
 def _since_last_products(op: Op, graph: Graph) -> set[Value]:
-    """Values are compared at products, so a product's fault arose among these."""
+    """Return the values since the previous products, among which a fault at this product arose."""
     found: set[Value] = set()
     pending = list(op.inputs) if graph.facts[op].macs else []
     while pending:
@@ -109,12 +113,15 @@ def _since_last_products(op: Op, graph: Graph) -> set[Value]:
     return found
 
 
-def _place(graph: Graph, op: Op) -> _Place:
+def _code_line(graph: Graph, op: Op) -> _CodeLine:
     return type(graph.model.get_submodule(op.module)), op.name, op.index - op.call.start
 
 
 def _suspects(op: Op, cut: Cut, climb: int) -> set[Group]:
-    """The cut groups that flow into the op, else those just before or on it, else those around it."""
+    """Return the cut groups that flow into the op, else those just before or on it, else those around.
+
+    With `climb`, the search starts so many module calls further out.
+    """
     if not climb:
         groups = _groups_into(op, cut) or cut.groups_in(_since_last_products(op, cut.graph))
         if groups := groups or cut.groups_in([*op.inputs, *op.outputs]):

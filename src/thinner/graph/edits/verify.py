@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from thinner.core.outputs import walk
-from thinner.core.state import named_tensors
+from thinner.core.nests import tensors_in
 from thinner.core.torch_private import OpOverload, tree_map_only
+from thinner.core.weights import at_least_float32, named_tensors
 from thinner.graph import Axis, Cut, Op, Trace, Value
 from thinner.graph.edits.float64 import promote, run_in_float64
 from thinner.graph.edits.replay import Divergence, Replay
 from thinner.graph.intercept import is_random
 from thinner.graph.trace import flatten
 
-_TOLERANCE = {False: 1e-4, True: 1e-7}
+_TOLERANCE, _PRECISE_TOLERANCE = 1e-4, 1e-7
 """The relative error allowed in the model's own precision, and in float64."""
 
 
@@ -52,9 +52,9 @@ def _compare_real(small: nn.Module, cut: Cut, trace: Trace) -> None:
 
 
 def _compare(small: nn.Module, cut: Cut, trace: Trace, *, precise: bool, random: bool) -> None:
-    original = _Absent(trace, cut, precise, random)
+    original = _OriginalRun(trace, cut, precise, random)
     wanted = original.outputs(cut.graph.model)
-    checked = _Checked(original)
+    checked = _CutRun(original)
     for got, want in zip(checked.outputs(small), wanted, strict=True):
         checked.compare(trace.steps[-1], got, want)
 
@@ -70,10 +70,10 @@ class _Run(Replay):
 
     def outputs(self, model: nn.Module) -> list[Tensor]:
         self.names = {id(tensor): name for name, tensor in named_tensors(model).items()}
-        return [tensor for _, tensor in walk(self.play(model)) if tensor.is_floating_point()]
+        return [tensor for tensor in tensors_in(self.play(model)) if tensor.is_floating_point()]
 
     def dtype(self, tensor: Tensor) -> torch.dtype:
-        """The recorded dtype, since code may branch on it or hold it against that of a weight."""
+        """Return the recorded dtype, since code may branch on it or compare it with that of a weight."""
         return self.dtypes.get(tensor, tensor.dtype)
 
     def hand_on(self, function: OpOverload, name: str, args: dict[str, Any]) -> Any:
@@ -90,16 +90,13 @@ class _Run(Replay):
         return result
 
     def run_unrecorded(self, function: OpOverload, args: dict[str, Any]) -> Any:
-        """In the model's own precision, as the cached one was made."""
+        """Run the op in the model's own precision, in which its cached result was made."""
         return function(**tree_map_only(Tensor, lambda tensor: tensor.to(self.dtype(tensor)), args))
 
     def step(self, op: Op, args: dict[str, Any]) -> Any:
         args = self.prepared(args)
-        if (
-            op.decision is not None
-            and torch.is_tensor(x := next(iter(args.values())))
-            and x.is_floating_point()
-        ):
+        x = next(iter(args.values()), None)
+        if op.decision is not None and isinstance(x, Tensor) and x.is_floating_point():
             self.deciding(op, x)  # the decision is held to the record, and would hide a fault before it
         result = self.compute(op, args)
         for tensor, value in zip(flatten(result), op.outputs, strict=False):
@@ -123,7 +120,7 @@ class _Run(Replay):
         return run_in_float64(op.function, op.name, args) if self.precise else op.function(**args)
 
     def prepared(self, nest: Any) -> Any:
-        """The arguments in this run's precision, and with its stand-ins for the weights."""
+        """Return the arguments in this run's precision, and with its stand-ins for the weights."""
         if isinstance(nest, dict):
             return {name: self.prepared(arg) for name, arg in nest.items()}
         if isinstance(nest, list | tuple):
@@ -133,7 +130,7 @@ class _Run(Replay):
         return promote(nest) if self.precise else nest
 
     def randomised(self, tensor: Tensor, name: str) -> Tensor:
-        """Noise in place of a parameter, or of a buffer that the cut slices."""
+        """Return noise in place of a parameter, or of a buffer that the cut slices."""
         axes, learned = self.cut.graph.tensors[name], isinstance(tensor, nn.Parameter)
         if tensor.is_floating_point() and (learned or any(self.cut.kept(axis) is not None for axis in axes)):
             return self.stand_in(_noise(name, axes, positive=not learned), axes).to(tensor.device)
@@ -143,8 +140,8 @@ class _Run(Replay):
         return noise
 
 
-class _Absent(_Run):
-    """The original, in which removed channels feed no sum and no statistic."""
+class _OriginalRun(_Run):
+    """A run of the original in which removed channels feed no sum and no statistic."""
 
     def __init__(self, trace: Trace, cut: Cut, precise: bool, random: bool) -> None:
         super().__init__(trace, cut, precise, random)
@@ -196,10 +193,10 @@ class _Absent(_Run):
         return tensor
 
 
-class _Checked(_Run):
-    """The small model. After each product it goes on from the original's result, so rounding cannot grow."""
+class _CutRun(_Run):
+    """A run of the cut model that goes on from the original's products, so that rounding cannot grow."""
 
-    def __init__(self, original: _Absent) -> None:
+    def __init__(self, original: _OriginalRun) -> None:
         super().__init__(original.trace, original.cut, original.precise, original.random)
         self.products = original.products
 
@@ -216,13 +213,11 @@ class _Checked(_Run):
 
     def compare(self, op: Op, got: Tensor, want: Tensor) -> None:
         if got.shape == want.shape:
-            got, want = (
-                tensor.to(torch.promote_types(tensor.dtype, torch.float32)) for tensor in (got, want)
-            )
+            got, want = at_least_float32(got), at_least_float32(want)
             if not (size := want.norm()).isfinite():
                 got, want = got[want.isfinite()], want[want.isfinite()]
                 size = want.norm()
-            if torch.dist(got, want) <= _TOLERANCE[self.precise] * size + 1e-11:
+            if torch.dist(got, want) <= (_PRECISE_TOLERANCE if self.precise else _TOLERANCE) * size + 1e-11:
                 return
         raise Divergence(op, "the cut model's values differ from the original's")
 
@@ -243,12 +238,12 @@ def _take(tensor: Tensor, axes: list[Axis], cut: Cut) -> Tensor:
 
 @cache
 def _pool() -> Tensor:
-    """Of prime length, so that no two rows of a matrix filled from it are alike."""
+    """Return noise of prime length, so that no two rows of a matrix filled from it are alike."""
     return torch.randn(100_003, dtype=torch.float64, device="cpu", generator=torch.Generator().manual_seed(0))
 
 
 def _noise(name: str, axes: list[Axis], *, positive: bool) -> Tensor:
-    """Values that depend on the name alone, scaled to keep activations in range."""
+    """Return values that depend on the name alone, scaled to keep activations in range."""
     shape = [len(axis) for axis in axes]
     count, pool = prod(shape), _pool()
     start = zlib.crc32(name.encode()) % len(pool)

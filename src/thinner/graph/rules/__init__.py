@@ -1,18 +1,6 @@
-"""How channels cross each op. An op without a rule freezes every axis that it touches."""
+"""The rules that say how channels cross each op. An op without one freezes every axis that it touches."""
 
-from thinner.graph.rules import elements, indexing, norms, products, recurrent, shapes, spatial
-from thinner.graph.rules.table import RULES, op_name, op_rule, rule_for
+from thinner.graph.rules import elements, indexing, norms, products, recurrent, shapes, spatial  # noqa: F401
+from thinner.graph.rules.table import op_name, op_rule, rule_for
 
-__all__ = [
-    "RULES",
-    "elements",
-    "indexing",
-    "norms",
-    "op_name",
-    "op_rule",
-    "products",
-    "recurrent",
-    "rule_for",
-    "shapes",
-    "spatial",
-]
+__all__ = ["op_name", "op_rule", "rule_for"]

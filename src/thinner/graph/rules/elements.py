@@ -1,4 +1,4 @@
-"""Ops that treat each element alone, and ops that make tensors."""
+"""Rules for ops that treat each element alone, and for ops that make tensors."""
 
 from thinner.graph.flow import Flow
 from thinner.graph.rules.table import POINTWISE, op_rule

@@ -1,4 +1,4 @@
-"""Ops that pick positions, or work along an axis by position."""
+"""Rules for ops that pick positions, or work along an axis by position."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Reductions and normalisations."""
+"""Rules for reductions and normalisations."""
 
 import numpy as np
 

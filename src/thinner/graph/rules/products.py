@@ -1,4 +1,4 @@
-"""Matrix products and attention."""
+"""Rules for matrix products and attention."""
 
 from collections import Counter
 
@@ -24,7 +24,7 @@ def bilinear(flow: Flow) -> None:
 @op_rule("matmul mm bmm mv dot vdot addmm baddbmm addmv")
 def matmul(flow: Flow) -> None:
     *bias, a, b = [value for value in flow.op.inputs if value is not flow["out"] or value is flow.x]
-    rows, columns = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
+    rows, columns = ("m" if a.ndim > 1 else ""), ("n" if b.ndim > 1 else "")
     flow.einsum(f"...{rows}k,...k{columns}->...{rows}{columns}", a, b)
     _add(flow, *bias)
 

@@ -1,4 +1,4 @@
-"""Recurrent layers."""
+"""Rules for recurrent layers and packed sequences."""
 
 from math import prod
 
@@ -17,7 +17,7 @@ def recurrent(flow: Flow) -> None:
     hidden, cell = flow.axes(states[0])[-1], flow.axes(states[-1])[-1]
     if len(hidden) == len(cell):
         flow.tie(hidden, cell)
-    directions = 1 + flow["bidirectional"]
+    directions = 2 if flow["bidirectional"] else 1
     both = np.tile(hidden, directions)
     count = len(flow["params"]) // (flow["num_layers"] * directions)
     for start in range(0, len(flow["params"]), count):

@@ -1,4 +1,4 @@
-"""Ops that rearrange a tensor."""
+"""Rules for ops that rearrange a tensor."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -43,7 +43,7 @@ def reshape(flow: Flow) -> None:
 
 
 def _blocks(axes: list[Axis], shape: Sequence[int]) -> Iterator[tuple[list[Axis], list[int]]]:
-    """The shortest runs of old axes and new sizes that hold the same elements, without axes of length 1."""
+    """Yield the shortest runs of old axes and new sizes that hold the same elements, skipping length 1."""
     old, new = [axis for axis in axes if len(axis) > 1], [size for size in shape if size > 1]
     while old:
         taken, sizes = [old.pop(0)], [new.pop(0)]
@@ -79,11 +79,11 @@ def expand(flow: Flow) -> None:
     axes, grown = [], []
     for axis, size in zip(old, flow.out.shape, strict=True):
         grown.append(len(axis) == 1 and size != 1)
-        axes.append(
-            flow.labels.fresh(size) if grown[-1] else np.resize(axis, size) if size != len(axis) else axis
-        )
         if grown[-1]:
+            axes.append(flow.labels.fresh(size))
             flow.labels.copies.append(axes[-1])
+        else:
+            axes.append(axis if size == len(axis) else np.resize(axis, size))
     flow.emit(axes)
     name = "repeats" if flow.op.name == "repeat" else "size"
     stated = grown if name == "repeats" else [size != -1 for size in flow[name]]

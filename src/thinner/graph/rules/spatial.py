@@ -1,4 +1,4 @@
-"""Convolutions, and ops that work on each channel's map."""
+"""Rules for convolutions, and for ops that work on each channel's map."""
 
 from math import prod
 
@@ -29,8 +29,8 @@ def convolution(flow: Flow) -> None:
         consumed, channels = (whole, spread) if transposed else (spread, whole)
         flow.tie(axes[dim], consumed)
         flow.reduces(flow.x, dim)
-        flow.reduces(weight, int(not transposed))
-        flow.facts.sources.append((weight, int(transposed)))
+        flow.reduces(weight, 0 if transposed else 1)
+        flow.facts.sources.append((weight, 1 if transposed else 0))
     if flow["bias"]:
         flow.tie(channels, flow.axes(flow["bias"])[0])
     positions = (flow.x if transposed else flow.out).shape[dim + 1 :]

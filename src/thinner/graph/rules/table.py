@@ -1,4 +1,4 @@
-"""The table of op rules."""
+"""The table that holds a rule for each op, and `op_rule`, by which users add their own."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -16,9 +16,12 @@ POINTWISE = "<pointwise>"
 
 
 def op_rule(*names: str) -> Callable[[Rule], Rule]:
-    """Register a function as the rule for ops, named as in "relu" or "mylib::blur".
+    """Register a function as the rule that says how channels cross some ops.
 
     A rule covers all overloads and the in-place form, and replaces any earlier rule for the op.
+
+    Args:
+        names: The ops, named as in "relu" or "mylib::blur".
 
     >>> @op_rule("mylib::blur")
     ... def blur(flow):
@@ -33,13 +36,12 @@ def op_rule(*names: str) -> Callable[[Rule], Rule]:
 
 
 def op_name(function: Any) -> str:
-    """The name under which an op's rule stands."""
+    """Return the name under which an op's rule stands."""
     name = schema_of(function).name.removeprefix("aten::")
     return name if name.endswith("__") or "::" in name else name.removesuffix("_")
 
 
 def rule_for(function: OpOverload) -> Rule | None:
-    """The rule for an op, if there is one."""
-    return RULES.get(op_name(function)) or (
-        RULES[POINTWISE] if torch.Tag.pointwise in function.tags else None
-    )
+    """Return the rule for an op, if there is one."""
+    default = RULES[POINTWISE] if torch.Tag.pointwise in function.tags else None
+    return RULES.get(op_name(function), default)

@@ -1,1 +1,1 @@
-"""The parts of saving and loading: a folder's files, the state beside the weights, and the probe."""
+"""Saving and loading models as folders of data, with no pickle. `store` has the two verbs."""

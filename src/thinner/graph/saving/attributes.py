@@ -1,23 +1,33 @@
 """The state of a model that is neither a parameter nor a buffer.
 
-That is the tensors in plain attributes, what `get_extra_state` returns, and an elastic model's subnet. Their
-tensors are stored beside the weights, under names that start with a dot, as no parameter's name can.
+That is the tensors in plain attributes, what `get_extra_state` returns, an elastic model's subnet, and the
+settings of layers without weights. The tensors are stored beside the weights, under names that start with a
+dot, as no parameter's name can.
 """
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from thinner.core.errors import ThinnerError
 from thinner.core.nests import decode, encode
-from thinner.core.state import device_of, named_tensors
-from thinner.core.torch_private import keystr, tree_flatten_with_path, tree_map_with_path
+from thinner.core.torch_private import (
+    MEMBER_FIELDS,
+    AnyDropout,
+    keystr,
+    tree_flatten_with_path,
+    tree_map_with_path,
+)
+from thinner.core.weights import device_of, named_tensors
 from thinner.nn import Subnet
 from thinner.nn.switch import find_switch
 
 _STANDARD = frozenset(vars(nn.Module()))
+Settings: TypeAlias = dict[str, str]
+
+_HARMLESS = ("training", "inplace")
 
 
 def plain_tensors(model: nn.Module) -> dict[str, dict[str, Tensor]]:
@@ -69,7 +79,8 @@ def extra_states(model: nn.Module) -> tuple[dict[str, Any], dict[str, Tensor], d
     states, tensors, problems = {}, dict[str, Tensor](), {}
 
     def describe(tensor: Tensor) -> str:
-        tensors[key := f".extra.{len(tensors)}"] = tensor
+        key = f".extra.{len(tensors)}"
+        tensors[key] = tensor
         return key
 
     for name, module in model.named_modules():
@@ -128,3 +139,37 @@ def _statistic(module: str, key: str) -> str:
 
 def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+
+def weightless_layers(model: nn.Module) -> dict[str, Settings]:
+    """Describe each activation, pooling and the like of `torch.nn`, by name."""
+    return {
+        name: _layer_settings(module)
+        for name, module in model.named_modules()
+        if type(module).__module__.startswith("torch.nn.")
+        and not isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+        and not any(getattr(module, field) for field in MEMBER_FIELDS)
+    }
+
+
+def check_layers(saved: Mapping[str, Settings], model: nn.Module) -> None:
+    """Refuse a model whose layer without weights, under one of the saved names, has other settings."""
+    for name, settings in weightless_layers(model).items():
+        for key, was in saved.get(name, {}).items():
+            if settings.get(key, was) != was:
+                raise ThinnerError(f"the {key} of {name!r} was {was} there and is {settings[key]} here")
+
+
+def _layer_settings(module: nn.Module) -> Settings:
+    if isinstance(module, AnyDropout | nn.Identity):  # in eval mode they are all the same
+        return {"type": "Identity"}
+    values = {key: getattr(module, key, None) for key in getattr(module, "__constants__", ())}
+    stated = {key: _spelled(value) for key, value in values.items() if key not in _HARMLESS}
+    return {"type": type(module).__name__} | stated
+
+
+def _spelled(value: object) -> str:
+    """Spell 2, 2.0 and (2, 2) alike."""
+    items = value if isinstance(value, tuple | list) else [value]
+    words = [f"{item:g}" if isinstance(item, int | float) else str(item) for item in items]
+    return words[0] if len(set(words)) == 1 else ", ".join(words)

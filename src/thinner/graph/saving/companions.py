@@ -20,13 +20,13 @@ _SETTINGS = (_MODULES, "config_sentence_transformers.json", "sentence_*_config.j
 
 
 class Companions:
-    """Those of a hub model or of a folder. An empty name has none."""
+    """The companion files of a hub model or of a folder. An empty `origin` has none."""
 
     def __init__(self, origin: str) -> None:
         self.origin = origin
 
     def save_pretrained(self, folder: Path) -> None:
-        """Copy them into a folder."""
+        """Copy the files into a folder."""
         try:
             files = _files(source) if (source := self._fetch()) else {}
         except (OSError, ValueError, LookupError, TypeError) as error:
@@ -40,7 +40,7 @@ class Companions:
             shutil.copyfile(file, folder / name)
 
     def _fetch(self) -> Path | None:
-        """Return a folder that holds them, if there are any."""
+        """Return a folder that holds the files, if there are any."""
         if not self.origin:
             return None
         source = Path(self.origin).expanduser()
@@ -62,11 +62,11 @@ def _files(source: Path) -> dict[str, Path]:
 
 
 def _module_folders(source: Path) -> list[str]:
-    """The transformer itself, which the result replaces, has the empty path."""
+    """List the further modules' folders. The transformer itself has the empty path, and is left out."""
     paths = (Path(module["path"]) for module in json.loads((source / _MODULES).read_bytes()))
     return [path.as_posix() for path in paths if path.parts and lies_inside(source, f"{path}/file")]
 
 
 def has_config(model: nn.Module) -> bool:
-    """Whether the model is built from a config, and saved with it."""
+    """Return whether the model is built from a config, and saved with it."""
     return hasattr(model, "save_pretrained") and hasattr(getattr(model, "config", None), "from_dict")

@@ -22,14 +22,14 @@ def drafting(folder: Path) -> Iterator[Path]:
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name[:100]}.") as scratch:
-            (draft := Path(scratch, _NEW)).mkdir()
-            yield draft
+            Path(scratch, _NEW).mkdir()
+            yield Path(scratch, _NEW)
         return
     with _locked(folder):
         _roll_back(folder)
         try:
-            (draft := folder / SCRATCH / _NEW).mkdir(parents=True)
-            yield draft
+            (folder / SCRATCH / _NEW).mkdir(parents=True)
+            yield folder / SCRATCH / _NEW
         finally:
             _roll_back(folder)
 
@@ -46,7 +46,8 @@ def commit(draft: Path, folder: Path, stale: Collection[str]) -> None:
         draft.rename(folder)
         return
     added = [name for name in names if not os.path.lexists(folder / name)]
-    (journal := scratch / f"{_JOURNAL}.draft").write_text(json.dumps(added))
+    journal = scratch / f"{_JOURNAL}.draft"
+    journal.write_text(json.dumps(added))
     flush(journal)
     journal = journal.replace(scratch / _JOURNAL)
     for name in sorted({*names, *stale}):
@@ -72,7 +73,7 @@ def files_in(folder: Path) -> list[str]:
 
 
 def lies_inside(folder: Path, name: str) -> bool:
-    """Whether a name stays in a folder, with any links on its way followed."""
+    """Return whether a name stays in a folder, with any links on its way followed."""
     return ".." not in Path(name).parts and (folder / name).parent.resolve().is_relative_to(folder.resolve())
 
 

@@ -1,4 +1,4 @@
-"""A saved folder's plan.json, and reading the folder's files as data that nobody has vouched for."""
+"""A saved folder's plan.json, and reading the folder's files as untrusted data."""
 
 import os
 from contextlib import suppress
@@ -12,10 +12,10 @@ from thinner.core.errors import ThinnerError, first_problem
 from thinner.core.files import sha256_of
 from thinner.graph.edits.base import Strict
 from thinner.graph.edits.plan import Plan, check_edit_count
+from thinner.graph.saving.attributes import Settings
 from thinner.graph.saving.folder import lies_inside, restore
-from thinner.graph.saving.layers import Settings
 from thinner.graph.saving.packing import Packing
-from thinner.graph.saving.probe import Probe
+from thinner.graph.saving.probe import NoiseProbe
 from thinner.nn import Subnet
 
 MANIFEST, WEIGHTS, QUANTIZED = "plan.json", "weights.safetensors", "model.int8.onnx"
@@ -49,7 +49,7 @@ class Manifest(Strict):
     """The subnet as which each elastic module runs, unless it is whole."""
     layers: dict[str, Settings] = Field(default_factory=dict)
     """The kinds and settings of torch's layers without weights."""
-    probe: Probe | None = None
+    probe: NoiseProbe | None = None
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
@@ -60,13 +60,13 @@ class Manifest(Strict):
 
 
 def is_saved(folder: str | os.PathLike[str]) -> bool:
-    """Whether this is the folder of a saved result."""
+    """Return whether this is the folder of a saved result."""
     restore(Path(folder))
     return os.path.isfile(Path(folder, MANIFEST))
 
 
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
-    """The plan and the rest of plan.json."""
+    """Read and validate a saved folder's plan.json."""
     if not is_saved(folder):
         raise ThinnerError(
             f"{folder} is not a saved result: it has no {MANIFEST}. Name a folder that thinner wrote."
@@ -74,7 +74,8 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
     path = file_inside(folder, MANIFEST)
     try:
         data = _parse(path)
-        if not (isinstance(data, dict) and isinstance(found := data.get("format"), int) and found > FORMAT):
+        found = data.get("format") if isinstance(data, dict) else None
+        if not (isinstance(found, int) and found > FORMAT):
             return Manifest.model_validate(data)
     except ValidationError as error:
         raise damaged(path, first_problem(error)) from error
@@ -99,9 +100,8 @@ def own_files(folder: Path) -> dict[str, str | None] | None:
     """
     try:
         data = _parse(file_inside(folder, MANIFEST))
-        if not (
-            data.keys() >= {"format", "ties", "training"} and data["plan"].keys() >= {"original", "edits"}
-        ):
+        has_fields = data.keys() >= {"format", "ties", "training"}
+        if not (has_fields and data["plan"].keys() >= {"original", "edits"}):
             return None
         files = dict(data.get("digests", {})) | dict.fromkeys([MANIFEST, WEIGHTS])
         if data["format"] < 4:
@@ -131,7 +131,7 @@ def _parse(file: Path) -> Any:
 
 
 def file_inside(folder: str | os.PathLike[str], name: str, digest: str | None = None) -> Path:
-    """A plain file of a saved folder that does not lead out of it, and has this digest if one is given."""
+    """Return the path of a saved file, refusing a link out of the folder and a digest that differs."""
     path = Path(folder, name)
     if not path.is_file():
         raise damaged(path, "it is missing")
@@ -146,10 +146,10 @@ def file_inside(folder: str | os.PathLike[str], name: str, digest: str | None = 
 
 
 def damaged(file: Path, why: str) -> ThinnerError:
-    """The error for a file that is not as it was saved."""
+    """Return the error for a file that is not as it was saved."""
     return ThinnerError(f"{file} is damaged ({why}). Save or copy it again.")
 
 
 def _is_deeper(value: Any, most: int) -> bool:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    return items is not None and (most == 0 or any(_is_deeper(item, most - 1) for item in items))
+    items = list(value.values()) if isinstance(value, dict) else value
+    return isinstance(items, list) and (most == 0 or any(_is_deeper(item, most - 1) for item in items))

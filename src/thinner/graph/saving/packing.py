@@ -11,8 +11,10 @@ from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt
 from torch import Tensor
+
+from thinner.graph.edits.base import Strict
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _OVERHEAD, _WORTHWHILE = 256, 0.9
@@ -22,11 +24,7 @@ Split: TypeAlias = tuple[Tensor, Tensor]
 """A key, and the rest."""
 
 
-class _Data(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class Zeros(_Data):
+class Zeros(Strict):
     """One bit for each position, set where it is not zero, and the values there."""
 
     coding: Literal["zeros"] = "zeros"
@@ -55,7 +53,7 @@ class Zeros(_Data):
         return torch.from_numpy(np.unpackbits(key.numpy(), count=prod(shape))).bool().view(shape)
 
 
-class Repeats(_Data):
+class Repeats(Strict):
     """The distinct slices along an axis, and for each position which of them it holds."""
 
     coding: Literal["repeats"] = "repeats"
@@ -90,18 +88,18 @@ Coding: TypeAlias = Annotated[Zeros | Repeats, Field(discriminator="coding")]
 _CODINGS: tuple[Coding, ...] = (Repeats(axis=0), Repeats(axis=1), Zeros(), Zeros(negative=True))
 
 
-class Packing(_Data):
+class Packing(Strict):
     """How one tensor is stored."""
 
     shape: list[NonNegativeInt] = Field(max_length=64)
     codings: list[Coding] = Field(min_length=1, max_length=len(_CODINGS))
 
     def names(self, name: str) -> list[str]:
-        """The stored tensors: each coding's key, then the rest."""
+        """Return the stored tensors: each coding's key, then the rest."""
         return [*(f"{name}.{index}" for index in range(len(self.codings))), name]
 
     def unpack(self, name: str, stored: Mapping[str, Tensor]) -> Tensor:
-        """The tensor as it was. Nothing larger than `shape` is made; parts that disagree are a ValueError."""
+        """Rebuild the tensor, making nothing larger than `shape`. Parts that disagree raise a ValueError."""
         if missing := [part for part in self.names(name) if part not in stored]:
             raise ValueError(f"{missing[0]!r} is missing")
         *keys, tensor = (stored[part] for part in self.names(name))
@@ -116,7 +114,7 @@ class Packing(_Data):
 
 
 def pack(name: str, tensor: Tensor) -> tuple[Packing | None, dict[str, Tensor]]:
-    """The smallest coding of a contiguous tensor on the CPU, if any pays, and the tensors to store."""
+    """Return the smallest coding of a contiguous CPU tensor, if any pays, and the tensors to store."""
     codable = tensor.is_floating_point() and tensor.ndim > 1 and tensor.numel() and tensor.element_size() > 1
     ways = _ways(tensor, _CODINGS) if codable else [([], [tensor])]
     codings, parts = min(ways, key=lambda way: sum(part.nbytes + _OVERHEAD for part in way[1]))
@@ -127,7 +125,7 @@ def pack(name: str, tensor: Tensor) -> tuple[Packing | None, dict[str, Tensor]]:
 
 
 def _ways(tensor: Tensor, codings: tuple[Coding, ...]) -> Iterator[tuple[list[Coding], list[Tensor]]]:
-    """Each choice among the codings in which every one pays, with the tensors that it stores."""
+    """Yield each choice among the codings in which every one pays, with the tensors that it stores."""
     yield [], [tensor]
     for index, coding in enumerate(codings):
         if split := coding.split(tensor):

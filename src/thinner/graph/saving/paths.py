@@ -1,4 +1,4 @@
-"""Keeping the names of this machine's folders out of what is handed over."""
+"""Keeping the names of this machine's folders out of saved results and reports."""
 
 import os
 import re

@@ -1,8 +1,12 @@
-"""Knowing a model by what it makes of noise, so that a load onto other code is refused."""
+"""Recording what a model answers to noise, so that loading its weights onto other code is refused.
+
+The model runs in float64 on the CPU, whatever its own dtype and device, so that all machines agree.
+"""
 
 import logging
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, suppress
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Self, get_args
 
@@ -10,16 +14,16 @@ import numpy as np
 import torch
 from pydantic import Field, FiniteFloat, model_validator
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, brief
-from thinner.core.nests import decode
-from thinner.core.outputs import walk
-from thinner.core.state import clone, device_of, seeded
-from thinner.core.torch_private import parameter_table
+from thinner.core.nests import decode, walk
+from thinner.core.state import clone, seeded, without_logged_warnings
+from thinner.core.torch_private import parameter_table, tree_leaves, tree_map, tree_map_only
+from thinner.core.weights import device_of
 from thinner.graph.edits.base import Strict
 from thinner.graph.saving.attributes import blank_attributes, plain_tensors
-from thinner.graph.saving.float64 import in_float64
 from thinner.graph.saving.noise import Noise, check_inputs, guessed_inputs, noise_batch, smaller_first
 
 log = logging.getLogger(__name__)
@@ -28,9 +32,12 @@ _OUTPUTS, _VALUES = 16, 64
 """A probe holds so many values of each of so many outputs."""
 _OF_SIZE, _OF_SPREAD = 1e-5, 1e-4
 """A value may be off by these shares of itself and of its output's standard deviation."""
+_JITTER = 1e-11
+"""Far more than float64 rounds by, and far less than a probe tolerates."""
+_READS_NO_VALUES = ("__get__", "__set__", "size", "dim")
 
 
-class Answer(Strict):
+class ProbeAnswer(Strict):
     """Evenly spaced values of one output. None stands for one that is not finite."""
 
     shape: list[int]
@@ -45,8 +52,8 @@ class Answer(Strict):
         values = [float(value) if value.isfinite() else None for value in taken]
         return cls(shape=list(tensor.shape), values=values)
 
-    def is_repeated_by(self, other: "Answer") -> bool:
-        """Whether another answer is the same, up to rounding."""
+    def is_repeated_by(self, other: "ProbeAnswer") -> bool:
+        """Return whether another answer is the same, up to rounding."""
         if other.shape != self.shape or len(other.values) != len(self.values):
             return False
         known = [value for value in self.values if value is not None]
@@ -57,14 +64,14 @@ class Answer(Strict):
         )
 
 
-class Probe(Strict):
+class NoiseProbe(Strict):
     """A call on noise, and what the model answers in eval mode and in float64."""
 
     inputs: Any
     noise: Noise
     module: str = ""
     """The module whose output is taken, where the model's own says too little, as a class number does."""
-    answers: dict[str, Answer] = Field(default={}, max_length=_OUTPUTS)
+    answers: dict[str, ProbeAnswer] = Field(default={}, max_length=_OUTPUTS)
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
@@ -73,26 +80,25 @@ class Probe(Strict):
 
     @property
     def batch(self) -> Batch:
-        """The call."""
+        """The noise to call the model on."""
         return noise_batch(self.inputs, self.noise)
 
-    def ask(self, twin: nn.Module, *, jitter: bool = False) -> dict[str, Answer]:
+    def ask(self, twin: nn.Module, *, jitter: bool = False) -> dict[str, ProbeAnswer]:
         """Run a private copy of the model. With `jitter`, it has another seed and rounds differently."""
         batch, outputs = self.batch, list[Any]()
 
         def note(output: Any) -> None:
-            outputs.append(
-                {name: t.clone() for name, t in walk(output) if t.is_floating_point() or t.is_complex()}
-            )
+            found = {name: t.clone() for name, t in walk(output) if t.is_floating_point() or t.is_complex()}
+            outputs.append(found)
 
-        with ExitStack() as stack, seeded(int(jitter)), torch.no_grad(), in_float64(jitter=jitter):
+        with ExitStack() as stack, seeded(1 if jitter else 0), torch.no_grad(), _in_float64(jitter=jitter):
             if self.module:
                 layer = twin.get_submodule(self.module)
                 stack.enter_context(layer.register_forward_hook(lambda *call: note(call[-1])))
             note(batch.feed(twin))
-        return {name: Answer.of(tensor) for name, tensor in outputs[0].items()}
+        return {name: ProbeAnswer.of(tensor) for name, tensor in outputs[0].items()}
 
-    def difference(self, answers: dict[str, Answer]) -> str | None:
+    def difference(self, answers: dict[str, ProbeAnswer]) -> str | None:
         """Say how these answers differ from the saved ones, if they do."""
         pairs = [(name, want, answers[name]) for name, want in self.answers.items() if name in answers]
         if not pairs and answers:  # one model returns a mapping, and the other a tuple
@@ -103,12 +109,12 @@ class Probe(Strict):
         return None if pairs else "it returns no floating-point tensor"
 
 
-def make_probe(model: nn.Module, inputs: Any) -> Probe | None:
+def make_probe(model: nn.Module, inputs: Any) -> NoiseProbe | None:
     """Return a probe in the described form or else a guessed one, or None if the model runs on neither."""
     for call in _calls(model, inputs):
         for noise in get_args(Noise):
             with suppress(Exception):  # the model may reject a size or a kind of noise in any way
-                probe = _answered(Probe(inputs=call, noise=noise), model)
+                probe = _answered(NoiseProbe(inputs=call, noise=noise), model)
                 if not _is_telling(probe):
                     probe = _answered(probe.model_copy(update={"module": _last_layer(probe, model)}), model)
                 if _is_telling(probe):
@@ -116,7 +122,7 @@ def make_probe(model: nn.Module, inputs: Any) -> Probe | None:
     return None
 
 
-def check_probe(probe: Probe, model: nn.Module) -> None:
+def check_probe(probe: NoiseProbe, model: nn.Module) -> None:
     """Refuse a model that does not give the probe's answers."""
     try:
         answers = probe.ask(_twin(model))
@@ -129,7 +135,7 @@ def check_probe(probe: Probe, model: nn.Module) -> None:
         raise ThinnerError(problem)
 
 
-def traces_of_data(probe: Probe, model: nn.Module, inputs: Any) -> Collection[str]:
+def traces_of_data(probe: NoiseProbe, model: nn.Module, inputs: Any) -> Collection[str]:
     """Return the plain attributes that hold what earlier calls left, and that no answer depends on.
 
     They are those that a call replaces, and those with the shape of an input.
@@ -148,7 +154,8 @@ def traces_of_data(probe: Probe, model: nn.Module, inputs: Any) -> Collection[st
     ]
 
     def are_idle(names: list[str]) -> bool:
-        blank_attributes(twin := _twin(model), names)
+        twin = _twin(model)
+        blank_attributes(twin, names)
         with suppress(Exception):
             return not probe.difference(probe.ask(twin))
         return False
@@ -168,21 +175,21 @@ def _calls(model: nn.Module, inputs: Any) -> Iterator[Any]:
             yield call
 
 
-def _answered(probe: Probe, model: nn.Module) -> Probe:
+def _answered(probe: NoiseProbe, model: nn.Module) -> NoiseProbe:
     """Return the probe with those of the model's answers that neither chance nor rounding decides."""
     first, second = probe.ask(_twin(model)), probe.ask(_twin(model), jitter=True)
     answers = {name: it for name, it in first.items() if name in second and it.is_repeated_by(second[name])}
     return probe.model_copy(update={"answers": dict(list(answers.items())[:_OUTPUTS])})
 
 
-def _is_telling(probe: Probe) -> bool:
-    """Whether any value would move with the model, as whole numbers seldom do."""
+def _is_telling(probe: NoiseProbe) -> bool:
+    """Return whether any value would move with the model, as whole numbers seldom do."""
     return any(
         value is not None and value % 1 for answer in probe.answers.values() for value in answer.values
     )
 
 
-def _last_layer(probe: Probe, model: nn.Module) -> str:
+def _last_layer(probe: NoiseProbe, model: nn.Module) -> str:
     """Return the name of the module with weights whose first call ends last."""
     twin, ran = _twin(model), dict[str, None]()
     for name, module in twin.named_modules():
@@ -196,3 +203,62 @@ def _twin(model: nn.Module) -> nn.Module:
     twin = clone(model, share_weights=True)
     twin.eval()
     return twin
+
+
+@contextmanager
+def _in_float64(*, jitter: bool = False) -> Iterator[None]:
+    """Convert each op's arguments to float64 as it runs, which spares converting the model whole.
+
+    With `jitter`, the results of ops on parameters are a little off, as on another machine.
+    """
+    default = torch.get_default_dtype()
+    try:
+        if default.itemsize < 4:  # constants that the model computes would be rounded to it
+            torch.set_default_dtype(torch.float32)
+        with (
+            without_logged_warnings(),
+            warnings.catch_warnings(action="ignore"),
+            torch.device("cpu"),
+            _Converting(jitter),
+        ):
+            yield
+    finally:
+        torch.set_default_dtype(default)
+
+
+class _Converting(TorchFunctionMode):
+    def __init__(self, jitter: bool) -> None:
+        super().__init__()
+        self.jitter = jitter
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        def call(dtype: torch.dtype) -> Any:
+            converted, keywords = _converted((args, kwargs or {}), dtype)
+            return _converted(function(*converted, **keywords), torch.float64)
+
+        if getattr(function, "__name__", "") in _READS_NO_VALUES:
+            return _converted(function(*args, **kwargs or {}), torch.float64)
+        try:
+            result = call(torch.float64)
+        except RuntimeError:  # a few ops, such as the grouped products of experts, have no float64
+            result = call(torch.float32)
+        if self.jitter and any(isinstance(leaf, nn.Parameter) for leaf in tree_leaves((args, kwargs))):
+            return tree_map_only(Tensor, _jittered, result)
+        return result
+
+
+def _jittered(tensor: Tensor) -> Tensor:
+    return tensor * (1 + _JITTER * torch.rand_like(tensor)) if tensor.is_floating_point() else tensor
+
+
+def _converted(nest: Any, dtype: torch.dtype) -> Any:
+    def convert(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.to("cpu", convert(value.dtype))
+        if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
+            return dtype.to_complex() if value.is_complex else dtype
+        return torch.device("cpu") if isinstance(value, torch.device) else value
+
+    return tree_map(convert, nest)

@@ -1,4 +1,4 @@
-"""Saving and loading. A saved model is a folder of data: a JSON plan and safetensors weights."""
+"""The verbs `save` and `load`. A saved model is a folder of data: a JSON plan and safetensors weights."""
 
 import os
 from collections.abc import Collection, Iterator, Sequence
@@ -13,11 +13,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from thinner.core.batches import as_example
-from thinner.core.distributed import broadcast, is_main
-from thinner.core.errors import OutputExistsError, ThinnerError, brief
+from thinner.core.distributed import on_main
+from thinner.core.errors import OutputExistsError, ThinnerError, brief, first_problem
 from thinner.core.files import check_writable, sha256_of
-from thinner.core.state import clone, drop_caches, modes_of, named_tensors, set_modes, unwrap
+from thinner.core.state import clone, drop_caches, modes_of, set_modes, unwrap
 from thinner.core.ties import Ties
+from thinner.core.weights import check_has_values, named_tensors
 from thinner.graph.edits.limits import within_limits
 from thinner.graph.edits.plan import (
     Edit,
@@ -30,24 +31,23 @@ from thinner.graph.edits.plan import (
 )
 from thinner.graph.inputs import describe_inputs, inputs_of, set_inputs
 from thinner.graph.saving import attributes
+from thinner.graph.saving.attributes import check_layers, weightless_layers
 from thinner.graph.saving.folder import SCRATCH, commit, drafting, files_in, lies_inside, restore
-from thinner.graph.saving.layers import check_layers, weightless_layers
 from thinner.graph.saving.manifest import (
     FORMAT,
     MANIFEST,
+    PAGE,
+    RECIPE,
+    REPORT,
+    WEIGHTS,
     Manifest,
     check_size,
     damaged,
     file_inside,
-    first_problem,
     own_files,
     read_manifest,
 )
-from thinner.graph.saving.manifest import PAGE as PAGE
-from thinner.graph.saving.manifest import QUANTIZED as QUANTIZED
-from thinner.graph.saving.manifest import RECIPE as RECIPE
-from thinner.graph.saving.manifest import REPORT as REPORT
-from thinner.graph.saving.manifest import WEIGHTS as WEIGHTS
+from thinner.graph.saving.manifest import QUANTIZED as QUANTIZED  # MOVED
 from thinner.graph.saving.packing import Packing, pack
 from thinner.graph.saving.paths import without_home
 from thinner.graph.saving.probe import check_probe, make_probe, traces_of_data
@@ -59,7 +59,7 @@ _NOT_CONTENT = (SCRATCH, "lost+found")
 
 @runtime_checkable
 class Reported(Protocol):
-    """A model with its report."""
+    """What a verb returns, as far as `save` needs it: a model, and the files of its report."""
 
     @property
     def model(self) -> nn.Module: ...
@@ -77,17 +77,23 @@ def save(
     files: dict[str, str] | None = None,
     beside: Sequence[Any] = (),
 ) -> None:
-    """Write a model, or a result with its report, to a folder. It appears whole or not at all.
+    """Write a model, or a result with its report, to a folder that appears whole or not at all.
 
     Args:
         model: A module, or what a verb returned.
         folder: A new or empty folder or, with `overwrite`, that of an earlier result.
         overwrite: Whether to replace an earlier result's files. No other file is ever touched.
-        example: An input, of which only the shapes and dtypes are used, for the probe that `load` checks.
-            A model that a verb made needs none.
-        source: Goes into the manifest.
+        example: An input, of which only the shapes and dtypes are used, for the probe that `load` checks. A
+            model that a verb made needs none.
+        source: Where the original came from, as plain data for the manifest.
         files: The text of further files, by name.
-        beside: Objects that each add the files of their own `save_pretrained`.
+        beside: Objects, such as a tokenizer, that each add the files of their own `save_pretrained`.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(nn.Linear(4, 2), folder)
+    ...     sorted(os.listdir(folder))
+    ['plan.json', 'weights.safetensors']
     """
     contents = {name: text.encode() for name, text in (files or {}).items()}
     if not isinstance(model, nn.Module) and isinstance(model, Reported):
@@ -95,24 +101,26 @@ def save(
         contents, model = contents | model.files(), model.model
     module = unwrap(model)
     inputs = inputs_of(module) if example is None else describe_inputs(as_example(module, example))
-    failure = None
-    if is_main():
+
+    def write() -> None:
         try:
             check_destination(folder, overwrite, contents)
             _check_loadable(module)
-            with drafting(path := Path(folder).resolve()) as draft:
+            path = Path(folder).resolve()
+            with drafting(path) as draft:
                 _write_files(draft, contents, beside)
                 _write_model(draft, module, inputs, source)
-                check_destination(folder, overwrite, names := files_in(draft))
+                names = files_in(draft)
+                check_destination(folder, overwrite, names)
                 commit(draft, path, _stale_files(path, names))
-        except ThinnerError as error:
-            failure = error
+        except ThinnerError:  # some are OSErrors too
+            raise
         except (OSError, SafetensorError) as error:
-            failure = ThinnerError(
+            raise ThinnerError(
                 f"Cannot write {folder} ({brief(error)}). Free some space or choose another folder."
-            )
-    if failure := broadcast(failure):
-        raise failure
+            ) from error
+
+    on_main(write)
 
 
 def check_destination(
@@ -151,8 +159,7 @@ def _stale_files(folder: Path, names: Collection[str]) -> list[str]:
 
 def _check_loadable(model: nn.Module) -> None:
     for name, tensor in named_tensors(model).items():
-        if tensor.is_meta or nn.parameter.is_lazy(tensor):
-            raise ThinnerError(f"{name!r} holds no values yet. Load or initialise the weights first.")
+        check_has_values(name, tensor)
         if tensor.layout != torch.strided:
             raise ThinnerError(f"{name!r} is a sparse tensor, which cannot be saved. Make it dense.")
     if change := unplanned_change(model):
@@ -177,9 +184,8 @@ def _write_model(draft: Path, model: nn.Module, inputs: Any, source: dict[str, A
     more, fields = _other_state(model, inputs)
     save_file(_unshared(tensors | more), draft / WEIGHTS)
     digests = {name: sha256_of(draft / name) for name in files_in(draft)}
-    (draft / MANIFEST).write_bytes(
-        _manifest_of(model, source=source, digests=digests, packed=packed, **fields)
-    )
+    manifest = _manifest_of(model, source=source, digests=digests, packed=packed, **fields)
+    (draft / MANIFEST).write_bytes(manifest)
     (draft / WEIGHTS).chmod((draft / MANIFEST).stat().st_mode)
 
 
@@ -205,12 +211,13 @@ def _other_state(model: nn.Module, inputs: Any) -> tuple[dict[str, Tensor], dict
 
 
 def _manifest_of(model: nn.Module, **fields: Any) -> bytes:
-    """The content of plan.json. What could not be read back is not written."""
+    """Return the content of plan.json, refusing one that could not be read back."""
     ties = Ties(model).aliases(buffers=True)
     training = [name for name, flag in modes_of(model).items() if flag]
     try:
         manifest = Manifest(format=FORMAT, plan=plan_of(model), ties=ties, training=training, **fields)
-        check_size(content := manifest.model_dump_json().encode())
+        content = manifest.model_dump_json().encode()
+        check_size(content)
     except ValueError as error:
         why = first_problem(error) if isinstance(error, ValidationError) else error
         raise ThinnerError(
@@ -220,12 +227,12 @@ def _manifest_of(model: nn.Module, **fields: Any) -> bytes:
 
 
 def saved_bytes(model: nn.Module) -> int:
-    """The size of the parameters and buffers as they are saved."""
+    """Return the size in bytes of the parameters and buffers as they are saved."""
     return sum(tensor.nbytes for tensor in _packed(model)[0].values())
 
 
 def _packed(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Packing]]:
-    """The tensors to store, and the codings of those that have one."""
+    """Return the tensors to store, and the codings of those that have one."""
     state, stored, packed = model.state_dict().keys(), dict[str, Tensor](), {}
     for name, tensor in _unshared(named_tensors(model)).items():
         packing, parts = pack(name, tensor) if name in state else (None, {name: tensor})
@@ -236,7 +243,7 @@ def _packed(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Packing]]:
 
 
 def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Contiguous tensors of which no two share memory, as safetensors demands."""
+    """Return contiguous tensors of which no two share memory, as safetensors demands."""
     seen: set[int] = set()
     unshared = {}
     for name, tensor in tensors.items():
@@ -248,11 +255,20 @@ def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 @torch.inference_mode(False)
 def load(folder: str | os.PathLike[str], model: nn.Module, *, verify: bool = True) -> nn.Module:
-    """Rebuild a saved model from a copy of `model`, an instance of the original architecture.
+    """Rebuild a saved model on a copy of `model`, and return it in the saved dtype and mode.
 
-    The weights of `model` do not matter. The result is on its device, in the saved dtype and mode.
-    `model` may also be an earlier result, from which the saved one was made.
-    It must compute what the saved model did, unless `verify` is off.
+    Args:
+        folder: A folder that `save` wrote.
+        model: An instance of the original architecture, or an earlier result from which the saved one was
+            made. Its weights do not matter, and its device is that of the result.
+        verify: Whether to refuse a model whose code does not compute what the saved model did.
+
+    >>> import tempfile
+    >>> trained = nn.Linear(4, 2)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(trained, folder)
+    ...     load(folder, nn.Linear(4, 2)).weight.equal(trained.weight)
+    True
     """
     manifest = read_manifest(folder)
     try:
@@ -273,7 +289,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module, *, verify: bool = Tru
         )
     _unpack(tensors, manifest.packed, Path(folder, WEIGHTS))
     with _blaming_architecture(folder):
-        _restore(model, tensors, manifest.ties)
+        _restore_tensors(model, tensors, manifest.ties)
         attributes.restore_extra_states(model, manifest.extra_states, stored)
         attributes.restore_subnets(model, manifest.subnets, stored)
         attributes.restore_plain_tensors(model, stored, anywhere=not manifest.probe)
@@ -300,7 +316,7 @@ def _verify(folder: str | os.PathLike[str], manifest: Manifest, model: nn.Module
 
 
 def _edits_left(plan: Plan, model: nn.Module) -> list[Edit]:
-    """All of them, unless the model has gone part of the plan's way."""
+    """Return the plan's edits, without the first ones if the model has had those already."""
     own = plan_of(model)
     if own.original == plan.original and own.edits and own.edits == plan.edits[: len(own.edits)]:
         return plan.edits[len(own.edits) :]
@@ -336,7 +352,7 @@ def _check_shapes(saved: dict[str, list[int]], given: dict[str, list[int]]) -> N
         raise ThinnerError(f"{name!r} was {was} there and is {now} here")
 
 
-def _restore(model: nn.Module, tensors: dict[str, Tensor], ties: dict[str, str]) -> None:
+def _restore_tensors(model: nn.Module, tensors: dict[str, Tensor], ties: dict[str, str]) -> None:
     """Put the saved tensors in, tied exactly as they were."""
     live = named_tensors(model, aliases=True)
     saved = {
@@ -350,14 +366,13 @@ def _restore(model: nn.Module, tensors: dict[str, Tensor], ties: dict[str, str])
     )
     made: dict[str, Tensor] = {}
     taken: set[int] = set()
-    for name in filter(saved.__contains__, live):
+    for name in [name for name in live if name in saved]:
         source, tensor = ties.get(name, name), live[name]
         if source not in made:
             data = tensors[source].to("cpu" if tensor.is_meta else tensor.device, copy=True)
             if tensor.is_meta or id(tensor) in taken:
-                tensor = (
-                    nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
-                )
+                is_parameter = isinstance(tensor, nn.Parameter)
+                tensor = nn.Parameter(data, tensor.requires_grad) if is_parameter else data
             tensor.data = data  # in place where possible, since the model may hold it elsewhere too
             made[source] = tensor
             taken.add(id(tensor))

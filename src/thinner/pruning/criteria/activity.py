@@ -31,7 +31,6 @@ def _entropy(values: Tensor, bins: int) -> Tensor:
     span = high - low
     varies = span > 16 * torch.finfo(values.dtype).eps * high.abs()  # by more than rounding
     index = torch.where(varies, (values - low) / span * bins, 0).long().clamp(0, bins - 1)
-    counts = (
-        torch.zeros(bins, values.shape[1]).double().scatter_add_(0, index, torch.ones_like(index).double())
-    )
+    counts = torch.zeros(bins, values.shape[1]).double()
+    counts.scatter_add_(0, index, torch.ones_like(index).double())
     return torch.special.entr(counts / len(values)).sum(0)

@@ -12,7 +12,7 @@ from thinner.core.batches import Batch
 from thinner.graph import Group
 from thinner.pruning.evidence import Evidence
 from thinner.pruning.gradients import weighted_gradients
-from thinner.pruning.surgeon import Reader, greedy, invert
+from thinner.pruning.surgeon import GroupReader, greedy, invert
 from thinner.pruning.units import outlets
 from thinner.registry import register
 
@@ -51,7 +51,7 @@ def obs(group: Group, evidence: Evidence) -> Tensor:
     if group in gates:
         return gates[group]
     readers = [
-        Reader.of(layer.matrix(evidence.model), moments[layer], invert(moments[layer]), columns)
+        GroupReader.of(layer.matrix(evidence.model), moments[layer], invert(moments[layer]), columns)
         for layer, columns in evidence.consumers[group]
         if layer in moments
     ]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinner.core.state import device_of
 from thinner.core.torch_private import tree_map_only
+from thinner.core.weights import device_of
 from thinner.graph import Cut, Graph, Group, Op, Value
 from thinner.graph.edits.replay import Replay
 from thinner.graph.intercept import defaults
@@ -16,7 +16,7 @@ from thinner.graph.rules.elements import pointwise
 from thinner.graph.trace import TRANSPARENT, flatten
 from thinner.pruning.activations import watch
 from thinner.pruning.evidence import Evidence
-from thinner.pruning.units import Place, Site, along, places_read
+from thinner.pruning.units import ActivationSite, GroupSite, along, places_read
 from thinner.registry import register
 
 
@@ -33,7 +33,7 @@ def nisp(group: Group, evidence: Evidence) -> Tensor:
 
 
 def infinite_selection(features: Tensor) -> Tensor:
-    """Inf-FS of the columns: the weight of all paths from each, where spread and independence make edges."""
+    """Score columns by Inf-FS: the weight of all paths from each, on edges of spread and independence."""
     from scipy.stats import rankdata
 
     spread = features.double().std(0, correction=0)
@@ -47,27 +47,27 @@ def infinite_selection(features: Tensor) -> Tensor:
 
 def _propagate(evidence: Evidence) -> dict[Group, Tensor]:
     graph, trace = evidence.graph, evidence.graph.traces[0]
-    arguments, final, tally = _Arguments.of(graph), _final_importance(evidence), _Tally(evidence)
+    arguments, final, totals = _Arguments.of(graph), _final_importance(evidence), _GroupImportance(evidence)
     where: dict[str, Any] = {"dtype": torch.float64, "device": device_of(graph.model)}
     importance = {value: torch.ones(value.shape, **where) for value in trace.outputs if _carries(value)}
     for op in reversed(trace.ops):
-        arrived = {v: tally.note(v, importance.pop(v)) for v in op.outputs if v in importance}
+        arrived = {v: totals.note(v, importance.pop(v)) for v in op.outputs if v in importance}
         for value, share in _pass_back(graph, op, arguments, arrived) if arrived else []:
             share = final[op, value].to(**where).expand(value.shape) if (op, value) in final else share
             importance[value] = importance.get(value, 0) + share
             if share.numel() and share.max() > 1e100:  # only ratios matter, and deep networks would overflow
                 importance = {v: tensor / 1e100 for v, tensor in importance.items()}
-    return tally.scores
+    return totals.scores
 
 
-class _Tally:
-    """Adds up the importance of each group wherever it is read."""
+class _GroupImportance:
+    """The importance of each group, added up wherever the group is read."""
 
     def __init__(self, evidence: Evidence) -> None:
         self.ratio, self.read = evidence.ratio, places_read(evidence.graph)
         self.scores = {group: torch.zeros(group.width, dtype=torch.float64) for group in self.read}
         self.met: Counter[Group] = Counter()
-        self.places: dict[Value, list[tuple[Group, Place]]] = defaultdict(list)
+        self.places: dict[Value, list[tuple[Group, GroupSite]]] = defaultdict(list)
         for group, row in self.read.items():
             for place in row:
                 self.places[place.site.value].append((group, place))
@@ -79,23 +79,22 @@ class _Tally:
             self.scores[group] += units / (float(units.mean()) or 1.0) / count
             self.met[group] += 1
             if self.met[group] == count:
-                gone = self.scores[group].argsort(stable=True)[
-                    : min(round(self.ratio * group.width), group.width - 1)
-                ]
-                importance = importance.index_fill(
-                    site.dim, positions[gone].flatten().to(importance.device), 0
-                )
+                lost = min(round(self.ratio * group.width), group.width - 1)
+                gone = positions[self.scores[group].argsort(stable=True)[:lost]]
+                importance = importance.index_fill(site.dim, gone.flatten().to(importance.device), 0)
         return importance
 
 
 def _final_importance(evidence: Evidence) -> dict[tuple[Op, Value], Tensor]:
-    """Inf-FS of the inputs of the products that feed no further product, shaped to broadcast."""
+    """Return Inf-FS of the inputs of the products that feed no further product, shaped to broadcast."""
     graph = evidence.graph
     sites, feeding = [], set[Value]()
     for op in reversed(graph.traces[0].ops):
         facts, feeds = graph.facts[op], not feeding.isdisjoint(op.outputs)
         if facts.macs and not feeds:
-            sites += [Site(op, sink.value, sink.dim) for sink in facts.sinks if _carries(sink.value)]
+            sites += [
+                ActivationSite(op, sink.value, sink.dim) for sink in facts.sinks if _carries(sink.value)
+            ]
         if facts.macs or feeds:
             feeding.update(op.inputs)
     return {
@@ -107,7 +106,7 @@ def _final_importance(evidence: Evidence) -> dict[tuple[Op, Value], Tensor]:
 def _pass_back(
     graph: Graph, op: Op, arguments: dict[Op, dict[str, Any]], arrived: dict[Value, Tensor]
 ) -> list[tuple[Value, Tensor]]:
-    """The importance of an op's inputs: its transpose, with absolute weights, applied to `arrived`."""
+    """Return the importance of an op's inputs: its transpose, with absolute weights, applied to `arrived`."""
     inputs = list(filter(_carries, op.inputs[:1] if op.name in TRANSPARENT else op.inputs))
     if not inputs or _is_one_to_one(graph, op):
         return [(value, arrived[op.outputs[0]].sum_to_size(value.shape)) for value in inputs]
@@ -134,7 +133,7 @@ def _pass_back(
 
 
 def _is_one_to_one(graph: Graph, op: Op) -> bool:
-    """Whether the op is an activation, a sum, a softmax or a norm, which hand importance on as it is."""
+    """Return whether the op is an activation, sum, softmax or norm, which hand importance on as it is."""
     if op.name in TRANSPARENT or rule_for(op.function) is pointwise:
         return True
     normalises = op.name.endswith("softmax") or any(sink.statistic for sink in graph.facts[op].sinks)
@@ -146,7 +145,7 @@ def _carries(value: Value) -> bool:
 
 
 class _Arguments(Replay):
-    """Keeps what each op of the example's run was given, in the order of its inputs."""
+    """A replay that keeps what each op of the example's run was given, in the order of its inputs."""
 
     given: dict[Op, dict[str, Any]]
 

@@ -35,7 +35,8 @@ def thinet(group: Group, evidence: Evidence) -> Tensor:
     gram = contributions(group, evidence)
     added, order = gram.diagonal().clone(), []
     for _ in range(group.width):
-        order.append(unit := int(added.argmin()))
+        unit = int(added.argmin())
+        order.append(unit)
         added += 2 * gram[unit]
         added[unit] = torch.inf
     return _as_scores(torch.tensor(order))
@@ -68,7 +69,7 @@ def lasso_channel(group: Group, evidence: Evidence) -> Tensor:
 
 
 def lasso_path(gram: Tensor, full: Tensor) -> tuple[Tensor, Tensor]:
-    """The falling penalties at which a unit enters or leaves and, in a column for each, the best b.
+    """Return the falling penalties at which a unit enters or leaves, and a column of the best b for each.
 
     It minimises (full - b)^T gram (full - b) / 2 + penalty * sum |b|.
     """
@@ -84,7 +85,7 @@ def lasso_path(gram: Tensor, full: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def contributions(group: Group, evidence: Evidence) -> Tensor:
-    """Shape (width, width): the mean inner product of what two units add to their consumers' outputs."""
+    """Return the mean inner product of what each two units add to their consumers' outputs."""
     gram = torch.zeros(group.width, group.width, dtype=torch.float64)
     for layer, columns in evidence.consumers[group]:
         flat = columns.flatten()
@@ -95,7 +96,7 @@ def contributions(group: Group, evidence: Evidence) -> Tensor:
 
 
 def _second_moments(evidence: Evidence) -> dict[Layer, Tensor]:
-    """The mean outer product of each layer's inputs. Unlike `statistics`, it weighs all positions alike."""
+    """Return the mean outer product of each layer's inputs, with all positions weighed alike."""
     model, generator = evidence.model, torch.Generator().manual_seed(evidence.seed)
     samples = sum(batch.size for batch in evidence.batches)
     grams = {layer: Gram(len(layer.inputs) * layer.area, layer.matrix(model)) for layer in evidence.layers}
@@ -115,5 +116,5 @@ def _second_moments(evidence: Evidence) -> dict[Layer, Tensor]:
 
 
 def _as_scores(order: Tensor) -> Tensor:
-    """The share of the group that is gone once each unit is."""
+    """Return the share of the group that is gone once each unit is."""
     return (order.argsort() + 1).double() / len(order)

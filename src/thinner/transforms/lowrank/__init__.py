@@ -1,4 +1,4 @@
-"""Replacing a layer by a product of thinner ones."""
+"""Low-rank factorization: replacing a layer by a product of thinner ones."""
 
 from thinner.transforms.lowrank.cp import CP
 from thinner.transforms.lowrank.factorize import analyse, blank, factorize

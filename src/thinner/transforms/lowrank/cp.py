@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from math import ceil
 
 import numpy as np
 import torch
@@ -51,7 +52,7 @@ class CP(Multilinear):
     def lost(self) -> Tensor:
         """An estimate, as there is no spectrum: quick fits at three ranks, joined on a log scale."""
         most = max(self.most(self.whole), 1)
-        ranks = sorted({0, -(-most // 12), -(-most // 3), most})
+        ranks = sorted({0, ceil(most / 12), ceil(most / 3), most})
         fits = [0 * self.weight, *(self.product(self._fit(rank, _TRIAL_SWEEPS)) for rank in ranks[1:])]
         damage = np.minimum.accumulate([self.moments.damage(self.weight - fit) for fit in fits])
         curve = np.exp(np.interp(range(most + 1), ranks, np.log(damage.clip(1e-300))))

@@ -1,4 +1,4 @@
-"""Putting factors in a layer's place."""
+"""Replacing a layer of a model by the factors of a low-rank form."""
 
 from dataclasses import replace
 
@@ -9,19 +9,19 @@ from thinner.calibration.moments import Moments
 from thinner.graph.cost.kernels import Stage
 from thinner.graph.edits import Factor, Factorize, apply_edits
 from thinner.graph.edits.primitives import FactorizeTable
-from thinner.graph.edits.tables import set_table
+from thinner.graph.edits.replaceable import set_table
 from thinner.graph.layers import Layer
 from thinner.graph.tables import Table
 from thinner.transforms.lowrank.form import Factorization, Forms
 
 
 def analyse(model: nn.Module, layer: Layer, moments: Moments) -> Forms:
-    """The forms of the layer's present weight."""
+    """Return the low-rank forms of the layer's present weight."""
     return Forms(layer.matrix(model).to(moments.mean, copy=True).contiguous(), moments, layer.window)
 
 
 def blank(layer: Layer, stages: list[Stage]) -> Factorize | FactorizeTable:
-    """The edit that replaces the layer's module by stages whose weights are yet to be set."""
+    """Return the edit that replaces the layer's module by stages whose weights are yet to be set."""
     if isinstance(layer, Table):
         return FactorizeTable(weight=layer.weight, rank=stages[0].outputs)
     factors = [
@@ -38,7 +38,7 @@ def blank(layer: Layer, stages: list[Stage]) -> Factorize | FactorizeTable:
 
 
 def factorize(model: nn.Module, layer: Layer, form: Factorization, rank: int) -> Layer:
-    """Replace the layer's module, in place, keeping its mean output. Returns the last factor."""
+    """Replace the layer's module by factors, in place, keeping its mean output. Return the last factor."""
     factors, stages = form.factors(rank), form.stages(form.whole, rank)
     if isinstance(layer, Table):
         set_table(model, layer.weight, *factors)

@@ -1,4 +1,4 @@
-"""What every way to factorize a layer offers."""
+"""The base class of the low-rank forms that a layer can take, and the algebra that they share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ class Factorization(ABC):
     """One layer's weight, analysed so that it can be split into a row of factors at any rank."""
 
     label: ClassVar[str]
-    """How the report calls it."""
+    """The form's name in a report."""
 
     def __init__(
         self, weight: Tensor, moments: Moments, window: Window, forms: "Forms | None" = None
@@ -29,22 +29,22 @@ class Factorization(ABC):
 
     @staticmethod
     def suits(window: Window) -> bool:
-        """Whether a layer can take this form."""
+        """Return whether a layer can take this form."""
         return True
 
     @staticmethod
     @abstractmethod
     def stages(whole: Stage, rank: int) -> list[Stage]:
-        """The layers that stand in for the `whole` one."""
+        """Return the layers that stand in for the `whole` one."""
 
     @classmethod
     def weights(cls, whole: Stage, rank: int) -> int:
-        """The size of all the factors."""
+        """Count the weights of all the factors at a rank."""
         return sum(stage.weights for stage in cls.stages(whole, rank))
 
     @classmethod
     def most(cls, whole: Stage) -> int:
-        """The highest rank that has fewer weights than the whole layer."""
+        """Return the highest rank that has fewer weights than the whole layer."""
         low, high = 0, whole.weights
         while high - low > 1:
             middle = (low + high) // 2
@@ -53,7 +53,7 @@ class Factorization(ABC):
 
     @classmethod
     def full_rank(cls, whole: Stage) -> int:
-        """The rank at which the form is exact."""
+        """Return the rank at which the form is exact."""
         return min(stage.weights for stage in cls.stages(whole, 1))
 
     @property
@@ -63,11 +63,11 @@ class Factorization(ABC):
 
     @abstractmethod
     def factors(self, rank: int) -> Sequence[Tensor]:
-        """Each stage's weight as a matrix with a row for each of its outputs."""
+        """Return each stage's weight as a matrix with a row for each of its outputs."""
 
     @abstractmethod
     def product(self, factors: Sequence[Tensor]) -> Tensor:
-        """The one matrix that the factors amount to."""
+        """Return the one matrix that the factors amount to."""
 
 
 class Forms(dict[type[Factorization], Factorization]):
@@ -81,25 +81,25 @@ class Forms(dict[type[Factorization], Factorization]):
 
 
 def pointwise(window: Window) -> Window:
-    """The 1x1 window of as many axes."""
+    """Return the 1x1 window of as many axes."""
     ones = (1,) * len(window.kernel)
     return Window(ones, ones, (0,) * len(ones), ones)
 
 
 def along(window: Window, axis: int) -> Window:
-    """The window's part on one axis."""
+    """Return the window's part on one axis."""
     pairs = zip(window, pointwise(window), strict=True)
     return Window(*((*plain[:axis], own[axis], *plain[axis + 1 :]) for own, plain in pairs))
 
 
 def principal(gram: Tensor) -> tuple[Tensor, Tensor]:
-    """The eigenvalues and eigenvectors of a Gram matrix, largest first."""
+    """Return the eigenvalues and eigenvectors of a Gram matrix, largest first."""
     values, vectors = torch.linalg.eigh(gram.double())
     return values.flip(0).clamp(min=0), vectors.flip(1).to(gram.dtype)
 
 
 def root(matrix: Tensor) -> Tensor:
-    """L, lower triangular, with L L^T = matrix."""
+    """Return the lower triangular L with L L^T = matrix."""
     return torch.linalg.cholesky(matrix.double()).to(matrix.dtype)
 
 

@@ -14,7 +14,7 @@ from thinner.transforms.lowrank.form import Factorization, mean_ridge, root
 
 
 class Multilinear(Factorization):
-    """Decomposes K[t, s, window] with both channel modes whitened, so that its error stands for damage.
+    """A form that decomposes K[t, s, window] with both channel modes whitened, so its error is damage.
 
     The last factor, a 1x1, is then solved by least squares under the full covariance of the inputs.
     """
@@ -25,7 +25,7 @@ class Multilinear(Factorization):
 
     @staticmethod
     def patterns(leading: Sequence[Tensor]) -> Tensor:
-        """What all the factors but the last amount to: a row for each input of the last."""
+        """Return the product of all the factors but the last, with a row for each input of the last."""
         raise NotImplementedError
 
     def product(self, factors: Sequence[Tensor]) -> Tensor:
@@ -38,7 +38,7 @@ class Multilinear(Factorization):
         return einsum("tsk,sc->tck", kernel, self._root)
 
     def completed(self, inward: Tensor, *middle: Tensor) -> Sequence[Tensor]:
-        """All the factors, given the whitened input mode's, of shape (inputs, rank), and the middle ones."""
+        """Return all the factors, given that of the whitened input mode, (inputs, rank), and the middle."""
         first = torch.linalg.solve_triangular(self._root.T, inward, upper=True).T
         leading = [first / first.norm(dim=1).mean().clamp(min=1e-30), *middle]
         patterns = self.patterns(leading)
@@ -60,10 +60,10 @@ def alternate(
     momentum: float = 0.0,
     precise: bool = False,
 ) -> list[Tensor]:
-    """A CP decomposition by alternating least squares: the factor of every mode but the first.
+    """Fit a CP decomposition by alternating least squares, and return the factors of all modes but one.
 
-    Each has unit columns. `ridge(gram)` gives the ridge under which each step is solved, in float64 if
-    `precise`.
+    The first mode is left out, and the others have unit columns. Each step is solved under the ridge
+    `ridge(gram)`, and in float64 if `precise`.
     """
 
     def step(grams: list[Tensor], rows: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ def alternate(
 
 
 def outer(modes: Sequence[Tensor]) -> Tensor:
-    """The Khatri-Rao product: each component's outer product over the modes, as a column."""
+    """Return the Khatri-Rao product: each component's outer product over the modes, as a column."""
     return reduce(lambda a, b: (a[:, None] * b).flatten(0, 1), modes)
 
 

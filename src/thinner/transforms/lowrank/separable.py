@@ -53,8 +53,10 @@ class Separable(Factorization):
 
     @cached_property
     def lost(self) -> Tensor:
-        """An estimate, as there is no spectrum: a share s of the weights does as well as s^p of a form
-        that has one. One quick fit gives p."""
+        """An estimate of each component's damage, since this form has no spectrum.
+
+        A share s of the weights does as well as s^p of a form that has one, and one quick fit gives p.
+        """
         guide = self.forms[SpatialSplit if SpatialSplit.suits(self.window) else LowRank]
         spectrum = guide.lost.double().cpu().numpy()
         left = np.append(spectrum[::-1].cumsum()[::-1], 0.0)
@@ -80,7 +82,7 @@ class Separable(Factorization):
 
     @cached_property
     def _roots(self) -> tuple[Tensor, Tensor]:
-        """Of A's marginals over the channels and over the window."""
+        """The Cholesky factors of A's marginals over the channels and over the window."""
         area = prod(self.window.kernel)
         a = self.moments.inputs.view(self.whole.inputs, area, self.whole.inputs, area)
         across = einsum("cjck->jk", a)
@@ -100,7 +102,7 @@ class Separable(Factorization):
         return first, (d / size).T, last
 
     def _polish(self, v: Tensor, d: Tensor, steps: int) -> tuple[Tensor, Tensor, Tensor]:
-        """U by least squares, and for V and D in turn the best step along a preconditioned gradient."""
+        """Solve U by least squares, and step V and D in turn along their preconditioned gradients."""
         a, g = (m / m.diagonal().mean() for m in (self.moments.inputs, self.moments.gradients))
         target, sides = self.weight @ a, [v, d]
         reach = a @ _patterns(v, d)
@@ -108,15 +110,17 @@ class Separable(Factorization):
             patterns = _patterns(*sides)
             gram = patterns.T @ reach
             u = ridge_solve(gram, (target @ patterns).T, _ridge(gram, _RIDGE / 10)).T
+            if step == steps:
+                break
             mixing, pull = u.T @ g @ u, target.T @ (g @ u)
-            for side, other in ((0, 1), (1, 0))[: 2 * (step < steps)]:
+            for side, other in ((0, 1), (1, 0)):
                 miss = (pull - reach @ mixing).view(len(v), len(d), -1)
                 gradient = (miss * sides[other].unsqueeze(side)).sum(other)
                 whitened = self._roots[other].T @ sides[other]
                 gram = mixing * (whitened.T @ whitened)
                 direction = ridge_solve(gram, gradient.T, _ridge(gram)).T
                 direction = torch.cholesky_solve(direction, self._roots[side])
-                change = _patterns(*((direction, sides[1]), (sides[0], direction))[side])
+                change = _patterns(direction, sides[1]) if side == 0 else _patterns(sides[0], direction)
                 moved = a @ change
                 length = ((gradient * direction).sum() / (moved @ mixing * change).sum()).nan_to_num(0, 0, 0)
                 sides[side], reach = sides[side] + length * direction, reach + length * moved
@@ -124,7 +128,7 @@ class Separable(Factorization):
 
 
 def _patterns(v: Tensor, d: Tensor) -> Tensor:
-    """What each component reads of a patch: shape (channels x area, rank)."""
+    """Return what each component reads of a patch, in the shape (channels x area, rank)."""
     return outer((v, d))
 
 

@@ -68,7 +68,7 @@ class SpatialSplit(Factorization):
         return balance(first, second.flatten(0, 1).T)
 
     def _improvement(self, second: Tensor, reach: Tensor, target: Tensor, a: Tensor, down: Tensor) -> Tensor:
-        """The best step for V along its gradient, preconditioned as if A were a product of marginals."""
+        """Return the best step for V along its gradient, preconditioned by the marginals of A."""
         weighted = second @ self.moments.gradients
         mixing = einsum("rjo,sko->rjsk", weighted, second)
         gradient = einsum("rjo,oxj->rx", weighted, target) - einsum("rjsk,skjx->rx", mixing, reach)

@@ -1,4 +1,4 @@
-"""Lowering the rank of a layer."""
+"""Low-rank factorization by a singular value decomposition that is weighted by the data."""
 
 from collections.abc import Sequence
 from functools import cached_property

@@ -71,7 +71,7 @@ class Tucker1(LowRank):
 
 
 def tucker2(kernel: Tensor, r3: int, r4: int, sweeps: int = _SWEEPS) -> tuple[Tensor, Tensor, Tensor]:
-    """V (S, r3), the core (r4, r3, area) and U (T, r4) of kernel[t, s, k]: HOSVD, then sweeps of HOOI."""
+    """Decompose kernel[t, s, k] into V (S, r3), a core (r4, r3, area) and U (T, r4), by HOSVD and HOOI."""
     inward, outward = _leading(kernel.transpose(0, 1), r3), _leading(kernel, r4)
     for _ in range(sweeps):
         inward = _leading(einsum("tsk,tq->sqk", kernel, outward), r3)
@@ -80,6 +80,6 @@ def tucker2(kernel: Tensor, r3: int, r4: int, sweeps: int = _SWEEPS) -> tuple[Te
 
 
 def _leading(tensor: Tensor, rank: int) -> Tensor:
-    """The leading singular vectors of the first mode."""
+    """Return the leading singular vectors of the first mode."""
     flat = tensor.flatten(1)
     return principal(flat @ flat.T)[1][:, :rank]

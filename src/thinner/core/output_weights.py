@@ -1,6 +1,7 @@
-"""How far each column of an output varies, which is what an error in it is measured against.
+"""Weights for the errors in an output, so that what matters decides the damage.
 
-An output's size says little: a temperature near 290 may vary by 2, beside a rate that varies by 0.01.
+An error in a value counts against how far its column varies, since size says little: a temperature near 290
+may vary by 2, beside a rate that varies by 0.01. A detector's background must not drown its objects.
 """
 
 import math
@@ -16,6 +17,10 @@ _ROUNDING = 1e-12
 """A column whose variance is under this share of its squared size is constant."""
 _MANY_COLUMNS, _FAINTEST = 32, 0.1
 """Among so many columns, this share of the faintest may be dead, and counts as if it varied like the next."""
+_BACKGROUND = 0.02
+"""The least that a prediction of background counts, beside one of an object."""
+_SMALLEST = 0.1
+"""A side counts as at least this share of the longest, or a few tiny boxes would decide everything."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Spread:
 
     @classmethod
     def of(cls, tensors: list[Tensor]) -> Self:
-        """Measure it on an output's values in several batches."""
+        """Measure the spread of an output from its values in several batches."""
         tensors = [t.detach().float().cpu() for t in tensors if t.numel()] or [torch.ones(1)]
         axes = (-1, 1) if all(t.ndim > 2 for t in tensors) else (-1,)
         centred = _without_fixed_pattern(tensors)
@@ -44,11 +49,11 @@ class Spread:
         return cls(axis, weights.clamp(max=1e30).float(), min(1 / float(variance.mean()), 1e30))
 
     def fits(self, tensor: Tensor) -> bool:
-        """Whether a tensor has the columns that were measured."""
+        """Return whether a tensor has the columns that were measured."""
         return tensor.ndim > 1 and tensor.shape[self.axis] == len(self.by_column)
 
     def weights(self, like: Tensor) -> Tensor:
-        """The weights in a shape that broadcasts against a tensor of this output."""
+        """Return the weights in a shape that broadcasts against a tensor of this output."""
         if not self.fits(like):
             return like.new_tensor(self.pooled)
         trailing = like.ndim - 1 - self.axis % like.ndim
@@ -65,14 +70,14 @@ def _without_fixed_pattern(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _rows(tensors: list[Tensor], axis: int) -> Tensor:
-    """All the values as one table. It has a single column unless the axis has one length throughout."""
+    """Return all the values as one table, of a single column unless the axis has one length throughout."""
     if any(t.ndim < 2 or t.shape[axis] != tensors[0].shape[axis] for t in tensors):
         return torch.cat([t.reshape(-1, 1) for t in tensors])
     return torch.cat([t.movedim(axis, -1).flatten(0, -2) for t in tensors])
 
 
 def _description_length(rows: Tensor) -> float:
-    """The Bayesian information criterion, for each value, of giving each column a mean and a variance."""
+    """Return the Bayesian information criterion, per value, of a mean and a variance for each column."""
     if len(rows) < _FEWEST_ROWS:
         return math.inf
     variance = rows.var(0).double()
@@ -81,7 +86,7 @@ def _description_length(rows: Tensor) -> float:
 
 
 def _scales(rows: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's variance, and the squared scale on which it counts. The two differ for faint columns."""
+    """Return each column's variance and the squared scale on which it counts, which differ if it is faint."""
     size = variance + rows.mean(0).double().square()
     constant = variance <= _ROUNDING * size
     if len(rows) < _FEWEST_ROWS or constant.all():
@@ -94,3 +99,44 @@ def _scales(rows: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
     if rare.any():
         scale[rare] = scale[rare].clamp(min=variance[rare].mean())
     return variance, scale.clamp(min=scale.quantile(_FAINTEST)) if many else scale
+
+
+def is_object(logits: Tensor) -> Tensor:
+    """Mark the rows that do not predict the class of the majority, which is taken for background."""
+    classes = logits.argmax(-1)
+    is_common = 2 * classes.flatten().bincount() > classes.numel()
+    return ~is_common[classes]
+
+
+def has_background(logits: Tensor) -> bool:
+    """Return whether one class takes most of the softmax, as none does where each has its own sigmoid."""
+    return bool(logits.softmax(-1).flatten(0, -2).mean(0).max() > 0.5)
+
+
+def row_weights(logits: Tensor) -> Tensor:
+    """Return weights of mean 1, under which all the background counts at most half as much as the objects."""
+    objects = is_object(logits)
+    background = (objects.sum() / (2 * (~objects).sum())).clamp(_BACKGROUND, 1)
+    weights = torch.where(objects, 1.0, background).to(logits.dtype)
+    return weights / weights.mean()
+
+
+def score_weight(scores: Tensor) -> Tensor:
+    """Return one over the squared size of some probabilities, plus one for images without objects."""
+    return 1 / (1 + scores.square().sum())
+
+
+def box_weights(boxes: Tensor, confidence: Tensor) -> Tensor:
+    """Weigh each coordinate's error as a share of the box's side, and by the squared confidence."""
+    first, second = boxes.chunk(2, -1)
+    sides = second - first if (second >= first).all() else second  # corners, or a centre and sides
+    sides = sides.clamp(min=_SMALLEST * float(sides.max()) + 1e-9) if sides.numel() else sides
+    return confidence[..., None].square() * score_weight(confidence) / torch.cat([sides, sides], -1).square()
+
+
+def confidence_of(boxes: Tensor, logits: list[Tensor], scores: list[Tensor]) -> Tensor:
+    """Return how sure each box is to hold an object, by whichever other output has a row for each."""
+    rows = boxes.shape[:-1]
+    found = [is_object(t).to(boxes.dtype).clamp(min=_BACKGROUND) for t in logits if t.shape[:-1] == rows]
+    found += [t if t.shape == rows else t.amax(-1) for t in scores if rows in (t.shape, t.shape[:-1])]
+    return found[0] if found else boxes.new_ones(rows)
