@@ -25,8 +25,9 @@ from thinner.dynamic.threshold import survey, with_setting
 from thinner.elastic import extract, switch
 from thinner.graph.saving.manifest import read_manifest
 from thinner.multitask import Joint
-from thinner.nn import Compiled, Shim
 from thinner.nn.routers import router_of
+from thinner.nn.shim import Shim
+from thinner.nn.sparse import Compiled
 
 THREADS = 4
 HEADS = {"colour": 3, "bright": 2}

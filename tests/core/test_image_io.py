@@ -8,9 +8,9 @@ from torch import nn
 
 from tests.sources.tiny import batches, cnn, loaded_cnn, png, write
 from thinner.core.errors import DataError
-from thinner.sources.loaded import Loaded
+from thinner.sources.loaded import LoadedModel
 from thinner.sources.models import build
-from thinner.sources.options import Options
+from thinner.sources.options import DataOptions
 
 Image = pytest.importorskip("PIL.Image")
 
@@ -107,11 +107,11 @@ def test_pixels_of_an_unknown_range_are_refused(tmp_path, value, dtype, message)
 @pytest.mark.parametrize("channels", [1, 3])
 def test_a_stem_may_move_pixels_into_channels(tmp_path, channels):
     model = nn.Sequential(nn.PixelUnshuffle(2), cnn(4 * channels))
-    (batch,) = batches(write(tmp_path / "a.png", png(255)), Loaded(model, Options()))
+    (batch,) = batches(write(tmp_path / "a.png", png(255)), LoadedModel(model, DataOptions()))
     assert torch.equal(batch.args[0], torch.ones(1, channels, 8, 8))
 
 
 def test_tresnet_takes_colour_images(tmp_path):
     pytest.importorskip("timm")
-    loaded = build("timm:tresnet_m", Options(size=(32,)), {}, pretrained=False)
+    loaded = build("timm:tresnet_m", DataOptions(size=(32,)), {}, pretrained=False)
     assert batches(write(tmp_path / "a.png", png(0)), loaded)[0].args[0].shape == (1, 3, 32, 32)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import thinner
 from tests.formats.nets import Net, Residual
-from thinner.graph.edits import plan
+from thinner.graph.edits import limits
 from thinner.graph.saving import manifest
 
 HERE = Path(__file__).parent
@@ -96,8 +96,8 @@ def factorize(module="head", rank=2):
     [
         ([factorize(rank=2**30)], "times the original's weights"),
         ([factorize(rank=2**40)], "less than"),
-        ([factorize("head" + ".0" * depth) for depth in range(plan.MOST_DEPTH + 1)], "nested more than"),
-        ([{"edit": "shim", "module": "", "rewrites": []}] * (plan.MOST_EDITS + 1), "the limit is"),
+        ([factorize("head" + ".0" * depth) for depth in range(limits.MOST_DEPTH + 1)], "nested more than"),
+        ([{"edit": "shim", "module": "", "rewrites": []}] * (limits.MOST_EDITS + 1), "the limit is"),
         ([{"edit": "slice", "axes": [["conv.weight", 0]], "keep": [0] * 9}], "too small"),
         ([{"edit": "import", "module": "os"}], "damaged"),
     ],

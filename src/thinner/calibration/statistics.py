@@ -36,14 +36,13 @@ from thinner.core.progress import track
 from thinner.core.state import differentiating, evaluating, sandbox, seeded
 from thinner.core.weights import at_least_float32, device_of, is_finite
 from thinner.graph import Group, Member
-from thinner.graph.layers import Layer
-from thinner.graph.tables import Table
+from thinner.graph.layers import Layer, Table
 
 _FEWEST_ROWS, _ROWS_PER_INPUT = 16_384, 5
 _PLAIN, _PLAIN_IF_DENSE = 0.3, 0.8
 """The share of A that comes from single positions. It is higher where each makes a prediction of its own."""
 _PLAIN_IF_POINTWISE = 0.95
-"""That share for 1x1 convolutions, whose sums over positions measured worse than the positions."""
+"""It is higher still for 1x1 convolutions, where sums over positions measured worse."""
 _INPUT_DAMPING = 0.05
 """A's damping when there are as many rows as inputs. It falls as the rows grow."""
 _GRADIENT_DAMPING, _MOST_SHRINKAGE = 25, 0.6

@@ -1,7 +1,7 @@
-"""The layers of a graph whose weights can be fitted to data: plain products and dense convolutions."""
+"""The layers of a graph whose weights can be fitted to data: products, convolutions and tables of tokens."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ _OPERANDS = {
     "addmm": ("mat1", "mat2", "self"),
     "matmul": ("self", "other", ""),
 }
+_NARROWEST = 32
 
 
 class Window(NamedTuple):
@@ -180,3 +181,50 @@ def _form(op: Op, weight: str, grouped: bool) -> tuple[str | None, bool, Window]
 
 def _each(numbers: int | list[int], count: int) -> tuple[int, ...]:
     return tuple(([numbers] if isinstance(numbers, int) else numbers) * count)[:count]
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Layer):
+    """A weight with a row for each token: an embedding, a vocabulary's output layer, or one tied as both.
+
+    Its `outputs` are the tokens and its `inputs` their features, whichever way an op uses it.
+    """
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        """The features in each run: those that are scored, or those that were looked up."""
+        return tuple(op.outputs[0] if _looks_up(op) else op.args["input"] for op in self.ops)
+
+    @property
+    def is_looked_up(self) -> bool:
+        """Whether it serves as an embedding."""
+        return any(map(_looks_up, self.ops))
+
+    @property
+    def uses(self) -> list["Table"]:
+        """The table as its lookups see it and as its products do, as far as it has either."""
+        kinds = (tuple(op for op in self.ops if _looks_up(op) == kind) for kind in (True, False))
+        return [replace(self, ops=ops) for ops in kinds if ops]
+
+
+def find_tables(graph: Graph) -> list[Table]:
+    """Return the tall weights that are looked up, or that score more tokens than a plain layer may have."""
+    tables = []
+    for name, weight in graph.traces[0].tensors.items():
+        if weight.source != "parameter" or weight.ndim != 2 or name in graph.protected:
+            continue
+        tokens, features = graph.tensors[name]
+        table = Table(name, None, False, Window(), features, tokens, tuple(weight.readers), None)
+        if (
+            all(op.name in ("embedding", "linear") and op.args["weight"] is weight for op in table.ops)
+            and not any(op.args.get("max_norm") for op in table.ops)
+            and (table.is_looked_up or len(tokens) > WIDEST)
+            and _NARROWEST <= len(features) <= min(len(tokens), WIDEST)
+            and all(group.frozen for group in graph.groups_on(tokens))
+        ):
+            tables.append(table)
+    return tables
+
+
+def _looks_up(op: Op) -> bool:
+    return op.name == "embedding"

@@ -8,10 +8,10 @@ from torch import nn
 
 import thinner
 from tests.capped import refusal
-from thinner.graph.edits import plan
+from thinner.graph.edits import limits, plan_of
 from thinner.graph.saving import manifest
 from thinner.sources.models import build
-from thinner.sources.options import Options
+from thinner.sources.options import DataOptions
 from thinner.sources.saved import open_saved, save_result
 
 HEAD = {"edit": "head", "module": "1", "layer": {"inputs": 2**10, "outputs": 2**20}}
@@ -19,7 +19,7 @@ CASCADE = {"edit": "route", "router": "Cascade", "stations": [], "sizes": {"copi
 COPY = {"edit": "append", "module": "", "block": "1", "size": 0}
 SHIM = {"edit": "shim", "module": "", "rewrites": []}
 SLICE = {"edit": "slice", "axes": [["0.weight", 0]], "keep": [0]}
-DEEP = "0" + ".0" * plan.MOST_DEPTH
+DEEP = "0" + ".0" * limits.MOST_DEPTH
 PROGRAM = {"spatial": False, "steps": [{"inputs": 2**20, "outputs": 2**20}]}
 TOO_MANY = "times the original's weights"
 
@@ -69,7 +69,7 @@ def changed(folder, change):
     ("edits", "message"),
     [
         ([SLICE] * 200_000, "the limit is 100,000"),
-        ([SHIM] * (plan.MOST_EDITS + 1), "the limit is 100,000"),
+        ([SHIM] * (limits.MOST_EDITS + 1), "the limit is 100,000"),
         ([factorize(2, module=DEEP)], "nested more than"),
         ([COPY | {"module": DEEP}], "nested more than"),
         ([{"edit": "table", "weight": DEEP, "rank": 1}], "nested more than"),
@@ -152,7 +152,7 @@ def bert(tmp_path_factory):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     transformers.BertConfig(**sizes, vocab_size=20).save_pretrained(folder := tmp_path_factory.mktemp("bert"))
-    return build(f"hf:{folder}", Options(), {}, pretrained=False)
+    return build(f"hf:{folder}", DataOptions(), {}, pretrained=False)
 
 
 @pytest.mark.parametrize(
@@ -169,15 +169,15 @@ def bert(tmp_path_factory):
 )
 def test_a_saved_config_that_asks_for_too_much_is_refused(bert, tmp_path, sizes, message):
     save_result(bert.model, bert, tmp_path)
-    assert open_saved(tmp_path, Options()).model.config.hidden_size == 8
+    assert open_saved(tmp_path, DataOptions()).model.config.hidden_size == 8
     changed(tmp_path, lambda content: content["source"]["config"]["model"].update(sizes))
-    assert message in refusal(lambda: open_saved(tmp_path, Options()))
+    assert message in refusal(lambda: open_saved(tmp_path, DataOptions()))
 
 
 def test_the_name_of_a_class_is_no_count_of_layers(bert, tmp_path):
     save_result(bert.model, bert, tmp_path)
     changed(tmp_path, lambda content: content["source"]["config"]["model"].update(label2id={"layer": 9000}))
-    assert open_saved(tmp_path, Options()).model.config.label2id == {"layer": 9000}
+    assert open_saved(tmp_path, DataOptions()).model.config.label2id == {"layer": 9000}
 
 
 def test_a_plan_cannot_vouch_for_a_huge_config(bert, tmp_path):
@@ -187,7 +187,7 @@ def test_a_plan_cannot_vouch_for_a_huge_config(bert, tmp_path):
 
     save_result(bert.model, bert, tmp_path)
     changed(tmp_path, enlarge)
-    assert "for so small a result" in refusal(lambda: open_saved(tmp_path, Options()))
+    assert "for so small a result" in refusal(lambda: open_saved(tmp_path, DataOptions()))
 
 
 def test_a_plan_goes_on_from_an_earlier_result(tmp_path):
@@ -196,6 +196,6 @@ def test_a_plan_goes_on_from_an_earlier_result(tmp_path):
     thinner.save(second := thinner.prune(first, x, 0.5), tmp_path)
     for start in (model, first, second):
         again = thinner.load(tmp_path, start)
-        assert torch.equal(again(x), second(x)) and plan.plan_of(again) == plan.plan_of(second)
+        assert torch.equal(again(x), second(x)) and plan_of(again) == plan_of(second)
     with pytest.raises(thinner.ThinnerError, match="another architecture"):
         thinner.load(tmp_path, other)

@@ -112,7 +112,7 @@ def test_a_link_out_of_the_folder_is_not_followed(folder, tmp_path, name):
 
 
 def test_what_could_not_be_loaded_is_not_saved(result, tmp_path, monkeypatch):
-    monkeypatch.setattr("thinner.graph.edits.plan.MOST_EDITS", 1)
+    monkeypatch.setattr("thinner.graph.edits.limits.MOST_EDITS", 1)
     with pytest.raises(thinner.ThinnerError, match="past the limits"):
         result.save(tmp_path / "out")
     assert not list(tmp_path.iterdir())

@@ -8,7 +8,8 @@ from torch import nn
 from thinner.core.errors import ThinnerError
 from thinner.graph.edits.base import Strict
 from thinner.graph.edits.primitives import Drop
-from thinner.nn import Layout, Rescale, Switch
+from thinner.nn.rescale import Rescale
+from thinner.nn.switch import Layout, Switch
 
 MOST_LISTED, MOST_TAPS = 16, 125
 """Limits on the widths that have norms of their own, and on the positions in an elastic kernel."""

@@ -15,7 +15,7 @@ from thinner.core.errors import ThinnerError
 from thinner.core.torch_private import child_table, conv_padding, set_conv_padding
 from thinner.core.weights import named_tensors
 from thinner.graph.edits.base import Factor, Reach, Strict, replace_modules, tensor_at
-from thinner.nn import Branches, Residual
+from thinner.nn.paths import Branches, Residual
 
 
 class Repeat(Strict):

@@ -5,9 +5,7 @@ load a saved model is to replay its plan on the original architecture, and then 
 """
 
 import json
-import math
 from collections.abc import Iterable, Mapping
-from itertools import dropwhile
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import Field, NonNegativeInt
@@ -15,10 +13,9 @@ from torch import nn
 
 from thinner.graph.edits.base import Strict
 from thinner.graph.edits.elastic import Downscale, MakeElastic
-from thinner.graph.edits.growing import Append, Growing
+from thinner.graph.edits.growing import Growing
 from thinner.graph.edits.parametrized import Unparametrize
 from thinner.graph.edits.primitives import (
-    MOST_WEIGHTS,
     AddBias,
     Compile,
     Configure,
@@ -37,10 +34,6 @@ from thinner.nn.switch import refuse_elastic
 
 _ATTRIBUTE, _SHAPES, _CHANGE = "_thinner_plan", "_thinner_shapes", "_thinner_change"
 """A model carries its plan, the shapes that the last edit left, and any change made outside the plan."""
-
-MOST_EDITS, MOST_DEPTH, MOST_GROWTH = 100_000, 64, 32
-"""Limits on a saved plan: its edits, the depth of the modules that it replaces, new weights per old one."""
-TOO_MANY = f"the new layers hold over {MOST_GROWTH} times the original's weights"
 
 
 Edit: TypeAlias = Annotated[
@@ -72,44 +65,8 @@ class Plan(Strict):
     """The shape of each of the original's parameters."""
     edits: list[Edit] = Field(default_factory=list)
 
-    def check_limits(self) -> None:
-        """Refuse what no real use needs, and what could exhaust a machine that replays it."""
-        check_edit_count(len(self.edits))
-        nesting = [edit for edit in self.edits if isinstance(edit, Factorize | FactorizeTable | Growing)]
-        names = (
-            edit.weight if isinstance(edit, FactorizeTable) else getattr(edit, "module", "")
-            for edit in nesting
-        )
-        if any(name.count(".") >= MOST_DEPTH for name in names):
-            raise ValueError(f"modules are nested more than {MOST_DEPTH} deep")
-        heads = sum(edit.layer.size for edit in self.edits if isinstance(edit, NewHead))
-        if heads > MOST_WEIGHTS:
-            raise ValueError(f"the heads hold over {MOST_WEIGHTS:,} weights")
-        routed = list(dropwhile(lambda edit: not isinstance(edit, Route), self.edits))
-        if any(isinstance(edit, Route | Append) for edit in routed[1:]):  # either would copy the router
-            raise ValueError("a router is followed by another, or by a new block")
-        if (
-            self.added_weights + (heads if routed else 0) > self.most_added_weights
-        ):  # a cascade would copy the heads
-            raise ValueError(TOO_MANY)
-
-    @property
-    def added_weights(self) -> int:
-        """The number of weights that the edits state that they add."""
-        factors = [factor for edit in self.edits if isinstance(edit, Factorize) for factor in edit.factors]
-        others = [edit for edit in self.edits if isinstance(edit, Growing | Compile)]
-        return sum(factor.size for factor in factors) + sum(edit.size for edit in others)
-
-    @property
-    def most_added_weights(self) -> int:
-        """The number of weights that the new layers may hold."""
-        return MOST_GROWTH * sum(map(math.prod, self.original.values()))
-
-
-def check_edit_count(count: int) -> None:
-    """Raise a ValueError if a plan cannot have so many edits."""
-    if count > MOST_EDITS:
-        raise ValueError(f"there are {count:,} edits, and the limit is {MOST_EDITS:,}")
+    def check_limits(self) -> None:  # MOVED
+        __import__("thinner.graph.edits.limits", fromlist=["_"]).check_limits(self)  # MOVED
 
 
 def plan_of(model: nn.Module) -> Plan:

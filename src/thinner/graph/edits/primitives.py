@@ -11,7 +11,8 @@ from thinner.core.errors import ThinnerError
 from thinner.core.ties import Ties
 from thinner.core.weights import device_of, dtype_of
 from thinner.graph.edits.base import Factor, Length, Strict, replace_modules, settings_of, tensor_at
-from thinner.nn import Bypass, Factorized, Rewrite, Shim
+from thinner.nn import Bypass, Factorized
+from thinner.nn.shim import Rewrite, Shim
 from thinner.nn.sparse import Compiled, Program
 
 Size: TypeAlias = int | list[int]

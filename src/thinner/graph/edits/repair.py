@@ -14,7 +14,7 @@ from thinner.core.forward import has_own_forward
 from thinner.graph import Call, Cut, Op, Trace
 from thinner.graph.edits.primitives import SetShim, SetSize, Size, as_size
 from thinner.graph.edits.replay import Audit, Divergence, Stale
-from thinner.nn import Rewrite, Shim
+from thinner.nn.shim import Rewrite, Shim
 
 _MAX_ROUNDS = 400
 _Errors = list[tuple[Size, Size]]

@@ -17,8 +17,7 @@ from thinner.graph import Graph, Op
 from thinner.graph.edits.base import replace_modules
 from thinner.graph.edits.plan import apply_edits
 from thinner.graph.edits.primitives import FactorizeTable
-from thinner.graph.layers import VIEWS, Layer
-from thinner.graph.tables import Table
+from thinner.graph.layers import VIEWS, Layer, Table
 
 
 def replaceable(graph: Graph, layers: list[Layer]) -> list[Layer]:

@@ -21,8 +21,7 @@ from thinner.core.torch_private import (
     tree_map_with_path,
 )
 from thinner.core.weights import device_of, named_tensors
-from thinner.nn import Subnet
-from thinner.nn.switch import find_switch
+from thinner.nn.switch import Subnet, find_switch
 
 _STANDARD = frozenset(vars(nn.Module()))
 Settings: TypeAlias = dict[str, str]

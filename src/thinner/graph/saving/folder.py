@@ -12,7 +12,7 @@ from pathlib import Path
 from thinner.core.files import flush
 
 SCRATCH = ".thinner-saving"
-"""It lies inside the folder, which may be a mount point, and holds the new files and the replaced ones."""
+"""The subfolder for the new files and the replaced ones. It lies inside, as the folder may be mounted."""
 _NEW, _OLD, _JOURNAL = "new", "old", "journal.json"
 
 

@@ -11,12 +11,13 @@ from pydantic_core import from_json
 from thinner.core.errors import ThinnerError, first_problem
 from thinner.core.files import sha256_of
 from thinner.graph.edits.base import Strict
-from thinner.graph.edits.plan import Plan, check_edit_count
+from thinner.graph.edits.limits import check_edit_count, check_limits
+from thinner.graph.edits.plan import Plan
 from thinner.graph.saving.attributes import Settings
 from thinner.graph.saving.folder import lies_inside, restore
 from thinner.graph.saving.packing import Packing
 from thinner.graph.saving.probe import NoiseProbe
-from thinner.nn import Subnet
+from thinner.nn.switch import Subnet
 
 MANIFEST, WEIGHTS, QUANTIZED = "plan.json", "weights.safetensors", "model.int8.onnx"
 REPORT, PAGE, RECIPE, TOKENIZER = "report.json", "report.html", "recipe.toml", "tokenizer.json"
@@ -53,7 +54,7 @@ class Manifest(Strict):
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
-        self.plan.check_limits()
+        check_limits(self.plan)
         if _is_deeper(self.source, MOST_NESTING):
             raise ValueError(f"source is nested more than {MOST_NESTING} deep")
         return self

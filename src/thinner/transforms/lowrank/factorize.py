@@ -10,8 +10,7 @@ from thinner.graph.cost.kernels import Stage
 from thinner.graph.edits import Factor, Factorize, apply_edits
 from thinner.graph.edits.primitives import FactorizeTable
 from thinner.graph.edits.replaceable import set_table
-from thinner.graph.layers import Layer
-from thinner.graph.tables import Table
+from thinner.graph.layers import Layer, Table
 from thinner.transforms.lowrank.form import Factorization, Forms
 
 
