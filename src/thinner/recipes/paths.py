@@ -48,7 +48,8 @@ def map_paths(document: TomlTable, change: Callable[[str, Path], Path], base: Pa
             return {name: visit(name, item) for name, item in value.items()}
         if isinstance(value, list):
             return [visit(key, item) for item in value] if key == "step" or len(value) == 1 else value
-        if not isinstance(value, str) or not (parts := _split(key, value, base)):
+        parts = _split(key, value, base) if isinstance(value, str) else None
+        if not parts:
             return value
         before, path, after = parts
         return f"{before}{change(key, _under(base, path)).as_posix()}{after}"

@@ -53,7 +53,8 @@ def _method_with_options(key: str, table: TomlTable) -> Options:
         raise ThinnerError(f'{key} has no id. Write it as {{ id = "amc", episodes = 400 }}.')
     entry = lookup(id)
     if entry.kind == "evolution":
-        return Evolve(**options | {"method": id})
+        options["method"] = id
+        return Evolve(**options)
     if not hasattr(entry.implementation, "model_fields"):
         raise ThinnerError(f'{id!r} takes no options. Write {key} = "{id}".')
     return make_method(id, Options, options=options)

@@ -63,7 +63,8 @@ class DataFiles:
     @cached_property
     def classes(self) -> list[str]:
         """The top subfolder that each file is in, or else the empty text."""
-        return ["".join(path.relative_to(self.root).parts[:-1][:1]) for path in self.paths]
+        places = [path.relative_to(self.root).parts for path in self.paths]
+        return [parts[0] if len(parts) > 1 else "" for parts in places]
 
     @property
     def in_classes(self) -> dict[Path, str]:
