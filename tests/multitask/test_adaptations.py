@@ -13,8 +13,8 @@ from thinner import Tasks
 from thinner.core.state import seeded
 from thinner.multitask.adaptation import FineTune, make_adaptation
 from thinner.multitask.backbone import Backbone
+from thinner.multitask.nettailor import choose_paths, expected_cost
 from thinner.multitask.piggyback import Mask
-from thinner.multitask.tailored import choose_paths, expected_cost
 from thinner.multitask.wrappers import AddedPart
 
 

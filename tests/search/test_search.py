@@ -145,12 +145,12 @@ def test_failed_trials_are_noted_and_the_search_goes_on(tmp_path):
 
 def test_if_all_fail_the_first_cause_is_given_and_a_mended_search_tries_again(tmp_path):
     def metric(model, data):
-        return 1 if mended or digest(model) == digest(mlp()) else 1 / 0
+        return 1 if fixed or digest(model) == digest(mlp()) else 1 / 0
 
-    mended = False
+    fixed = False
     with pytest.raises(thinner.ThinnerError, match="All 2 trials failed, the first with ZeroDivisionError"):
         search(tmp_path, metric=metric, higher_is_better=True, trials=2)
-    mended = True
+    fixed = True
     report = search(tmp_path, metric=metric, higher_is_better=True, trials=2).report
     assert [trial.error for trial in report.trials] == ["", "", ""]
 

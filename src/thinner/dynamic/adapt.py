@@ -100,9 +100,8 @@ def make_adaptive(
     check_repeatable(data, steps)
 
     of_tokens = samples is None and reads_tokens(next(read_batches(unwrap(model), data)))
-    context = _context(
-        model, data, _TOKEN_SAMPLES if of_tokens else samples or _SAMPLES, seed, example, outputs
-    )
+    drawn = _TOKEN_SAMPLES if of_tokens else samples or _SAMPLES
+    context = _context(model, data, drawn, seed, example, outputs)
     deployment = Deployment(context, copy_on(context.original, device), backend, budget, evaluator)
     sample, device = context.sample, device_of(deployment.reference)
     folded = fold_norms(context.original, [sample.example])

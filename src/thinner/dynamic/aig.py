@@ -10,7 +10,6 @@ from torch import nn
 from thinner.core.batches import Batch
 from thinner.dynamic.builder import RouterBuilder
 from thinner.dynamic.method import HIGH_RATES, AdaptiveMethod, GateHook, RouterTraining, blend
-from thinner.nn.routers import router_of
 from thinner.nn.routers.blocks import BlockGates
 from thinner.nn.routers.routed import PendingCall
 from thinner.registry import register
@@ -47,7 +46,7 @@ class InferenceGraph(AdaptiveMethod):
             nn.init.constant_(gate.scores.bias, start)
 
     def train(self, training: RouterTraining) -> TrainingSummary:
-        fresh = list(router_of(training.model).parameters())
+        fresh = training.router.parameters()
         return training.distill(InferenceGraphHook(self, training), fresh=fresh, rates=HIGH_RATES)
 
 

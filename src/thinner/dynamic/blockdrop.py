@@ -11,7 +11,6 @@ from thinner.core.batches import Batch
 from thinner.core.state import evaluating
 from thinner.dynamic.builder import RouterBuilder
 from thinner.dynamic.method import HIGH_RATES, SOFT_WEIGHT, AdaptiveMethod, GateHook, RouterTraining, blend
-from thinner.nn.routers import router_of
 from thinner.nn.routers.blocks import BlockPolicy
 from thinner.nn.routers.exits import scores_in
 from thinner.nn.routers.routed import PendingCall
@@ -53,8 +52,9 @@ class BlockDrop(AdaptiveMethod):
         builder.standardize({first.module: policy})
 
     def train(self, training: RouterTraining) -> TrainingSummary:
-        fresh = list(router_of(training.model).parameters())
-        return training.distill(PolicyHook(self, training), fresh=fresh, rates=HIGH_RATES)
+        return training.distill(
+            PolicyHook(self, training), fresh=training.router.parameters(), rates=HIGH_RATES
+        )
 
 
 def bounded(logits: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Finding the places in a model where a router can act, and installing one."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -17,7 +17,7 @@ from thinner.core.batches import MASK, Batch
 from thinner.core.errors import ThinnerError
 from thinner.core.outputs import Outputs, outputs_on, relative_error, walk
 from thinner.core.state import clone
-from thinner.dynamic.routable import find_routable
+from thinner.core.torch_private import tree_leaves
 from thinner.graph import Call, Graph, Op, Trace
 from thinner.graph.blocks import Block, find_blocks
 from thinner.graph.edits import apply_edits
@@ -29,6 +29,7 @@ from thinner.graph.layers import read_product, sole_reader
 from thinner.nn.routers import Features, Router, Station, router_of
 from thinner.nn.routers.scorer import Scorer
 
+_PLAIN = Tensor | int | float | str | None
 KEEP_SCALE = {"relu", "leaky_relu", "max_pool2d", "avg_pool2d"}
 """Ops whose output scales with their input."""
 KEEP_ZEROS = KEEP_SCALE | {"relu6", "hardtanh", "gelu", "silu", "hardswish"}
@@ -207,11 +208,16 @@ def read(
         _, x = next(walk(output if on_output else (args, kwargs)))
         pooled[name] = scorers[name].pool(x, batch.mask).clone()
 
+    return pooled, observe(model, scorers, batch, record)
+
+
+def observe(model: nn.Module, names: Iterable[str], batch: Batch, record: Callable[..., None]) -> Any:
+    """Run the model, and call `record(name, module, args, kwargs, output)` after each named module."""
     with ExitStack() as hooks:
-        for name in scorers:
+        for name in names:
             hook = partial(record, name)
             hooks.enter_context(model.get_submodule(name).register_forward_hook(hook, with_kwargs=True))
-        return pooled, outputs_on(model, [batch])[0]
+        return outputs_on(model, [batch])[0]
 
 
 def next_convolution(op: Op, through: Collection[str]) -> Op | None:
@@ -221,3 +227,45 @@ def next_convolution(op: Op, through: Collection[str]) -> Op | None:
         reader = sole_reader(reader.outputs[0])
     same = reader and reader.name == "conv2d" and reader.inputs[0].shape[:2] == op.outputs[0].shape[:2]
     return reader if same else None
+
+
+def find_routable(model: nn.Module, names: Collection[str], batches: Sequence[Batch]) -> dict[str, Station]:
+    """Find the modules that run once, map features to features row by row, and are given no cache.
+
+    Each is set to give zeros for a row that it skips. The batches must differ in their number of rows.
+    """
+    seen: dict[str, list[Station | None]] = defaultdict(list)
+
+    def record(rows: int, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        seen[name].append(_describe(name, rows, dict(enumerate(args)) | kwargs, output))
+
+    for batch in batches:
+        observe(model, names, batch, partial(record, batch.size))
+    routed_modules = {}
+    for name, calls in seen.items():
+        found = [call for call in calls if call]
+        if len(found) == len(calls) == len(batches):
+            shared = dict.fromkeys(key for routed in found for key in routed.shared)
+            routed_modules[name] = found[0]._replace(shared=tuple(shared))
+    return routed_modules
+
+
+def _describe(name: str, rows: int, arguments: dict[Any, Any], output: Any) -> Station | None:
+    x = next((item for item in arguments.values() if isinstance(item, Tensor)), None)
+    y, *others = output if type(output) is tuple and output else [output]
+    if not (
+        isinstance(x, Tensor)
+        and isinstance(y, Tensor)
+        and all(t.is_floating_point() and t.ndim > 1 and len(t) == rows for t in (x, y))
+        and all(other is None for other in others)
+        and all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(arguments))
+    ):
+        return None
+    shared = [
+        key
+        for key, value in arguments.items()
+        if any(isinstance(leaf, Tensor) and leaf.shape[:1] != (rows,) for leaf in tree_leaves(value))
+    ]
+    zeros = [None if x.shape[axis : axis + 1] == (n,) else n for axis, n in enumerate(y.shape[1:], 1)]
+    length = None if y is output else len(output)
+    return Station(name, shared=tuple(shared), length=length, zeros=tuple(zeros))

@@ -11,7 +11,6 @@ from thinner.core.errors import ThinnerError
 from thinner.dynamic.builder import RouterBuilder
 from thinner.dynamic.method import AdaptiveMethod, RouterTraining
 from thinner.graph.edits.plan import graft, plan_of
-from thinner.nn.routers import router_of
 from thinner.nn.routers.base import NAME
 from thinner.nn.routers.exits import MOST_STAGES, Cascade, uncertainty
 from thinner.registry import register
@@ -51,7 +50,7 @@ class BoostedCascade(AdaptiveMethod):
             graft(builder.model, f"{NAME}.stages.{number}", copy, shared)
 
     def train(self, training: RouterTraining) -> TrainingSummary:
-        stages, options, runs = router_of(training.model).stages, training.trainer.options, []
+        stages, options, runs = training.router.stages, training.trainer.options, []
         for number, stage in enumerate(stages):
             steps = max(1, (options.steps + number) // len(stages))
             file = options.checkpoint and Path(f"{options.checkpoint}.{number}")

@@ -19,8 +19,7 @@ from thinner.core.outputs import outputs_on
 from thinner.dynamic.builder import NoPlaceError
 from thinner.dynamic.cascade import regret
 from thinner.dynamic.deployment import Deployment
-from thinner.dynamic.mean_latency import time_each
-from thinner.dynamic.tradeoff import share_for
+from thinner.dynamic.tradeoff import share_for, time_each
 from thinner.graph.saving.manifest import is_saved
 from thinner.graph.saving.store import load, save
 from thinner.nn.routers.exits import scores_in
@@ -83,9 +82,8 @@ class CascadeStages:
         deployment, aim = self.deployment, share_for(self.deployment.budget)
         budgets = {"macs": aim}
         if deployment.budget and deployment.budget.name != "macs":
-            given, folded = time_each(
-                deployment.runtime, [deployment.context.original, self.model], [deployment.context.example]
-            )[:, 0]
+            original, example = deployment.context.original, deployment.context.example
+            given, folded = time_each(deployment.runtime, [original, self.model], [example])[:, 0]
             budgets = {"speedup": min(aim * given / folded, 1)} | budgets
         for (name, budget), count in product(budgets.items(), range(len(shares), 0, -1)):
             costs = [budget * share for share in shares[:count]]

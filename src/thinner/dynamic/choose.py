@@ -13,8 +13,7 @@ from thinner.core.outputs import are_close, outputs_on, same_outputs, walk
 from thinner.dynamic.aig import InferenceGraph
 from thinner.dynamic.builder import NoPlaceError, RouterBuilder
 from thinner.dynamic.cascade import BoostedCascade
-from thinner.dynamic.exit_points import exit_modules
-from thinner.dynamic.exits import MultiExit, reads_tokens
+from thinner.dynamic.exits import MultiExit, exit_modules, reads_tokens
 from thinner.dynamic.method import AdaptiveMethod
 from thinner.dynamic.threshold import with_setting
 from thinner.nn.routers import router_of

@@ -10,7 +10,7 @@ from thinner.core.outputs import relative_error
 from thinner.dynamic.builder import NoPlaceError, RouterBuilder
 from thinner.dynamic.method import AdaptiveMethod, GateHook, RouterTraining
 from thinner.graph import Call
-from thinner.nn.routers import Station, router_of
+from thinner.nn.routers import Station
 from thinner.nn.routers.capacity import Capacity
 from thinner.nn.routers.routed import PendingCall
 from thinner.registry import register
@@ -48,8 +48,7 @@ class DynamicCapacity(AdaptiveMethod):
         )
 
     def train(self, training: RouterTraining) -> TrainingSummary:
-        fresh = list(router_of(training.model).parameters())
-        return training.distill(HintHook(self, training), method="kd", fresh=fresh)
+        return training.distill(HintHook(self, training), method="kd", fresh=training.router.parameters())
 
 
 class HintHook(GateHook):

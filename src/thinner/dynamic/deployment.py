@@ -43,7 +43,7 @@ class Deployment:
 
     context: ModelContext
     reference: nn.Module
-    """The original, on the device that trains and scores. Time is taken where the context's is."""
+    """The original, on the device that trains and scores. Time is taken on `context.original`."""
     runtime: Eager
     budget: Budget | None
     evaluator: Evaluator | None
@@ -71,10 +71,8 @@ class Deployment:
     def tradeoff(self, model: nn.Module, inputs: list[Batch], count: int = _TYPICAL) -> Tradeoff:
         """Prepare to measure the model's costs on `count` inputs that are typical of these."""
         scores, rows = survey(model, inputs, count)
-        typical = _drawn(self.context.original, rows, count)
-        return Tradeoff(
-            self.context.original, model, self.runtime, self.context.example.size, typical, scores
-        )
+        original, example = self.context.original, self.context.example
+        return Tradeoff(original, model, self.runtime, example.size, _drawn(original, rows, count), scores)
 
     def meet(self, tradeoff: Tradeoff, start: float, **fields: Any) -> Result:
         """Search from `start` for the setting that meets the budget, and report on the model there."""
@@ -86,6 +84,9 @@ class Deployment:
         times = tradeoff.time_pair(setting)
         chosen, *others = self._points(tradeoff, setting, times)
         model = clone(tradeoff.beside_original(setting))
+        metric = (
+            Scores(before=before, after=chosen.metric, on="eval_data") if before and chosen.metric else None
+        )
         report = compare(
             LatencyHarness(self.runtime, self.context.original, self.context.example),
             model,
@@ -93,9 +94,7 @@ class Deployment:
             self.context.outputs,
             times=times,
             agreement=chosen.agreement,
-            metric=Scores(before=before, after=chosen.metric, on="eval_data")
-            if before and chosen.metric
-            else None,
+            metric=metric,
             requested=budget.value if budget and budget.name == "speedup" else None,
             curve=sorted([chosen, *others], key=lambda point: -point.macs) if others else [],
             training=fields.pop("training", None),
@@ -118,9 +117,8 @@ class Deployment:
         theirs, *ours = tradeoff.time_pair(*settings[1:], every=2)
         speedups = [_speedup(*times), *(_speedup(theirs, each) for each in ours)]
         models = list(map(tradeoff.at, settings))
-        held_out = [
-            batch.to(device_of(self.reference)) for batch in some_of(self.context.sample.held_out, _COMPARED)
-        ]
+        held_out = some_of(self.context.sample.held_out, _COMPARED)
+        held_out = [batch.to(device_of(self.reference)) for batch in held_out]
         alike = agreements(self.reference, models, held_out, self.context.outputs)
         return [
             Point(

@@ -1,7 +1,9 @@
 """Early exit: small heads part of the way through a classifier, from which it can answer."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -9,15 +11,19 @@ from torch import Tensor, nn
 from thinner.core.batches import Batch
 from thinner.core.progress import track
 from thinner.distillation.losses import kd
-from thinner.dynamic.builder import RouterBuilder, read
-from thinner.dynamic.exit_points import exit_modules
+from thinner.dynamic.builder import NoPlaceError, RouterBuilder, read
 from thinner.dynamic.method import AdaptiveMethod, GateHook, RouterTraining
-from thinner.nn.routers import router_of
+from thinner.graph import Call, Value
+from thinner.graph.features import in_flight, is_activation
+from thinner.nn.routers import Station
 from thinner.nn.routers.exits import Exits, scores_in
 from thinner.nn.routers.routed import PendingCall
 from thinner.registry import register
 from thinner.training import Terms, Trainer, TrainingSummary
 
+_FIRST, _LAST = 0.25, 0.85
+"""Exits are spread between these shares of the MACs."""
+_EDGE = 0.05
 _ROWS, _VALIDATIONS, _HEAD_RATE = 128, 16, 0.03
 _HEAD_WEIGHT = 0.2
 """The factor on the heads' losses, beside the relative error of the last features."""
@@ -55,14 +61,14 @@ class MultiExit(AdaptiveMethod):
     def train(self, training: RouterTraining) -> TrainingSummary:
         if reads_tokens(training.sample.example) if self.frozen is None else self.frozen:
             return self._train_heads(training)
-        return training.distill(ExitHook(self, training), fresh=list(router_of(training.model).parameters()))
+        return training.distill(ExitHook(self, training), fresh=training.router.parameters())
 
     def loss(self, heads: Tensor, last: Tensor) -> Tensor:
         """Sum the distillation losses of the heads, which lie along axis 1."""
         return heads.shape[1] * kd(heads.float(), last[:, None].expand_as(heads).float(), self.temperature)
 
     def _train_heads(self, training: RouterTraining) -> TrainingSummary:
-        heads = _Heads(router_of(training.model))
+        heads = _Heads(training.router)
         fitting, held_out = (
             _features(training, part) for part in (training.sample.fitting, training.sample.held_out)
         )
@@ -80,7 +86,7 @@ class MultiExit(AdaptiveMethod):
 
 
 def reads_tokens(batch: Batch) -> bool:
-    """Whether a model's input is made of indices."""
+    """Tell whether a model's input is made of indices."""
     return not any(tensor.is_floating_point() for tensor in batch.tensors)
 
 
@@ -154,9 +160,64 @@ def _features(training: RouterTraining, batches: list[Batch]) -> Batch:
     """Collect what each head reads, labelled with the model's own logits."""
     if reads_tokens(batches[0]) and batches[0].tensors[0].ndim == 2:
         batches = [*batches, *map(spliced, batches)]
-    heads, rows = _heads_by_module(router_of(training.model)), []
+    heads, rows = _heads_by_module(training.router), []
     for batch in track(batches, "Reading features"):
         pooled, output = read(training.trainer.original, heads, batch, on_output=True)
         rows.append((*pooled.values(), scores_in(output)))
     *features, logits = map(torch.cat, zip(*rows, strict=True))
     return Batch(tuple(features), {}, logits)
+
+
+def exit_modules(builder: RouterBuilder, count: int) -> list[Station]:
+    """List the modules from the first exit to the class scores. Up to `count` of them get a head."""
+    classes, points = builder.classes(), _points(builder)
+    aims = np.linspace(_FIRST, _LAST, count) if count > 1 else [0.5]
+    nearest = {min(points, key=lambda share: abs(share - aim)) for aim in aims} if points else set()
+    exits = {points[share] for share in nearest}
+    calls = list(_cover(builder, builder.trace.calls[0], exits))
+    first = next((index for index, call in enumerate(calls) if call.outputs[0] in exits), len(calls))
+    if first + 1 >= len(calls) or not _gives_scores(builder, calls[-1], classes):
+        raise NoPlaceError(
+            "The model has no place for an exit. That takes a module, part of the way through, whose output "
+            "is all that the rest needs, and a last module that alone gives the class scores."
+        )
+    routed_modules = []
+    for call in calls[first:]:
+        routed = builder.routed_modules[call.module]
+        if call.outputs[0] in exits:
+            routed = routed._replace(reads=builder.features(call.module, image=True))
+        routed_modules.append(routed if any(routed.zeros or ()) else routed._replace(zeros=None))
+    return routed_modules
+
+
+def _points(builder: RouterBuilder) -> dict[float, Value]:
+    """Find the outputs that alone carry the rest of the run, keyed by the share of the MACs before them."""
+    waiting, points = in_flight(builder.trace), {}
+    for name in sorted(builder.routed_modules, key=lambda name: builder.calls[name].stop):
+        call = builder.calls[name]
+        share = builder.spent[call.stop] / max(builder.spent[-1], 1)
+        inside = any(block.ops.start < call.stop < block.ops.stop for block in builder.residual)
+        if _EDGE < share < 1 - _EDGE and waiting[call.stop] == 1 and not inside:
+            points[share] = call.outputs[0]
+    return points
+
+
+def _cover(builder: RouterBuilder, parent: Call, exits: set[Value]) -> Iterator[Call]:
+    """Yield the largest modules that have MACs or end in an exit, and have no exit within."""
+    for call in builder.trace.calls:
+        if call.parent is not parent or call.start == call.stop:
+            continue
+        made = {value for op in builder.trace.ops[call.start : call.stop] for value in op.outputs} & exits
+        if call.module not in builder.routed_modules or made - {call.outputs[0]}:
+            yield from _cover(builder, call, exits)
+        elif made or builder.macs(call.module):
+            yield call
+
+
+def _gives_scores(builder: RouterBuilder, last: Call, classes: int) -> bool:
+    """Tell whether the model's output is made from this module's alone."""
+    derived = {last.outputs[0]}
+    for op in builder.trace.ops[last.stop :]:
+        if sources := {value for value in op.inputs if is_activation(value)}:
+            derived.update(op.outputs if sources <= derived else ())
+    return last.outputs[0].shape[1:] == (classes,) and derived.issuperset(builder.trace.outputs)

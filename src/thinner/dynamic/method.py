@@ -1,6 +1,6 @@
 """The interface of an adaptive method, which gives a model a router and then trains the two together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -69,6 +69,11 @@ class RouterTraining:
     """The MACs of each routed module."""
 
     @property
+    def router(self) -> Any:
+        """The model's router."""
+        return router_of(self.model)
+
+    @property
     def sample(self) -> Sample:
         """The calibration sample, on the device that trains."""
         assert self.trainer.sample
@@ -83,7 +88,7 @@ class RouterTraining:
         self,
         *hooks: Hook,
         method: Any = None,
-        fresh: Sequence[nn.Parameter] = (),
+        fresh: Iterable[nn.Parameter] = (),
         rates: LearningRates = USUAL_RATES,
     ) -> TrainingSummary:
         """Train the model to copy the original, with dropout off and its own rate for the `fresh` parameters.
@@ -107,7 +112,7 @@ class GateHook(Hook):
 
     def __init__(self, method: Any, training: RouterTraining) -> None:
         self.method, self.training, self.target = method, training, training.rate
-        self.router = router_of(training.model)
+        self.router = training.router
         self.seen: dict[int, Tensor] = {}
         """What the latest call of each routed module has left for the loss."""
 

@@ -1,8 +1,6 @@
 """Gates on the pixels of convolutions."""
 
 import math
-from contextlib import ExitStack
-from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -10,11 +8,11 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from thinner.core.batches import Batch
-from thinner.dynamic.builder import KEEP_SCALE, NoPlaceError, RouterBuilder, next_convolution
+from thinner.dynamic.builder import KEEP_SCALE, NoPlaceError, RouterBuilder, next_convolution, observe
 from thinner.dynamic.method import OPEN, AdaptiveMethod, GateHook, RouterTraining
 from thinner.graph import Op
 from thinner.graph.layers import read_product
-from thinner.nn.routers import Station, router_of
+from thinner.nn.routers import Station
 from thinner.nn.routers.pixels import MOST_DILATION, PixelGates
 from thinner.nn.routers.routed import PendingCall
 from thinner.registry import register
@@ -43,9 +41,7 @@ class PixelGating(AdaptiveMethod):
         _attach(builder, [])
 
     def train(self, training: RouterTraining) -> TrainingSummary:
-        return training.distill(
-            PixelHook(self, training), fresh=list(router_of(training.model).gates.parameters())
-        )
+        return training.distill(PixelHook(self, training), fresh=training.router.gates.parameters())
 
 
 @register("multipool", "dynamic", paper=_PAPER, needs=("data", "steps"))
@@ -113,16 +109,11 @@ def _amplify(builder: RouterBuilder, names: list[str]) -> None:
     """Scale these convolutions up and their readers down, by powers of two, which keeps the function."""
     convs, factors = builder.convolutions, dict[str, float]()
 
-    def record(name: str, module: nn.Module, args: Any, y: Tensor) -> None:
+    def record(name: str, module: nn.Module, args: Any, kwargs: Any, y: Tensor) -> None:
         ratio = _AMPLIFICATION * args[0].float().norm() / y.float().norm()
         factors[name] = 2 ** round(float(ratio.nan_to_num(1).clamp(1, _MOST_SCALE).log2()))
 
-    with ExitStack() as hooks:
-        for name in names:
-            hooks.enter_context(
-                builder.model.get_submodule(name).register_forward_hook(partial(record, name))
-            )
-        builder.batch.run(builder.model)
+    observe(builder.model, names, builder.batch, record)
     for name, factor in factors.items():
         if (reader := next_convolution(convs[name], KEEP_SCALE)) and reader.module in convs:
             for parameter in builder.model.get_submodule(name).parameters():

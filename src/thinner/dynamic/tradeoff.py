@@ -1,5 +1,6 @@
 """What an adaptive model costs at each setting, and the setting that meets a budget."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,15 +12,16 @@ from thinner.backends.pytorch import Eager
 from thinner.calibration.metrics import Evaluator, Score
 from thinner.compression.budget import Budget
 from thinner.core.batches import Batch
-from thinner.core.distributed import broadcast
+from thinner.core.distributed import broadcast, is_main
 from thinner.core.errors import BudgetError
-from thinner.core.state import copy_on, device_of
+from thinner.core.state import clone, copy_on, device_of
 from thinner.core.timing import Times
-from thinner.dynamic.mean_latency import time_each
 from thinner.dynamic.threshold import find_setting, with_setting
 from thinner.graph.cost.counts import count_macs
 from thinner.nn.routers import router_of
 
+_PASSES, _SECONDS = 3, 2.0
+"""No further pass over the inputs starts after this many seconds."""
 USUAL_SHARE = 0.7
 """What training aims to keep of the cost, where the budget does not say."""
 
@@ -160,3 +162,17 @@ def share_for(budget: Budget | None) -> float:
     if budget is None or budget.name == "max_drop":
         return USUAL_SHARE
     return budget.share or 1 / budget.value
+
+
+def time_each(runtime: Eager, models: Sequence[nn.Module], inputs: Sequence[Batch]) -> Times:
+    """Time each model on each input, in turn. Returns the least of a few runs, of shape (models, inputs)."""
+    passes: list[list[list[float]]] = []
+    if is_main():
+        twins = [clone(model, share_weights=True).eval() for model in models]
+        turns = [[runtime.stopwatch(twin, batch) for twin in twins] for batch in inputs]
+        for stopwatch in turns[0]:
+            stopwatch()
+        start = time.perf_counter()
+        while not passes or (len(passes) < _PASSES and time.perf_counter() - start < _SECONDS):
+            passes.append([[stopwatch() for stopwatch in turn] for turn in turns])
+    return np.min(broadcast(passes), axis=0).T

@@ -64,9 +64,8 @@ def autogrow(
     """
     keywords = {name: training.pop(name) for name in GrowthPolicy.model_fields if name in training}
     policy = GrowthPolicy(**{"seed": seed, **keywords, **(options or {})})
-    settings = TrainingOptions(
-        steps=steps, seed=seed, checkpoint=checkpoint, **{"schedule": _plateau} | training
-    )
+    training = {"schedule": _plateau, "checkpoint": checkpoint} | training
+    settings = TrainingOptions(steps=steps, seed=seed, **training)
     evaluator = read_evaluator(eval_data, metric, higher_is_better, needed_by="autogrow")
     check_repeatable(data, steps)
 

@@ -1,6 +1,7 @@
 """The backbone that tasks share: where its head and layers are, and how a task's network is made of it."""
 
 import copy
+import re
 from collections import Counter
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -19,18 +20,23 @@ from thinner.core.outputs import outputs_on
 from thinner.core.state import check_weights, clone, device_of
 from thinner.core.ties import Ties
 from thinner.core.torch_private import AnyBatchNorm, parameter_table
-from thinner.graph import Graph, record
+from thinner.graph import Call, Graph, Trace, record
+from thinner.graph.edits.base import Factor
 from thinner.graph.edits.heads import MOST_OUTPUTS, NewHead
 from thinner.graph.edits.plan import apply_edits
 from thinner.graph.edits.replaceable import replaceable
-from thinner.graph.layers import Layer, find_layers
+from thinner.graph.features import channel_axis, is_activation
+from thinner.graph.layers import VIEWS, Layer, Window, find_layers, read_product
 from thinner.graph.links import Link, find_links
 from thinner.multitask.handlers import allow_handlers
-from thinner.multitask.heads import describe_head, find_head
 from thinner.multitask.wrappers import Headed, Rewired
+from thinner.nn import Factorized
 from thinner.training.layout import takes_channels_last
 from thinner.training.optimizer import TUNING_RATE, default_rate
 
+_AFTER_A_HEAD = re.compile(
+    r"flatten|(un)?squeeze|permute|transpose|select|slice|index|mean|.*avg_pool.d|upsample.*|.*softmax"
+)
 Head: TypeAlias = int | nn.Module | None
 """The number of outputs of a new last layer, a module to stand in its place, or None to keep it."""
 
@@ -190,3 +196,46 @@ def _lengths(model: nn.Module, example: Batch) -> dict[str, int | None]:
                 hooks.enter_context(module.register_forward_hook(partial(keep, name)))
         outputs_on(model, [example])
     return found
+
+
+def find_head(model: nn.Module, trace: Trace) -> str | None:
+    """Name the layer that makes the model's first output or, failing that, the last Identity it passes."""
+    value = output = next((value for value in trace.outputs if is_activation(value) and value.ndim), None)
+    while value and (op := value.producer):
+        call = op.call
+        if read_product(op) and _is_layer(model, call):
+            is_factor = call.parent and isinstance(model.get_submodule(call.parent.module), Factorized)
+            return call.parent.module if call.parent and is_factor and op.name == "linear" else call.module
+        value = op.inputs[0] if op.name in VIEWS or _AFTER_A_HEAD.fullmatch(op.name) else None
+    slots = [call.module for call in trace.calls if call.inputs == [output] and _is_slot(model, call)]
+    return slots[-1] if slots else None
+
+
+def describe_head(model: nn.Module, trace: Trace, name: str) -> Factor | None:
+    """Describe a one-output layer that can replace a module, or return None if that reads no one tensor."""
+    calls = [call for call in trace.calls if call.module == name]
+    if len(calls) != 1 or not name:
+        known = {call.module for call in trace.calls if _is_layer(model, call) or _is_slot(model, call)}
+        raise ThinnerError(f"head={name!r} is no module that runs once.{suggest(str(name), known)}")
+    (call,) = calls
+    if len(call.inputs) != 1 or (x := call.inputs[0]).ndim < 2:
+        return None
+    product = next(filter(None, map(read_product, trace.ops[call.start : call.stop])), None)
+    if product and product.x.shape == x.shape:
+        window = product.window
+    elif x.ndim > 2 and not product and channel_axis(trace, call) == 1:
+        ones = (1,) * (x.ndim - 2)
+        window = Window(ones, ones, (0,) * len(ones), ones)
+    else:
+        window = Window()
+    geometry: dict[str, Any] = {key: list(numbers) for key, numbers in window._asdict().items()}
+    return Factor(inputs=x.shape[1 if window.kernel else -1], outputs=1, bias=True, **geometry)
+
+
+def _is_layer(model: nn.Module, call: Call) -> bool:
+    module = model.get_submodule(call.module)
+    return bool(call.module) and hasattr(module, "weight") and not any(module.children())
+
+
+def _is_slot(model: nn.Module, call: Call) -> bool:
+    return bool(call.module) and type(model.get_submodule(call.module)) is nn.Identity

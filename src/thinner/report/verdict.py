@@ -51,14 +51,14 @@ def _share_left(report: Findings) -> tuple[float, float]:
 
 
 def _has_improved(metric: Scores) -> bool:
-    """Whether the new model is surely the better, as one that was trained may be."""
+    """Tell whether the new model is surely the better, as one that was trained may be."""
     if not metric.interval or metric.after.higher_is_better is None:
         return False
     return metric.interval[0] > 0 if metric.after.higher_is_better else metric.interval[1] < 0
 
 
 def _hides_a_loss(agreement: Agreement) -> bool:
-    """Whether one of several outputs or columns is ruined, which a metric may not see."""
+    """Tell whether one of several outputs or columns is ruined, which a metric may not see."""
     return bool(agreement.output or agreement.worst_column) and agreement.kept < _MOST
 
 
