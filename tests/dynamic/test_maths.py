@@ -23,7 +23,7 @@ from thinner.nn.routers.exits import uncertainty
 
 
 def hooked(kind, model, method=None, progress=0.0, rate=0.5):
-    hook = kind(method, SimpleNamespace(model=model, rate=rate, costs=[1, 1, 1, 5]))
+    hook = kind(method, SimpleNamespace(router=router_of(model), rate=rate, costs=[1, 1, 1, 5]))
     hook.setup(SimpleNamespace(listening=True, progress=progress))
     return hook
 

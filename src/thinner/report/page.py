@@ -1,4 +1,4 @@
-"""Rendering a report as HTML, from the Jinja templates that a package keeps in its folder "templates"."""
+"""The Jinja templates of reports, which each package keeps in its folder "templates"."""
 
 from functools import cache
 

@@ -10,8 +10,9 @@ from rich.text import Text
 from thinner.core.printable import Printable
 from thinner.report import wording
 from thinner.report.analysis import frozen_table
+from thinner.report.chart import Chart
 from thinner.report.findings import Findings
-from thinner.report.page import render
+from thinner.report.page import templates_of
 from thinner.report.verdict import Quality, quality, verdict
 
 
@@ -52,7 +53,14 @@ class Report(Findings, Printable):
 
     def to_html(self) -> str:
         """Return the report as one page that needs no other file, no network and no script."""
-        return render("page.html", self)
+        return self._render("page.html")
 
     def _repr_html_(self) -> str:
-        return render("fragment.html", self)
+        return self._render("fragment.html")
+
+    def _render(self, name: str) -> str:
+        template = templates_of("thinner.report").get_template(name)
+        chart, frozen = Chart(self) if self.curve else None, list(frozen_table(self.frozen))
+        return template.render(
+            report=self, wording=wording, verdict=verdict(self), chart=chart, frozen=frozen
+        )
