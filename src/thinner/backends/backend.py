@@ -14,15 +14,15 @@ from torch import nn
 
 from thinner.backends.contention import Contention
 from thinner.backends.export import Written
-from thinner.backends.export.report import Exported
-from thinner.backends.export.verb import export_with
+from thinner.backends.export.verb import Exported, export_with
 from thinner.backends.workload import Workload
 from thinner.calibration.sample import Sample
 from thinner.core.batches import Batch
+from thinner.core.digests import digest_weights
 from thinner.core.errors import ThinnerError
 from thinner.core.outputs import Outputs
 from thinner.core.plugins import Plugins
-from thinner.core.state import clone, device_of, digest, dtype_of
+from thinner.core.state import clone, device_of, dtype_of
 from thinner.core.timing import Stopwatch, Times, quickest, seconds_of
 from thinner.graph.cost.kernels import Kernel
 from thinner.graph.edits import Factor
@@ -201,7 +201,7 @@ class Artifact:
     """The module that runs it, if the back end has one at hand."""
 
     def __post_init__(self) -> None:
-        self._weights = None if self.content is None else digest(self.pytorch_model)
+        self._weights = None if self.content is None else digest_weights(self.pytorch_model)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], backend: Backend, model: nn.Module, example: Batch) -> Self:
@@ -218,7 +218,7 @@ class Artifact:
         """Return the file, unless the model that it stands for has been changed since."""
         if self.content is None:
             raise ThinnerError("This artifact is a module and has no file. Save it with thinner.save.")
-        if self._weights != digest(self.pytorch_model):
+        if self._weights != digest_weights(self.pytorch_model):
             raise ThinnerError(
                 f"result.model has changed since its {self.backend.suffix} file was made. Compress it again, "
                 "or save or export result.model itself in float."

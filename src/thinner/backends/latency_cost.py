@@ -19,16 +19,22 @@ from thinner.graph.layers import VIEWS, Layer
 STEP = 8
 """The floats in a vector register of the narrowest processors that models are served on."""
 _CALL, _MACS_PER_VALUE = 2000, 16
-"""An op without a measured kernel takes as long as writing its output, so many values more, and its MACs."""
+"""An op without a measured kernel is weighed in values written: its own, 2000 a call, and one for 16 MACs."""
 _LEAST_REST = 0.02
+"""Those ops get at least this share of the model's time."""
 _FLOAT_PENALTY = 2.0
+"""How many times as long a layer takes if a quantized model leaves it in float."""
 
 
 class LatencyCost:
-    """Shares of `whole`, the seconds that the uncut model takes in the runtime.
+    """The time of each op, as a share of the time of the model with nothing removed.
 
-    The modules that are in `floats` at any time stay out of an int8 model, and so take longer.
-    With `call_counts`, the time is a workload's, where each op counts as often and as large as it runs.
+    Args:
+        graph: The model's graph.
+        seconds: Gives a kernel's time for each number of inputs and outputs.
+        whole: The seconds that the model takes.
+        floats: The modules that a quantized model leaves in float. Later changes to it count too.
+        call_counts: For a workload, how often and on what shapes it runs each module.
     """
 
     step = STEP
@@ -50,12 +56,13 @@ class LatencyCost:
         rest = [count for op in ops if op not in kernels for count in self._work(op)]
         self.unit = 1.0  # so that charges are in seconds until their sum is known
         in_kernels = sum(float(found.at({})) for found in measured)
-        in_rest = max(whole - in_kernels, _LEAST_REST * whole) * bool(rest)
+        in_rest = max(whole - in_kernels, _LEAST_REST * whole) if rest else 0.0
         self.unit = in_kernels + in_rest or 1.0
         rate = in_rest / self.unit / (total(rest, {}) or 1)
         self.charges: Sequence[Charge] = [*measured, *(charge(count, rate) for count in rest)]
 
     def surface(self, layer: Layer, kernel: Kernel, inputs: int, outputs: int) -> Surface:
+        """Return the cost of one of a layer's kernels, as a function of its inputs and outputs."""
         return partial(self._share, layer.name, self._runs(layer.ops[0], kernel, inputs, outputs))
 
     def _share(self, module: str, surface: Surface, inputs: Any, outputs: Any) -> Any:
@@ -71,7 +78,7 @@ class LatencyCost:
         return Charge(op, list(inputs.slopes | outputs.slopes), at)
 
     def _runs(self, op: Op, kernel: Kernel, inputs: int, outputs: int) -> Surface:
-        """The time of an op's kernel, or of its part in the workload."""
+        """Return the seconds of an op's kernel, or of all its runs in the workload, by its widths."""
         if self.call_counts is None:
             return self._surface(kernel, inputs, outputs)
         runs = defaultdict[Kernel, float](float)
@@ -82,7 +89,7 @@ class LatencyCost:
         return lambda n, m: sum((times * surface(n, m) for times, surface in surfaces), 0.0 * n * m)
 
     def _calls(self, op: Op) -> list[tuple[float, float]]:
-        """Each size at which the workload runs an op, as a multiple of the example's, and how often."""
+        """Return each size at which the workload runs an op, relative to the example's, and how often."""
         if self.call_counts is None:
             return [(1, 1)]
         usual = prod(op.call.inputs[0].shape) if op.call.inputs else 1
@@ -98,7 +105,7 @@ class LatencyCost:
         return [overhead, *(count_of(self.graph, op, *term) for term in (*made, *macs))]
 
     def _measure(self, kernel: Kernel, inputs: int, outputs: int) -> Surface:
-        """Time along the inputs with all the outputs, and the reverse. Past an overhead, the two multiply."""
+        """Time a kernel along its inputs and along its outputs. Past an overhead, the two lines multiply."""
         n, m = _grid(inputs), _grid(outputs)
         if kernel.depthwise:
             line = self.seconds(kernel, [(size, size) for size in m])
@@ -114,7 +121,7 @@ class LatencyCost:
 
 
 def _grid(most: int) -> list[int]:
-    """The sizes to time: the first multiples of a step, then four to each doubling, and the end."""
+    """Return the widths to time: the first multiples of a step, then four to each doubling, and `most`."""
     step = STEP if most <= 16 * STEP else 2 * STEP
     counts = (k for k in range(1, -(-most // step)) if k < 16 or k % 2 ** (k.bit_length() - 3) == 0)
     return [*(k * step for k in counts), most]

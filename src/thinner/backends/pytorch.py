@@ -29,7 +29,7 @@ class Eager(Backend):
         return self.stopwatch(model, example)
 
 
-class Compiled(Eager):
+class TorchCompile(Eager):
     """`torch.compile`. Its products and convolutions are eager PyTorch's, so it shares their times."""
 
     name = "compile"
@@ -72,4 +72,5 @@ class UserTimer(Eager):
 
 
 BACKENDS.add(Eager.name, Eager)
-BACKENDS.add(Compiled.name, Compiled)
+BACKENDS.add(TorchCompile.name, TorchCompile)
+Compiled = TorchCompile

@@ -25,7 +25,7 @@ RuntimeSpec: TypeAlias = (
 PrecisionSpec: TypeAlias = str | Precision | None
 
 
-class Target(NamedTuple):
+class ServingTarget(NamedTuple):
     """Where and how a model will be served. With a `remote_table`, that is on another machine."""
 
     backend: Backend
@@ -38,7 +38,7 @@ def read_target(
     precision: PrecisionSpec = None,
     threads: int | None = None,
     workload: WorkloadSpec = None,
-) -> Target:
+) -> ServingTarget:
     """Resolve the options to a back end of the caller's own to time with, and refuse what it cannot do."""
     if threads is not None:
         check_count("threads", threads, 1)
@@ -56,7 +56,7 @@ def read_target(
         kind = "generate" if isinstance(backend.workload, Generate) else "function"
         if table or kind not in backend.workloads:
             raise ThinnerError("This workload is timed in eager PyTorch. Leave out runtime and precision.")
-    return Target(backend, None if precision is None else _declared(precision, backend), table)
+    return ServingTarget(backend, None if precision is None else _declared(precision, backend), table)
 
 
 def read_backend(runtime: RuntimeSpec = None, threads: int | None = None) -> Backend:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class LayerKernel(BaseModel):
-    """How one layer runs."""
+    """The kernel that runs one layer, and its time."""
 
     name: str
     sparsity: float
@@ -33,12 +33,12 @@ class LayerKernel(BaseModel):
 
     @property
     def gain(self) -> float | None:
-        """How many times as fast as torch's kernel it is."""
+        """How many times as fast as torch's kernel this one is."""
         return self.dense_ms / self.ms if self.ms and self.dense_ms else None
 
 
 class Compilation(Printable):
-    """Each layer's kernel and gain, and the whole model's."""
+    """The report on a compiled model: each layer's kernel and gain, and the whole model's speed-up."""
 
     speedup: Speedup | None = None
     """None if nothing was compiled."""
@@ -50,7 +50,7 @@ class Compilation(Printable):
     notes: list[str]
 
     def table(self) -> Table:
-        """A row for each layer."""
+        """Return a table with a row for each layer."""
         rows = (
             [
                 layer.name,

@@ -5,7 +5,6 @@ import platform
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError,
 from torch import nn
 
 from thinner.backends.backend import Backend
+from thinner.core.digests import digest_bytes
 from thinner.core.distributed import broadcast, is_main
 from thinner.core.errors import ThinnerError, brief
 from thinner.core.files import cache_folder, write_file
@@ -83,7 +83,7 @@ class KernelTimes:
         )
         # Back ends that time their kernels with the same method share a cache.
         setting = blank.model_dump_json(exclude={"runtime"}) + backend.time_kernel.__qualname__
-        self.path = cache_folder() / f"latency-{sha256(setting.encode()).hexdigest()[:16]}.json"
+        self.path = cache_folder() / f"latency-{digest_bytes(setting)}.json"
         self.table = remote_table or blank.model_copy(update={"kernels": broadcast(self._cached())})
         self.used: dict[str, float] = {}
         self._saved_count = len(self.table.kernels)

@@ -1,4 +1,4 @@
-"""The call that a budget in time is about, where that is not one forward pass."""
+"""Workloads: what a budget in time is about, where that is not one forward pass."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
-from torch import nn
+from torch import Tensor, nn
 
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, brief, check_count, suggest
-from thinner.core.outputs import walk
+from thinner.core.nests import tensors_in
 from thinner.core.state import evaluating, sandbox, seeded
 
 Workload: TypeAlias = Callable[[nn.Module, Batch], Any]
@@ -22,7 +22,14 @@ CallCounts: TypeAlias = dict[str, Counter[tuple[int, ...]]]
 
 @dataclass(frozen=True)
 class Generate:
-    """Greedy generation with the cache on, from the example as the prompt, of exactly so many tokens."""
+    """The workload of greedy text generation, with the cache on and the example as the prompt.
+
+    Args:
+        tokens: The exact number of tokens to generate.
+
+    >>> Generate(tokens=8)
+    Generate(tokens=8)
+    """
 
     tokens: int = 32
 
@@ -34,7 +41,7 @@ class Generate:
 
 
 def read_workload(spec: WorkloadSpec) -> Workload | None:
-    """A workload from its name."""
+    """Return the workload that a name or a function stands for."""
     if spec is None or callable(spec):
         return spec
     if spec != "generate":
@@ -50,13 +57,14 @@ def count_calls(model: nn.Module, example: Batch, workload: Workload) -> CallCou
     calls: CallCounts = defaultdict(Counter)
 
     def note(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        calls[name][next((tuple(tensor.shape) for _, tensor in walk((args, kwargs))), ())] += 1
+        tensors = tensors_in((args, kwargs))
+        calls[name][tuple(tensors[0].shape) if tensors else ()] += 1
 
     with sandbox(model), evaluating(model), seeded(0), ExitStack() as hooks:
         for name, module in model.named_modules():
             hooks.enter_context(module.register_forward_pre_hook(partial(note, name), with_kwargs=True))
         try:
-            workload(model, example.map(lambda tensor: tensor.clone()))
+            workload(model, example.map(Tensor.clone))
         except Exception as error:
             raise ThinnerError(
                 f"The workload fails on the original, with an example of {example.shapes} ({brief(error)}). "

@@ -1,6 +1,5 @@
-"""Rescaling the channels between factors, so that one range suits them all. The function stays."""
+"""Cross-layer equalization: rescaling the channels between factors, so that one range suits them all."""
 
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import pairwise
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from thinner.core.batches import Batch
 from thinner.core.state import evaluating, sandbox
+from thinner.core.ties import Ties
 from thinner.core.torch_private import AnyConv
 from thinner.nn import Factorized
 
@@ -19,15 +19,16 @@ _SHARE = 0.6
 
 
 def equalize(model: nn.Module, batches: Sequence[Batch]) -> None:
-    """Activations share one scale, and a factor's weights one for each output. Balance the two, in place."""
+    """Balance each channel's activations against the next factor's weights, in place and exactly."""
+    places = Ties(model).places
+
+    def can_rescale(factor: nn.Module) -> bool:
+        return isinstance(factor, nn.Linear | AnyConv) and len(places.get(factor.weight, ())) == 1
+
     rows: list[Any] = [module for module in model.modules() if isinstance(module, Factorized)]
-    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-    links = [
-        link
-        for row in rows
-        for link in pairwise(row)
-        if all(isinstance(factor, nn.Linear | AnyConv) and uses[id(factor.weight)] == 1 for factor in link)
-    ]
+    links = [link for row in rows for link in pairwise(row) if all(map(can_rescale, link))]
+    if not links:
+        return
     peaks: dict[nn.Module, Tensor] = {}
 
     def watch(factor: nn.Module, args: Any, output: Tensor) -> None:
@@ -37,7 +38,7 @@ def equalize(model: nn.Module, batches: Sequence[Batch]) -> None:
     with sandbox(model), evaluating(model), ExitStack() as hooks:
         for first, _ in links:
             hooks.enter_context(first.register_forward_hook(watch))
-        for batch in batches if links else ():
+        for batch in batches:
             batch.run(model)
     for first, second in links:
         if first in peaks:

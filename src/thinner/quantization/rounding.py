@@ -10,9 +10,9 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor, nn
 
-from thinner.calibration.moments import damp
 from thinner.calibration.statistics import gather
 from thinner.core.batches import Batch
+from thinner.core.linalg import damp, reversed_cholesky
 from thinner.core.outputs import Outputs
 from thinner.core.progress import track
 from thinner.core.torch_private import AnyConv
@@ -71,7 +71,7 @@ def round_with_feedback(
         pinned |= weight == 0
     # From here on the shapes are (inputs, outputs), and each output is in units of its largest scale.
     exact, steps, pinned = (matrix.T.contiguous() for matrix in (weight / unit, scales / unit, pinned))
-    root = torch.linalg.cholesky(covariance.double().flip(0, 1)).flip(0, 1)
+    root = reversed_cholesky(covariance.double())
     feedback = (root / root.diagonal()).T.to(exact).contiguous()
     errors = torch.zeros_like(exact)
     for start in range(0, len(exact), _BLOCK):

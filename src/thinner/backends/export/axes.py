@@ -1,4 +1,4 @@
-"""Which axes of the inputs to leave free: those that the user states, and ever fewer of the others."""
+"""Choosing the axes of the inputs to leave free: those that the user states, and as many others as hold."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class AxisChoices:
     def of(
         cls, inputs: Mapping[str, Tensor], free: StatedAxes, fixed: StatedAxes, *, batched: bool
     ) -> "AxisChoices":
-        """An axis of length 1 is free only if it is stated or is the batch's."""
+        """Read the user's options. An axis of length 1 is free only if it is stated or is the batch's."""
         required, barred = _read("free_axes", free, inputs), _read("fixed_axes", fixed, inputs)
         if both := required & barred:
             raise ThinnerError(f"{describe(both, list(inputs))} is both free and fixed. State it once.")
@@ -42,10 +42,11 @@ class AxisChoices:
         ones = frozenset(axis for axis, n in lengths.items() if n == 1)
         return cls(required, [frozenset(level - barred - required) for level in levels], ones)
 
-    def next(self, tried: Collection[Axes], hopeless: Axes) -> Axes | None:
-        """The next set that has not been tried, without the axes that the model's code is known to fix."""
-        spent = {axes - (hopeless - self.ones) for axes in tried}
-        return next((axes - hopeless for axes in self.optional if axes - hopeless not in spent), None)
+    def next(self, tried: Collection[Axes], fixed_by_code: Axes) -> Axes | None:
+        """Return the next set that has not been tried, less the axes that the model's code fixes."""
+        spent = {axes - (fixed_by_code - self.ones) for axes in tried}
+        candidates = (axes - fixed_by_code for axes in self.optional)
+        return next((axes for axes in candidates if axes not in spent), None)
 
 
 def _read(option: str, stated: StatedAxes, inputs: Mapping[str, Tensor]) -> Axes:
@@ -75,5 +76,5 @@ def _read(option: str, stated: StatedAxes, inputs: Mapping[str, Tensor]) -> Axes
 
 
 def describe(axes: Collection[Axis], names: Sequence[str]) -> str:
-    """The axes as a user would write their lengths."""
+    """Name axes as a user would write their lengths, such as x.shape[0]."""
     return ", ".join(f"{names[index]}.shape[{axis}]" for index, axis in sorted(axes))

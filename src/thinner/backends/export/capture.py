@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.overrides import TorchFunctionMode
 
-from thinner.backends.export.attention import FourAxisAttention
 from thinner.backends.export.axes import Axes
-from thinner.backends.export.detection import branchless_nms
 from thinner.backends.export.recurrent import whole_sequences
+from thinner.backends.export.stand_ins import FourAxisAttention, branchless_nms
 from thinner.backends.export.values import resampled
 from thinner.core.batches import Batch
 from thinner.core.outputs import walk
@@ -23,7 +22,7 @@ from thinner.core.state import sandbox
 from thinner.core.torch_private import tree_flatten, tree_unflatten
 
 _MOST_TERMS = 300
-"""So many terms may the distinct formulas of a model's sizes have between them."""
+"""The most terms that the distinct formulas of a model's sizes may have between them."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +34,8 @@ class Captured:
     outputs: list[str]
 
 
-class Flat(nn.Module):
-    """Takes a batch's tensors in order, and returns one tensor or a tuple. Other arguments are fixed."""
+class FlatModel(nn.Module):
+    """Wraps a model to take and return plain tensors in order. The batch's other arguments are fixed."""
 
     def __init__(self, model: nn.Module, batch: Batch) -> None:
         super().__init__()
@@ -45,7 +44,7 @@ class Flat(nn.Module):
         self.leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
     def batch_of(self, tensors: Sequence[Tensor]) -> Batch:
-        """The call of the model with these tensors."""
+        """Return the model's arguments with these tensors in the place of the batch's."""
         given = iter(tensors)
         leaves = [next(given) if leaf is Tensor else leaf for leaf in self.leaves]
         return Batch(*tree_unflatten(leaves, self.structure))
@@ -55,10 +54,10 @@ class Flat(nn.Module):
         return outputs[0] if len(outputs) == 1 else outputs
 
 
-def capture(model: nn.Module, batch: Batch, free: Axes, *, patient: bool) -> ExportedProgram:
+def capture(model: nn.Module, batch: Batch, free: Axes, *, limited: bool) -> ExportedProgram:
     """Trace a model that is in eval mode, with those axes free unless its code fixes them.
 
-    Unless it is `patient`, the trace is given up once its sizes become too intricate.
+    If it is `limited`, the trace is given up once its sizes become too intricate.
     """
     tensors, shapes = [], []
     for index, tensor in enumerate(batch.tensors):
@@ -68,12 +67,12 @@ def capture(model: nn.Module, batch: Batch, free: Axes, *, patient: bool) -> Exp
         tensors.append(resampled(tensor, shape))
         shapes.append(dict.fromkeys(axes, Dim.AUTO))
     traced = _Traced(model, batch)
-    traced.limited = not patient
+    traced.limited = limited
     with sandbox(model), branchless_nms():
         return torch.export.export(traced.eval(), tuple(tensors), dynamic_shapes=(tuple(shapes),))
 
 
-class _Traced(Flat):
+class _Traced(FlatModel):
     limited = True
 
     def forward(self, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
@@ -110,7 +109,7 @@ class _SizeLimit(TorchFunctionMode):
 
 
 def input_names(model: nn.Module, batch: Batch) -> list[str]:
-    """The names of `forward`'s parameters, with a number for each tensor of one that takes several."""
+    """Name a batch's tensors after `forward`'s parameters, with numbers where one takes several."""
     names = []
     for name, value in inspect.signature(model.forward).bind_partial(*batch.args).arguments.items():
         names += _names_in(name, value)

@@ -26,7 +26,7 @@ from thinner.core.state import seeded
 
 
 class Written(NamedTuple):
-    """What a file takes and gives, and how it compared with the model. `report.Exported` has the details."""
+    """What a file takes and gives, and how it compared with the model. `Exported` explains the fields."""
 
     inputs: dict[str, list[int | None]]
     outputs: list[str]
@@ -37,7 +37,7 @@ class Written(NamedTuple):
 
     @property
     def fixed_axes(self) -> dict[str, list[int]]:
-        """Given to `write` for a like model, it spares the attempts that failed for this one."""
+        """The fixed axes of each input. Given to `write` for a similar model, they spare failed attempts."""
         return {
             name: [axis for axis, size in enumerate(shape) if size is not None]
             for name, shape in self.inputs.items()
@@ -45,8 +45,9 @@ class Written(NamedTuple):
 
 
 def format_of(path: Path) -> Format:
-    """The format that a file's ending names, if what it needs is installed."""
-    if not (form := FORMATS.get(path.suffix.lower())):
+    """Return the format that a file's ending names, after checking that its libraries are installed."""
+    form = FORMATS.get(path.suffix.lower())
+    if not form:
         raise ThinnerError(f"The ending of {path.name!r} names no format. Use {' or '.join(FORMATS)}.")
     for module in form.modules:
         require(module, "export")
@@ -86,7 +87,7 @@ def write(
 
 @dataclass
 class _Writer:
-    """The attempts at one file."""
+    """The attempts at one file, each with fewer free axes than the last."""
 
     reference: Reference
     form: Format
@@ -96,12 +97,12 @@ class _Writer:
     opset: int | None
     samples: Sequence[Batch]
     check: bool
-    hopeless: Axes = frozenset()
+    fixed_by_code: Axes = frozenset()
     """The axes that the model's code has been seen to fix."""
 
     def write(self, choices: AxisChoices) -> Written:
         failures: dict[Axes, Exception] = {}
-        while (axes := choices.next(failures, self.hopeless)) is not None:
+        while (axes := choices.next(failures, self.fixed_by_code)) is not None:
             try:
                 with _quiet():
                     written = self._attempt(axes, choices.required)
@@ -115,31 +116,31 @@ class _Writer:
                     ) from error
                 failures[axes] = error.with_traceback(None)
                 continue
-            for wanted, failure in list(failures.items())[:1]:
-                note = (
-                    f"Fixed, since the export failed with them free: {describe(wanted - axes, self.inputs)}."
-                )
-                return written._replace(notes=[f"{note} {_cause(failure)}.", *written.notes])
-            return written
+            if not failures:
+                return written
+            wanted, failure = next(iter(failures.items()))
+            note = f"Fixed, since the export failed with them free: {describe(wanted - axes, self.inputs)}."
+            return written._replace(notes=[f"{note} {_cause(failure)}.", *written.notes])
         last = list(failures.values())[-1]
         raise self._refusal(last, choices.required) from last
 
     def _attempt(self, optional: Axes, required: Axes) -> Written:
         model, example, shapes = self.reference.model, self.reference.example, self.reference.shapes
-        program = capture(model, example, optional | required, patient=not optional)
+        program = capture(model, example, optional | required, limited=bool(optional))
         captured = Captured(program, self.inputs, self.outputs)
         traced = Guards.read(program)
-        self.hopeless |= optional - traced.free
-        self._insist(traced, required)
+        self.fixed_by_code |= optional - traced.free
+        self._require(traced, required)
         save = self.form.convert(captured, self.opset)
-        self._insist(guards := Guards.read(program), required)
+        guards = Guards.read(program)
+        self._require(guards, required)
         errors: dict[str, float] = {}
         notes: list[str] = []
         if self.check:
             save(self.path, None)
             comparison = Comparison(self.reference, self.form.open(captured, self.path), errors)
             guards, notes = self._compare(comparison, guards)
-            self._insist(guards, required)
+            self._require(guards, required)
             del comparison
         if fixed := traced.free - guards.free:
             notes.insert(0, f"Fixed, since no other length was seen to work: {describe(fixed, self.inputs)}.")
@@ -157,7 +158,7 @@ class _Writer:
         error = max(errors.values(), default=0.0)
         return Written(inputs, self.outputs, list(errors), error, guards.texts(self.inputs), notes)
 
-    def _insist(self, guards: Guards, required: Axes) -> None:
+    def _require(self, guards: Guards, required: Axes) -> None:
         """Raise unless the file would take the example, with the required axes free."""
         if fixed := required - guards.free:
             raise ThinnerError(f"The model takes only one length for {describe(fixed, self.inputs)}")
@@ -165,13 +166,13 @@ class _Writer:
             raise ThinnerError("What the model does on longer axes does not hold for the example's 1")
 
     def _compare(self, comparison: Comparison, guards: Guards) -> tuple[Guards, list[str]]:
-        """The guards within which the draft matches the model, and a note on samples that they turn away."""
+        """Return the guards within which the draft matches the model, and a note on samples they refuse."""
         example = self.reference.example
         if not any([comparison.check(example), comparison.check_fresh(self.reference.shapes)]):
             raise MismatchError("The exported file differs from the model, whose outputs turn on rounding")
         trials = SizeTrials(guards, comparison)
         trials.settle_doubts()
-        self._insist(trials.guards, frozenset())
+        self._require(trials.guards, frozenset())
         trials.check_both_sides()
         guards, outside = trials.guards, []
         for sample in self.samples:
@@ -180,10 +181,10 @@ class _Writer:
                 comparison.check(admitted)
             else:
                 outside.append(sample.shapes)
-        return guards, [f"The file refuses some of the data, such as {shapes}." for shapes in outside[:1]]
+        return guards, [f"The file refuses some of the data, such as {outside[0]}."] if outside else []
 
     def _refusal(self, error: Exception, required: Axes) -> ThinnerError:
-        """What to say of the last attempt, which had the fewest free axes."""
+        """Explain the failure of the last attempt, which had the fewest free axes."""
         if required:
             return ThinnerError(
                 f"The model cannot be exported with {describe(required, self.inputs)} free. {_cause(error)}. "
@@ -206,7 +207,7 @@ class _Writer:
 def _names(
     reference: Reference, inputs: Sequence[str] | None, outputs: Sequence[str] | None
 ) -> tuple[list[str], list[str]]:
-    """The names of the file's inputs and outputs: those that are given, or else the model's own."""
+    """Return the names of the file's inputs and outputs: those that are given, or else the model's own."""
     own_inputs = list(reference.inputs)
     own_outputs = [
         f"output_{name}" if name[0].isdigit() or name in own_inputs else name
@@ -225,7 +226,7 @@ def _names(
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporters print their graphs and log their errors when they fail."""
+    """Silence the exporters, which print their graphs and log their errors when they fail."""
     level = logging.root.manager.disable
     logging.disable(max(level, logging.ERROR))
     try:
@@ -236,7 +237,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _cause(error: BaseException) -> str:
-    """The innermost error, which names the op, and the line of the model's code if torch gives it."""
+    """Describe the innermost error, which names the op, with the line of the model's code if it is known."""
     if isinstance(error, ThinnerError):
         return str(error)
     while error.__cause__:

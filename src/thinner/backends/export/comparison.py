@@ -1,4 +1,4 @@
-"""Running a file against the model."""
+"""Comparing an exported file's outputs with the model's."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from thinner.backends.export.capture import Flat, input_names
+from thinner.backends.export.capture import FlatModel, input_names
 from thinner.backends.export.formats import Runner
 from thinner.backends.export.guards import Shapes
 from thinner.backends.export.values import variations
@@ -25,24 +25,24 @@ _NUDGES = 3
 
 
 class MismatchError(ThinnerError):
-    """The file fails, or differs from the model."""
+    """Raised when the file fails, or differs from the model."""
 
 
 class Reference:
-    """The model, and inputs that it takes."""
+    """The model that a file is compared with, and a source of inputs that it takes."""
 
     def __init__(self, model: nn.Module, example: Batch) -> None:
-        self.model, self.example, self.flat = model, example, Flat(model, example)
+        self.model, self.example, self.flat = model, example, FlatModel(model, example)
         self.inputs = dict(zip(input_names(model, example), example.tensors, strict=True))
         self.shapes = shapes_of(example)
 
     def outputs(self, batch: Batch) -> dict[str, Tensor]:
-        """What the model returns. It is left as it was."""
+        """Run the model without changing it, and return its output tensors by name."""
         with sandbox(self.model), seeded(0):
             return {name: tensor.clone() for name, tensor in walk(batch.attempt(self.model))}
 
     def fresh(self, shapes: Shapes) -> tuple[Batch, list[Tensor]] | None:
-        """New values in those shapes and the model's outputs, unless it rejects them."""
+        """Return new inputs of these shapes with the model's outputs, or None if it rejects them."""
         for tensors in variations(self.inputs, shapes):
             batch = self.flat.batch_of(tensors)
             with suppress(DataError):
@@ -52,7 +52,7 @@ class Reference:
         return None
 
     def conformed(self, sample: Batch) -> Batch:
-        """The sample's tensors, passed as the example's are."""
+        """Return a sample with its tensors passed as the example's are."""
         given = dict(zip(input_names(self.model, sample), sample.tensors, strict=True))
         if missing := [name for name in self.inputs if name not in given]:
             raise DataError(
@@ -63,7 +63,7 @@ class Reference:
 
     @cached_property
     def _on_cpu(self) -> nn.Module:
-        """Made-up indices are tried on the CPU first: on a GPU, one out of range is fatal to the process."""
+        """The model to try made-up indices on first: on a GPU, one out of range is fatal to the process."""
         indexed = any(not tensor.is_floating_point() for tensor in self.inputs.values())
         return copy_on(self.model, torch.device("cpu") if indexed else device_of(self.model))
 
@@ -77,10 +77,10 @@ class Comparison:
     errors: dict[str, float] = field(default_factory=dict)
 
     def check(self, batch: Batch, want: Sequence[Tensor] | None = None) -> bool:
-        """Raise unless the file matches. False where the model is too unsteady to judge by.
+        """Raise unless the file matches on a batch. Return False if the model is too unsteady to tell.
 
-        That is so where rounding alone changes its answer. If it only changes the order, as between two
-        boxes of equal score, the file must give the same values in some order.
+        A model is unsteady where rounding alone changes its answer. If only the order changes, as between
+        two boxes of equal score, the file must give the same values in some order.
         """
         want = want or list(self.reference.outputs(batch).values())
         try:
@@ -99,7 +99,7 @@ class Comparison:
         return is_within
 
     def _unsteadiness(self, batch: Batch, want: Sequence[Tensor]) -> float:
-        """How far the model's outputs move when its inputs change by little more than rounding."""
+        """Return how far the model's outputs move when its inputs change by little more than rounding."""
         nudged = batch.map(lambda t: t * (1 + _NUDGE * torch.randn_like(t)) if t.is_floating_point() else t)
         try:
             return _distance(list(self.reference.outputs(nudged).values()), want, batch)[0]
@@ -107,13 +107,14 @@ class Comparison:
             return 0.0
 
     def check_fresh(self, shapes: Shapes) -> bool:
-        """The same on new values. False too if the model rejects those shapes."""
+        """Check the file on new values of these shapes. Return False if the model rejects them."""
         found = self.reference.fresh(shapes)
         return found is not None and self.check(*found)
 
     def check_refused(self, shapes: Shapes) -> None:
-        """Raise if the file answers inputs of those shapes, which the model takes."""
-        if not (found := self.reference.fresh(shapes)):
+        """Raise if the file answers inputs of these shapes, which its guards should refuse."""
+        found = self.reference.fresh(shapes)
+        if not found:
             return
         try:
             self.run(found[0].tensors)
@@ -123,19 +124,18 @@ class Comparison:
 
 
 def shapes_of(batch: Batch) -> list[list[int]]:
-    """The shape of each input."""
+    """Return the shape of each tensor of a batch."""
     return [list(tensor.shape) for tensor in batch.tensors]
 
 
 def _sorted(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Each tensor's values in rising order."""
     return [tensor if tensor.is_complex() else tensor.flatten().sort()[0] for tensor in tensors]
 
 
 def _distance(got: Sequence[Tensor], want: Sequence[Tensor], batch: Batch) -> tuple[float, bool]:
-    """The largest error of an output outside padding, and whether each is within its tolerance.
+    """Return the largest error of an output outside padding, and whether each is within its tolerance.
 
-    That of whole numbers, which may be indices, is the share of them that differ.
+    The error of whole numbers, which may be indices, is the share of them that differ.
     """
     if [tensor.shape for tensor in got] != [tensor.shape for tensor in want]:
         return 1.0, False

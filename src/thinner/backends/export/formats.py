@@ -1,4 +1,4 @@
-"""The file formats: how to write each, and how to run what was written."""
+"""The export formats, ONNX and .pt2: how to write each, and how to run what was written."""
 
 import ast
 import io
@@ -15,6 +15,7 @@ from thinner.backends.export.guards import Guards
 from thinner.backends.export.recurrent import restore_aten
 from thinner.core.errors import require
 from thinner.core.outputs import walk
+from thinner.core.torch_private import set_export_guards
 from thinner.graph.edits.folding import NEGLIGIBLE
 
 Runner: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -26,10 +27,10 @@ _CONDITIONS = "thinner.conditions"
 
 
 class Format(NamedTuple):
-    """`convert(captured, opset)` gives a function that saves, perhaps with further files beside its own."""
+    """A file format. `convert(captured, opset)` returns a function that writes the file."""
 
     modules: tuple[str, ...]
-    """What it needs of the `export` extra."""
+    """The libraries that it needs, from the `export` extra."""
     convert: Callable[[Captured, int | None], Saver]
     open: Callable[[Captured, Path], Runner]
 
@@ -47,14 +48,15 @@ def _convert_onnx(captured: Captured, opset: int | None) -> Saver:
         verbose=False,
     )
     assert program, "without a file name, the exporter returns its program"
-    if opset and (made := program.model.opset_imports[""]) != opset:
+    made = program.model.opset_imports[""]
+    if opset and made != opset:
         raise ValueError(f"its ops cannot be expressed in opset {opset}, but can in {made}")
     for node in program.model.graph.all_nodes():
         if module := _module_of(node):
             node.name = f"{module}/{node.name}"
         node.metadata_props.clear()  # stack traces, with the paths of this machine
     for value in program.model.graph.initializers.values():
-        _flush(value)
+        _zero_negligible(value)
 
     def save(path: Path, guards: Guards | None) -> None:
         if guards:
@@ -66,25 +68,26 @@ def _convert_onnx(captured: Captured, opset: int | None) -> Saver:
 
 
 def _module_of(node: Any) -> str:
-    """The innermost module that a node came from. The scopes run from `Flat` down to the op."""
+    """Return the innermost module that a node came from. Its scopes run from `FlatModel` down to the op."""
     scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-    return scopes[-2].removeprefix("model").removeprefix(".") if scopes[1:] else ""
+    return scopes[-2].removeprefix("model").removeprefix(".") if len(scopes) > 1 else ""
 
 
-def _flush(value: Any) -> None:
+def _zero_negligible(value: Any) -> None:
     """Zero the negligible weights that folding a silenced channel's BatchNorm leaves."""
     import onnx_ir
 
     if value.dtype == onnx_ir.DataType.FLOAT and len(value.shape):
         array = value.const_value.numpy()
-        if (tiny := (abs(array) < NEGLIGIBLE) & (array != 0)).any():
+        tiny = (abs(array) < NEGLIGIBLE) & (array != 0)
+        if tiny.any():
             value.const_value = onnx_ir.tensor(array * ~tiny, name=value.name)
 
 
 def open_session(
     source: Path | bytes, provider: str = CPU, threads: int | None = None, profile: Path | None = None
 ) -> Any:
-    """A quiet ONNX Runtime session, whose threads rest between calls so as not to slow another's."""
+    """Open a quiet ONNX Runtime session, whose threads rest between calls so as not to slow another's."""
     runtime = require("onnxruntime", "export")
     options = runtime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, threads or torch.get_num_threads()
@@ -95,14 +98,14 @@ def open_session(
 
 
 def input_shapes(session: Any) -> dict[str, list[int | None]]:
-    """The shape of each input of a session. None is an axis of any length."""
+    """Return the shape of each input of a session. None is an axis of any length."""
     return {
         x.name: [size if isinstance(size, int) else None for size in x.shape] for x in session.get_inputs()
     }
 
 
 def conditions_of(session: Any) -> list[str]:
-    """What a session's file tests of its inputs' sizes."""
+    """Return the conditions that a session's file tests on its inputs' sizes."""
     return session.get_modelmeta().custom_metadata_map.get(_CONDITIONS, "").splitlines()
 
 
@@ -127,8 +130,8 @@ def _convert_pt2(captured: Captured, opset: int | None) -> Saver:
     def save(path: Path, guards: Guards | None) -> None:
         names = [f"L['tensors'][{index}]" for index in range(len(captured.inputs))]
         fixed = [(axis, n) for axis, n in guards.lengths.items() if n.is_number] if guards else []
-        program._guards_code = [f"{describe([axis], names)} == {n}" for axis, n in fixed]
-        program._guards_code += guards.texts(names) if guards else []
+        conditions = [f"{describe([axis], names)} == {n}" for axis, n in fixed]
+        set_export_guards(program, conditions + guards.texts(names) if guards else [])
         with _Output(io.FileIO(path, "w")) as stream:
             torch.export.save(program, stream)
         if stream.error:

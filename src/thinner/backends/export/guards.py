@@ -1,4 +1,4 @@
-"""The conditions on the inputs' sizes under which a trace holds."""
+"""Guards: the conditions on the inputs' sizes under which a traced program is right."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,12 +13,9 @@ import sympy
 import torch
 from sympy import Symbol
 from torch.export import ExportedProgram
-from torch.utils._sympy.functions import Mod, PythonMod
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.printers import PythonPrinter
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from thinner.backends.export.axes import Axes, Axis
+from thinner.core.torch_private import Mod, PythonMod, PythonPrinter, ValueRanges, bound_sympy, int_oo
 
 Sizes: TypeAlias = dict[Symbol, int]
 Shapes: TypeAlias = Sequence[Sequence[int]]
@@ -42,7 +39,7 @@ class Guards:
 
     @classmethod
     def read(cls, program: ExportedProgram) -> "Guards":
-        """All that has been assumed so far, in tracing the program and in converting it."""
+        """Collect all that torch has assumed so far, in tracing the program and in converting it."""
         fed = program.graph_signature.user_inputs
         shapes = [node.meta["val"].shape for node in program.graph.nodes if node.name in fed]
         sizes = {(i, axis): size for i, shape in enumerate(shapes) for axis, size in enumerate(shape)}
@@ -83,29 +80,29 @@ class Guards:
         return frozenset(axis for axis, length in self.lengths.items() if not length.is_number)
 
     def sizes_of(self, shapes: Shapes) -> Sizes:
-        """The symbols' values for inputs of these shapes."""
+        """Return the symbols' values for inputs of these shapes."""
         return {symbol: shapes[index][axis] for symbol, (index, axis) in self.symbols.items()}
 
     def shapes_at(self, sizes: Sizes) -> list[list[int]]:
-        """The inputs' shapes for these values of the symbols."""
+        """Return the inputs' shapes for these values of the symbols."""
         return [
             [evaluate(self.lengths[index, axis], sizes) for axis in range(rank)]
             for index, rank in enumerate(self.ranks)
         ]
 
     def hold(self, sizes: Sizes) -> bool:
-        """Whether the conditions that are not doubtful hold."""
+        """Return whether the conditions that are not doubtful hold."""
         return all(evaluate(condition, sizes) for condition in self.conditions)
 
     def admit(self, shapes: Shapes) -> bool:
-        """Whether a file with these guards takes inputs of these shapes."""
+        """Return whether a file with these guards takes inputs of these shapes."""
         if [len(shape) for shape in shapes] != self.ranks:
             return False
         sizes = self.sizes_of(shapes)
         return self.hold(sizes) and self.shapes_at(sizes) == [list(shape) for shape in shapes]
 
     def near(self, sizes: Sizes, symbol: Symbol, target: int) -> Iterator[Sizes]:
-        """The sizes with other lengths for one symbol, those closest to `target` first.
+        """Yield the sizes with other lengths for one symbol, those closest to `target` first.
 
         Each length comes alone, and then with the same change to symbols that a condition ties to this one.
         """
@@ -121,12 +118,12 @@ class Guards:
                     yield sizes | moved
 
     def just_outside(self, sizes: Sizes) -> list[Sizes]:
-        """For each symbol, the nearest sizes that are not admitted, if there are any within reach."""
+        """Return, for each symbol, the nearest sizes that are refused, if there are any within reach."""
         options = (self.near(sizes, symbol, length) for symbol, length in sizes.items())
         return [new for near in options for new in islice(filterfalse(self.hold, near), 1)]
 
     def fixing(self, sizes: Sizes) -> "Guards":
-        """The guards with some symbols fixed."""
+        """Return the guards with some symbols fixed at these values."""
         numbers = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
         conditions = (condition.xreplace(numbers) for condition in self.conditions)
         return replace(
@@ -136,7 +133,7 @@ class Guards:
         )
 
     def simplified(self, sizes: Sizes) -> "Guards":
-        """With one lower bound for each symbol in place of all that it implies. `sizes` are admitted."""
+        """Replace all that a lower bound on a symbol implies by that bound. `sizes` must be admitted."""
         least = {symbol: _least(symbol, size, self.conditions) for symbol, size in sizes.items()}
         ranges = {symbol: ValueRanges(length, int_oo) for symbol, length in least.items()}
         rest = [c.canonical if c.is_Relational else c for c in self.conditions if not _follows(c, ranges)]
@@ -144,15 +141,16 @@ class Guards:
         return replace(self, conditions=list(dict.fromkeys(bounds + rest)))
 
     def checks(self) -> tuple[list[sympy.Basic], dict[Symbol, Axis]]:
-        """What a file must test as it runs, ties between axes included, and the axis of each symbol."""
+        """Return what a file must test as it runs, ties between axes included, and each symbol's axis."""
         axes, ties = self.symbols, []
         for axis in sorted(self.free - set(axes.values())):
-            axes[own := sympy.Dummy(integer=True)] = axis
+            own = sympy.Dummy(integer=True)
+            axes[own] = axis
             ties.append(sympy.Eq(own, self.lengths[axis], evaluate=False))
         return ties + self.conditions, axes
 
     def texts(self, names: Sequence[str]) -> list[str]:
-        """The checks as Python expressions, in which the inputs have those names."""
+        """Return the checks as Python expressions, in which the inputs have these names."""
         checks, axes = self.checks()
         printer = _Printer(
             {symbol: f"{names[index]}.shape[{axis}]" for symbol, (index, axis) in axes.items()}
@@ -161,7 +159,7 @@ class Guards:
 
 
 def evaluate(formula: sympy.Basic, sizes: Sizes) -> Any:
-    """The value of a length or a condition. A condition that divides by zero is false."""
+    """Return the value of a length or a condition. A condition that divides by zero is false."""
     try:
         return eval(_compiled(formula), {"math": math, "torch": torch}, {s.name: n for s, n in sizes.items()})
     except (ZeroDivisionError, ValueError):
@@ -185,7 +183,7 @@ class _Printer(PythonPrinter):
 
 
 def _assumptions(environment: Any) -> Iterable[tuple[sympy.Basic, bool]]:
-    """Each condition that the tracer recorded, and whether it arose in torch's code and not the model's."""
+    """Yield each condition that the tracer recorded, and whether it arose in torch's code."""
     home = Path(torch.__file__).parent
     found = [
         (guard.expr, Path(getattr(guard.sloc.framework_loc, "filename", "")).is_relative_to(home))
@@ -214,19 +212,19 @@ def _plain(condition: sympy.Basic) -> sympy.Basic:
 
 
 def _factor(part: sympy.Expr, whole: sympy.Expr) -> sympy.Expr | None:
-    """The other factors of a product that has `part` among its own."""
+    """Return the other factors of a product that has `part` among its own."""
     ratio = whole / part
     is_factor = set(sympy.Mul.make_args(ratio)) <= set(sympy.Mul.make_args(whole))
     return ratio if is_factor and ratio.is_integer and ratio.free_symbols else None
 
 
 def _is_about_one(condition: sympy.Basic) -> bool:
-    """Whether it only tells a length of 1 from longer ones."""
+    """Return whether a condition only tells a length of 1 from longer ones."""
     return isinstance(condition, sympy.Eq | sympy.Ne | sympy.Gt | sympy.Le) and condition.rhs == 1
 
 
 def _least(symbol: Symbol, most: int, conditions: Sequence[sympy.Basic]) -> int:
-    """The shortest length that the conditions on this symbol alone allow, up to `most`."""
+    """Return the shortest length that the conditions on this symbol alone allow, up to `most`."""
     own = [condition for condition in conditions if condition.free_symbols == {symbol}]
     return next((n for n in range(1, most) if all(evaluate(c, {symbol: n}) for c in own)), most)
 

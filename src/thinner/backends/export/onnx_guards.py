@@ -1,4 +1,4 @@
-"""Nodes that make an ONNX file fail at sizes for which it does not hold."""
+"""Writing guards into an ONNX graph, so that the file fails at sizes for which it is not right."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -73,7 +73,7 @@ class _Builder:
         return self.node("Constant", value=ir.tensor(numbers, dtype))
 
     def value(self, formula: sympy.Basic) -> ir.Value:
-        """The formula as int64 if it is whole, as bool if it is a condition, and otherwise as float64."""
+        """Compute a formula: as int64 if it is whole, as bool if it is a condition, or else as float64."""
         if formula not in self.values:
             self.values[formula] = self._build(formula)
         return self.values[formula]
@@ -114,7 +114,7 @@ class _Builder:
         raise NotImplementedError(f"ONNX cannot test a size for {formula}")
 
     def _divided(self, dividend: Any, divisor: Any, *, remainder: bool) -> ir.Value:
-        """As Python divides. Where the divisor is zero another test fails, so this one must not crash."""
+        """Divide as Python does. Where the divisor is zero another test fails, so this must not crash."""
         top, bottom = self.value(dividend), self.value(divisor)
         if not divisor.is_Number:
             is_zero = self.node("Equal", bottom, self.constant([0]))

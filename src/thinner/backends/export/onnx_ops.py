@@ -1,4 +1,4 @@
-"""ONNX for the ops that torch's exporter cannot translate."""
+"""Translations to ONNX of the ops that torch's exporter does not know."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ _GATES = {"lstm": [0, 3, 1, 2], "gru": [1, 0, 2], "rnn_tanh": [0], "rnn_relu": [
 
 
 def translations() -> dict[Any, Callable[..., Any]]:
-    """The exporter's table, for those of the ops that are defined in this process."""
+    """Return the exporter's table of translations, for the ops that are defined in this process."""
     table: dict[Any, Callable[..., Any]] = {torch.ops.thinner.recurrent.default: _recurrent}
     if hasattr(torch.ops.transformers, "grouped_mm_fallback"):
         table[torch.ops.transformers.grouped_mm_fallback.default] = _grouped_product
@@ -55,7 +55,7 @@ def _recurrent(
 
 
 def _grouped_product(x: TFloat, weights: TFloat, ends: TInt) -> TFloat:
-    """Each run of rows times the matrix of its expert. Rows past the last run give zeros."""
+    """Multiply each run of rows by the matrix of its expert. Rows past the last run give zeros."""
     ends = op.Cast(ends, to=INT64.dtype)
     start, parts = op.Constant(value_ints=[0]), []
     for expert in range(weights.shape[0]):  # type: ignore[index]

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
+from thinner.core.torch_private import assume, pack_padded_op, pad_packed_op
+
 _KINDS: dict[Any, str] = {getattr(torch, kind): kind for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 
 
@@ -21,7 +23,7 @@ _KINDS: dict[Any, str] = {getattr(torch, kind): kind for kind in ("lstm", "gru",
 def recurrent(
     x: Tensor, states: list[Tensor], weights: list[Tensor], kind: str, biased: bool, layers: int, both: bool
 ) -> list[Tensor]:
-    """The outputs and last states of a stack of layers, in one direction or `both`. Time comes first."""
+    """Run a stack of layers in one direction or `both`, time first. Return the outputs and last states."""
     return list(getattr(torch, kind)(*_aten_arguments(x, states, weights, kind, biased, layers, both)))
 
 
@@ -64,7 +66,7 @@ def whole_sequences(model: nn.Module) -> Iterator[None]:
 
 
 class _Recurrence(TorchFunctionMode):
-    """A packed sequence's `data` has a row for every step of every sequence, and its `batch_sizes` none."""
+    """Traces packed sequences as padded ones: `data` has every step of each, and `batch_sizes` is a key."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -74,9 +76,9 @@ class _Recurrence(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is torch._pack_padded_sequence:
+        if func is pack_padded_op:
             return self._pack(*args)
-        if func is torch._pad_packed_sequence:
+        if func is pad_packed_op:
             return self._pad(*args)
         if func is Tensor.__getitem__ and args[0] in self.packed:
             return self.packed[args[0]][1][1]
@@ -96,7 +98,7 @@ class _Recurrence(TorchFunctionMode):
         lengths, shape = self.packed[key]
         if isinstance(total, int) and not total:
             total = lengths.max().item()  # type: ignore[assignment]
-            torch._check(total > 0)
+            assume(total > 0)
         steps = torch.arange(total, device=data.device)
         x = data.unflatten(0, shape).index_select(0, steps.clamp(max=shape[0] - 1))
         past = steps[:, None] >= lengths.to(data.device)
@@ -106,11 +108,11 @@ class _Recurrence(TorchFunctionMode):
     def _run_packed(
         self, kind: str, data: Tensor, key: Tensor, hidden: Any, weights: list[Tensor], *options: Any
     ) -> tuple[Tensor, ...]:
-        """Each layer and direction runs alone. Backwards, each sequence is reversed within its length."""
+        """Run each layer and direction alone. Backwards, each sequence is reversed within its length."""
         biased, layers, _dropout, _training, both = options
         lengths, shape = self.packed[key]
         x, lengths = data.unflatten(0, shape), lengths.to(data.device)
-        torch._check(x.shape[2] == weights[0].shape[1])
+        assume(x.shape[2] == weights[0].shape[1])
         steps = torch.arange(shape[0], device=x.device)[:, None]
         real = steps < lengths
         backwards = torch.where(real, lengths - 1 - steps, steps)
@@ -135,9 +137,9 @@ class _Recurrence(TorchFunctionMode):
 def _run(kind: str, x: Tensor, hidden: Any, weights: list[Tensor], *options: Any) -> tuple[Tensor, ...]:
     biased, layers, _dropout, _training, both, batch_first = options
     x = x.transpose(0, 1) if batch_first else x
-    torch._check(x.shape[2] == weights[0].shape[1])
+    assume(x.shape[2] == weights[0].shape[1])
     for state in _states(hidden):
-        torch._check(state.shape[1] == x.shape[1])
+        assume(state.shape[1] == x.shape[1])
     y, *states = recurrent(x, _states(hidden), weights, kind, biased, layers, both)
     return y.transpose(0, 1) if batch_first else y, *states
 
@@ -147,14 +149,14 @@ def _states(hidden: Tensor | Sequence[Tensor]) -> list[Tensor]:
 
 
 def _at(x: Tensor, steps: Tensor) -> Tensor:
-    """The values of each sequence at its own steps."""
+    """Return the values of each sequence at its own steps."""
     return x.gather(0, steps[..., None].expand(-1, -1, x.shape[2]))
 
 
 def _last_cell(
     x: Tensor, y: Tensor, first: list[Tensor], weights: list[Tensor], biased: bool, real: Tensor
 ) -> Tensor:
-    """An LSTM's cell at the end of each sequence: what each step adds, times the later forget gates."""
+    """Return an LSTM's cell at each sequence's end: what each step adds, times the later forget gates."""
     before = torch.cat([first[0], y]).index_select(0, torch.arange(x.shape[0], device=x.device))
     gates = F.linear(x, weights[0]) + F.linear(before, weights[1])
     enter, forget, new, _ = (gates + weights[2] + weights[3] if biased else gates).chunk(4, 2)

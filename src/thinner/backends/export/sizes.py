@@ -13,12 +13,12 @@ _SCALES = (2 / 3, 4 / 3, 1)
 
 
 class SizeTrials:
-    """Runs a draft without guards at other sizes than the example's. Its `guards` follow what is seen."""
+    """Runs a draft without guards at other sizes than the example's, and corrects `guards` by the results."""
 
     def __init__(self, guards: Guards, comparison: Comparison) -> None:
         self.guards, self.comparison = guards, comparison
         self.start = guards.sizes_of(comparison.reference.shapes)
-        self.verdicts: dict[tuple[int, ...], bool] = {}
+        self.matched: dict[tuple[int, ...], bool] = {}
 
     def settle_doubts(self) -> None:
         """Drop each doubtful guard past which the file is seen to match the model, and keep the others."""
@@ -59,7 +59,7 @@ class SizeTrials:
         self.guards = self.guards.fixing(unmoved)
 
     def _matching(self, sizes: Sizes, is_wanted: Callable[[Sizes], bool]) -> Sizes | None:
-        """These sizes if the file matches there, or None if the model rejects them. A mismatch raises.
+        """Return these sizes if the file matches there, or None if the model rejects them. A mismatch raises.
 
         Lengths that are equal in the example may have to stay equal, so that is tried next.
         """
@@ -67,9 +67,10 @@ class SizeTrials:
         together = {symbol: moved.get(length, length) for symbol, length in self.start.items()}
         for option in (sizes, together):
             if is_wanted(option) and self.guards.hold(option):
-                if (key := tuple(option.values())) not in self.verdicts:
-                    self.verdicts[key] = self.comparison.check_fresh(self.guards.shapes_at(option))
-                if self.verdicts[key]:
+                key = tuple(option.values())
+                if key not in self.matched:
+                    self.matched[key] = self.comparison.check_fresh(self.guards.shapes_at(option))
+                if self.matched[key]:
                     return option
         return None
 
@@ -80,7 +81,7 @@ class SizeTrials:
             return False
 
     def _beyond(self, doubt: sympy.Basic, start: Sizes) -> list[Sizes]:
-        """Sizes that break this guard but no sure one: along each symbol the nearest, and one beyond."""
+        """Find sizes that break this guard but no sure one: along each symbol the nearest, and one beyond."""
 
         def breaking(symbol: sympy.Symbol, target: int) -> Sizes | None:
             options = self.guards.near(start, symbol, target)
@@ -94,7 +95,7 @@ class SizeTrials:
         return [sizes for sizes in found if sizes]
 
     def _nearest(self, targets: Sizes) -> Sizes:
-        """The admitted sizes that are nearest to the targets, and differ from the example's if they can."""
+        """Return the admitted sizes that are nearest to the targets, and not the example's if possible."""
         sizes = self.start
         for symbol, target in targets.items():
             options = (

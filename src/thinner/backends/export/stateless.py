@@ -28,7 +28,8 @@ def check_stateless(model: nn.Module, first: Batch, second: Batch) -> None:
     start = _snapshot(used)
     _outputs(used, first)
     between = _snapshot(used)
-    if not (changed := _changed(start, between)):
+    changed = _changed(start, between)
+    if not changed:
         return
     _outputs(used, second)
     moving = _changed(between, _snapshot(used))
@@ -57,10 +58,11 @@ def _same(got: Tensor, want: Tensor) -> bool:
 
 
 def _held(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The tensors and numbers that the modules hold, apart from their parameters."""
+    """Yield the tensors and numbers that the modules hold, apart from their parameters."""
     for prefix, module in model.named_modules():
         attributes = {key: value for key, value in vars(module).items() if key not in _MODULE_FIELDS}
-        for key, value in (attributes | module._buffers).items():
+        buffers = dict(module.named_buffers(recurse=False, remove_duplicate=False))
+        for key, value in (attributes | buffers).items():
             yield from _leaves(f"{prefix}.{key}" if prefix else key, value, set())
 
 
@@ -81,7 +83,7 @@ def _snapshot(model: nn.Module) -> dict[str, Any]:
 
 
 def _changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    """The attributes in which something differs."""
+    """Return the attributes in which two snapshots differ."""
 
     def equal(old: Any, new: Any) -> bool:
         if isinstance(old, Tensor) and isinstance(new, Tensor):

@@ -1,4 +1,4 @@
-"""Inputs like the example, of other sizes and with other values."""
+"""Making up inputs like the example, of other sizes and with other values, to check an export on."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -8,11 +8,11 @@ from torch import Tensor
 from thinner.core.batches import MASK
 
 _WIDER = 8
-"""So many values are tried for indices that are all the same in the example."""
+"""The number of values that are tried for indices that are all the same in the example."""
 
 
 def resampled(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """A copy in another shape. Both ends of each axis stay."""
+    """Stretch a tensor to another shape, keeping both ends of each axis."""
     for axis, (old, new) in enumerate(zip(tensor.shape, shape, strict=True)):
         if new != old:
             index = torch.arange(new, device=tensor.device) * (old - 1) // max(new - 1, 1)
@@ -21,7 +21,7 @@ def resampled(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def variations(inputs: Mapping[str, Tensor], shapes: Sequence[Sequence[int]]) -> Iterator[list[Tensor]]:
-    """Inputs of those shapes with fresh values. Each is more cautious with integers than the one before.
+    """Yield inputs of these shapes with fresh values, each more cautious with integers than the last.
 
     Integers may be tokens, indices or lengths, so they are drawn from a wider range, drawn from their own,
     kept, and at last shrunk as the axes have.
@@ -48,7 +48,7 @@ def variations(inputs: Mapping[str, Tensor], shapes: Sequence[Sequence[int]]) ->
 
 
 def _like(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Noise in the tensor's range for numbers, padding for an attention mask, or else its own values."""
+    """Return noise in the tensor's range for numbers, padding for an attention mask, or else its values."""
     new = resampled(tensor, shape)
     if name.endswith(MASK) and new.ndim == 2 and new.all():
         new[-1, max(1, shape[1] * 3 // 4) :] = 0
@@ -65,7 +65,7 @@ def _like(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _counts_up(tensor: Tensor) -> bool:
-    """Whether these are the positions of a sequence."""
+    """Return whether a tensor holds the positions of a sequence."""
     if tensor.dtype != torch.long or not tensor.ndim or tensor.shape[-1] < 2:
         return False
     return bool((tensor == torch.arange(tensor.shape[-1], device=tensor.device)).all())

@@ -1,27 +1,73 @@
-"""`export`."""
+"""The verb `export`, and its report of what it wrote and checked."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+from rich.console import RenderableType
+from rich.filesize import decimal
+from rich.text import Text
 from torch import nn
 
 from thinner.backends.export import Written, format_of, write
 from thinner.backends.export.axes import StatedAxes
-from thinner.backends.export.report import Exported
 from thinner.core.batches import as_example, read_batches
 from thinner.core.errors import ThinnerError
-from thinner.core.files import publish
-from thinner.core.state import check_weights, clone, seeded, unwrap
+from thinner.core.files import check_free, publish
+from thinner.core.printable import Printable, Table
+from thinner.core.state import check_weights, clone, unwrap
+from thinner.core.verbs import verb
 from thinner.nn.sparse import is_compiled
 
 BATCHES, ROWS = 4, 8
-"""So many batches of the data are checked, and so many samples of each."""
+"""The number of batches of the data that are checked, and of the samples in each."""
+_SHOWN = 6
 
 
+class Exported(Printable):
+    """The report on an exported file: what it takes and gives, and how it was checked."""
+
+    files: list[str]
+    bytes: int
+    inputs: dict[str, list[int | None]]
+    """The shape of each input, in order. None is a free axis."""
+    conditions: list[str]
+    """What the free axes must meet, as Python expressions. The file fails on other sizes."""
+    outputs: list[str]
+    checked: list[str]
+    """The inputs on which the file was compared with the model. Empty for a back end's own file."""
+    error: float
+    """The largest relative error of an output in those comparisons."""
+    notes: list[str]
+    """Which axes had to be fixed and why, and whether the file refuses some of the data."""
+
+    def sections(self) -> Iterator[RenderableType]:
+        yield Text(f"Wrote {' and '.join(self.files)} ({decimal(self.bytes)}).", style="bold")
+        free = "free" if self.conditions else "any"
+        shapes = (
+            [name, " x ".join(str(free if size is None else size) for size in shape)]
+            for name, shape in self.inputs.items()
+        )
+        yield Table(["input", "shape"], shapes)
+        if self.conditions:
+            yield Text(f"The file fails unless {_some(self.conditions)}.")
+        yield from map(Text, self.notes)
+        yield Text(f"Outputs: {', '.join(self.outputs)}.")
+        if self.checked:
+            yield Text(f"It matches the model to {self.error:.1g} on {_some(self.checked)}.")
+
+
+def _some(items: list[str]) -> str:
+    rest = f"; and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
+    return "; ".join(items[:_SHOWN]) + rest
+
+
+@verb
+@torch.no_grad()
 def export(
     model: nn.Module,
     example: Any,
@@ -40,33 +86,40 @@ def export(
     The file takes the example's tensors in order and returns the output's tensors in order, without
     caches. It is put in place only once it has matched the model, on the example, on the first batches
     of `data`, on fresh values and at other sizes. At sizes for which it does not hold, it fails.
-    `free_axes` and `fixed_axes` are lists of axes, for all inputs or for each by name.
+
+    Args:
+        model: Any module. It is left as it was.
+        example: An input of the model.
+        path: The file to write, whose ending chooses the format.
+        data: Batches on which to check the file too.
+        free_axes: Axes that must take any length: a list for all inputs, or a list for each by name.
+        fixed_axes: Axes that keep the example's length, in the same form.
+        opset: The version of ONNX's operators.
+        input_names: Names for the file's inputs, in place of those of `forward`'s parameters.
+        output_names: Names for the file's outputs.
+        overwrite: Whether to replace an existing file.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     export(nn.Linear(4, 2), torch.ones(3, 4), f"{folder}/model.pt2").inputs
+    {'input': [None, 4]}
     """
-    format_of(Path(path))
-    if Path(path).suffix.lower() == ".onnx" and is_compiled(unwrap(model)):
+    path = Path(path)
+    format_of(path)
+    check_free(path, overwrite)
+    if path.suffix.lower() == ".onnx" and is_compiled(unwrap(model)):
         raise ThinnerError(
             "ONNX has no sparse kernels. Use save or .pt2, or export a model that is not compiled."
         )
-
-    def write_copy(draft: Path) -> Written:
-        with seeded(0), torch.inference_mode(False), torch.no_grad():
-            twin = clone(model).eval()
-            check_weights(twin)
-            batch = as_example(twin, example)
-            batches = () if data is None else islice(read_batches(twin, data), BATCHES)
-            return write(
-                twin,
-                batch,
-                draft,
-                samples=[sample.rows(slice(ROWS)) for sample in batches],
-                free_axes=free_axes,
-                fixed_axes=fixed_axes,
-                opset=opset,
-                input_names=input_names,
-                output_names=output_names,
-            )
-
-    return export_with(write_copy, Path(path), overwrite)
+    twin = clone(model).eval()
+    check_weights(twin)
+    batch = as_example(twin, example)
+    batches = () if data is None else islice(read_batches(twin, data), BATCHES)
+    samples = [sample.rows(slice(ROWS)) for sample in batches]
+    axes: dict[str, Any] = {"free_axes": free_axes, "fixed_axes": fixed_axes}
+    names: dict[str, Any] = {"input_names": input_names, "output_names": output_names}
+    write_draft = partial(write, twin, batch, samples=samples, opset=opset, **axes, **names)
+    return export_with(write_draft, path, overwrite)
 
 
 def export_with(write: Callable[[Path], Written], path: Path, overwrite: bool) -> Exported:

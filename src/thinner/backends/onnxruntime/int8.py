@@ -1,6 +1,6 @@
 """Quantizing an exported model with ONNX Runtime's quantizer.
 
-Convolutions, and the ops that join them, get fixed ranges and stay in int8 from one to the next. Linear
+Convolutions, and the ops between them, get fixed ranges and stay in int8 from one to the next. Linear
 layers find their input's range as they run, which transformers' outliers need. Weights have a scale for each
 output and seven bits, as the eighth overflows on processors without VNNI.
 """
@@ -27,12 +27,23 @@ from thinner.quantization.int8 import INT8
 Feed: TypeAlias = dict[str, np.ndarray]
 Range: TypeAlias = tuple[np.ndarray, np.ndarray]
 
-_JOINTS = {"Add", "Mul", "Relu", "Clip", "Sigmoid", "LeakyRelu", "MaxPool", "AveragePool", "Concat", "Resize"}
+_BETWEEN = {
+    "Add",
+    "Mul",
+    "Relu",
+    "Clip",
+    "Sigmoid",
+    "LeakyRelu",
+    "MaxPool",
+    "AveragePool",
+    "Concat",
+    "Resize",
+}
 _PRODUCTS = {"MatMul", "Gemm"}
 _WEIGHTED = {*_PRODUCTS, "Conv", "ConvTranspose", "Einsum", "Gather"}
 _RECURRENT = {"LSTM", "GRU", "RNN"}
 _KEPT_VALUES = 20_000
-"""So many of a tensor's values in each batch are kept for choosing its range."""
+"""The number of a tensor's values in each batch that are kept for choosing its range."""
 _POWER = 2.4
 """The norm of the error that a range minimises. Above 2, it spares the rare large values."""
 
@@ -73,7 +84,7 @@ class Int8Graph:
         self.ranges = _ranges(self.model, self.static, feeds) if self.static else {}
 
     def modules_at(self, tensors: Collection[str]) -> set[str]:
-        """The modules whose weights are not rounded once these tensors are exact."""
+        """Return the modules that stay in float once these tensors are not rounded."""
         rectified = _rectified(self.model)
         layers = [node for node in self.static if node.op_type == "Conv"]
         made = [node for node in layers if rectified.get(node.output[0], node.output[0]) in tensors]
@@ -82,7 +93,7 @@ class Int8Graph:
         }
 
     def quantized(self, *, by_row: bool = False) -> onnx.ModelProto:
-        """The int8 model. With `by_row`, each row that a linear layer reads has a range of its own."""
+        """Return the int8 model. With `by_row`, each row that a linear layer reads has its own range."""
         if not (self.static or self.dynamic):
             raise ThinnerError("The model has no layer that int8 could take over. Leave out precision.")
         try:
@@ -108,7 +119,7 @@ class Int8Graph:
             quantization.quantize_static(
                 path,
                 path,
-                _Reader([self.feed]),
+                _FeedReader([self.feed]),
                 activation_type=quantization.QuantType.QUInt8,
                 nodes_to_quantize=[node.name for node in self.static],
                 extra_options={"TensorQuantOverrides": overrides},
@@ -123,7 +134,7 @@ class Int8Graph:
 
 
 def float_layers(model: onnx.ModelProto) -> list[str]:
-    """The modules whose weights a quantized model holds in float, as read from its graph."""
+    """Return the modules whose weights a quantized model holds in float, as read from its graph."""
     tensors = model.graph.initializer
     weights = {t.name for t in tensors if t.data_type == onnx.TensorProto.FLOAT and len(t.dims) > 1}
     weights |= {n.output[0] for n in model.graph.node if n.op_type == "Transpose" and n.input[0] in weights}
@@ -140,7 +151,7 @@ def _module_of(node: onnx.NodeProto) -> str:
 
 
 def _rectified(model: onnx.ModelProto) -> dict[str, str]:
-    """The tensors that only a rectifier reads, with what it makes of them. The two share one range."""
+    """Map each tensor that only a rectifier reads to that rectifier's output. The two share one range."""
     readers = Counter(name for node in model.graph.node for name in node.input)
     readers.update(output.name for output in model.graph.output)
     rectifiers = (node for node in model.graph.node if node.op_type in ("Relu", "Clip"))
@@ -148,19 +159,19 @@ def _rectified(model: onnx.ModelProto) -> dict[str, str]:
 
 
 def _convolutional(model: onnx.ModelProto, skipped: Collection[str]) -> list[onnx.NodeProto]:
-    """The convolutions, and the joints all of whose inputs come from those or from other joints."""
+    """Return the convolutions, and the ops between them whose inputs all come from such nodes."""
     weights, made, nodes = {tensor.name for tensor in model.graph.initializer}, set[str](), []
     for node in model.graph.node:
         data = {name for name in node.input if name and name not in weights}
         is_conv = node.op_type == "Conv" and node.input[1] in weights
-        if node.name not in skipped and (is_conv or (node.op_type in _JOINTS and data and data <= made)):
+        if node.name not in skipped and (is_conv or (node.op_type in _BETWEEN and data and data <= made)):
             nodes.append(node)
             made.update(node.output)
     return nodes
 
 
 def _ranges(model: onnx.ModelProto, nodes: list[onnx.NodeProto], feeds: Sequence[Feed]) -> dict[str, Range]:
-    """For each activation, the range that rounds and clips it with the least error."""
+    """Return, for each activation, the range that rounds and clips it with the least error."""
     ends = {name for node in nodes for name in (node.input[0], node.output[0])}
     made = {node.output[0] for node in nodes}
     ends -= {before for before, after in _rectified(model).items() if after in made}
@@ -189,7 +200,7 @@ def _best_range(values: np.ndarray) -> Range:
     return np.array(low * shares[i, 0], np.float32), np.array(high * shares[j, 0], np.float32)
 
 
-class _Reader(quantization.CalibrationDataReader):
+class _FeedReader(quantization.CalibrationDataReader):
     def __init__(self, feeds: Sequence[Feed]) -> None:
         self.feeds = iter(feeds)
 
@@ -199,9 +210,10 @@ class _Reader(quantization.CalibrationDataReader):
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The quantizer gives advice through the root logger, and sets one up if there is none."""
+    """Silence the quantizer, which gives advice through the root logger and sets one up if there is none."""
     root, disabled = logging.getLogger(), logging.root.manager.disable
-    root.addHandler(handler := logging.NullHandler())
+    handler = logging.NullHandler()
+    root.addHandler(handler)
     logging.disable(max(disabled, logging.WARNING))
     try:
         yield

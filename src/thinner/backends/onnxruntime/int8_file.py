@@ -1,4 +1,4 @@
-"""Making an int8 file, and holding it to its float model on held-out samples.
+"""Making an int8 file, and checking it against its float model on held-out samples.
 
 A file that is far off is made again with the tensors whose rounding does the damage left in float. If that
 does not help either, there is no int8 file.
@@ -18,7 +18,7 @@ from thinner.backends.backend import Artifact, Backend, BuildOptions, Calibratio
 from thinner.backends.export import Written
 from thinner.backends.onnxruntime.int8 import Int8Graph, float_layers
 from thinner.backends.onnxruntime.module import OnnxModule, feeds_of
-from thinner.backends.onnxruntime.sensitivity import Simulation
+from thinner.backends.onnxruntime.sensitivity import RoundingSession
 from thinner.calibration.agreement import Agreement, agreements
 from thinner.calibration.sample import rows_are_independent, some_of
 from thinner.core.batches import Batch
@@ -31,14 +31,14 @@ from thinner.quantization.int8 import INT8
 from thinner.quantization.rounding import round_model
 
 _WEIGHT_SAMPLES, _RANGE_SAMPLES, _TRIAL_SAMPLES = 256, 64, 16
-"""So many samples fit the rounded weights, set the ranges of activations, and show what rounding one does."""
+"""The samples that fit the rounded weights, set the ranges of activations, and test rounding one tensor."""
 _MOST_DIVERGENCE, _MOST_ERROR, _MOST_CHANGED = 0.1, 0.02, 0.3
-"""A file is far off past this KL divergence of logits or 1 - R² of values, or if it keeps so much less."""
+"""A file is far off past this KL divergence of logits, 1 - R² of values, or share of lost agreement."""
 _MARGIN = 0.6
 """The next attempt aims at this share of what is allowed."""
 _ATTEMPTS = 5
 _NEIGHBOURS = 4
-"""Samples hurt each other if their errors are so many times as large in a batch as alone."""
+"""Samples hurt each other if their errors are this many times as large in a batch as alone."""
 
 
 @dataclass
@@ -72,7 +72,8 @@ class Int8Builder:
             artifact = self._open(graph)
         for attempt in range(1, _ATTEMPTS + 1):
             found, checked = self._compared(artifact, data)
-            if (excess := _excess(found, self.options.damage)) <= 1:
+            excess = _excess(found, self.options.damage)
+            if excess <= 1:
                 return artifact
             if attempt == _ATTEMPTS:
                 break
@@ -98,7 +99,7 @@ class Int8Builder:
         return Artifact(self.backend, self.model, self.example, content, INT8, floats, bool(self.exact))
 
     def _compared(self, artifact: Artifact, data: Calibration) -> tuple[Agreement, list[Batch]]:
-        """The file against its float model, and the batches that this was taken on.
+        """Return the file's agreement with its float model, and the batches that it was taken on.
 
         Rare large values or a rare class may be missing from the held-out samples. Then all the others count.
         """
@@ -114,7 +115,7 @@ class Int8Builder:
         return found, batches
 
     def _depends_on_neighbours(self, artifact: Artifact, data: Calibration) -> bool:
-        """Whether samples are served far worse in a batch, where they share the linear layers' ranges."""
+        """Return whether samples do far worse in a batch, where they share the linear layers' ranges."""
         batch = max(data.sample.held_out, key=lambda batch: batch.size)
         file = cast(OnnxModule, artifact.model)
         any_batch_size = all(shape[0] is None for shape in file.inputs.values() if shape)
@@ -128,8 +129,8 @@ class Int8Builder:
         return bool(np.log(np.abs(together / alone)).mean() > np.log(_NEIGHBOURS))
 
     def _harmful(self, graph: Int8Graph, batches: list[Batch], excess: float, data: Calibration) -> list[str]:
-        """The fewest tensors without whose rounding the file should pass, and no fewer than are exact now."""
-        simulation = Simulation(graph)
+        """Return the fewest tensors to leave unrounded for the file to pass, and at least as many as now."""
+        simulation = RoundingSession(graph)
         trial = OnnxModule(simulation, self.model, self.example)
         select = data.outputs.select
         wanted, damage = [select(batch.run(trial), batch) for batch in batches], dict[str, float]()
@@ -145,14 +146,14 @@ class Int8Builder:
         return order[: max(count, len(self.exact))]
 
 
-def _excess(found: Agreement, lost: float) -> float:
-    """How many times as far off a file is as it may be, beside a float model that has `lost` so much."""
+def _excess(found: Agreement, damage: float) -> float:
+    """Return how many times as far off a file is as it may be, given its float model's own damage."""
     error, limit = (found.damage, _MOST_DIVERGENCE) if found.r2 is None else (1 - found.r2, _MOST_ERROR)
-    return max(error / max(limit, lost / 2), (1 - found.kept) / _MOST_CHANGED)
+    return max(error / max(limit, damage / 2), (1 - found.kept) / _MOST_CHANGED)
 
 
 def _worst_batches(batches: Sequence[Batch], found: Agreement) -> list[Batch]:
-    """A few samples, in the batches that hold the most damage."""
+    """Return the batches with the most damage, enough for a few samples."""
     each = np.split(np.array(found.damages), np.cumsum([batch.size for batch in batches])[:-1])
     ranked = [batches[index] for index in np.argsort([-part.mean() for part in each])]
     return ranked[: 1 + sum(count < _TRIAL_SAMPLES for count in accumulate(b.size for b in ranked))]

@@ -1,4 +1,4 @@
-"""The time of one product or convolution in ONNX Runtime, as a part of a larger model."""
+"""Timing one product or convolution in ONNX Runtime, as it would run inside a larger model."""
 
 import json
 import tempfile
@@ -21,7 +21,7 @@ _LAYOUT = {"ReorderInput", "ReorderOutput", "Transpose"}
 def time_kernel(
     kernel: Kernel, sizes: Sequence[tuple[int, int]], provider: str, threads: int, *, quantized: bool
 ) -> list[float]:
-    """Seconds for each number of inputs and outputs, from the runtime's own profiler."""
+    """Return the seconds for each number of inputs and outputs, from the runtime's own profiler."""
     with tempfile.TemporaryDirectory() as scratch:
         runs = []
         for index, (n, m) in enumerate(sizes):
@@ -34,7 +34,7 @@ def time_kernel(
 
 
 def _quickest(events: list[dict[str, Any]], provider: str) -> float:
-    """Other providers may only launch their kernels in a node's time, so there the whole run counts."""
+    """Return a profile's quickest round. A GPU's nodes only launch kernels, so there the whole run counts."""
     if provider == CPU:
         counted = [
             e for e in events if e["name"].endswith("kernel_time") and e["args"]["op_name"] not in _LAYOUT
@@ -46,7 +46,7 @@ def _quickest(events: list[dict[str, Any]], provider: str) -> float:
 
 
 def _lone_layer(kernel: Kernel, inputs: int, outputs: int, quantized: bool) -> tuple[bytes, np.ndarray]:
-    """A model of one node, and an input for it."""
+    """Return a model of one node, and an input for it."""
     size, stride, padding, dilation = kernel.window
     if quantized and size and not kernel.depthwise:
         inputs = padded_inputs(inputs, size, stride)

@@ -1,6 +1,6 @@
 """Running an ONNX file behind the interface of the model that it was made from, so that it can be scored."""
 
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from thinner.backends.export.capture import input_names
 from thinner.backends.export.formats import input_shapes
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, brief
+from thinner.core.forward import SignatureOf
 from thinner.core.outputs import walk
 from thinner.core.state import device_of, evaluating, sandbox
 from thinner.core.timing import Stopwatch, seconds_of
@@ -26,14 +27,14 @@ class OnnxModule(nn.Module):
             self.session, self.template = session, example.run(model)
         self.inputs = input_shapes(session)
         self.register_buffer("anchor", torch.empty(0, device=device_of(model)))
-        vars(self)["forward"] = update_wrapper(partial(self._run), model.forward)
+        SignatureOf(self, model).install()
 
     def stopwatch(self, example: Batch) -> Stopwatch:
         """Return a function that times the file alone, without the conversions around it."""
         (feed,) = feeds_of(self, example, self.inputs)
         return partial(seconds_of, partial(self.session.run, None, feed), torch.device("cpu"))
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         batch = Batch(args, kwargs)
         runs = [run_on(self.session, feed) for feed in feeds_of(self, batch, self.inputs)]
         arrays = (np.concatenate(parts) if len(parts) > 1 else parts[0] for parts in zip(*runs, strict=True))

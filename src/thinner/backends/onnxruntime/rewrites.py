@@ -1,4 +1,4 @@
-"""Changes to an ONNX graph that keep its function, and lead ONNX Runtime to the int8 code that we mean."""
+"""Rewrites of an ONNX graph that keep its function, and steer ONNX Runtime to its fast int8 kernels."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -8,11 +8,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 _LANES = 4
-"""The direct int8 convolution reads so many channels at once. Any other count is unfolded first."""
+"""The direct int8 convolution reads this many channels at once. Any other count is unfolded first."""
 
 
 def padded_inputs(channels: int, kernel: Sequence[int], stride: Sequence[int]) -> int:
-    """The channels with which a dense convolution runs best. Windows that do not overlap unfold for free."""
+    """Return the channels with which a convolution runs best. Windows that do not overlap unfold for free."""
     return max(channels, _LANES) if any(k > s for k, s in zip(kernel, stride, strict=True)) else channels
 
 

@@ -13,7 +13,7 @@ from thinner.backends.onnxruntime.rewrites import replace_nodes
 from thinner.quantization.int8 import INT8
 
 
-class Simulation:
+class RoundingSession:
     """A session of the float graph, in which only the tensor that `rounded` names is rounded as in int8."""
 
     def __init__(self, graph: Int8Graph) -> None:
@@ -39,11 +39,11 @@ class Simulation:
         self.session = open_session(model.SerializeToString())
 
     def get_inputs(self) -> Any:
-        """As a session's."""
+        """Return the inputs, as an ONNX Runtime session does."""
         return self.session.get_inputs()
 
     def run(self, outputs: Any, feed: Feed) -> Any:
-        """As a session's."""
+        """Run the graph, as an ONNX Runtime session does."""
         return self.session.run(
             outputs, feed | ({_flag(self.rounded): np.array(True)} if self.rounded else {})
         )
@@ -54,7 +54,7 @@ def _flag(tensor: str) -> str:
 
 
 def _switch(model: onnx.ModelProto, tensor: str, x: str, y: str, ends: Range | None) -> list[onnx.NodeProto]:
-    """Nodes that make y of x, rounded if the tensor's flag is set. Without `ends`, the range is x's own."""
+    """Return nodes that copy x to y, rounded if the tensor's flag is set: within `ends`, or x's own range."""
     steps, scale, zero, rounded = (f"{y}_{part}" for part in ("steps", "scale", "zero", "rounded"))
     if ends is None:
         first = helper.make_node("DynamicQuantizeLinear", [x], [steps, scale, zero])
