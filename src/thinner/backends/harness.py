@@ -137,10 +137,3 @@ class LatencyHarness:
         single = replace(self, backend=self.backend.replace(workload=Generate(1)))
         stopwatches = single.original.stopwatch, single.build(model, self.floats, mock=True).stopwatch
         return np.median(time_in_turn(stopwatches), axis=1).tolist()
-
-    @property
-    def runtime(self) -> Backend:
-        return self.backend
-
-    def serve(self, model: nn.Module) -> Artifact:
-        return self.build(model)

@@ -25,9 +25,6 @@ class Eager(Backend):
     folds_norms = True
     ships_float = False
 
-    def _stopwatch(self, model: nn.Module, example: Batch) -> Stopwatch:
-        return self.stopwatch(model, example)
-
 
 class TorchCompile(Eager):
     """`torch.compile`. Its products and convolutions are eager PyTorch's, so it shares their times."""

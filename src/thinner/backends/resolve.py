@@ -39,7 +39,7 @@ def read_target(
     threads: int | None = None,
     workload: WorkloadSpec = None,
 ) -> ServingTarget:
-    """Resolve the options to a back end of the caller's own to time with, and refuse what it cannot do."""
+    """Resolve a verb's options, with its own copy of the back end, and refuse what that cannot do."""
     if threads is not None:
         check_count("threads", threads, 1)
     table = None
@@ -65,11 +65,6 @@ def read_backend(runtime: RuntimeSpec = None, threads: int | None = None) -> Bac
     if target.remote_table:
         raise ThinnerError("This is timed on this machine, so it takes the name of a runtime, not a table.")
     return target.backend
-
-
-def read_runtime(runtime: RuntimeSpec, threads: int | None = None) -> tuple[Backend, LatencyTable | None]:
-    target = read_target(runtime, threads=threads)
-    return target.backend, target.remote_table
 
 
 def _backend_of(runtime: Any) -> Backend:

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +32,11 @@ class OnnxRuntime(Backend):
     precisions = (INT8,)
     ships_float = False
 
-    def __init__(self, name: str = name, threads: int | None = None) -> None:
-        if threads:
-            self.threads = threads
+    def __init__(self, name: str = name) -> None:
         self.name, self.provider = name, name if name.endswith(PROVIDER_SUFFIX) else CPU
         available = require("onnxruntime", "export").get_available_providers()
         if self.provider not in available:
             raise ThinnerError(f"This ONNX Runtime has no {name}. It has {', '.join(available)}.")
-        self._fixed_axes: dict[str, Any] = {}
 
     @property
     def version(self) -> str:
@@ -107,10 +105,15 @@ class OnnxRuntime(Backend):
 
         return time_kernel(kernel, sizes, self.provider, self.threads, quantized=precision is not None)
 
+    @cached_property
+    def _fixed_axes(self) -> dict[str, Any]:
+        """For each shape of example, the axes that the first checked file fixed. Each verb starts anew."""
+        return {}
+
     def _write(
         self, model: nn.Module, example: Batch, path: Path, *, check: bool, samples: Sequence[Batch] = ()
     ) -> Written:
-        """Export with the axes that the first checked file fixed, since finding them takes many traces."""
+        """Export a model, with the same axes fixed as before, since finding them takes many traces."""
         known = self._fixed_axes.get(example.shapes)
         written = write(model, example, path, samples=samples, fixed_axes=known, check=check)
         if check:
