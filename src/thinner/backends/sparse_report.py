@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from rich.console import RenderableType
 from rich.text import Text
 
-from thinner.backends.measurement import Speedup
+from thinner.backends.measure import Speedup
 from thinner.backends.table import machine_of
 from thinner.core.outputs import outputs_on, relative_error, walk
 from thinner.core.printable import Printable, Table
