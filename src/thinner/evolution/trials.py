@@ -113,7 +113,7 @@ def _number(value: Any) -> float:
 def _resume(path: Path, search: Evolution, f: Callable[[Array], Any]) -> tuple[list[float | str], bool]:
     """Open or start a checkpoint. Return its trials, and whether the function's digest has changed since."""
     file = ResumeFile(path, "the checkpoint of a search")
-    current = {"search": search.settings, "f": digest_of(f)}
+    current: dict[str, Any] = {"search": search.settings, "f": digest_of(f)}
     header, outcomes = file.read(_parse) or (current, [])
     check_same_run(path, header["search"], search.settings)
     if all(isinstance(outcome, str) for outcome in outcomes):  # the function may have been mended since

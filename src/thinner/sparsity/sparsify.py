@@ -94,7 +94,7 @@ def sparsify(
     if loss is not None and not callable(loss):
         raise ThinnerError(f"loss is a function (output, labels) -> number; got {loss!r}.")
     settings = TrainingOptions(steps=max(steps, 1), seed=seed, **training)
-    named = {"distribution": distribution, "score": score}
+    named: dict[str, Any] = {"distribution": distribution, "score": score}
     options = {name: value for name, value in named.items() if value} | dict(options or {})
     method = method or ("magnitude" if "score" in options else None)
     chosen = make_method(method or "admm", SparsityMethod, "sparsity", options=options)
