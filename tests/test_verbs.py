@@ -111,3 +111,5 @@ def test_a_verb_within_a_verb_hands_the_command_back():
     assert result.report.command == (
         "thinner.make_adaptive(model, data, macs=0.8, steps=0, runtime=runtime, outputs={'output': 'logits'})"
     )
+    again = thinner.recalibrate(result.model, resnet(2), UNLABELLED, macs=0.9, runtime=timer, outputs=LOGITS)
+    assert again.report.command.startswith("thinner.recalibrate(model, original, data, macs=0.9,")

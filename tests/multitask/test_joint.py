@@ -19,8 +19,7 @@ from thinner.multitask.clusters import best_partition
 from thinner.multitask.cross_domain import cluster_rows
 from thinner.multitask.dwa import task_weights
 from thinner.multitask.joint import JointDesign
-from thinner.multitask.structure import shrink_spectrum
-from thinner.optim import group_threshold
+from thinner.multitask.structure import shrink_rows, shrink_spectrum
 
 METHODS = [method.id for method in thinner.methods("multitask")]
 HEADS = {"colour": 3, "bright": 2}
@@ -182,9 +181,7 @@ def test_clustered_channels_stay_tied_through_fine_tuning():
 
 
 def test_the_proximal_steps_shrink_whole_rows_or_singular_values():
-    assert_close(
-        group_threshold(torch.tensor([[3.0, 4.0], [0.6, 0.0]]), 1), torch.tensor([[2.4, 3.2], [0, 0]])
-    )
+    assert_close(shrink_rows(torch.tensor([[3.0, 4.0], [0.6, 0.0]]), 1), torch.tensor([[2.4, 3.2], [0, 0]]))
     turn = torch.tensor([[0.6, 0.8], [-0.8, 0.6]])
     assert_close(shrink_spectrum(turn * torch.tensor([3, 0.5]), 1), turn * torch.tensor([2, 0]))
 

@@ -11,13 +11,17 @@ from torch.optim import Optimizer
 from thinner.core.errors import ThinnerError
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.sharing import NEEDS, HardSharing, TrainStage
-from thinner.optim import group_threshold
 from thinner.registry import register
 from thinner.training import Hook, Run
 
 Prox: TypeAlias = Callable[[Tensor, Any], Tensor]
 
 _RATE, _MOMENTUM, _MEMORY = 0.3, 0.7, 0.99
+
+
+def shrink_rows(matrix: Tensor, amount: Any) -> Tensor:
+    """Take the proximal step of the sum of the rows' norms."""
+    return matrix * (1 - amount / matrix.norm(dim=1, keepdim=True).clamp(min=1e-30)).clamp(min=0)
 
 
 def shrink_spectrum(matrix: Tensor, amount: Any) -> Tensor:
@@ -85,7 +89,7 @@ class SharedStructure(HardSharing):
         weights: Any = [next((p for p in head.parameters() if p.ndim > 1), None) for head in heads]
         if any(weight is None for weight in weights) or len({weight[0].numel() for weight in weights}) > 1:
             raise ThinnerError("mtl-structure needs heads that each begin with a layer on the same features.")
-        prox = group_threshold if self.penalty == "rows" else shrink_spectrum
+        prox = shrink_rows if self.penalty == "rows" else shrink_spectrum
         stage(
             [
                 _SeparateOptimizer(

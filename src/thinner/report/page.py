@@ -4,12 +4,6 @@ from functools import cache
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
-from thinner.report import wording
-from thinner.report.analysis import frozen_table
-from thinner.report.chart import Chart
-from thinner.report.findings import Findings
-from thinner.report.verdict import verdict
-
 
 @cache
 def templates_of(package: str) -> Environment:
@@ -20,18 +14,3 @@ def templates_of(package: str) -> Environment:
     )
     templates.filters["percent"] = "{:.1%}".format
     return templates
-
-
-def render(template: str, report: Findings) -> str:
-    """Fill in "page.html" or "fragment.html" with a report."""
-    return (
-        templates_of("thinner.report")
-        .get_template(template)
-        .render(
-            report=report,
-            wording=wording,
-            verdict=verdict(report),
-            chart=Chart(report) if report.curve else None,
-            frozen=list(frozen_table(report.frozen)),
-        )
-    )
