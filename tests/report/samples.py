@@ -2,7 +2,7 @@
 
 import random
 
-from thinner.backends.measurement import Latency, Measurement, Speedup
+from thinner.backends.measure import Latency, Measurement, Speedup
 from thinner.calibration.agreement import Agreement
 from thinner.calibration.metrics import Score
 from thinner.graph import Reason

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from thinner.backends import RuntimeSpec, read_backend
-from thinner.backends.pytorch import Compiled, Eager
+from thinner.backends.pytorch import Eager, TorchCompile
 from thinner.calibration.context import ModelContext, read_evaluator
 from thinner.calibration.metrics import Evaluator, MetricSpec
 from thinner.calibration.sample import rows_are_independent, some_of
@@ -222,7 +222,7 @@ def _no_budget(given: dict[str, Any], method: AdaptiveMethod) -> Budget | None:
 
 def _backend(runtime: RuntimeSpec, threads: int | None) -> Eager:
     backend = read_backend(runtime, threads)
-    if not isinstance(backend, Eager) or isinstance(backend, Compiled):
+    if not isinstance(backend, Eager) or isinstance(backend, TorchCompile):
         raise ThinnerError(
             "An adaptive model branches in Python, so it is timed in eager PyTorch. Leave out runtime, or "
             "pass a function timer(model, example) -> seconds."

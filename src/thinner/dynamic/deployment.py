@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from thinner.backends.harness import LatencyHarness
-from thinner.backends.measurement import Measurement, Speedup
+from thinner.backends.measure import Measurement, Speedup
 from thinner.backends.pytorch import Eager
 from thinner.calibration.agreement import agreements
 from thinner.calibration.context import ModelContext

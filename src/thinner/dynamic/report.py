@@ -1,6 +1,6 @@
 """The report on a model whose cost depends on its input."""
 
-from thinner.backends.measurement import Latency, Measurement
+from thinner.backends.measure import Latency, Measurement
 from thinner.report.summary import Report
 
 

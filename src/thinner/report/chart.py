@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, Self
 
-from thinner.backends.measurement import Speedup
+from thinner.backends.measure import Speedup
 from thinner.calibration.metrics import Score
 from thinner.report.findings import Findings
 from thinner.report.wording import likeness

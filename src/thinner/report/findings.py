@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from thinner.backends.measurement import Measurement, Speedup
+from thinner.backends.measure import Measurement, Speedup
 from thinner.backends.sparse_report import Compilation
 from thinner.calibration.agreement import Agreement
 from thinner.calibration.metrics import Score

@@ -12,11 +12,9 @@ from torch import nn
 
 from thinner.backends import Artifact, Backend
 from thinner.backends.export.capture import input_names
-from thinner.backends.export.report import Exported
-from thinner.backends.export.verb import export
+from thinner.backends.export.verb import Exported, export
 from thinner.backends.harness import LatencyHarness
-from thinner.backends.measure import latency_of, size_of
-from thinner.backends.measurement import Speedup
+from thinner.backends.measure import Speedup, latency_of, size_of
 from thinner.backends.saved import artifact_files
 from thinner.calibration.agreement import Agreement, agreements
 from thinner.calibration.data_check import are_placeholders
