@@ -115,7 +115,6 @@ def _declared(precision: str | Precision, backend: Backend) -> Precision:
         raise ThinnerError(
             f"precision is {names}, a Precision, or None to keep the model's; got {precision!r}."
         )
-    name = precision.name if isinstance(precision, Precision) else precision
     able = " or ".join(f"runtime={other!r}" for other in _able_to(precision)) or "a back end that declares it"
     has = ", ".join(p.name for p in backend.precisions) or "only the model's own"
-    raise ThinnerError(f"precision={name!r} needs {able}, not {backend.name!r}, which has {has}.")
+    raise ThinnerError(f"precision={precision!r} needs {able}, not {backend.name!r}, which has {has}.")

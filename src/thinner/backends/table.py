@@ -36,7 +36,7 @@ class LatencyTable(BaseModel):
     version: str
     threads: PositiveInt
     kernels: dict[str, Seconds] = {}
-    """By precision unless it is float, kernel, and widths, such as "int8 dense 16 64>32"."""
+    """Keyed by precision (none for float), kernel and widths, such as "int8 dense 16 64>32"."""
     original: Seconds | None = None
     """The time of the model as it came."""
     anchors: list[tuple[Seconds, Seconds]] = []
@@ -51,7 +51,8 @@ class LatencyTable(BaseModel):
         if not (isinstance(fields, dict) and fields.get("format") == 1):
             return fields
         fields = fields | {"format": 2}
-        if fields.pop("int8", False) and isinstance(kernels := fields.get("kernels", {}), dict):
+        kernels = fields.get("kernels", {})
+        if fields.pop("int8", False) and isinstance(kernels, dict):
             fields |= {"precision": "int8", "kernels": {f"int8 {key}": time for key, time in kernels.items()}}
         return fields
 

@@ -104,7 +104,7 @@ class _Writer:
         failures: dict[Axes, Exception] = {}
         while (axes := choices.next(failures, self.fixed_by_code)) is not None:
             try:
-                with _quiet():
+                with quiet():
                     written = self._attempt(axes, choices.required)
             except DataError:
                 raise
@@ -225,15 +225,17 @@ def _names(
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """Silence the exporters, which print their graphs and log their errors when they fail."""
-    level = logging.root.manager.disable
+def quiet() -> Iterator[None]:
+    """Silence the exporters and the quantizer, which print graphs, log errors and set up the root logger."""
+    level, handler = logging.root.manager.disable, logging.NullHandler()
     logging.disable(max(level, logging.ERROR))
+    logging.root.addHandler(handler)
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(level)
+        logging.root.removeHandler(handler)
 
 
 def _cause(error: BaseException) -> str:

@@ -6,11 +6,9 @@ output and seven bits, as the eighth overflows on processors without VNNI.
 """
 
 import copy
-import logging
 import tempfile
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -18,6 +16,7 @@ import numpy as np
 import onnx
 from onnxruntime import quantization
 
+from thinner.backends.export.checked import quiet
 from thinner.backends.export.formats import open_session
 from thinner.backends.onnxruntime import rewrites
 from thinner.backends.onnxruntime.module import run_on
@@ -97,7 +96,7 @@ class Int8Graph:
         if not (self.static or self.dynamic):
             raise ThinnerError("The model has no layer that int8 could take over. Leave out precision.")
         try:
-            with _quiet(), tempfile.TemporaryDirectory() as scratch:
+            with quiet(), tempfile.TemporaryDirectory() as scratch:
                 model = self._through_the_quantizer(Path(scratch, "model.onnx"))
         except Exception as error:
             raise ThinnerError(
@@ -206,17 +205,3 @@ class _FeedReader(quantization.CalibrationDataReader):
 
     def get_next(self) -> Feed | None:
         return next(self.feeds, None)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Silence the quantizer, which gives advice through the root logger and sets one up if there is none."""
-    root, disabled = logging.getLogger(), logging.root.manager.disable
-    handler = logging.NullHandler()
-    root.addHandler(handler)
-    logging.disable(max(disabled, logging.WARNING))
-    try:
-        yield
-    finally:
-        logging.disable(disabled)
-        root.removeHandler(handler)
