@@ -1,4 +1,4 @@
-"""Small networks written in a line, and a cut that the independent oracle judges."""
+"""Small networks written in a line, and a cut that the independent oracle checks."""
 
 import numpy as np
 import torch
@@ -49,7 +49,7 @@ def cut_unevenly(graph, seed=0, only=lambda group: True, shims=True):
     return cut_safely(graph, lambda: Cut(graph, {g: gone[g] for g in gone if not g.frozen}), shims=shims)[0]
 
 
-class Judged(Oracle):
+class CheckedCut(Oracle):
     """An uneven cut of a model, which must agree with the oracle on the example and on `others`."""
 
     def __init__(self, model, example, *others, extra=(), **options):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import thinner
-from tests.graph.nets import Judged, Net, graph_of, weight
+from tests.graph.nets import CheckedCut, Net, graph_of, weight
 from thinner.core.errors import DataError
 from thinner.graph import record
 from thinner.graph.rules.table import RULES
@@ -22,10 +22,10 @@ def around(code, width=12, **parts):
     ).eval()
 
 
-def assert_only_second_layer_is_cut(judged, reason):
-    assert judged.small[0].out_features == 12
-    assert judged.small[2].out_features < 10
-    assert reason in judged.reasons
+def assert_only_second_layer_is_cut(checked, reason):
+    assert checked.small[0].out_features == 12
+    assert checked.small[2].out_features < 10
+    assert reason in checked.reasons
 
 
 @torch.library.custom_op("tests::cube", mutates_args=())
@@ -73,13 +73,13 @@ def branch_on_a_copy(m, x):
     ],
 )
 def test_the_group_is_frozen_with_its_reason(code, reason):
-    assert_only_second_layer_is_cut(Judged(around(code), X, 100 * X, torch.randn(5, 6)), reason)
+    assert_only_second_layer_is_cut(CheckedCut(around(code), X, 100 * X, torch.randn(5, 6)), reason)
 
 
 @pytest.mark.parametrize(("form", "reason"), [(float, "follows a width"), (torch.tensor, "values differ")])
 def test_a_width_that_matters_only_in_training_is_frozen(form, reason):
-    judged = Judged(around(lambda m, x: x / 2 / form(x.shape[-1]) if m.training else x / 2), X)
-    assert_only_second_layer_is_cut(judged, reason)
+    checked = CheckedCut(around(lambda m, x: x / 2 / form(x.shape[-1]) if m.training else x / 2), X)
+    assert_only_second_layer_is_cut(checked, reason)
 
 
 @pytest.mark.parametrize("as_buffer", [True, False])
@@ -90,8 +90,8 @@ def test_state_for_the_next_call_keeps_its_meaning(as_buffer):
 
     model = around(delayed, now=nn.Linear(12, 12), then=nn.Linear(12, 12))
     (model[1].register_buffer if as_buffer else model[1].__setattr__)("state", torch.zeros(12).double())
-    judged = Judged(model, X, -X, X + 1)
-    assert (judged.small[0].out_features < 12) == as_buffer
+    checked = CheckedCut(model, X, -X, X + 1)
+    assert (checked.small[0].out_features < 12) == as_buffer
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -109,7 +109,7 @@ def test_scripted_and_checkpointed_parts_are_cut():
 def test_a_buffer_of_integers_is_frozen():
     model = around(lambda m, x: x * m.counts)
     model[1].register_buffer("counts", torch.arange(12))
-    assert_only_second_layer_is_cut(Judged(model, X), "a tensor of torch.int64")
+    assert_only_second_layer_is_cut(CheckedCut(model, X), "a tensor of torch.int64")
 
 
 def test_a_rule_lets_channels_cross_a_custom_op(monkeypatch):
@@ -119,7 +119,7 @@ def test_a_rule_lets_channels_cross_a_custom_op(monkeypatch):
     def _(flow):
         flow.einsum("...->...")
 
-    assert Judged(around(lambda m, x: cube(x)), X).small[0].out_features < 12
+    assert CheckedCut(around(lambda m, x: cube(x)), X).small[0].out_features < 12
 
 
 def test_a_rule_that_raises_is_named(monkeypatch):
@@ -144,19 +144,27 @@ def optional_branch():
 
 
 def test_what_could_feed_an_unused_layer_is_frozen():
-    judged = Judged(optional_branch(), X, (X, True))
-    assert judged.shrunk == {"body.0", "body.2"}
-    assert "'extra.weight', which no example uses" in judged.reasons
+    checked = CheckedCut(optional_branch(), X, (X, True))
+    assert checked.shrunk == {"body.0", "body.2"}
+    assert "'extra.weight', which no example uses" in checked.reasons
 
 
 def test_an_extra_example_frees_it():
-    assert Judged(optional_branch(), X, extra=[(X, True)]).shrunk == {"a", "extra", "body.0", "body.2", "out"}
+    assert CheckedCut(optional_branch(), X, extra=[(X, True)]).shrunk == {
+        "a",
+        "extra",
+        "body.0",
+        "body.2",
+        "out",
+    }
 
 
 def test_what_could_meet_an_unused_buffer_is_frozen():
     model = around(lambda m, x: x * m.scale if len(x) > 4 else x.relu())
     model[1].register_buffer("scale", torch.ones(12))
-    assert_only_second_layer_is_cut(Judged(model, X, torch.randn(5, 6)), "'1.scale', which no example uses")
+    assert_only_second_layer_is_cut(
+        CheckedCut(model, X, torch.randn(5, 6)), "'1.scale', which no example uses"
+    )
 
 
 def test_a_head_that_only_training_uses_is_cut_with_the_rest():
@@ -166,9 +174,9 @@ def test_a_head_that_only_training_uses_is_cut_with_the_rest():
         b=nn.Linear(12, 2),
         aux=nn.Linear(12, 2),
     )
-    judged = Judged(model.eval(), X)
-    assert judged.shrunk == {"a", "b", "aux"}
-    assert judged.trains(X)
+    checked = CheckedCut(model.eval(), X)
+    assert checked.shrunk == {"a", "b", "aux"}
+    assert checked.trains(X)
 
 
 @pytest.mark.parametrize("table", ["parameter", "ids"])
@@ -181,9 +189,9 @@ def test_a_table_sliced_to_the_length_keeps_all_positions(table):
 
     model = Net(code, a=nn.Linear(6, 12), table=weight(40, 12), b=nn.Linear(12, 2))
     model.register_buffer("ids", torch.arange(40))
-    judged = Judged(model, torch.randn(1, 7, 6), torch.randn(2, 40, 6))
-    assert len(judged.small.table) == 40
-    assert judged.small.table.shape[1] < 12
+    checked = CheckedCut(model, torch.randn(1, 7, 6), torch.randn(2, 40, 6))
+    assert len(checked.small.table) == 40
+    assert checked.small.table.shape[1] < 12
 
 
 def test_the_default_scale_of_attention_freezes_the_size_of_keys():
@@ -192,9 +200,9 @@ def test_the_default_scale_of_attention_freezes_the_size_of_keys():
         **{name: nn.Linear(6, 8) for name in "qkv"},
         out=nn.Linear(8, 2),
     )
-    judged = Judged(model, torch.randn(1, 5, 6))
-    assert judged.shrunk == {"v", "out"}
-    assert "scale of attention" in judged.reasons
+    checked = CheckedCut(model, torch.randn(1, 5, 6))
+    assert checked.shrunk == {"v", "out"}
+    assert "scale of attention" in checked.reasons
 
 
 def test_groups_under_a_norm_are_marked_as_renormalising():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import thinner
-from tests.graph.nets import Judged, Net, conv, weight
+from tests.graph.nets import CheckedCut, Net, conv, weight
 from thinner.graph.edits import surgery
 from thinner.graph.rules.table import RULES
 
@@ -125,18 +125,18 @@ def chain(r, width, depth):
     return nn.Sequential(*layers), width
 
 
-def evaluator(body, width, seed):
+def checked_cut(body, width, seed):
     model = nn.Sequential(conv(3, 16), body, conv(width, 2)).eval()
-    return Judged(model, torch.randn(1, 3, 3, 3), torch.randn(3, 3, 4, 5), seed=seed)
+    return CheckedCut(model, torch.randn(1, 3, 3, 3), torch.randn(3, 3, 4, 5), seed=seed)
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_networks_agree_with_the_oracle(seed):
     torch.manual_seed(seed)
-    judged = evaluator(*chain(random.Random(seed), 16, 5), seed)
-    assert len(judged.shrunk) >= 3
-    assert "values differ" not in judged.reasons, "verification had to catch a rule's mistake"
-    assert judged.trains(torch.randn(2, 3, 4, 4))
+    checked = checked_cut(*chain(random.Random(seed), 16, 5), seed)
+    assert len(checked.shrunk) >= 3
+    assert "values differ" not in checked.reasons, "verification had to catch a rule's mistake"
+    assert checked.trains(torch.randn(2, 3, 4, 4))
 
 
 def reversed_concat(flow):
@@ -183,10 +183,10 @@ PLANTED = {
 def test_a_planted_fault_is_caught(op, monkeypatch):
     rule, build = PLANTED[op]
     monkeypatch.setitem(RULES, op, rule)
-    assert "values differ" in evaluator(*build(), seed=0).reasons
+    assert "values differ" in checked_cut(*build(), seed=0).reasons
     monkeypatch.setattr(surgery, "verify", lambda small, cut: [])
     with pytest.raises(AssertionError, match="the oracle disagrees"):
-        evaluator(*build(), seed=0)
+        checked_cut(*build(), seed=0)
 
 
 def test_a_fault_behind_zeros_is_caught(monkeypatch):

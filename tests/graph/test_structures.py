@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import thinner
 from benchmarks.cifar_resnet import ResNet
-from tests.graph.nets import Judged, Net, conv, weight
+from tests.graph.nets import CheckedCut, Net, conv, weight
 
 IMAGES = (1, 3, 8, 8), (3, 3, 12, 10)
 FIXED_IMAGES = (1, 3, 8, 8), (3, 3, 8, 8)
@@ -271,7 +271,7 @@ STRUCTURES = {
 
 def test_bags_of_embeddings():
     model = nn.Sequential(nn.EmbeddingBag(20, 12), nn.Linear(12, 2))
-    small = Judged(model, torch.randint(20, (2, 4)), torch.randint(20, (3, 9))).small
+    small = CheckedCut(model, torch.randint(20, (2, 4)), torch.randint(20, (3, 9))).small
     assert small[0].embedding_dim == small[1].in_features < 12
 
 
@@ -298,16 +298,16 @@ def test_every_layer_is_cut_and_the_oracle_agrees(name):
     build, shapes = STRUCTURES[name]
     example, other = map(torch.randn, shapes)
     model = build().eval()
-    judged = Judged(model, example, other)
-    assert judged.shrunk == {name.rpartition(".")[0] or name for name, _ in model.named_parameters()}
-    assert {group.frozen.why for group in judged.graph.groups if group.frozen and group.width > 5} <= {
+    checked = CheckedCut(model, example, other)
+    assert checked.shrunk == {name.rpartition(".")[0] or name for name, _ in model.named_parameters()}
+    assert {group.frozen.why for group in checked.graph.groups if group.frozen and group.width > 5} <= {
         "the model's output"
     }
-    assert judged.trains(other)
-    assert not judged.shims or name in {"view(-1, 400)", "padded channels"}
+    assert checked.trains(other)
+    assert not checked.shims or name in {"view(-1, 400)", "padded channels"}
 
 
 def test_a_flatten_that_happens_to_accept_larger_images():
     model = Net(lambda m, x: m.b(m.a(x).view(-1, 512)), a=nn.Conv2d(3, 8, 3, padding=1), b=nn.Linear(512, 2))
-    judged = Judged(model.eval(), torch.randn(1, 3, 8, 8), torch.randn(3, 3, 8, 8))
-    assert judged.shrunk == {"a", "b"}
+    checked = CheckedCut(model.eval(), torch.randn(1, 3, 8, 8), torch.randn(3, 3, 8, 8))
+    assert checked.shrunk == {"a", "b"}

@@ -22,9 +22,8 @@ _BEYOND_UNIT = 0.8
 
 def check_scale(model: nn.Module, batches: Sequence[Batch]) -> None:
     """Refuse data if what reaches the first BatchNorm varies far more or less than it did in training."""
-    inputs = [
-        t for t in max(batches, key=lambda batch: batch.size).tensors if t.is_floating_point() and t.ndim
-    ]
+    largest = max(batches, key=lambda batch: batch.size)
+    inputs = [tensor for tensor in largest.tensors if tensor.is_floating_point() and tensor.ndim]
     if not inputs or not (first := _first_norm_input(model, batches)):
         return
     name, norm, values = first

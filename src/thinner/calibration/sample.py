@@ -140,21 +140,24 @@ def draw(model: nn.Module, data: Iterable[Any], samples: int = 1024, seed: int =
         positions = broadcast(_positions(drawn, indices) if by_row else [])
 
         example = max(pieces, key=_value_count)
-        stacked = by_row and not first.images
-        pieces = _without_padding(model, pieces) if stacked else pieces
-        count = max(1, round(len(pieces) * _HELD_OUT)) if len(pieces) > 1 else 0
-        fitting, held_out = (_merge(part) if stacked else part for part in (pieces[count:], pieces[:count]))
-        order = chain(*_by_shape(pieces[:count])) if stacked else range(count)
-        positions = [positions[index] for index in order] if positions and count else positions
-        shapes = {str([(t.shape, t.dtype) for t in piece.tensors]): piece for piece in pieces}
-        for piece in shapes.values():
+        can_stack = by_row and not first.images
+        pieces = _without_padding(model, pieces) if can_stack else pieces
+        one_of_each_shape = {str([(t.shape, t.dtype) for t in piece.tensors]): piece for piece in pieces}
+        for piece in one_of_each_shape.values():
             piece.attempt(model)
+
+        count = max(1, round(len(pieces) * _HELD_OUT)) if len(pieces) > 1 else 0
+        fitting, held_out = pieces[count:], pieces[:count]
+        if positions and held_out:
+            order = chain(*_by_shape(held_out)) if can_stack else range(count)
+            positions = [positions[index] for index in order]
+        if can_stack:
+            fitting, held_out = _merge(fitting), _merge(held_out)
         if needs_targets:
             example = with_generated_targets(model, example)
             fitting, held_out = _with_targets(model, fitting), _with_targets(model, held_out)
-    return Sample(
-        fitting, held_out or fitting, capped or narrowed, example, stopped_at=stopped_at, positions=positions
-    )
+    capped = capped or narrowed
+    return Sample(fitting, held_out or fitting, capped, example, stopped_at=stopped_at, positions=positions)
 
 
 def _with_targets(model: nn.Module, batches: list[Batch]) -> list[Batch]:
@@ -207,9 +210,8 @@ def rows_are_independent(model: nn.Module, batch: Batch) -> bool:
 def _without_padding(model: nn.Module, rows: list[Batch]) -> list[Batch]:
     """Trim most of the padding off each row, if the most padded row shows that the model ignores it."""
     trimmed = [_trim(row) for row in rows]
-    long, short = max(
-        zip(rows, trimmed, strict=True), key=lambda pair: _value_count(pair[0]) - _value_count(pair[1])
-    )
+    versions = zip(rows, trimmed, strict=True)
+    long, short = max(versions, key=lambda pair: _value_count(pair[0]) - _value_count(pair[1]))
     if short is long:
         return trimmed
     with suppress(Exception):

@@ -91,7 +91,8 @@ class _Decisions(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, result = getattr(function, "__name__", ""), function(*args, **kwargs or {})
-        if not (args and isinstance(x := args[0], Tensor) and x.is_floating_point()):
+        x = args[0] if args else None
+        if not (isinstance(x, Tensor) and x.is_floating_point()):
             return result
         if "roi_" in name:
             self.regions.append(args[1][:, -4:])
@@ -102,9 +103,8 @@ class _Decisions(TorchFunctionMode):
             given = _Decision(tree_map_only(Tensor, _copied, result), x.shape, _as_scores(name, x))
             self.taken.append(given)
         elif isinstance(result, tuple):
-            result = type(result)(
-                [a if a.is_floating_point() else b for a, b in zip(result, given.result, strict=True)]
-            )
+            pairs = zip(result, given.result, strict=True)
+            result = type(result)([own if own.is_floating_point() else pinned for own, pinned in pairs])
         else:
             result = given.result
         if given.as_scores:

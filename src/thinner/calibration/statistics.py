@@ -72,7 +72,7 @@ class Statistics:
 
 def rows_wanted(layer: Layer) -> int:
     """Return how many positions to sample for the covariance of a layer's inputs."""
-    return max(_FEWEST_ROWS, _ROWS_PER_INPUT * len(layer.inputs) * layer.area)
+    return max(_FEWEST_ROWS, _ROWS_PER_INPUT * layer.fan_in)
 
 
 def gather(
@@ -166,11 +166,11 @@ def _split_for_memory(model: nn.Module, layers: Sequence[Layer]) -> list[list[La
 
 
 def _side(layer: Layer) -> int:
-    return max(len(layer.inputs) * layer.area, len(layer.outputs))
+    return max(layer.fan_in, len(layer.outputs))
 
 
 def _bytes_of(layers: Sequence[Layer]) -> int:
-    read = {(layer.reads, layer.window): len(layer.inputs) * layer.area for layer in layers}
+    read = {(layer.reads, layer.window): layer.fan_in for layer in layers}
     return 4 * sum(side**2 for side in (*read.values(), *(len(layer.outputs) for layer in layers)))
 
 
@@ -183,16 +183,15 @@ class _LayerSums:
         firsts: dict[Any, Layer] = {}
         self.first = {layer: firsts.setdefault((layer.reads, layer.window), layer) for layer in layers}
         self.sharers = Counter(self.first.values())
-        self.inputs = {
-            first: Gram(len(first.inputs) * first.area, first.matrix(model)) for first in self.sharers
-        }
+        self.inputs = {first: Gram(first.fan_in, first.matrix(model)) for first in self.sharers}
         self.gradients = {layer: Gram(len(layer.outputs), layer.matrix(model)) for layer in layers}
 
     def observe(self, batch: Batch, generator: torch.Generator, layer: Layer, x: Tensor, g: Tensor) -> None:
         """Add one call of a layer, given its input x and the gradient g at its output."""
         count, part = positions(layer, g), batch.size / self.samples
         real = int(batch.mask.sum()) if batch.mask is not None and batch.mask.numel() == count else count
-        if not len(rows := choose_rows(count, rows_wanted(layer) * part, batch.mask, generator)):
+        rows = choose_rows(count, rows_wanted(layer) * part, batch.mask, generator)
+        if not len(rows):
             return
         self.gradients[layer].add(output_rows(layer, g, rows), real / len(rows) / self.samples)
         first = self.first[layer]

@@ -86,9 +86,8 @@ def pooled_rows(layer: Layer, x: Tensor, maps: Tensor) -> Tensor:
         return (maps.flatten(2) @ rows).flatten(0, 1)
     gradient = (conv1d_weight, conv2d_weight, conv3d_weight)[len(kernel) - 1]
     shape = (maps.shape[0] * maps.shape[1], x.shape[1], *kernel)
-    return gradient(
-        x.flatten(0, 1)[None], shape, maps.flatten(0, 1)[None], stride, padding, dilation, len(x)
-    ).flatten(1)
+    all_inputs, all_maps = x.flatten(0, 1)[None], maps.flatten(0, 1)[None]
+    return gradient(all_inputs, shape, all_maps, stride, padding, dilation, groups=len(x)).flatten(1)
 
 
 def _gather(x: Tensor, rows: Tensor, spatial: int) -> Tensor:

@@ -336,9 +336,8 @@ def _changes_output(model: nn.Module, inputs: Any, item: Any) -> bool:
     if not (alone := outputs(inputs)):
         return True
     # This very item may happen to change nothing, as a mask of ones does.
-    others = (
-        outputs(inputs, tree_map_only(Tensor, fill, item)) for fill in (torch.zeros_like, torch.ones_like)
-    )
+    fills = torch.zeros_like, torch.ones_like
+    others = (outputs(inputs, tree_map_only(Tensor, fill, item)) for fill in fills)
     return not all(_are_equal(found, alone) for found in chain([paired], others) if found)
 
 

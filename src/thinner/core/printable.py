@@ -45,7 +45,7 @@ class Column(NamedTuple):
     align: Literal["left", "right"]
 
 
-class TextTable:
+class PrintedTable:
     """A table of plain text, for a terminal or a page. A header that starts with ">" aligns to the right."""
 
     def __init__(self, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -64,4 +64,4 @@ class TextTable:
 
 
 # MOVED BELOW
-Table = TextTable
+Table = PrintedTable

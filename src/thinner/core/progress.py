@@ -22,9 +22,8 @@ def show_progress() -> Iterator[None]:
     ...     total = sum(track(range(4), "Adding"))
     """
     console = Console(stderr=True)
-    with Progress(
-        console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
-    ) as display:
+    hidden = not console.is_terminal
+    with Progress(console=console, transient=True, redirect_stdout=False, disable=hidden) as display:
         token = _display.set(display)
         try:
             yield

@@ -116,12 +116,11 @@ class Coupling:
     def _freeze_exits(self, trace: Trace) -> None:
         """Freeze what the model returns, and everything in reach of code that branches on data."""
         self._freeze_values(trace.outputs, Reason("the model's output"))
-        reads = [
-            (op.name, op.inputs[0], op.call) for op in trace.ops if op.decision is not None and not op.outputs
-        ]
-        for function, value, call in trace.escapes + reads:
+        scalars = [op for op in trace.ops if op.decision is not None and not op.outputs]
+        reads = trace.escapes + [(op.name, op.inputs[0], op.call) for op in scalars]
+        for function, value, call in reads:
             self._freeze_values([value], Reason("Python reads its values", function, call.module))
-        branching = {call: function for function, value, call in trace.escapes + reads if value.from_data}
+        branching = {call: function for function, value, call in reads if value.from_data}
         for call, function in branching.items():
             reason = Reason("the code may branch on data, and only one path was seen", function, call.module)
             self._freeze_values(trace.visible(call), reason)
@@ -142,9 +141,8 @@ class Coupling:
                 module = owner(module)
             if module in done:
                 continue
-            axes = [
-                axis for trace, call in calls[module] for v in trace.visible(call) for axis in self.axes[v]
-            ]
+            visible = (value for trace, call in calls[module] for value in trace.visible(call))
+            axes = [axis for value in visible for axis in self.axes[value]]
             if isinstance(tensor, nn.Parameter):
                 done.add(module)
             else:

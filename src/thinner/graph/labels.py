@@ -65,7 +65,8 @@ class Labels:
     def find(self, labels: Axis) -> Axis:
         """Return the root of each label's set. No label may be negative."""
         roots = self._parent[labels]
-        while not np.array_equal(above := self._parent[roots], roots):
+        while not np.array_equal(self._parent[roots], roots):
+            above = self._parent[roots]
             self._parent[roots] = self._parent[above]
             roots = above
         self._parent[labels] = roots

@@ -73,6 +73,11 @@ class Layer:
         return prod(self.window.kernel)
 
     @property
+    def fan_in(self) -> int:
+        """The number of columns of W: one for each input at each position of the kernel."""
+        return len(self.inputs) * self.area
+
+    @property
     def shiftable(self) -> bool:
         """Whether a constant can be added to the output."""
         return bool(self.bias or self.mean)

@@ -189,8 +189,9 @@ class Switch(Overlay):
     def _sliced(self, name: str, kept: list[np.ndarray]) -> Tensor:
         tensor = self.tensor(name)
         for dim, axis in enumerate(self.layout.tensors.get(name, ())):
-            if axis is None or len(at := kept[axis]) == tensor.shape[dim]:
+            if axis is None or len(kept[axis]) == tensor.shape[dim]:
                 continue
+            at = kept[axis]
             if not len(at) or at[-1] == len(at) - 1:
                 tensor = tensor.narrow(dim, 0, len(at))
             else:
@@ -244,6 +245,5 @@ def centre(weight: Tensor, size: int) -> Tensor:
 def padding_for(conv: Any, size: int) -> tuple[int, ...]:
     """Return the padding with which the middle of a convolution's kernel reads the same positions."""
     margin = (conv.kernel_size[0] - size) // 2
-    return tuple(
-        padding - margin * dilation for padding, dilation in zip(conv.padding, conv.dilation, strict=True)
-    )
+    pairs = zip(conv.padding, conv.dilation, strict=True)
+    return tuple(padding - margin * dilation for padding, dilation in pairs)

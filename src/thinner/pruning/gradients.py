@@ -70,9 +70,8 @@ def weighted_gradients(
 
     backward(model, {name for name, _ in axes}, batches, objective, take)
     tables = {key: torch.stack(rows).cpu().double() for key, rows in sums.items()}
-    return {
-        group: torch.stack(
-            [tables[m.tensor, m.axis][:, torch.as_tensor(m.positions)].sum(2) for m in row]
-        ).sum(0)
-        for group, row in members.items()
-    }
+
+    def by_unit(member: Member) -> Tensor:
+        return tables[member.tensor, member.axis][:, torch.as_tensor(member.positions)].sum(2)
+
+    return {group: torch.stack(list(map(by_unit, row))).sum(0) for group, row in members.items()}

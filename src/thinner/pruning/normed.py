@@ -46,7 +46,8 @@ def _weight_norms(model: nn.Module, protected: Collection[str]) -> Iterator[tupl
         for hook in forward_pre_hooks(module).values():
             if isinstance(hook, WeightNorm):
                 yield getattr(module, f"{hook.name}_g"), getattr(module, f"{hook.name}_v"), hook.dim
-        if isinstance(norm := _sole_parametrization(module), WeightNormParametrization):
+        norm = _sole_parametrization(module)
+        if isinstance(norm, WeightNormParametrization):
             yield module.get_parameter("original0"), module.get_parameter("original1"), norm.dim
 
 
@@ -58,11 +59,8 @@ def _spectral_norms(model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
                 weight, u, v = (getattr(module, f"{hook.name}_{part}") for part in ("orig", "u", "v"))
                 yield u, u @ hook.reshape_weight_to_matrix(weight) @ v
         norm = _sole_parametrization(module)
-        if (
-            isinstance(norm, SpectralNormParametrization)
-            and (weight := module.get_parameter("original")).ndim > 1
-        ):
-            yield spectral_estimate(norm, weight)
+        if isinstance(norm, SpectralNormParametrization) and module.get_parameter("original").ndim > 1:
+            yield spectral_estimate(norm, module.get_parameter("original"))
 
 
 def _sole_parametrization(module: nn.Module) -> Any:

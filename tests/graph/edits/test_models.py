@@ -12,7 +12,7 @@ from torch import nn
 import thinner
 from benchmarks.architectures import call, read_list
 from benchmarks.trial import ENOUGH, cut, faults, removed
-from tests.graph.nets import Judged, Net, conv, cut_unevenly, graph_of
+from tests.graph.nets import CheckedCut, Net, conv, cut_unevenly, graph_of
 from thinner.graph.edits import freeze_unsafe, plan_of
 from thinner.graph.saving.store import load, save
 
@@ -74,8 +74,8 @@ def test_keys_shared_by_all_heads_survive_padding():
     )
     ids = torch.randint(50, (2, 9))
     padded = {"input_ids": ids, "attention_mask": (torch.arange(9) < torch.tensor([[9], [4]])).long()}
-    judged = Judged(transformers.LlamaForCausalLM(config).eval(), {"input_ids": ids[:1]}, padded)
-    attention = judged.small.model.layers[0].self_attn
+    checked = CheckedCut(transformers.LlamaForCausalLM(config).eval(), {"input_ids": ids[:1]}, padded)
+    attention = checked.small.model.layers[0].self_attn
     assert attention.num_key_value_groups == attention.q_proj.out_features // 8 < 4
 
 
@@ -89,9 +89,9 @@ def test_auxiliary_heads_train():
 
 def test_swins_scale_follows_its_width():
     model = torchvision.models.SwinTransformer([2, 2], 16, [2], [4], [2, 2], num_classes=3).eval()
-    judged = Judged(model, torch.randn(1, 3, 8, 8), torch.randn(2, 3, 12, 12))
-    assert "follows a width" in judged.reasons
-    assert "features.1.0.mlp.0" in judged.shrunk
+    checked = CheckedCut(model, torch.randn(1, 3, 8, 8), torch.randn(2, 3, 12, 12))
+    assert "follows a width" in checked.reasons
+    assert "features.1.0.mlp.0" in checked.shrunk
 
 
 def test_a_cache_filled_by_an_earlier_call_hides_no_parameter():
@@ -129,7 +129,7 @@ def tied():
 
 
 def test_tied_weights_stay_tied(tmp_path):
-    small = Judged(tied(), torch.randint(20, (2, 5))).small
+    small = CheckedCut(tied(), torch.randint(20, (2, 5))).small
     save(small, tmp_path / "tied")
     for model in (small, load(tmp_path / "tied", tied())):
         assert model[3].weight is model[0].weight

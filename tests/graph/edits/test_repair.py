@@ -13,7 +13,7 @@ from torchvision.models.swin_transformer import SwinTransformerBlockV2
 
 import thinner
 from benchmarks.oracle import TOLERANCE, Oracle
-from tests.graph.nets import Judged, Net, conv, cut_unevenly, graph_of
+from tests.graph.nets import CheckedCut, Net, conv, cut_unevenly, graph_of
 from thinner.graph.edits import plan_of
 from thinner.graph.saving.store import load, save
 
@@ -65,25 +65,25 @@ def through(code, **parts):
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", [Attention, Divided])
 def test_attributes_are_found(kind, seed):
-    judged = Judged(stack(kind, 3), X, *OTHERS[::4], seed=seed)
-    assert not judged.shims
-    for layer in judged.small[1:4]:
+    checked = CheckedCut(stack(kind, 3), X, *OTHERS[::4], seed=seed)
+    assert not checked.shims
+    for layer in checked.small[1:4]:
         assert layer.heads < 4
         assert (layer.size, layer.inner) == (4, 4 * layer.heads)
 
 
 @pytest.mark.parametrize("only", [lambda g: True, lambda g: g.step > 1, lambda g: g.step == 1])
 def test_a_shim_holds_for_uneven_cuts_and_other_sizes(only):
-    judged = Judged(stack(TiedToInput), X, *OTHERS, only=only)
-    assert judged.shims == ["1"]
-    assert judged.small[1].heads == judged.small[1].out.in_features // 4
-    assert judged.trains(OTHERS[-1])
+    checked = CheckedCut(stack(TiedToInput), X, *OTHERS, only=only)
+    assert checked.shims == ["1"]
+    assert checked.small[1].heads == checked.small[1].out.in_features // 4
+    assert checked.trains(OTHERS[-1])
 
 
 def test_without_shims_the_group_is_frozen():
-    judged = Judged(stack(TiedToInput), X, shims=False)
-    assert not judged.shims
-    assert "the module's code fixes this size (reshape in 1)" in judged.reasons
+    checked = CheckedCut(stack(TiedToInput), X, shims=False)
+    assert not checked.shims
+    assert "the module's code fixes this size (reshape in 1)" in checked.reasons
 
 
 def test_attributes_and_a_shim_share_a_module_if_neither_suffices():
@@ -91,17 +91,17 @@ def test_attributes_and_a_shim_share_a_module_if_neither_suffices():
         assert x.shape[-1] == m.width
         return x.view(-1, 12).view_as(x)
 
-    judged = Judged(through(code, width=12), X, *OTHERS[::4])
-    assert judged.small[1].width == judged.small[0].out_features < 12
-    assert judged.shims == ["1"]
+    checked = CheckedCut(through(code, width=12), X, *OTHERS[::4])
+    assert checked.small[1].width == checked.small[0].out_features < 12
+    assert checked.shims == ["1"]
 
 
 def test_a_shimmed_module_works_on_a_path_that_only_larger_inputs_take():
     block = SwinTransformerBlockV2(16, 4, window_size=[4, 4], shift_size=[2, 2])
     model = nn.Sequential(nn.Linear(3, 16), block, nn.Linear(16, 2)).eval()
-    judged = Judged(model, torch.randn(1, 2, 2, 3), torch.randn(2, 8, 8, 3))
-    assert judged.shims == ["1.attn"]
-    assert judged.small[1].attn.num_heads < 4
+    checked = CheckedCut(model, torch.randn(1, 2, 2, 3), torch.randn(2, 8, 8, 3))
+    assert checked.shims == ["1.attn"]
+    assert checked.small[1].attn.num_heads < 4
 
 
 def like_call_inside(m, x):
@@ -131,25 +131,25 @@ def like_call_inside(m, x):
 )
 def test_no_shim_holds_only_at_the_examples_size(model):
     others = [torch.randn(2, length, 6) for length in range(1, 14)]
-    assert Judged(model, torch.randn(1, 7, 6), *others, *OTHERS).small[2].out_features < 10
+    assert CheckedCut(model, torch.randn(1, 7, 6), *others, *OTHERS).small[2].out_features < 10
 
 
 def test_a_length_is_varied_upwards_if_the_model_takes_no_shorter_one():
     model = through(lambda m, x: x.reshape(-1, 12 * x.shape[1]).reshape(x.shape) + 0 * x[:, 9:10])
-    assert Judged(model, torch.randn(1, 10, 6), torch.randn(2, 13, 6)).small[2].out_features < 10
+    assert CheckedCut(model, torch.randn(1, 10, 6), torch.randn(2, 13, 6)).small[2].out_features < 10
 
 
 def test_an_attribute_that_equals_a_width_by_chance_stays():
     model = through(lambda m, x: x.view(len(x), -1, m.width)[:, : m.longest], longest=12, width=12)
-    judged = Judged(model, X, *OTHERS)
-    assert judged.small[1].longest == 12
-    assert judged.small[1].width < 12
+    checked = CheckedCut(model, X, *OTHERS)
+    assert checked.small[1].longest == 12
+    assert checked.small[1].width < 12
 
 
 def test_sizes_from_the_end_are_right_or_frozen():
     model = through(lambda m, x: torch.cat([x[..., -8:-4].tanh(), x[..., -4:], x[..., :-8].relu()], -1))
     for seed in range(3):
-        assert Judged(model, X, seed=seed).small[2].out_features < 10
+        assert CheckedCut(model, X, seed=seed).small[2].out_features < 10
 
 
 def test_a_fault_in_every_block_freezes_only_its_own_groups():
@@ -161,7 +161,7 @@ def test_a_fault_in_every_block_freezes_only_its_own_groups():
         assert y.shape[-1] == 8
         return y.tanh()
 
-    small = Judged(nn.Sequential(nn.Linear(6, 12), *blocks, nn.Linear(12, 2)), X).small
+    small = CheckedCut(nn.Sequential(nn.Linear(6, 12), *blocks, nn.Linear(12, 2)), X).small
     assert all(block.a.out_features == 8 and block.a.in_features < 12 for block in small[1:-1])
 
 
@@ -172,7 +172,7 @@ def test_random_draws_do_not_spoil_the_replay():
             x = x.sin() if m.training and torch.rand([]) < 0.5 else x.tanh()
         return x
 
-    assert Judged(through(code).eval(), X).small[0].out_features < 12
+    assert CheckedCut(through(code).eval(), X).small[0].out_features < 12
 
 
 def test_a_constant_that_the_code_caches_is_cut_around_and_still_trains():
@@ -180,9 +180,9 @@ def test_a_constant_that_the_code_caches_is_cut_around_and_still_trains():
     def order(length):
         return torch.arange(length).flip(0)
 
-    judged = Judged(through(lambda m, x: x[:, order(x.shape[1])]), X)
-    assert judged.small[0].out_features < 12
-    assert judged.trains(X)
+    checked = CheckedCut(through(lambda m, x: x[:, order(x.shape[1])]), X)
+    assert checked.small[0].out_features < 12
+    assert checked.trains(X)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

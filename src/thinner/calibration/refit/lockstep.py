@@ -175,9 +175,8 @@ def _targets(
         probe = Probe(outputs, outputs.select(batches[0].run(model), batches[0]))
         backward = backward.through(list(pair_of))
         for batch, found in zip(track(batches, "Recording targets"), targets, strict=True):
-            backward.gradients(
-                batch, partial(tap, batch, found), partial(probe.project, generator=generator), [anchor]
-            )
+            project = partial(probe.project, generator=generator)
+            backward.gradients(batch, partial(tap, batch, found), project, [anchor])
     return targets
 
 
@@ -199,11 +198,13 @@ def _fit(
     def tap(found: dict[Pair, _Target], layer: Layer, x: Tensor, compute: Callable[[], Tensor]) -> Tensor:
         pair = pair_of[layer]
         target, skip = found.pop(pair, None), skips.pop((getcurrent(), pair), None)
-        if target and positions(layer, y := compute()) == target.count:
-            miss = target.values - _outcome(model, layer, after[pair], y, skip, target.rows)
-            del y
-            scheduler.switch((pair, input_rows(layer, x, target.rows), miss, target.weights))
-        return compute()
+        y = compute()
+        if not target or positions(layer, y) != target.count:
+            return y
+        miss = target.values - _outcome(model, layer, after[pair], y, skip, target.rows)
+        del y  # a paused batch keeps as little as it can
+        scheduler.switch((pair, input_rows(layer, x, target.rows), miss, target.weights))
+        return compute()  # again, with the fitted weight
 
     def run(batch: Batch, found: dict[Pair, _Target]) -> None:
         with Taps(model, pair_of, partial(tap, found)):

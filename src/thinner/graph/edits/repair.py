@@ -97,9 +97,8 @@ class _AttributeSearch:
         after = Audit.of(self.model, self.trace, self.cut)
         reach = min(before.position, after.position)
         was, now = (self._errors(audit, up, reach) for audit in (before, after))
-        culprit = (
-            _above(after.stop.call, up).module if after.stop and after.position < before.position else None
-        )
+        stops_sooner = after.position < before.position
+        culprit = _above(after.stop.call, up).module if after.stop and stops_sooner else None
         keep = []
         for name, trial in trials.items():
             unblocked = name == blocked and after.position > before.position
@@ -252,7 +251,6 @@ def _has_lookalike(module: str, rewrites: list[Rewrite], audit: Audit) -> bool:
 def _is_width(op: Op, number: int, audit: Audit) -> bool:
     """Return whether the number can only be the length of some channels, before or after the cut."""
     graph, cut = audit.cut.graph, audit.cut
-    axes = [
-        axis for value in op.outputs for axis in graph.axes[value] if number in (len(axis), cut.length(axis))
-    ]
+    output_axes = (axis for value in op.outputs for axis in graph.axes[value])
+    axes = [axis for axis in output_axes if number in (len(axis), cut.length(axis))]
     return bool(axes) and all(map(graph.groups_on, axes))

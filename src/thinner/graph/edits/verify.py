@@ -163,10 +163,8 @@ class _OriginalRun(_Run):
         return _take(tensor, self.cut.graph.axes[value], self.cut)
 
     def compute(self, op: Op, args: dict[str, Any]) -> Any:
-        axes = self.cut.graph.axes
-        sinks = [
-            s for s in self.cut.graph.facts[op].sinks if self.cut.shape(s.value)[s.dim] < s.value.shape[s.dim]
-        ]
+        axes, facts = self.cut.graph.axes, self.cut.graph.facts[op]
+        sinks = [s for s in facts.sinks if self.cut.shape(s.value)[s.dim] < s.value.shape[s.dim]]
         if any(sink.statistic for sink in sinks):
             narrow = {name: _zip_map(self.survivors, arg, op.args[name]) for name, arg in args.items()}
             result = super().compute(op, narrow | self.sizes(op))
@@ -181,9 +179,8 @@ class _OriginalRun(_Run):
                 tensor = tensor.masked_fill(gone.view(-1, *[1] * (tensor.ndim - dim - 1)), 0)
             return tensor
 
-        return super().compute(
-            op, {name: _zip_map(silenced, arg, op.args[name]) for name, arg in args.items()}
-        )
+        args = {name: _zip_map(silenced, arg, op.args[name]) for name, arg in args.items()}
+        return super().compute(op, args)
 
     def widened(self, tensor: Tensor, value: Value) -> Tensor:
         for dim, axis in enumerate(self.cut.graph.axes[value]):

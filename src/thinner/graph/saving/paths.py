@@ -14,7 +14,7 @@ def short_path(text: str) -> str:
     if not (match := _AROUND_PATH.fullmatch(text)):
         return text
     option, hub, typed, function = match.groups("")
-    path, home = Path(os.path.abspath(typed)), Path.home()
+    path, home, here = Path(os.path.abspath(typed)), Path.home(), Path.cwd()
     if not (os.path.exists(path) or (len(path.parts) > 2 and os.path.exists(Path(*path.parts[:2])))):
         return text
     if not (os.path.isabs(typed) or (home.name in Path(typed).parts and path.is_relative_to(home))):
@@ -22,7 +22,7 @@ def short_path(text: str) -> str:
     short = path.name
     if len(home.parts) > 1 and path.is_relative_to(home):
         short = Path("~", path.relative_to(home)).as_posix()
-    if path.is_relative_to(here := Path.cwd()) and here not in home.parents:
+    if path.is_relative_to(here) and here not in home.parents:
         short = path.relative_to(here).as_posix()
     return f"{option}{hub}{short}{function}"
 

@@ -184,9 +184,8 @@ def _answered(probe: NoiseProbe, model: nn.Module) -> NoiseProbe:
 
 def _is_telling(probe: NoiseProbe) -> bool:
     """Return whether any value would move with the model, as whole numbers seldom do."""
-    return any(
-        value is not None and value % 1 for answer in probe.answers.values() for value in answer.values
-    )
+    values = (value for answer in probe.answers.values() for value in answer.values)
+    return any(value is not None and not value.is_integer() for value in values)
 
 
 def _last_layer(probe: NoiseProbe, model: nn.Module) -> str:

@@ -361,9 +361,8 @@ def _restore_tensors(model: nn.Module, tensors: dict[str, Tensor], ties: dict[st
         if ties.get(name, name) in tensors
     }
     kept = model.state_dict().keys() & live.keys()  # a buffer that is no state may be a cache of any size
-    _check_shapes(
-        {n: s for n, s in saved.items() if n in kept or n not in live}, {n: list(live[n].shape) for n in kept}
-    )
+    expected = {name: shape for name, shape in saved.items() if name in kept or name not in live}
+    _check_shapes(expected, {name: list(live[name].shape) for name in kept})
     made: dict[str, Tensor] = {}
     taken: set[int] = set()
     for name in [name for name in live if name in saved]:

@@ -99,12 +99,12 @@ def _second_moments(evidence: Evidence) -> dict[Layer, Tensor]:
     """Return the mean outer product of each layer's inputs, with all positions weighed alike."""
     model, generator = evidence.model, torch.Generator().manual_seed(evidence.seed)
     samples = sum(batch.size for batch in evidence.batches)
-    grams = {layer: Gram(len(layer.inputs) * layer.area, layer.matrix(model)) for layer in evidence.layers}
+    grams = {layer: Gram(layer.fan_in, layer.matrix(model)) for layer in evidence.layers}
 
     def tap(batch: Batch, layer: Layer, x: Tensor, compute: Callable[[], Tensor]) -> Tensor:
         y, share = compute(), batch.size / samples
-        wanted = rows_wanted(layer) * share
-        if len(rows := choose_rows(positions(layer, y), wanted, batch.mask, generator)):
+        rows = choose_rows(positions(layer, y), rows_wanted(layer) * share, batch.mask, generator)
+        if len(rows):
             grams[layer].add(input_rows(layer, x, rows), share / len(rows))
         return y
 

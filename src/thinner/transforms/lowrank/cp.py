@@ -63,7 +63,6 @@ class CP(Multilinear):
 
     def _fit(self, rank: int, sweeps: int) -> Sequence[Tensor]:
         kernel = self.whitened.unflatten(2, self.window.kernel)
-        inward, *lines = alternate(
-            kernel / (kernel.norm() + 1e-30), rank, sweeps, partial(mean_ridge, share=_RIDGE), precise=True
-        )
+        ridge = partial(mean_ridge, share=_RIDGE)
+        inward, *lines = alternate(kernel / (kernel.norm() + 1e-30), rank, sweeps, ridge, precise=True)
         return self.completed(inward, *(line.T for line in lines))

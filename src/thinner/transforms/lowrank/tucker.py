@@ -57,9 +57,8 @@ class Tucker2(Multilinear):
     def factors(self, rank: int) -> Sequence[Tensor]:
         inward, core, _ = tucker2(self.whitened, rank, rank)
         core = core.flatten(1)
-        return self.completed(
-            inward, core / core.norm(dim=1, keepdim=True).clamp(min=1e-4 * core.max() + 1e-30)
-        )
+        norms = core.norm(dim=1, keepdim=True).clamp(min=1e-4 * core.max() + 1e-30)
+        return self.completed(inward, core / norms)
 
 
 class Tucker1(LowRank):
