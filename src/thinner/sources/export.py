@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from thinner.backends.export.report import Exported
-from thinner.backends.export.verb import ROWS, export
+from thinner.backends.export.verb import ROWS, Exported, export
 from thinner.backends.saved import read_artifact
 from thinner.calibration.targets import completed
 from thinner.core.batches import Batch
