@@ -70,4 +70,3 @@ class UserTimer(Eager):
 
 BACKENDS.add(Eager.name, Eager)
 BACKENDS.add(TorchCompile.name, TorchCompile)
-Compiled = TorchCompile
