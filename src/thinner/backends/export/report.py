@@ -1,1 +1,0 @@
-from thinner.backends.export.verb import Exported as Exported
