@@ -40,6 +40,7 @@ Need: TypeAlias = Literal["data", "loss", "labels", "steps", "meter"]
 _PACKAGES = (
     "pruning",
     "transforms.lowrank",
+    "compression.meter",
     "strategies",
     "distillation",
     "multitask",

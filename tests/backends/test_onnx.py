@@ -116,7 +116,7 @@ def test_a_model_that_the_runtime_cannot_run_fails_before_calibration(monkeypatc
             return super().forward(x if x.sum() > 0 else -x)
 
     monkeypatch.setattr(
-        "thinner.compression.shrinker.gather", lambda *a, **k: pytest.fail("calibration began")
+        "thinner.transforms.calibrator.gather", lambda *a, **k: pytest.fail("calibration began")
     )
     with pytest.raises(thinner.ThinnerError, match="cannot be exported"):
         thinner.compress(Branching(*mlp(8, 16, 4)), noise(8, 8), speedup=2, runtime="onnxruntime")

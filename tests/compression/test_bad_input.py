@@ -11,7 +11,7 @@ from tests.compression.models import digits, mlp, noise, same_state, trained, un
 @pytest.fixture(autouse=True)
 def no_long_work(monkeypatch):
     monkeypatch.setattr(
-        "thinner.compression.shrinker.gather", lambda *a, **k: pytest.fail("calibration began")
+        "thinner.transforms.calibrator.gather", lambda *a, **k: pytest.fail("calibration began")
     )
 
 

@@ -181,7 +181,7 @@ def test_a_transformer_meets_its_request():
 )
 def test_bad_requests_fail_before_calibration(options, message, monkeypatch):
     monkeypatch.setattr(
-        "thinner.compression.shrinker.gather", lambda *a, **k: pytest.fail("calibration began")
+        "thinner.transforms.calibrator.gather", lambda *a, **k: pytest.fail("calibration began")
     )
     with pytest.raises(thinner.ThinnerError, match=message):
         thinner.compress(trained(), unlabelled(2), **options)

@@ -13,7 +13,7 @@ ORDER = torch.tensor([3, 0, 1, 2, 9, 4, 5, 6, 7, 8])
 @pytest.fixture
 def no_long_work(monkeypatch):
     monkeypatch.setattr(
-        "thinner.compression.shrinker.gather", lambda *a, **k: pytest.fail("calibration began")
+        "thinner.transforms.calibrator.gather", lambda *a, **k: pytest.fail("calibration began")
     )
 
 

@@ -19,7 +19,6 @@ from thinner.elastic import FGNAS, TAS, AutoSlim, ElasticContext, OnceForAll
 from thinner.elastic.autoslim import slimming
 from thinner.elastic.fgnas import Operations, binary, folded
 from thinner.elastic.gates import Gated
-from thinner.elastic.offer import Shape
 from thinner.elastic.tas import Transformable, _pooling
 from thinner.graph import Graph
 from thinner.graph.cost.budgets import Counted
@@ -30,11 +29,11 @@ X = images()[0]
 QUICK = [AutoSlim(bins=4), OnceForAll(measured=8, generations=2), TAS(), FGNAS(strength=1000)]
 
 
-def workshop(ways, resource="macs"):
+def context_for(ways, resource="macs"):
     sample = draw(model := varied(), images())
     graph, first = Graph(model, sample.example), sample.fitting[0]
     outputs = Outputs.infer(first.run(model), first)
-    shrinker = Shrinker(PrunableParts.of(graph, ways), Counted(graph, resource), sample, outputs)
+    shrinker = Shrinker(PrunableParts.of(graph, set(ways) - {"kernels"}), Counted(graph, resource), sample, outputs)
     return ElasticContext(ways, shrinker, images(), None, 0)
 
 
@@ -52,12 +51,12 @@ def test_each_round_of_slimming_is_the_best_of_all_single_steps():
 
 
 def test_a_one_hot_choice_of_tas_is_the_plain_subnet():
-    context = workshop(TAS.ways)
-    hook = Transformable(TAS(), context, model := context.thawed(), 0.5)
+    context = context_for(["channels", "blocks"])
+    hook = Transformable(TAS(), context, model := context.trainable_copy(), 0.5)
     hook.attach()
     hook.choose([[4, 0]] * len(hook.sizes), torch.eye(2)[[0] * len(hook.sizes)], [torch.tensor([1.0, 0])])
-    context.offer = context.offer.shaped(Shape(context.skipped([1])))
-    plain = context.outline(
+    context.offer = context.offer.with_fixed(context.skipping([1]))
+    plain = context.slice(
         Proposal({group: sizes[4] for group, sizes in hook.sizes.items()}, hook.scores)
     ).model
     assert_close(model(X), plain.train()(X))
@@ -71,8 +70,8 @@ def test_tas_pools_channels_as_torch_does():
 
 
 def test_the_cost_of_tas_is_an_expectation_whose_sign_flips_across_the_band():
-    context = workshop(TAS.ways)
-    hook = Transformable(TAS(), context, context.thawed(), 0.5)
+    context = context_for(["channels", "blocks"])
+    hook = Transformable(TAS(), context, context.trainable_copy(), 0.5)
     hook.widths.data[:] = -1e4
     hook.widths.data[:, [1, 5]] = torch.tensor([0.5, 0.0])
     expected, odds, depths = 0, hook.widths[0, [1, 5]].softmax(0).tolist(), hook.depths[0].softmax(0).tolist()
@@ -81,7 +80,7 @@ def test_the_cost_of_tas_is_an_expectation_whose_sign_flips_across_the_band():
             group: sizes[(1, 5)[pick]] for (group, sizes), pick in zip(hook.sizes.items(), picks, strict=True)
         }
         chance = depths[depth] * torch.tensor(odds)[picks].prod()
-        expected += chance * context.offer.shaped(Shape(context.skipped([1 - depth]))).cost(sizes)
+        expected += chance * context.offer.with_fixed(context.skipping([1 - depth])).cost(sizes)
     likeliest = context.offer.cost(hook.likeliest()[1])
     for factor, sign in ((0.9, 1), (1, 0), (1.1, -1)):
         hook.share, hook.widths.grad = factor * likeliest, None
@@ -104,8 +103,8 @@ def test_folding_a_kernel_keeps_its_sum():
 
 @pytest.mark.parametrize("resource", ["macs", "params"])
 def test_the_resource_of_fgnas_is_the_count_of_the_network_that_it_exports(resource):
-    context = workshop(FGNAS.ways, resource)
-    hook = Operations(context, model := context.thawed(), 1.0, 1.0)
+    context = context_for(["channels", "kernels"], resource)
+    hook = Operations(context, model := context.trainable_copy(), 1.0, 1.0)
     with seeded(0):
         for logits in hook.logits.values():
             logits.data.normal_(0.2)

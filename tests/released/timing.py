@@ -1,12 +1,12 @@
 """Made-up time for every runtime. This is the only file in the folder that knows private paths."""
 
-from tests.speed.clocks import by_flops, kernel_times
+from tests.backends.clocks import by_flops, kernel_times
 
 
 def fake_time(patch, folder):
     """A model takes the time of its FLOPs, and an int8 file half of that."""
-    from thinner.runtimes.onnx import OnnxRuntime
-    from thinner.runtimes.pytorch import Eager
+    from thinner.backends.onnxruntime.backend import OnnxRuntime
+    from thinner.backends import Backend
 
     open_file = OnnxRuntime.open
 
@@ -16,29 +16,29 @@ def fake_time(patch, folder):
         return module
 
     patch.setenv("THINNER_CACHE", str(folder / "cache"))
-    patch.setattr("thinner.cost.latency._SECONDS", 0)
-    patch.setattr("thinner.cost.latency._CALLS", 1)
-    patch.setattr("thinner.runtimes.mean._PASSES", 1)
-    patch.setattr("thinner.pipeline.venue._OWN_CORE", 0)
-    patch.setattr("thinner.pipeline.venue.cores_are_free", lambda threads: True)
-    patch.setattr(Eager, "_time", lambda self, model, example, device: by_flops(model, example))
+    patch.setattr("thinner.core.timing._SECONDS", 0)
+    patch.setattr("thinner.core.timing._CALLS", 1)
+    patch.setattr("thinner.dynamic.mean_latency._PASSES", 1)
+    patch.setattr("thinner.backends.contention._OWN_CORE", 0)
+    patch.setattr("thinner.backends.contention.cores_are_free", lambda threads: True)
+    patch.setattr(Backend, "_time", lambda self, model, example, device: by_flops(model, example))
     patch.setattr(OnnxRuntime, "open", open_timed)
-    for runtime in (Eager, OnnxRuntime):
+    for runtime in (Backend, OnnxRuntime):
         patch.setattr(runtime, "time_kernel", kernel_times)
 
 
 def fake_sparse_time(patch):
     """On top of `fake_time`, for linear layers: a non-zero costs twice what a dense kernel's weight does."""
-    from thinner.cost.counts import count_macs
+    from thinner.graph.cost.counts import count_macs
     from thinner.kernels.native import installer, tuning
     from thinner.nn import Compiled
     from thinner.nn.sparse import Choice
-    from thinner.runtimes.pytorch import Eager
+    from thinner.backends import Backend
 
     def time(self, layer, shape):
         each = 1e-9 * shape[0] * shape[2] * shape[3]
         dense = Choice(kernel="dense") if layer.step.layer else None
-        return tuning.Timing(Choice(), each * (2 * layer.step.nonzeros + 1), dense, each * layer.step.size)
+        return tuning.StepTiming(Choice(), each * (2 * layer.step.nonzeros + 1), dense, each * layer.step.size)
 
     def seconds(self, model, example, device):
         if not isinstance(model, Compiled):
@@ -48,4 +48,4 @@ def fake_sparse_time(patch):
     patch.setattr(installer, "quickest", lambda *_: [2.0, 1.0])
     patch.setattr(tuning.Tuner, "time", time)
     patch.setattr(tuning.Tuner, "_change", lambda *_: 0)
-    patch.setattr(Eager, "_time", seconds)
+    patch.setattr(Backend, "_time", seconds)

@@ -6,4 +6,4 @@ import pytest
 def quick(monkeypatch):
     """No time goes into timing, and little into the last digits of a solution."""
     monkeypatch.setattr("thinner.backends.harness.time_in_turn", lambda *_, **__: np.ones((2, 8)))
-    monkeypatch.setattr("thinner.sparsity.solver._MOST_ITERATIONS", 21)
+    monkeypatch.setattr("thinner.transforms.zeros.solver._MOST_ITERATIONS", 21)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tests.compression.models import mlp, noise, trained, unlabelled
-from tests.strategies.shops import workshop
+from tests.strategies.contexts import context_for
 from thinner.graph.cost.counts import counts
 from thinner.graph.cost.energy import Energy
 from thinner.pruning.units import filters, outlets
@@ -34,7 +34,7 @@ def test_half_the_width_quarters_dense_and_halves_depthwise_macs():
     model = nn.Sequential(
         nn.Conv2d(3, 16, 1), nn.Conv2d(16, 16, 3, groups=16), nn.Conv2d(16, 32, 1), nn.Conv2d(32, 4, 1)
     )
-    context = workshop(model.eval(), noise(8, 3, 6, 6))
+    context = context_for(model.eval(), noise(8, 3, 6, 6))
     half = {group: width // 2 for group, width in context.offer.whole.items()}
     sizes = WidthMultiplier().propose(context, context.offer.cost(half)).sizes
     assert sizes == half
@@ -43,7 +43,7 @@ def test_half_the_width_quarters_dense_and_halves_depthwise_macs():
 
 def test_netadapt_counts_the_consumer_and_picks_as_enumeration_does():
     model = mlp(10, 20, 30, 5)
-    context = workshop(model, noise(32, 10))
+    context = context_for(model, noise(32, 10))
     whole = context.offer.whole
     # Of 950 MACs, a unit of the first group takes 10 + 30, and one of the second 20 + 5.
     narrowed = list(attempts(context.offer, whole, 190 / 950))
@@ -70,7 +70,7 @@ def test_the_order_follows_energy_where_macs_disagree():
         nn.ReLU(),
         nn.Linear(512, 32),
     )
-    context = workshop(model.eval(), noise(4, 8, 16, 16))
+    context = context_for(model.eval(), noise(4, 8, 16, 16))
     assert by_energy(context.shrinker.cost, context.offer.whole)[-1].name == "5"
     assert by_energy(Energy(context.graph), context.offer.whole)[-1].name == "0"
 
@@ -85,9 +85,9 @@ def test_each_restored_unit_lowers_the_error_most():
 
 
 def test_the_refit_of_energy_aware_lowers_the_error():
-    context = workshop(mlp(12, 48, 6), noise(128, 12))
+    context = context_for(mlp(12, 48, 6), noise(128, 12))
     proposal = EnergyAware().propose(context, 0.5)
-    assert context.error(context.build(proposal).model) < context.error(context.outline(proposal).model)
+    assert context.error(context.build(proposal).model) < context.error(context.slice(proposal).model)
 
 
 @pytest.mark.parametrize(("s", "y"), [(2.0, 0.0), (3.4, 0.1), (6.0, 0.6), (0.5, 0.0)])
@@ -112,9 +112,9 @@ def test_admm_reaches_the_budget_by_itself_and_its_duals_stay_positive(share):
             super().after_step()
             duals.extend([*self.y, self.z])
 
-    context = workshop(trained(), unlabelled(2), steps=60)
+    context = context_for(trained(), unlabelled(2), steps=60)
     hook = Watched({g: outlets(context.graph, g) for g in context.offer.whole}, context.shrinker.cost, share)
-    context.train(context.thawed(), 60, [hook], optimizer=lambda weights: torch.optim.Adam(weights, 1e-4))
+    context.train(context.trainable_copy(), 60, [hook], optimizer=lambda weights: torch.optim.Adam(weights, 1e-4))
     assert min(duals) >= 0 and max(duals) > 0
     assert cost_at(
         context.shrinker.cost, dict(zip(context.offer.whole, hook.live, strict=True))
@@ -123,7 +123,7 @@ def test_admm_reaches_the_budget_by_itself_and_its_duals_stay_positive(share):
 
 @pytest.mark.parametrize("act", [lambda state: 1.0, lambda state: 0.0, lambda state: float(torch.rand(()))])
 def test_every_episode_of_amc_meets_the_budget(act):
-    offer = workshop(mlp(10, 20, 30, 20, 5), noise(32, 10)).offer
+    offer = context_for(mlp(10, 20, 30, 20, 5), noise(32, 10)).offer
     for share in (0.1, 0.4, 0.9):
         assert offer.cost(episode(offer, _shapes(offer), offer.least, share, act).sizes) <= share
 
@@ -138,7 +138,7 @@ def test_the_agent_learns_from_the_last_reward():
 
 
 def test_with_binary_gammas_the_penalty_is_twice_an_interior_layer():
-    context = workshop(mlp(10, 20, 30, 5), noise(32, 10))
+    context = context_for(mlp(10, 20, 30, 5), noise(32, 10))
     gammas = {
         group: (torch.arange(n) < k).float()
         for (group, n), k in zip(context.offer.whole.items(), (7, 12), strict=True)
@@ -147,8 +147,8 @@ def test_with_binary_gammas_the_penalty_is_twice_an_interior_layer():
 
 
 def test_the_penalty_drives_gammas_down():
-    context = workshop(trained(), unlabelled(2), steps=30)
-    model = context.thawed()
+    context = context_for(trained(), unlabelled(2), steps=30)
+    model = context.trainable_copy()
     hook = ScalePenalty(context.graph, model, context.offer.whole, context.shrinker.cost, 1.0)
     context.train(model, 30, [hook])
     assert model.blocks[0].bn1.weight.abs().mean() < 0.8 * trained().blocks[0].bn1.weight.abs().mean()

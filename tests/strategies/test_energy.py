@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import thinner
 from tests.compression.models import mlp, noise, trained, unlabelled
-from thinner.strategies.ecc_energy import bilinear
+from thinner.compression.meter import bilinear
 
 
 def analytic(model, x):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.compression.models import mlp, noise
-from tests.strategies.shops import workshop
+from tests.strategies.contexts import context_for
 from thinner.calibration.moments import Moments
 from thinner.core.batches import as_example
 from thinner.graph import Graph
@@ -80,14 +80,14 @@ def test_vbmf_gives_planted_ranks_at_their_own_cost():
     model = mlp(40, 40, 40)
     for layer, rank in ((model[0], 3), (model[2], 9)):
         layer.weight.mul_(0.1).add_(torch.randn(40, rank) @ torch.randn(rank, 40) / 6)
-    assert list(VBMF().propose(workshop(model, noise(64, 40), "rank"), 0.3).sizes.values()) == [3, 9]
+    assert list(VBMF().propose(context_for(model, noise(64, 40), "rank"), 0.3).sizes.values()) == [3, 9]
 
 
 def test_enc_map_favours_flat_spectra_and_takes_the_highest_level():
     model = mlp(32, 32, 32)
     model[0].weight.copy_(torch.eye(32))
     model[2].weight.copy_((0.7 ** torch.arange(32)).diag())
-    context = workshop(model, noise(64, 32), "rank")
+    context = context_for(model, noise(64, 32), "rank")
     offer, curves = context.offer, spectral(context)
     sizes = mapped(offer, curves, 0.5)
     flat, steep = sizes.values()
@@ -98,7 +98,7 @@ def test_enc_map_favours_flat_spectra_and_takes_the_highest_level():
 
 @pytest.mark.parametrize("metric", ["combined", "spectral", "measured"])
 def test_enc_search_equals_enumeration(metric):
-    context = workshop(mlp(30, 40, 50, 20), noise(64, 30), "rank")
+    context = context_for(mlp(30, 40, 50, 20), noise(64, 30), "rank")
     offer, curves = context.offer, (spectral(context), measured(context))
     moves = neighbours(offer, mapped(offer, curves[0], 0.5))
 

@@ -88,8 +88,9 @@ class LatencyHarness:
 
     def cost(self, graph: Graph) -> LatencyCost:
         """Return the cost that is time, as a share of the time of the model with nothing removed."""
+        resizes = self.backend.ways is None or not {"channels", "rank"}.isdisjoint(self.backend.ways)
         seconds = partial(self.kernel_times.seconds, precision=self.precision)
-        return LatencyCost(graph, seconds, self.baseline_seconds[1], self.floats, self.call_counts)
+        return LatencyCost(graph, seconds, self.baseline_seconds[1], self.floats, self.call_counts, resizes)
 
     def in_float(self) -> "LatencyHarness":
         """Return a harness like this one that does not quantize."""

@@ -35,6 +35,7 @@ class LatencyCost:
         whole: The seconds that the model takes.
         floats: The modules that a quantized model leaves in float. Later changes to it count too.
         call_counts: For a workload, how often and on what shapes it runs each module.
+        resizes: Whether layers may change size. If not, each is timed only as it is.
     """
 
     step = STEP
@@ -46,8 +47,10 @@ class LatencyCost:
         whole: float,
         floats: Collection[str] = (),
         call_counts: CallCounts | None = None,
+        resizes: bool = True,
     ) -> None:
         self.graph, self.seconds, self.floats, self.call_counts = graph, seconds, floats, call_counts
+        self._sizes = _grid if resizes else lambda most: [most]
         self._surface = cache(self._measure)
         self._recorded = Counter(call.module for call in graph.traces[0].calls)
         ops = [op for op in graph.traces[0].ops if any(value.from_input for value in op.inputs)]
@@ -106,7 +109,7 @@ class LatencyCost:
 
     def _measure(self, kernel: Kernel, inputs: int, outputs: int) -> Surface:
         """Time a kernel along its inputs and along its outputs. Past an overhead, the two lines multiply."""
-        n, m = _grid(inputs), _grid(outputs)
+        n, m = self._sizes(inputs), self._sizes(outputs)
         if kernel.depthwise:
             line = self.seconds(kernel, [(size, size) for size in m])
             return lambda _, outputs: np.interp(outputs, m, line)

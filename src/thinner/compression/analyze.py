@@ -1,4 +1,4 @@
-"""`analyze`."""
+"""The verb `analyze`: what can be cut from a model, what cannot, and why."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from thinner.compression.parts import PrunableParts
-from thinner.compression.space import FINEST, SearchSpace
+from thinner.compression.space import FINE, SearchSpace
 from thinner.core.batches import as_example
 from thinner.core.state import clone
 from thinner.graph import Graph, Group
@@ -29,7 +29,21 @@ def analyze(
     extra_examples: Sequence[Any] = (),
     shims: bool = True,
 ) -> Analysis:
-    """Find what can be cut, what cannot, and why. Each group has passed a trial cut."""
+    """Find what can be cut, what cannot, and why. Each group that is listed has passed a trial cut.
+
+    Args:
+        model: Any module. It is left as it was.
+        example: An input of the model.
+        ignore: Names or patterns of modules to leave unchanged.
+        extra_examples: Inputs that take other paths through the model.
+        shims: Whether sizes that are written into a module's code may be corrected as it runs.
+
+    Example:
+        >>> import thinner, torch
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> [group.width for group in thinner.analyze(model, torch.randn(1, 4)).groups]
+        [8]
+    """
     model = clone(model)
     extra = [as_example(model, item) for item in extra_examples]
     example, ignore = as_example(model, example), [ignore] if isinstance(ignore, str) else list(ignore)
@@ -37,18 +51,18 @@ def analyze(
         fold_parametrizations(model, [example, *extra], ignore), example, ignore=ignore, extra=extra
     )
     freeze_unsafe(graph, shims=shims)
-    described, menu = describe_groups(graph), PrunableParts.of(graph)
+    described, parts = describe_groups(graph), PrunableParts.of(graph)
     return Analysis(
         groups=[group for group in described if not group.frozen],
         frozen=[group for group in described if group.frozen],
-        smallest={r: SearchSpace(menu, Counted(graph, r), FINEST).floor() for r in _RESOURCES},
+        smallest={r: SearchSpace(parts, Counted(graph, r), FINE).floor() for r in _RESOURCES},
         unknown_ops=graph.unknown_ops,
         notes=graph_notes(graph),
     )
 
 
 def describe_groups(graph: Graph) -> list[GroupInfo]:
-    """Every group, for a report."""
+    """Describe every group for a report, with its share of the MACs and of the parameters."""
     shares: dict[tuple[Resource, Group], float] = defaultdict(float)
     for resource in _RESOURCES:
         parts = counts(graph, resource)
@@ -72,7 +86,7 @@ def describe_groups(graph: Graph) -> list[GroupInfo]:
 
 
 def graph_notes(graph: Graph) -> list[str]:
-    """What the record could not cover."""
+    """Return remarks on what the recorded runs could not cover."""
     notes = [
         f"No rule covers the op {op!r} (in {module or 'the model itself'}), so its channels are frozen and "
         "its MACs are not counted. thinner.op_rule registers one."

@@ -1,4 +1,4 @@
-"""Reading and checking what the caller asks of `compress`."""
+"""Reading and checking the budget that the caller gives `compress`."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,7 @@ class Budget:
 
     @classmethod
     def all_of(cls, **given: Any) -> list[Self]:
-        """From the budget arguments, of which exactly one must be set, to a number or to several."""
+        """Read the budget arguments, of which exactly one must be set, to a number or to several."""
         chosen = {name: value for name, value in given.items() if value is not None}
         if len(chosen) != 1:
             problem = f"There are several budgets ({', '.join(chosen)})" if chosen else "There is no budget"
@@ -61,20 +61,8 @@ class Budget:
 
 
 def is_several(value: Any) -> bool:
-    """Whether a budget argument lists values."""
+    """Return whether a budget argument lists values."""
     return isinstance(value, Sequence) and not isinstance(value, str) and len(value) > 0
-
-
-def read_ways(using: str | Iterable[str] | None) -> set[str]:
-    """The ways to shrink that `using` allows."""
-    ways = set(WAYS if using is None else [using] if isinstance(using, str) else using)
-    if unknown := sorted(map(str, ways - set(WAYS))):
-        raise ThinnerError(
-            f"using takes {', '.join(map(repr, WAYS))}, not {unknown[0]!r}.{suggest(unknown[0], WAYS)}"
-        )
-    if not ways:
-        raise ThinnerError(f"using is empty. Name at least one of {', '.join(WAYS)}.")
-    return ways
 
 
 def _number(name: str, value: Any) -> float:

@@ -1,47 +1,72 @@
-"""`compress`."""
+"""The verb `compress`: it reads the caller's options, and sets up the job that meets each budget."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import nn
 
-from thinner.backends.backend import BuildOptions, Calibration
+from thinner.backends import BuildOptions, Calibration
 from thinner.backends.harness import LatencyHarness
 from thinner.backends.latency_cost import LatencyCost
-from thinner.backends.resolve import PrecisionSpec, RuntimeSpec, read_target
+from thinner.backends.resolve import PrecisionSpec, RuntimeSpec, ServingTarget, read_target
 from thinner.backends.workload import WorkloadSpec
-from thinner.calibration.context import ModelContext
+from thinner.calibration.context import ModelContext, read_evaluator
 from thinner.calibration.metrics import MetricSpec
 from thinner.compression.budget import Budget, is_several
 from thinner.compression.job import Job
-from thinner.compression.method import Approach, MethodSpec
+from thinner.compression.meter import Meter, fit_energy
+from thinner.compression.method import CompressionMethod, MethodSpec, Way
+from thinner.compression.parts import PrunableParts
 from thinner.compression.portable import Portable
 from thinner.compression.shrinker import Shrinker
 from thinner.compression.solve import solve_budgets
 from thinner.compression.space import SearchSpace
 from thinner.core.batches import Batch
-from thinner.core.errors import BudgetError, PrecisionError, check_count
+from thinner.core.errors import BudgetError, PrecisionError
 from thinner.core.output_spec import OutputSpec
-from thinner.core.state import copy_on, device_of, freezing, modes_of, seeded, unwrap
-from thinner.distillation.recover import recover
+from thinner.core.verbs import training_device, verb
 from thinner.graph import Graph
-from thinner.graph.cost.budgets import Cost, Counted
-from thinner.graph.cost.energy import Energy
+from thinner.graph.cost.budgets import Cost, Counted, Energy
 from thinner.graph.edits.folding import fold_norms
+from thinner.graph.layers import Layer
 from thinner.pruning import Evidence, check_criterion, score_groups
 from thinner.pruning.evidence import are_labelled
-from thinner.report.arguments import command_of, evaluator_for, training_device
 from thinner.report.result import Result
-from thinner.sparsity.sparse_job import SparseJob, check_sparse
-from thinner.strategies import Meter, Search, fit_energy
-from thinner.training import TrainingSummary, check_repeatable
+from thinner.training import Trainer, TrainingOptions, check_repeatable
 from thinner.training.labels import Loss
+from thinner.transforms.lowrank import Rank
 
 
+@overload
+def compress(
+    model: nn.Module,
+    data: Iterable[Any],
+    *,
+    speedup: float | None = None,
+    macs: float | None = None,
+    params: float | None = None,
+    energy: float | None = None,
+    max_drop: float | None = None,
+    **others: Any,
+) -> Result: ...
+@overload
+def compress(
+    model: nn.Module,
+    data: Iterable[Any],
+    *,
+    speedup: Sequence[float] | None = None,
+    macs: Sequence[float] | None = None,
+    params: Sequence[float] | None = None,
+    energy: Sequence[float] | None = None,
+    max_drop: Sequence[float] | None = None,
+    **others: Any,
+) -> list[Result]: ...
+@verb
+@torch.no_grad()
 def compress(
     model: nn.Module,
     data: Iterable[Any],
@@ -63,8 +88,9 @@ def compress(
     checkpoint: str | Path | None = None,
     train_on: str | None = None,
     method: MethodSpec = None,
+    options: Mapping[str, Any] | None = None,
     loss: Loss | None = None,
-    using: str | Iterable[str] | None = None,
+    using: Way | Iterable[Way] | None = None,
     portable: bool = False,
     refit: bool = True,
     ignore: str | Iterable[str] = (),
@@ -75,8 +101,9 @@ def compress(
     shims: bool = True,
     samples: int = 1024,
     seed: int = 0,
-) -> Any:
-    """A smaller copy of the model, fitted to `data`, with a report. Give exactly one budget.
+    **training: Any,
+) -> Result | list[Result]:
+    """Return a smaller copy of the model, fitted to `data`, with a report. Give exactly one budget.
 
     A list of values for it gives a list of results from one calibration, and each report has their curve.
 
@@ -105,8 +132,10 @@ def compress(
         checkpoint: A file from which interrupted training resumes.
         train_on: A device for recovery, such as "cuda". Time is still taken where the model is.
         method: An id from `thinner.methods()`, a criterion's function, or a strategy with its options.
+        options: The options of a strategy that `method` names.
         loss: `loss(output, labels)`, for the methods that use one.
-        using: The ways to shrink that are allowed, of "channels", "rank" and "blocks".
+        using: The ways to shrink that are allowed: by default "channels", "rank" and "blocks". Also
+            "kernels", or a `Transform` of your own.
         portable: Only make changes that keep every module's type and that the model's config can state, so
             that the result works without thinner.
         refit: Whether the remaining weights may change to make up for what goes.
@@ -118,144 +147,114 @@ def compress(
         shims: Whether sizes that are written into a module's code may be corrected as it runs.
         samples: The most samples to draw from `data` for calibration.
         seed: The same seed gives the same model.
+        **training: Further fields of `TrainingOptions` for recovery, such as `learning_rate`.
+
+    Example:
+        >>> import thinner, torch
+        >>> model = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 4))
+        >>> result = thinner.compress(model, list(torch.randn(8, 32, 16)), macs=0.5)
+        >>> result.report.after.macs <= result.report.before.macs / 2
+        True
     """
-    command = command_of(compress, locals())
+    # 1. Check the options, without touching the model.
     given = {"speedup": speedup, "macs": macs, "params": params, "energy": energy, "max_drop": max_drop}
     budgets = Budget.all_of(**given)
-    check_count("steps", steps, 0)
-    check_count("samples", samples, 2)
-    check_count("seed", seed, 0)
-    check_count("round_to", 1 if round_to is None else round_to, 1)
-    seed, kind = int(seed), budgets[0].name
-    backend, precision, table = read_target(runtime, precision, threads, workload)
-    by_zeros = "zeros" in (backend.ways or ())
-    timed = bool(runtime or precision or workload)
-    approach = Approach.of(method, using)
-    approach.check(kind, steps, meter, portable, device := training_device(train_on))
-    if by_zeros:
-        check_sparse(
-            kind,
-            method=method,
-            using=using,
-            portable=portable,
-            round_to=round_to,
-            table=table,
-            train_on=train_on,
-        )
-    shims = shims and not portable
-    evaluator = evaluator_for(kind, eval_data, metric, higher_is_better)
+    kind, steered = budgets[0].name, max_drop is not None
+    target, device = read_target(runtime, precision, threads, workload), training_device(train_on)
+    chosen = CompressionMethod.read(method, options, using, target)
+    chosen.check(kind, target, steps, meter, portable, device)
+    settings = TrainingOptions(steps=max(steps, 1), seed=seed, checkpoint=checkpoint, **training)
+    evaluator = read_evaluator(eval_data, metric, higher_is_better, needed_by=kind if steered else None)
     check_repeatable(data, steps)
+    has_runtime, shims = bool(runtime or precision or workload), shims and not portable
 
-    with seeded(seed), torch.inference_mode(False), torch.no_grad():
-        context = ModelContext.of(
-            model,
-            data,
-            samples,
-            seed,
-            example=example,
-            extra_examples=extra_examples,
-            ignore=ignore,
-            outputs=outputs,
-            learns=bool(steps and (method or loss)),
-            portable=portable,
-        )
-        evaluator = evaluator and context.inform(evaluator, steers=kind == "max_drop")
-        original, example, graph = context.original, context.example, context.graph
-        sample, counted = context.sample, context.outputs
-        if criterion := approach.criterion:
-            check_criterion(
-                criterion, has_data=True, has_labels=are_labelled(sample.fitting), has_loss=bool(loss)
-            )
-        fold = None if portable else partial(fold_norms, batches=graph.batches, protected=graph.protected)
-        building = BuildOptions(
-            precision, calibration=Calibration(sample, counted), optimize=True, protected=graph.protected
-        )
-        harness = LatencyHarness(backend, original, example, building, table, fold)
-        harness.check()
-        evidence = Evidence(graph, sample.fitting, counted, loss, seed)
-        if by_zeros:
-            results = SparseJob(harness, evidence, sample, data, steps, checkpoint, refit).solve_budgets(
-                budgets, evaluator, command
-            )
-            return results if is_several(speedup) else results[0]
+    # 2. Copy the model, sample the data, and record the graph.
+    context = ModelContext.of(
+        model,
+        data,
+        samples,
+        seed,
+        example=example,
+        extra_examples=extra_examples,
+        ignore=ignore,
+        outputs=outputs,
+        learns=bool(steps and (method or loss)),
+        portable=portable,
+        evaluator=evaluator,
+        steers=steered,
+    )
+    graph, sample = context.graph, context.sample
+    scorer = None
+    if chosen.criterion:
+        check_criterion(chosen.criterion, has_data=True, has_labels=are_labelled(sample.fitting), has_loss=bool(loss))
+        scorer = partial(score_groups, chosen.criterion, Evidence(graph, sample.fitting, context.outputs, loss, seed))
+    energy_meter = Meter(meter, context.original, context.example) if meter else None
+    trainer = Trainer(data, settings, context.original, sample, graph.protected)
 
-        def results_in(harness: LatencyHarness) -> list[Result]:
-            menu = approach.menu(graph, round_to, shims)
-            gauge = Meter(meter, original, example) if meter else None
-            cost = fit_energy(menu, gauge, seed, shims) if gauge else _cost(kind, graph, harness, timed)
-            if timed and not isinstance(cost, LatencyCost):
-                menu = replace(menu, pays=cache(SearchSpace(menu, harness.cost(graph)).pays))
-            handover = Portable(menu) if portable else None
-            shrinker = Shrinker(
-                handover.menu if handover else menu,
-                cost,
-                sample,
-                counted,
-                repaired=refit,
-                shims=shims,
-                seed=seed,
-                scorer=partial(score_groups, criterion, evidence) if criterion else None,
-                wider=menu if handover else None,
-            )
-            workshop = partial(approach.workshop, shrinker, data, loss)
-            job = Job(
-                shrinker,
-                harness,
-                recover=partial(_recover, shrinker, data, device),
-                checkpoint=Path(checkpoint) if checkpoint else None,
-                strategy=partial(Search, approach.strategy, workshop) if approach.strategy else None,
-                meter=gauge,
-                portable=handover,
-            )
-            return solve_budgets(budgets, job, steps, evaluator, modes_of(unwrap(model)))
+    # 3. Find what may shrink and what that costs, and meet each budget.
+    def solve(harness: LatencyHarness) -> list[Result]:
+        parts = chosen.find_parts(graph, round_to, shims)
+        cost = fit_energy(parts, energy_meter, seed, shims) if energy_meter else _cost(kind, graph, harness, has_runtime)
+        if has_runtime and not isinstance(cost, LatencyCost):
+            parts = _with_faster_ranks_only(parts, harness)
+        limits = Portable(parts) if portable else None
+        usable, wider = (limits.parts, parts) if limits else (parts, None)
+        shrinker = Shrinker(usable, cost, sample, context.outputs, refit, shims, seed, scorer, wider)
+        strategy = chosen.strategy and partial(chosen.strategy.start, list(chosen.transforms), shrinker, data, loss)
+        job = Job(shrinker, harness, trainer, device, strategy, energy_meter, limits)
+        return solve_budgets(budgets, job, context, steps)
 
-        results = _in_float_if_need_be(results_in, harness)
-    for result in results:
-        result.report.command = command
+    results = _in_float_if_need_be(solve, _harness(target, context, portable))
     return results if is_several(given[kind]) else results[0]
 
 
+def _harness(target: ServingTarget, context: ModelContext, portable: bool) -> LatencyHarness:
+    """Load the original in its back end, and refuse a model that cannot run there."""
+    graph, calibration = context.graph, Calibration(context.sample, context.outputs)
+    fold = None if portable else partial(fold_norms, batches=graph.batches, protected=graph.protected)
+    options = BuildOptions(target.precision, calibration=calibration, optimize=True, protected=graph.protected)
+    harness = LatencyHarness(target.backend, context.original, context.example, options, target.remote_table, fold)
+    harness.check()
+    return harness
+
+
+def _cost(kind: str, graph: Graph, harness: LatencyHarness, has_runtime: bool) -> Cost:
+    if kind == "speedup" or (kind == "max_drop" and has_runtime):
+        return harness.cost(graph)
+    if kind == "energy":
+        return Energy(graph)
+    return Counted(graph, "macs", "params") if kind == "max_drop" else Counted(graph, kind)  # type: ignore[arg-type]
+
+
+def _with_faster_ranks_only(parts: PrunableParts, harness: LatencyHarness) -> PrunableParts:
+    """Rule out the factorizations that would save MACs, and yet be slower in the runtime."""
+    space = SearchSpace(parts, harness.cost(parts.graph))
+    offered, costs_of = space.offered("rank"), cache(space.option_costs)
+
+    @cache
+    def is_faster(layer: Layer, option: Rank) -> bool:
+        """Judge by the next larger rank that was timed."""
+        timed = offered[layer].options if layer in offered else []
+        larger = [i for i, o in enumerate(timed) if o and o.form is option.form and o.rank >= option.rank]
+        return bool(larger) and costs_of(offered[layer])[larger[-1]] < costs_of(offered[layer])[0]
+
+    return replace(parts, allows={"rank": is_faster})
+
+
 def _in_float_if_need_be(
-    results_in: Callable[[LatencyHarness], list[Result]], harness: LatencyHarness
+    solve: Callable[[LatencyHarness], list[Result]], harness: LatencyHarness
 ) -> list[Result]:
     """Do the job, and do it again in float if the precision turns out not to suit the model."""
     try:
-        return results_in(harness)
+        return solve(harness)
     except PrecisionError as error:
         if harness.remote_table:
             raise PrecisionError(f"{error} Measure the other machine's table without precision.") from None
         reason = str(error)
     try:
-        results = results_in(harness.in_float())
+        results = solve(harness.in_float())
     except BudgetError as error:
         raise BudgetError(f"{reason} In float, {error}") from None
     for result in results:
         result.report.instead_of_int8 = reason
     return results
-
-
-def _recover(
-    shrinker: Shrinker,
-    data: Iterable[Any],
-    device: torch.device | None,
-    small: nn.Module,
-    steps: int,
-    file: Path | None,
-    **more: Any,
-) -> TrainingSummary:
-    graph, home = shrinker.graph, device_of(small)
-    original = copy_on(graph.model, device)
-    lesson = data, shrinker.sample.beside(original), shrinker.outputs
-    with torch.enable_grad(), freezing(small.to(device), graph.protected):
-        summary = recover(original, small, *lesson, steps=steps, seed=shrinker.seed, checkpoint=file, **more)
-    if device:
-        small.to(home)
-    return summary
-
-
-def _cost(kind: str, graph: Graph, harness: LatencyHarness, timed: bool) -> Cost:
-    if kind == "speedup" or (kind == "max_drop" and timed):
-        return harness.cost(graph)
-    if kind == "energy":
-        return Energy(graph)
-    return Counted(graph, "macs", "params") if kind == "max_drop" else Counted(graph, kind)  # type: ignore[arg-type]

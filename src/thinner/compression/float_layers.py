@@ -1,4 +1,4 @@
-"""Which layers quantization hurts too much."""
+"""Choosing the layers that a quantized model leaves in float, because rounding hurts them too much."""
 
 from functools import partial
 
@@ -18,20 +18,15 @@ _EXTRA = 1.5
 
 
 def layers_to_spare(shrinker: Shrinker, share: float, precision: Precision) -> list[str]:
-    """The linear layers whose rounding does more damage than removing enough elsewhere to pay for float.
+    """Return the linear layers whose rounding does more damage than the cuts that would pay for float.
 
     Layers that the caller has protected stay in float too. Sparing a convolution would not help, since the
     layer before it rounds its input: the check of the finished file finds such tensors.
     """
     graph, modules = shrinker.graph, dict[str, Op]()
     for op in graph.traces[0].ops:
-        call = op.call
-        if (
-            kernel_of(graph, op)
-            and len(call.inputs) == len(call.outputs) == 1
-            and not call.index
-            and op.module
-        ):
+        is_simple = len(op.call.inputs) == len(op.call.outputs) == 1 and not op.call.index
+        if kernel_of(graph, op) and is_simple and op.module:
             modules[op.module] = op
     layers = {name: graph.model.get_submodule(name) for name in modules}
     trials = {
@@ -39,10 +34,10 @@ def layers_to_spare(shrinker: Shrinker, share: float, precision: Precision) -> l
         for name, layer in layers.items()
         if not list(layer.children()) and not isinstance(layer, AnyConv)
     }
-    damage = try_out(shrinker.backward, trials, shrinker.sample.fitting, shrinker.seed)
+    damage = try_out(shrinker.calibrator.backward, trials, shrinker.sample.fitting, shrinker.seed)
 
     lower = max(shrinker.floor, 0.9 * share)
-    here, there = (shrinker.design(budget).total_damage if budget < 1 else 0.0 for budget in (share, lower))
+    here, there = (shrinker.choose(budget).total_damage if budget < 1 else 0.0 for budget in (share, lower))
     price = (there - here) / max(share - lower, 1e-9)
     cost = dict.fromkeys(damage, 0.0)
     for charge in shrinker.cost.charges:

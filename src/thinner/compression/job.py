@@ -1,10 +1,11 @@
-"""One run of `compress`: making a candidate for a budget, and searching among candidates."""
+"""One run of `compress`: making a candidate model for a share of the cost, a speed-up or a largest drop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from thinner.backends import Artifact
@@ -12,28 +13,29 @@ from thinner.backends.harness import LatencyHarness
 from thinner.backends.latency_cost import LatencyCost
 from thinner.calibration.agreement import Agreement
 from thinner.calibration.metrics import Evaluator, Score
-from thinner.compression.config import CompressionConfig
 from thinner.compression.float_layers import layers_to_spare
-from thinner.compression.notes import notes_on, parts_of
+from thinner.compression.meter import Meter
+from thinner.compression.method import StrategyRun
+from thinner.compression.notes import notes_on
 from thinner.compression.portable import Portable
-from thinner.compression.refit import refit_if_better
-from thinner.compression.resume import SavedDesign
-from thinner.compression.shrinker import Shrinker, Shrunk
-from thinner.compression.sliced import SlicedModel
+from thinner.compression.resume import SavedConfig
+from thinner.compression.shrinker import BuiltModel, Shrinker
 from thinner.compression.speedup import SpeedupSearch
 from thinner.core.distributed import broadcast
 from thinner.core.errors import BudgetError, PrecisionError
 from thinner.core.state import clone
 from thinner.core.timing import Times, ratio_of
-from thinner.report import NOTICEABLE, SHORTFALL, Part
-from thinner.strategies import Meter, Search
-from thinner.training import TrainingSummary
+from thinner.distillation.recovery import recover
+from thinner.report import NOTICEABLE, SHORTFALL
+from thinner.training import Hook, Trainer, TrainingSummary
+from thinner.transforms.config import CompressionConfig, SlicedModel
 
 _RESOLUTION = 0.04
-"""A search ends when the sizes that pass and fail are within this share of each other."""
+"""A bisection ends when the sizes that pass and fail are within this share of each other."""
 _TRAINED_TRIALS, _TRAINED_REACH = 3, 0.4
 """With steps, so many more sizes are tried, down to this share of the size that passed without."""
-_REBUILDS, _READINGS = 3, 8
+_REBUILDS = 3
+"""A model that is slower than its mock was is built again, with a higher aim, up to so many times."""
 
 
 @dataclass(frozen=True)
@@ -42,72 +44,77 @@ class Candidate:
 
     model: nn.Module
     share: float
+    config: CompressionConfig = field(default_factory=CompressionConfig)
     agreement: Agreement | None = None
-    parts: list[Part] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     training: TrainingSummary | None = None
     score: Score | None = None
     artifact: Artifact | None = None
-    """What the back end made of it, if that is what will be shipped."""
+    """What the back end made of the model, if that is what will be shipped."""
     times: Times | None = None
-    """The original's and this one's."""
-    design: CompressionConfig = field(default_factory=CompressionConfig)
+    """The original's times and this candidate's."""
     names: dict[str, str] = field(default_factory=dict)
     """What each module of the original that is still there is now called."""
 
     @property
-    def scored(self) -> nn.Module:
-        """What gives the outputs that will be served."""
+    def served(self) -> nn.Module:
+        """The module that gives the outputs that will be served."""
         return self.artifact.model if self.artifact else self.model
 
 
 @dataclass(frozen=True)
 class Job:
-    """`recover(model, steps, checkpoint)` trains a model in place.
+    """Makes candidates. Each is chosen and built by the shrinker, refitted, trained, and finished.
 
-    `strategy(steps, checkpoint)` sets up a search. Each `trial` that trains has a checkpoint of its own.
+    The methods take the `steps` to train for, and a `trial` number that gives each run its own checkpoint.
     """
 
     shrinker: Shrinker
     harness: LatencyHarness
-    recover: Callable[..., TrainingSummary]
-    checkpoint: Path | None = None
-    strategy: Callable[..., Search] | None = None
+    trainer: Trainer
+    train_on: torch.device | None = None
+    strategy: Callable[[int, Path | None], StrategyRun] | None = None
+    """Starts a published strategy in place of the allocator, given its steps and its checkpoint."""
     meter: Meter | None = None
     portable: Portable | None = None
 
-    def within(self, share: float, steps: int = 0, trial: int = 0) -> Candidate:
-        """The best model that keeps a share of the cost."""
-        self._spare(share)
-        if share == 1:
-            return self._finished(Candidate(clone(self.shrinker.graph.model), share))
-        search = self.strategy(steps, self._checkpoint(trial)) if self.strategy else None
-        saved = None if search or self.meter else self._saved(share, steps, trial)
-        planned = partial(self._planned, saved.load(self.shrinker.menu) if saved else None)
-        shrunk, notes = self._metered(search.make if search else planned, share)
-        found = self._refitted(shrunk, share)
-        found.notes.extend(notes)
-        return self._finished(self._trained(found, steps, trial, search, saved))
+    @property
+    def aims_at_time(self) -> bool:
+        """Whether the cost is measured time."""
+        return isinstance(self.shrinker.cost, LatencyCost)
 
-    def at_speed(self, pace: SpeedupSearch, request: float, steps: int = 0, trial: int = 0) -> Candidate:
-        """The best model that is so much faster."""
-        self._spare(pace.share_for(request))
+    def within(self, share: float, steps: int = 0, trial: int = 0) -> Candidate:
+        """Return the best model that keeps at most a share of the cost."""
+        self._choose_floats(share)
+        if share == 1:
+            return self._finish(Candidate(clone(self.shrinker.graph.model), share))
+        run = self.strategy(steps, self._checkpoint(trial)) if self.strategy else None
+        saved = None if run or self.meter else self._saved_config(share, steps, trial)
+        build = run.build if run else partial(self._build, saved.load(self.shrinker) if saved else None)
+        built, notes = self.meter.meet(build, share, self.shrinker.floor) if self.meter else (build(share), [])
+        candidate = self._refit(built, share)
+        candidate.notes.extend(notes)
+        return self._finish(self._train(candidate, steps, trial, run, saved))
+
+    def at_speed(self, search: SpeedupSearch, request: float, steps: int = 0, trial: int = 0) -> Candidate:
+        """Return the best model that is so many times as fast as the original."""
+        self._choose_floats(search.share_for(request))
         if self.harness.precision:
-            pace.leave_in_float(self.harness.floats, self._outline(1), self.shrinker.space())
-            pace.floor = self.shrinker.space(self.shrinker.grains[-1]).floor()
-        search = self.strategy(steps) if self.strategy else None
-        saved = self._saved(request, steps, trial)
-        if saved and not search and (design := saved.load(self.shrinker.menu)):
-            share = self.shrinker.space().share(design)
-            fitted = self._refitted(self._planned(design, share), share)
+            search.leave_in_float(self.harness.floats, self.shrinker.space())
+            search.floor = self.shrinker.space(self.shrinker.grids[-1]).floor()
+        run = self.strategy(steps, None) if self.strategy else None
+        saved = self._saved_config(request, steps, trial)
+        if saved and not run and (config := saved.load(self.shrinker)):
+            share = self.shrinker.space().share(config)
+            refitted = self._refit(self._build(config, share), share)
         else:
-            fitted, finished = self._fast_enough(pace, request, search)
+            refitted, finished = self._fast_enough(search, request, run)
             if not steps:
                 return finished
-        return self._finished(self._trained(fitted, steps, trial, search, saved))
+        return self._finish(self._train(refitted, steps, trial, run, saved))
 
     def within_drop(
-        self, evaluator: Evaluator, before: Score, max_drop: float, steps: int, budget: int = 0
+        self, evaluator: Evaluator, before: Score, max_drop: float, steps: int, budget_number: int = 0
     ) -> Candidate:
         """Bisect for the cheapest model whose score drops by at most `max_drop`. Trials share the steps."""
         best: Candidate | None = None
@@ -120,7 +127,7 @@ class Job:
             except BudgetError:
                 low = share
                 return
-            score = broadcast(evaluator.score(candidate.scored))
+            score = broadcast(evaluator.score(candidate.served))
             if score.drop_from(before) <= max_drop + 1e-9:
                 best, high = replace(candidate, score=score), share
             else:
@@ -128,19 +135,19 @@ class Job:
 
         while high - low > max(_RESOLUTION * high, 0.002):
             attempt((low + high) / 2)
-        low = max(self.shrinker.floor, _TRAINED_REACH * high)
-        for trial in range(trials := min(_TRAINED_TRIALS, steps)):
-            attempt((low + high) / 2, steps // trials + (trial < steps % trials), budget * trials + trial)
-        if not best and self.harness.precision:
+        low, trials = max(self.shrinker.floor, _TRAINED_REACH * high), min(_TRAINED_TRIALS, steps)
+        for trial in range(trials):
+            attempt((low + high) / 2, len(range(trial, steps, trials)), budget_number * trials + trial)
+        if not best and self.harness.ships_artifact:
             attempt(1)
         if not best:
             raise BudgetError(
                 f"No smaller model stays within max_drop={max_drop:g} of the original's {before}. "
                 f"Allow a larger drop, or give it {'more steps' if steps else 'steps='} to recover in."
             )
-        if not isinstance(self.shrinker.cost, LatencyCost) or self.harness.remote_table:
+        if not self.aims_at_time or self.harness.remote_table:
             return best
-        best, speedup = self._raced(best)
+        best, speedup = self._time(best)
         if speedup <= 1:
             raise BudgetError(
                 f"No faster model stays within max_drop={max_drop:g}: the best runs at {speedup:.2f}x in "
@@ -150,122 +157,118 @@ class Job:
         return best
 
     def _fast_enough(
-        self, pace: SpeedupSearch, request: float, search: Search | None
+        self, search: SpeedupSearch, request: float, run: StrategyRun | None
     ) -> tuple[Candidate, Candidate]:
-        """A fitted model and its finished form. Mocks are timed in the search, and then the model itself."""
-        space, aim, tries = self.shrinker.space(), request, list[tuple[float, Candidate, Candidate]]()
+        """Return a refitted model and its finished form. The search times mocks, and then this is timed."""
+        space, aim = self.shrinker.space(), request
+        tries: list[tuple[float, Candidate, Candidate]] = []
         for _ in range(_REBUILDS):
             try:
-                outline = pace.search(aim, partial(self._outline, whole=pace.whole), space)
-                share = space.share(outline.design)
-                shrunk = search.make(share) if search else self.shrinker.build(outline)
+                sliced = search.search(aim, partial(self._slice, whole=search.whole), space)
+                share = space.share(sliced.config)
+                built = run.build(share) if run else self.shrinker.build(sliced)
             except BudgetError:
                 if not tries:
                     raise
                 break
-            finished, speedup = self._raced(self._finished(fitted := self._refitted(shrunk, share)))
-            tries.append((speedup, fitted, finished))
+            refitted = self._refit(built, share)
+            finished, speedup = self._time(self._finish(refitted))
+            tries.append((speedup, refitted, finished))
             if self.harness.remote_table or speedup >= (1 + SHORTFALL) / 2 * request:
                 break
             aim *= request / speedup
-        return max(tries, key=lambda found: found[0])[1:]
+        _, refitted, finished = max(tries, key=lambda found: found[0])
+        return refitted, finished
 
-    def _raced(self, found: Candidate) -> tuple[Candidate, float]:
-        times = self.harness.time_pair(found.artifact or self.harness.build(found.model))
-        return replace(found, times=times), ratio_of(*times)[1]
-
-    def _checkpoint(self, trial: int) -> Path | None:
-        return Path(f"{self.checkpoint}.{trial}") if self.checkpoint and trial else self.checkpoint
-
-    def _saved(self, request: float, steps: int, trial: int) -> SavedDesign | None:
-        checkpoint = self._checkpoint(trial)
-        return SavedDesign(checkpoint, request, self.harness) if checkpoint and steps else None
-
-    def _planned(self, design: CompressionConfig | None, share: float) -> Shrunk:
-        if design:
-            return self.shrinker.build(self.shrinker.outline(lambda: design))
-        return self.shrinker.build(self._outline(share), share)
-
-    def _metered(self, make: Callable[[float], Shrunk], share: float) -> tuple[Shrunk, list[str]]:
-        """The model for a share, and what a meter, which has the last word, read of it."""
-        if not self.meter:
-            return make(share), []
-        aim, floor = share, self.shrinker.floor
-        for attempt in range(_READINGS):
-            if (read := self.meter.share((shrunk := make(aim)).model)) <= share:
-                whole = self.meter.whole
-                return shrunk, [
-                    f"Energy is by your meter: {read * whole:.4g} J, {read:.1%} of {whole:.4g} J."
-                ]
-            if aim <= floor:
-                break
-            aim = max(floor, aim - (read - share) - 0.002 * 2**attempt)
-        raise BudgetError(
-            f"energy={share:g} cannot be met: by the meter, the smallest model tried takes {read:.3f} of the "
-            "original's energy. Ask for more, or average several runs in the meter if it is noisy."
-        )
-
-    def _outline(self, share: float, whole: float = 1) -> SlicedModel:
-        return self.shrinker.outline(
-            partial(self.shrinker.design, share) if share < whole else CompressionConfig
-        )
-
-    def _spare(self, share: float) -> None:
+    def _choose_floats(self, share: float) -> None:
         """Decide which layers a quantized model of about this cost leaves in float."""
         if self.harness.precision:
             self.harness.leave_in_float(())
             self.harness.leave_in_float(layers_to_spare(self.shrinker, share, self.harness.precision))
 
-    def _refitted(self, shrunk: Shrunk, share: float) -> Candidate:
-        model, agreement, notes = refit_if_better(self.shrinker, shrunk)
-        notes += notes_on(shrunk, self.shrinker, share)
-        return Candidate(model, share, agreement, parts_of(shrunk), notes, design=shrunk.design)
+    def _slice(self, share: float, whole: float = 1) -> SlicedModel:
+        return self.shrinker.slice(partial(self.shrinker.choose, share) if share < whole else CompressionConfig)
 
-    def _trained(
-        self, found: Candidate, steps: int, trial: int, search: Search | None, saved: SavedDesign | None
+    def _build(self, config: CompressionConfig | None, share: float) -> BuiltModel:
+        """Build the config of an interrupted run or, without one, the best for a share of the cost."""
+        if config:
+            return self.shrinker.build(self.shrinker.slice(lambda: config))
+        return self.shrinker.build(self._slice(share), share)
+
+    def _refit(self, built: BuiltModel, share: float) -> Candidate:
+        model, agreement, notes = self.shrinker.refit_if_better(built)
+        return Candidate(model, share, built.config, agreement, notes + notes_on(built, self.shrinker, share))
+
+    def _train(
+        self, candidate: Candidate, steps: int, trial: int, run: StrategyRun | None, saved: SavedConfig | None
     ) -> Candidate:
-        if search and search.spent:
-            found.notes.append(f"Of the {steps:,} steps, the method's search took {search.spent:,}.")
-            steps -= search.spent
-        recover = partial(search.finish, self.recover) if search else self.recover
+        if run and run.spent:
+            candidate.notes.append(f"Of the {steps:,} steps, the method's search took {run.spent:,}.")
+            steps -= run.spent
         if saved:
-            saved.save(found.design)
-        training = recover(found.model, steps, self._checkpoint(trial)) if steps or search else None
+            saved.save(candidate.config)
+        recovery, checkpoint = partial(self._recover, candidate.config), self._checkpoint(trial)
+        if run:
+            training = run.finish(recovery, candidate.model, steps, checkpoint)
+        else:
+            training = recovery(candidate.model, steps, checkpoint) if steps else None
         if saved:
-            saved.remove()
-        return replace(found, training=training, agreement=None) if training else found
+            saved.file.remove()
+        return replace(candidate, training=training, agreement=None) if training else candidate
 
-    def _finished(self, found: Candidate) -> Candidate:
-        """Portable or, if the aim is time, folded; and quantized if that was asked for."""
-        lost = found.agreement.damage if found.agreement else 0.0
-        model, names = found.model, {name: name for name, _ in found.model.named_modules()}
+    def _recover(
+        self,
+        config: CompressionConfig,
+        model: nn.Module,
+        steps: int,
+        checkpoint: Path | None,
+        hooks: Sequence[Hook] = (),
+    ) -> TrainingSummary:
+        """Train a model in place to copy the original, with whatever its transforms need to stay in place."""
+        transforms = self.shrinker.parts.in_order(config.options)
+        hooks = [*hooks, *(hook for each in transforms for hook in each.recovery_hooks(config[each.name]))]
+        soft_weight = next((each.soft_weight for each in transforms if each.soft_weight), None)
+        trainer = self.trainer.with_options(steps=steps, checkpoint=checkpoint).on(self.train_on)
+        return recover(trainer, model, self.shrinker.outputs, hooks, soft_weight=soft_weight)
+
+    def _finish(self, candidate: Candidate) -> Candidate:
+        """Make a model portable or fold its norms, and build its artifact if that is what will be shipped."""
+        damage = candidate.agreement.damage if candidate.agreement else 0.0
+        model, names = candidate.model, {name: name for name, _ in candidate.model.named_modules()}
         if self.portable:
-            model, names = self.portable.restated(model, found.design)
-        elif isinstance(self.shrinker.cost, LatencyCost):
+            model, names = self.portable.restated(model, candidate.config)
+        elif self.aims_at_time:
             model = self.harness.prepare(model)
-        found = replace(
-            found, model=model, names=names, agreement=found.agreement if model is found.model else None
-        )
+        agreement = candidate.agreement if model is candidate.model else None
+        candidate = replace(candidate, model=model, names=names, agreement=agreement)
         if not self.harness.ships_artifact:
-            return found
+            return candidate
         floats = [names[name] for name in self.harness.floats if name in names]
-        artifact = self.harness.build(model, floats, damage=lost)
-        if (
-            artifact.repaired
-            and isinstance(self.shrinker.cost, LatencyCost)
-            and not self.harness.remote_table
-        ):
+        artifact = self.harness.build(model, floats, damage=damage)
+        if artifact.repaired and self.aims_at_time and not self.harness.remote_table:
             self._check_gain(model, artifact)
-        return replace(found, artifact=artifact, agreement=None)
+        return replace(candidate, artifact=artifact, agreement=None)
 
     def _check_gain(self, model: nn.Module, artifact: Artifact) -> None:
         """Give up a quantized file that had to leave so much in float that it gains nothing."""
         in_float = self.harness.in_float().build(model, mock=True)
-        ours, theirs = (
-            ratio_of(*self.harness.time_pair(each, precise=False))[1] for each in (artifact, in_float)
-        )
+        ours, theirs = (ratio_of(*self.harness.time_pair(each, precise=False))[1] for each in (artifact, in_float))
         if ours < NOTICEABLE * theirs:
             raise PrecisionError(
                 f"{artifact.precision} keeps this model's answers only with parts left in float, and then "
                 f"runs at {ours / theirs:.2f}x the speed of float."
             )
+
+    def _time(self, candidate: Candidate) -> tuple[Candidate, float]:
+        times = self.harness.time_pair(candidate.artifact or self.harness.build(candidate.model))
+        return replace(candidate, times=times), ratio_of(*times)[1]
+
+    def _checkpoint(self, trial: int) -> Path | None:
+        path = self.trainer.options.checkpoint
+        if not path:
+            return None
+        return Path(f"{path}.{trial}") if trial else Path(path)
+
+    def _saved_config(self, budget: float, steps: int, trial: int) -> SavedConfig | None:
+        checkpoint = self._checkpoint(trial)
+        return SavedConfig(checkpoint, budget, self.harness) if checkpoint and steps else None

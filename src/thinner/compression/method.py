@@ -1,94 +1,146 @@
-"""Reading `method=` and `using=`."""
+"""Reading `method=` and `using=`: which transforms `compress` uses, and what chooses among their options."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, Self, TypeAlias
 
-from thinner.compression.budget import read_ways
-from thinner.compression.parts import PrunableParts
-from thinner.core.errors import ThinnerError
-from thinner.elastic import ElasticContext, ElasticStrategy
+from torch import nn
+
+from thinner.backends.resolve import ServingTarget
+from thinner.compression.parts import SLICING, PrunableParts, usual_ways
+from thinner.compression.shrinker import BuiltModel, Shrinker
+from thinner.core.errors import BudgetError, ThinnerError, suggest
+from thinner.core.plugins import Plugins
 from thinner.graph import Graph
 from thinner.graph.edits import freeze_unsafe
 from thinner.pruning import Criterion
-from thinner.registry import Kind, lookup, methods
-from thinner.strategies import Evolve, Strategy, StrategyContext
-from thinner.transforms.lowrank import COMPANIONS, USUAL_FORMS, Factorization
+from thinner.registry import entry_of, id_of, lookup, make_method
+from thinner.training import TrainingSummary
+from thinner.training.labels import Loss
+from thinner.training.options import Options
+from thinner.transforms import TRANSFORMS, Transform
+from thinner.transforms.lowrank import COMPANIONS, Factorization, LowRank, LowRankFactorization, SpatialSplit
 
-MethodSpec: TypeAlias = str | Criterion | Strategy | None
-_KINDS: tuple[Kind, ...] = (
-    "criterion",
-    "reconstruction",
-    "factorization",
-    "strategy",
-    "structured",
-    "cost",
-    "evolution",
-)
+Recover: TypeAlias = Callable[..., TrainingSummary]
+"""`recover(model, steps, checkpoint, hooks=())` trains a model in place to copy the original."""
+
+
+class StrategyRun(Protocol):
+    """A strategy at work on one model."""
+
+    spent: int
+    """The optimizer steps that its search has used."""
+
+    def build(self, share: float) -> BuiltModel:
+        """Return a model that keeps at most this share of the cost."""
+
+    def finish(
+        self, recover: Recover, model: nn.Module, steps: int, checkpoint: Path | None
+    ) -> TrainingSummary | None:
+        """Spend the remaining steps on that model."""
+
+
+class BaseStrategy(Options):
+    """What `compress` needs of a method that takes the allocator's place. See `strategies.Strategy`."""
+
+    way: ClassVar[str] = "channels"
+    """The transform that it works on."""
+    other_ways: ClassVar[tuple[str, ...]] = ()
+    """The transforms that it works on as well, unless `using` leaves them out."""
+    forms: ClassVar[tuple[type[Factorization], ...]] = (LowRank, SpatialSplit)
+    """If the way is "rank", each layer takes the last of these that suits it."""
+
+    def start(
+        self, ways: Collection[str], shrinker: Shrinker, data: Iterable[Any], loss: Loss | None, steps: int, checkpoint: Path | None
+    ) -> StrategyRun:
+        """Begin work on the shrinker's model."""
+        raise NotImplementedError
+
+
+STRATEGY_FOR_KIND = Plugins[Callable[..., BaseStrategy]]("strategy for the kind", "thinner.strategies.evolve")
+"""For a kind of method that only searches, such as "evolution", the strategy that takes it as `method`."""
+
+MethodSpec: TypeAlias = str | Criterion | BaseStrategy | None
+Way: TypeAlias = str | Transform | type[Transform]
 
 
 @dataclass(frozen=True)
-class Approach:
-    """How `compress` goes about its job."""
+class CompressionMethod:
+    """How `compress` goes about its job. Without a criterion or a strategy, the allocator decides all."""
 
-    ways: Collection[str]
+    transforms: Mapping[str, Transform]
     criterion: str | Criterion | None = None
-    forms: Sequence[type[Factorization]] = USUAL_FORMS
-    strategy: Strategy | None = None
+    """Orders the units of each group."""
+    strategy: BaseStrategy | None = None
     name: str = ""
     needs: Collection[str] = ()
 
     @classmethod
-    def of(cls, method: MethodSpec, using: str | Iterable[str] | None) -> Self:
-        """A method fixes the way to shrink, unless `using` names more. Our own `obs` needs no scores."""
-        if method is None:
-            return cls(read_ways(using))
-        if isinstance(method, Strategy):
-            return cls._of_strategy(method, using)
-        if callable(method):
-            return cls(_ways(method, "channels", using), method)
-        entry = lookup(method, *_KINDS)
-        match entry.kind:
-            case "strategy" | "structured":
-                return cls._of_strategy(entry.implementation(), using)
-            case "evolution":
-                return cls._of_strategy(Evolve(method=method), using)
-            case "cost":
-                return cls(read_ways(using), name=method, needs=entry.needs)
-            case "factorization":
-                forms = [*filter(None, (entry.implementation, COMPANIONS.get(entry.implementation)))]
-                return cls(_ways(method, "rank", using), forms=forms, name=method)
-        return cls(_ways(method, "channels", using), None if method == "obs" else method)
+    def read(
+        cls, method: MethodSpec, options: Mapping[str, Any] | None, using: Way | Iterable[Way] | None, target: ServingTarget
+    ) -> Self:
+        """Read the arguments of these names. A method fixes the way to shrink, unless `using` names more."""
+        backend = target.backend
+        found = cls._of_method(method, options, using) if method else None
+        if options and not (found and found.strategy):
+            raise ThinnerError("options holds a strategy's own options. Name one as method, or leave it out.")
+        found = found or cls(_read_ways((backend.ways or usual_ways()) if using is None else using))
+        if backend.ways and not found.transforms.keys() <= set(backend.ways):
+            raise ThinnerError(
+                f"runtime={backend.name!r} gains only from {' and '.join(backend.ways)}, so it takes no "
+                f"{'method' if method else 'using'} like this. Leave that out, or choose another runtime."
+            )
+        transforms = {way: copy(each).for_backend(backend) for way, each in found.transforms.items()}
+        return replace(found, transforms=transforms)
 
     @classmethod
-    def _of_strategy(cls, strategy: Strategy, using: str | Iterable[str] | None) -> Self:
-        known = methods("strategy", "structured")
-        entry = next((m for m in known if isinstance(strategy, m.implementation)), None)
-        name = entry.id if entry else type(strategy).__name__
-        able = strategy.ways if isinstance(strategy, ElasticStrategy) else (strategy.way,)
-        if not (ways := _ways(name, strategy.way, using) if using else set(able)) <= set(able):
-            raise ThinnerError(
-                f"method={name!r} works on {' and '.join(able)} alone. Drop using, or the method."
-            )
-        return cls(ways, None, strategy.forms, strategy, name, entry.needs if entry else ())
-
-    @property
-    def workshop(self) -> Callable[..., StrategyContext]:
-        """The kind of workshop that the strategy needs."""
-        return (
-            partial(ElasticContext, self.ways)
-            if isinstance(self.strategy, ElasticStrategy)
-            else StrategyContext
+    def _of_method(cls, method: MethodSpec, options: Mapping[str, Any] | None, using: Any) -> Self:
+        if isinstance(method, BaseStrategy):
+            return cls._of_strategy(make_method(method, BaseStrategy, options=options), using)
+        if callable(method):
+            return cls(_ways_of(method, "channels", using), method)
+        entry = lookup(
+            str(method), "criterion", "reconstruction", "factorization", "strategy", "structured", "cost", "evolution"
         )
+        match entry.kind:
+            case "strategy" | "structured":
+                return cls._of_strategy(make_method(entry.id, BaseStrategy, entry.kind, options=options), using)
+            case "evolution":
+                return cls._of_strategy(STRATEGY_FOR_KIND[entry.kind](method=entry.id, **(options or {})), using)
+            case "cost":
+                return cls(_read_ways(usual_ways() if using is None else using), name=entry.id, needs=entry.needs)
+            case "factorization":
+                forms = [form for form in (entry.implementation, COMPANIONS.get(entry.implementation)) if form]
+                return cls(_ways_of(method, "rank", using) | {"rank": LowRankFactorization(forms)}, name=entry.id)
+        # The allocator's own order of units is that of `obs`.
+        return cls(_ways_of(method, "channels", using), None if method == "obs" else entry.id)
 
-    def check(self, budget: str, steps: int, meter: Any, portable: bool, train_on: Any) -> None:
-        """Refuse arguments that leave the method, or the meter, without what it needs."""
-        if portable and (self.strategy or self.ways == {"rank"}):
+    @classmethod
+    def _of_strategy(cls, strategy: BaseStrategy, using: Any) -> Self:
+        name, entry, able = id_of(strategy), entry_of(strategy), (strategy.way, *strategy.other_ways)
+        transforms = _ways_of(name, strategy.way, using or able)
+        if not transforms.keys() <= set(able):
+            raise ThinnerError(f"method={name!r} works on {' and '.join(able)} alone. Drop using, or the method.")
+        if "rank" in transforms:
+            transforms["rank"] = LowRankFactorization(strategy.forms)
+        return cls(transforms, None, strategy, name, entry.needs if entry else ())
+
+    def check(self, budget: str, target: ServingTarget, steps: int, meter: Any, portable: bool, train_on: Any) -> None:
+        """Refuse arguments that leave the method, a transform or the meter without what it needs."""
+        ways = self.transforms.keys()
+        if portable and (self.strategy or ways.isdisjoint(SLICING) or not ways <= set(usual_ways())):
             raise ThinnerError(
                 "portable=True removes channels and blocks, in the order of a criterion if you name one. "
                 "Leave out method and using, or portable."
             )
+        for way, transform in self.transforms.items():
+            if transform.saves_only_time and (budget not in ("speedup", "max_drop") or target.remote_table):
+                raise BudgetError(
+                    f"Shrinking by {way} takes a speedup or a max_drop, timed on this machine. "
+                    "Pass one of those, or choose another runtime."
+                )
         if train_on and self.strategy:
             raise ThinnerError(
                 f"method={self.name!r} trains where the model is. Leave out train_on and move the model. To "
@@ -110,21 +162,34 @@ class Approach:
                 "meter(model, example) -> joules."
             )
 
-    def menu(self, graph: Graph, round_to: int | None, shims: bool) -> PrunableParts:
-        """What may shrink. A factorization that suits none of the layers is refused."""
-        if "channels" in self.ways:
+    def find_parts(self, graph: Graph, round_to: int | None, shims: bool) -> PrunableParts:
+        """Return what may shrink. A strategy looks for the parts of any unusual transforms itself."""
+        if "channels" in self.transforms:
             freeze_unsafe(graph, shims=shims)
-        menu = PrunableParts.of(graph, self.ways, self.forms, round_to)
-        suited = (form.suits(layer.window) for form in self.forms for layer in menu.factorable)
-        if self.name and self.ways == {"rank"} and menu.factorable and not any(suited):
-            raise ThinnerError(
-                f"method={self.name!r} factorizes dense convolutions that are larger than 1x1, and the model "
-                "has none that can be replaced. Choose 'svd', which takes linear layers too."
-            )
-        return menu
+        transforms = [each for each in self.transforms.values() if each.by_default or not self.strategy]
+        parts = PrunableParts.of(graph, transforms, round_to)
+        if len(transforms) == 1 and isinstance(transforms[0], LowRankFactorization):
+            transforms[0].check_alone(graph, parts["rank"])
+        return parts
 
 
-def _ways(method: Any, way: str, using: str | Iterable[str] | None) -> set[str]:
-    if way not in (ways := read_ways(using or way)):
+def _read_ways(using: Way | Iterable[Way]) -> dict[str, Transform]:
+    ways: Sequence[Any] = list(using) if isinstance(using, Iterable) and not isinstance(using, str) else [using]
+    transforms = {}
+    for way in ways:
+        found = TRANSFORMS.get(way) if isinstance(way, str) else way
+        transform = found() if isinstance(found, type) and issubclass(found, Transform) else found
+        if not isinstance(transform, Transform):
+            names = ", ".join(map(repr, TRANSFORMS))
+            raise ThinnerError(f"using takes {names} or a Transform, not {way!r}.{suggest(str(way), TRANSFORMS)}")
+        transforms[transform.name] = transform
+    if not transforms:
+        raise ThinnerError(f"using is empty. Name at least one of {', '.join(usual_ways())}.")
+    return transforms
+
+
+def _ways_of(method: Any, way: str, using: Any) -> dict[str, Transform]:
+    transforms = _read_ways(using or way)
+    if way not in transforms:
         raise ThinnerError(f"method={method!r} works on {way}, which using leaves out. Drop one of the two.")
-    return ways
+    return transforms

@@ -1,22 +1,23 @@
-"""The parts of a model that may shrink."""
+"""The parts of a model that may shrink, and carrying out a choice for them without data."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
-from thinner.compression.config import Rank
-from thinner.core.errors import ThinnerError
-from thinner.graph import Graph, Group
-from thinner.graph.blocks import Block, find_blocks
-from thinner.graph.edits.blocks import droppable
-from thinner.graph.edits.replaceable import replaceable
-from thinner.graph.edits.tables import shortenable
-from thinner.graph.layers import Layer, find_layers
-from thinner.graph.tables import Table, find_tables
-from thinner.graph.zeros import sparse_weights
-from thinner.transforms.lowrank import USUAL_FORMS, Factorization, TableRank
+import torch
+from torch import Tensor, nn
 
-WAYS = ("channels", "rank", "blocks")
+from thinner.core.state import clone
+from thinner.graph import Cut, Graph, Group
+from thinner.graph.edits import cut_safely
+from thinner.graph.edits.blocks import drop, droppable
+from thinner.graph.layers import Table
+from thinner.transforms import TRANSFORMS, Transform
+from thinner.transforms.channels import cut_to
+from thinner.transforms.config import CompressionConfig, SlicedModel, name_of
+
+SLICING = ("channels", "blocks")
+"""The transforms that slicing carries out. The others then work on the sliced model."""
 
 
 class Tie(NamedTuple):
@@ -28,46 +29,105 @@ class Tie(NamedTuple):
 
 @dataclass(frozen=True)
 class PrunableParts:
-    """Groups to cut, layers to factorize in any of `forms`, and blocks to remove."""
+    """What each transform may change in a model, such as `parts["channels"]`, its groups of channels."""
 
     graph: Graph
-    layers: Sequence[Layer]
-    """All that can be fitted to data, in the order in which they run."""
-    groups: Sequence[Group]
-    factorable: Sequence[Layer]
-    """Those of the layers that can be replaced, and then the tables of tokens."""
-    blocks: Sequence[Block]
-    forms: Sequence[type[Factorization]] = USUAL_FORMS
+    found: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    transforms: Mapping[str, Transform] = field(default_factory=dict)
+    """The transforms by name, where they are not the registered ones with their default settings."""
     round_to: int | None = None
-    pays: Callable[[Layer, Rank], bool] | None = None
-    """Narrows the factorizations on offer."""
     ties: Sequence[Tie] = ()
+    allows: Mapping[str, Callable[[Any, Any], bool]] = field(default_factory=dict)
+    """For some transforms, a test of a part and an option that narrows what is offered."""
 
     @classmethod
-    def of(
-        cls,
-        graph: Graph,
-        ways: Collection[str] = WAYS,
-        forms: Sequence[type[Factorization]] = USUAL_FORMS,
-        round_to: int | None = None,
-    ) -> Self:
-        """All that verifies. A group counts only if it matters in eval mode, where its damage can be seen."""
-        layers, evaluated = find_layers(graph), set(graph.traces[0].ops)
-        groups = [group for group in graph.free if any(op in evaluated for op, _ in group.sinks)]
-        blocks = droppable(graph, find_blocks(graph)) if "blocks" in ways else []
-        factorable = replaceable(graph, layers) if "rank" in ways else []
-        if "rank" in ways and TableRank in forms:
-            outside = [t for t in find_tables(graph) if not any(b.holds(op) for b in blocks for op in t.ops)]
-            factorable += shortenable(graph, outside)
-        sparse = sparse_weights(graph.model)  # factors are dense, so they would fill the zeros in
-        dense = [layer for layer in factorable if layer.weight not in sparse]
-        if factorable and not dense and set(ways) == {"rank"}:
-            raise ThinnerError(
-                "The model is sparse, and factorizing its layers would fill in their zeros. Allow "
-                "using='channels', or factorize first and sparsify afterwards."
-            )
-        return cls(graph, layers, groups if "channels" in ways else [], dense, blocks, forms, round_to)
+    def of(cls, graph: Graph, ways: Iterable[str | Transform] | None = None, round_to: int | None = None) -> Self:
+        """Ask each of these transforms for its parts. By default they are the usual ones."""
+        chosen = [TRANSFORMS[way]() if isinstance(way, str) else way for way in (usual_ways() if ways is None else ways)]
+        transforms = {transform.name: transform for transform in chosen}
+        found = {way: transform.find_parts(graph) for way, transform in transforms.items()}
+        return cls(graph, found, transforms, round_to)._without_clashes()
 
-    def forms_of(self, layer: Layer) -> list[type[Factorization]]:
-        """The forms that a layer can take."""
-        return [TableRank] if isinstance(layer, Table) else [f for f in self.forms if f.suits(layer.window)]
+    def __getitem__(self, way: str) -> Sequence[Any]:
+        return self.found.get(way, ())
+
+    def transform(self, way: str) -> Transform:
+        """Return the transform of this name."""
+        return self.transforms.get(way) or TRANSFORMS[way]()
+
+    def in_order(self, ways: Iterable[str]) -> list[Transform]:
+        """Return the transforms of these names, in the order in which they are applied."""
+        return sorted(map(self.transform, ways), key=lambda transform: (transform.order, transform.name))
+
+    def with_parts(self, **found: Sequence[Any]) -> Self:
+        """Return a copy in which some transforms have other parts."""
+        return replace(self, found={**self.found, **found})
+
+    def slice(
+        self,
+        choose: Callable[[], CompressionConfig],
+        order: Callable[[Group], Tensor] = lambda group: torch.arange(group.width),
+        *,
+        shims: bool = True,
+    ) -> SlicedModel:
+        """Remove a config's channels and blocks from a copy of the model, and verify the result.
+
+        Args:
+            choose: Gives the config. A part that fails to verify is frozen, and `choose` is called again.
+            order: Gives a group's units in the order in which they go.
+            shims: Whether sizes that are written into a module's code may be corrected as it runs.
+        """
+        config = CompressionConfig()
+
+        def choose_cut() -> Cut:
+            nonlocal config
+            config = choose()
+            return cut_to(self.graph, config["channels"], order)
+
+        while True:
+            model, cut = cut_safely(self.graph, choose_cut, shims=shims)
+            blocks = list(config["blocks"])
+            if drop(model, blocks, self.graph.runs):
+                return SlicedModel(self.adjusted(config, cut), model, cut)
+            culprits = [block for block in blocks if not droppable(self.graph, [block])]
+            for block in culprits or blocks:
+                assert not block.frozen, "a config leaves frozen blocks alone"
+                block.frozen = True
+
+    def adjusted(self, config: CompressionConfig, cut: Cut) -> CompressionConfig:
+        """Return a config without the options that its own cut and removed blocks have made void."""
+        options: dict[str, dict[Any, Any]] = {}
+        for transform in self.in_order(config.options):
+            way = transform.name
+            for part, chosen in config[way].items():
+                option = transform.adjusted(part, chosen, cut)
+                if option is not None and (way in SLICING or not config.drops(name_of(part))):
+                    options.setdefault(way, {})[part] = option
+        damage = {(way, part): lost for (way, part), lost in config.damage.items() if part in options.get(way, ())}
+        return CompressionConfig(options, damage)
+
+    def mock(self, sliced: SlicedModel) -> nn.Module:
+        """Return a model that takes as long as the finished one will, but whose weights are not fitted."""
+        transforms = self.in_order(sliced.config.options)
+        shares_weights = not any(transform.writes_weights for transform in transforms)
+        mock = replace(sliced, model=clone(sliced.model, share_weights=shares_weights))
+        for transform in transforms:
+            for part, option in sliced.config[transform.name].items():
+                transform.apply(mock, part, option)
+        return mock.model
+
+    def _without_clashes(self) -> Self:
+        """Leave unfactorized the weights that another transform changes, and the tables that a block uses."""
+        others = [transform for way, transform in self.transforms.items() if way not in (*SLICING, "rank")]
+        taken = {item for other in others for part in self[other.name] for item in other.touched(part, self.graph)}
+
+        def is_free(layer: Any) -> bool:
+            in_block = isinstance(layer, Table) and any(b.holds(op) for b in self["blocks"] for op in layer.ops)
+            return layer.weight not in taken and not in_block
+
+        return self.with_parts(rank=list(filter(is_free, self["rank"]))) if self["rank"] else self
+
+
+def usual_ways() -> list[str]:
+    """Return the names of the transforms that are used unless the caller names others."""
+    return [name for name, transform in TRANSFORMS.items() if transform.by_default]

@@ -1,4 +1,4 @@
-"""Narrowing a menu to portable changes, and making the result stand on its own."""
+"""Portable results, which work without thinner: limiting what may change, and restating the config."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinner.compression.config import CompressionConfig
+from thinner.transforms.config import CompressionConfig
 from thinner.compression.parts import PrunableParts, Tie
 from thinner.compression.portable_config import Config, Width
 from thinner.core.errors import ThinnerError, brief
@@ -24,10 +24,10 @@ from thinner.nn import Bypass, Factorized, Shim
 
 
 class Portable:
-    """Channels can go, and blocks that are items of a list. With a config, only as far as it states them."""
+    """Narrows `parts` to channels, and blocks that are items of a list, as far as a config states them."""
 
-    def __init__(self, menu: PrunableParts) -> None:
-        self.graph = menu.graph
+    def __init__(self, parts: PrunableParts) -> None:
+        self.graph = parts.graph
         for name, module in self.graph.model.named_modules():
             if isinstance(module, Factorized | Bypass) or isinstance(vars(module).get("forward"), Shim):
                 raise ThinnerError(
@@ -37,30 +37,30 @@ class Portable:
         self.config = Config(self.graph) if has_config(self.graph.model) else None
         self.widths: list[Width] = []
         self.depths: dict[str, str | None] = {}
-        blocks = [block for block in menu.blocks if self._is_item(block)]
-        self.menu = replace(menu, factorable=(), blocks=blocks)
+        blocks = [block for block in parts["blocks"] if self._is_item(block)]
+        self.parts = PrunableParts(self.graph, {"channels": parts["channels"], "blocks": blocks}, round_to=parts.round_to)
         if config := self.config:
-            self.widths = _stated_widths(config, menu.groups)
+            self.widths = _stated_widths(config, parts["channels"])
             self.depths = {name: config.depth_of(name) for name in {_place(block)[0] for block in blocks}}
-            self.menu = replace(
-                self.menu,
-                groups=[group for width in self.widths for group in width.groups],
+            stated = self.parts.with_parts(
+                channels=[group for width in self.widths for group in width.groups],
                 blocks=[block for block in blocks if self.depths[_place(block)[0]]],
-                ties=[Tie(width.groups, cache(partial(_takes, config, width))) for width in self.widths],
             )
+            ties = [Tie(width.groups, cache(partial(_takes, config, width))) for width in self.widths]
+            self.parts = replace(stated, ties=ties)
 
-    def restated(self, model: nn.Module, design: CompressionConfig) -> tuple[nn.Module, dict[str, str]]:
-        """A copy without the gaps that removed blocks left, whose config is proven to build it.
+    def restated(self, model: nn.Module, changes: CompressionConfig) -> tuple[nn.Module, dict[str, str]]:
+        """Return a copy without the gaps that removed blocks left, whose config is proven to build it.
 
-        With it comes the new name of each module that is left.
+        With the copy comes the new name of each module that is left.
         """
         gone, values = defaultdict[str, list[int]](list), dict[str, Any]()
-        for container, index in map(_place, design.dropped):
+        for container, index in map(_place, changes["blocks"]):
             gone[container].append(index)
         edits: list[Edit] = [Delete(module=container, items=items) for container, items in gone.items()]
         if self.config:
             for width in self.widths:
-                if (kept := design.widths.get(first := width.groups[0], first.width)) < first.width:
+                if kept := changes["channels"].get(width.groups[0]):
                     values |= width.values(kept)
             for container, items in gone.items():
                 values |= self.config.without(self.depths[container] or "", items)
@@ -71,11 +71,8 @@ class Portable:
         try:
             apply_edits(model, edits)
             twins = [model, _rebuilt(model)] if self.config else [model]
-            problem = (
-                None
-                if all(same_outputs(outputs_on(m, batches), want) for m in twins)
-                else "its outputs change"
-            )
+            same = all(same_outputs(outputs_on(twin, batches), want) for twin in twins)
+            problem = None if same else "its outputs change"
         except Exception as error:
             problem = brief(error)
         if problem:
@@ -86,7 +83,7 @@ class Portable:
         return model, {before[module]: name for name, module in model.named_modules()}
 
     def _is_item(self, block: Block) -> bool:
-        """Whether a block can leave its list. The first stays, so that the list is never empty."""
+        """Return whether a block can leave its list. The first stays, so that the list is never empty."""
         container, _, name = block.name.rpartition(".")
         holder = self.graph.model.get_submodule(container)
         if not (block.passes and isinstance(holder, nn.ModuleList | nn.Sequential)):
@@ -117,7 +114,7 @@ def _place(block: Block) -> tuple[str, int]:
 
 
 def _rebuilt(model: Any) -> nn.Module:
-    """A model made from the config alone, on the same weights."""
+    """Return a model that is made from the config alone, on the same weights."""
     config = type(model.config).from_dict(model.config.to_dict())
     with torch.device("meta"):
         twin = type(model)(config)

@@ -29,7 +29,7 @@ class Width:
     factors: Mapping[str, int]
 
     def values(self, width: int) -> Values:
-        """The entries for a width."""
+        """Return the entries for a width."""
         return {path: factor * width for path, factor in self.factors.items()}
 
 
@@ -42,21 +42,20 @@ class Config:
         self.shapes = shapes_of(self.model)
 
     def width_of(self, group: Group) -> Width | None:
-        """The entries that narrow this group, if any do, with all the groups that they narrow too."""
+        """Return the entries that narrow this group, if any do, with all the groups that they narrow too."""
         factors = {p: v // group.width for p, v in self.entries.items() if _is_multiple(v, group)}
         factors |= {path: 1 for path, value in self.entries.items() if value is None and group.step == 1}
         stated = [path for path in factors if self.entries[path]]
         for paths in (*combinations(factors, 1), *combinations(stated, 2)):
             entries = Width((), {path: factors[path] for path in paths})
             trials = (w for w in (group.width // 2, group.width - 1, 1) if self.takes(entries.values(w)))
-            if (width := next(trials, None)) and (
-                groups := self._narrowed(entries.values(width), group, width)
-            ):
+            width = next(trials, None)
+            if width and (groups := self._narrowed(entries.values(width), group, width)):
                 return Width(groups, entries.factors)
         return None
 
     def depth_of(self, container: str) -> str | None:
-        """The entry that states how many modules a list holds."""
+        """Return the entry that states how many modules a list holds."""
         count = len(list(self.model.get_submodule(container).children()))
         left = {
             name: shape
@@ -67,7 +66,7 @@ class Config:
         return next((path for path in paths if self._shapes(self.without(path, [count - 1])) == left), None)
 
     def without(self, depth: str, gone: list[int]) -> Values:
-        """The entries for a list of modules less some. Lists beside its length follow it, one item each."""
+        """Return the entries for a list of modules less some. Entries with an item for each follow."""
         count, scope = self.entries[depth], depth.rpartition(".")[0]
         lists = {
             path: [item for index, item in enumerate(value) if index not in gone]
@@ -80,7 +79,7 @@ class Config:
         return {depth: count - len(gone)} | lists
 
     def takes(self, values: Values) -> bool:
-        """Whether the config's own checks pass."""
+        """Return whether the config's own checks pass with these entries."""
         with suppress(Exception):
             return self._changed(values) is not None
         return False
@@ -90,7 +89,7 @@ class Config:
         return first_names(self.model)
 
     def _narrowed(self, values: Values, group: Group, width: int) -> tuple[Group, ...]:
-        """The groups that some entries narrow to `width`, if `group` is one and nothing else changes."""
+        """Return the groups that entries narrow to `width`, if `group` is one and nothing else changes."""
         if not (shapes := self._shapes(values)) or shapes.keys() != self.shapes.keys():
             return ()
         axes = {name: self.graph.tensors[alias] for name, alias in self._aliases.items()}
@@ -104,7 +103,7 @@ class Config:
         return groups if shapes == {name: list(map(cut.length, row)) for name, row in axes.items()} else ()
 
     def _shapes(self, values: Values) -> dict[str, list[int]]:
-        """The parameters' shapes in the model of a changed config, or nothing if it cannot be built."""
+        """Return the parameters' shapes under a changed config, or nothing if that cannot be built."""
         with suppress(Exception), torch.device("meta"):
             return shapes_of(type(self.model)(self._changed(values)))
         return {}
@@ -128,8 +127,7 @@ def _is_multiple(value: Any, group: Group) -> bool:
 def _flat(nested: Mapping[str, Any], scope: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in nested.items():
         if isinstance(value, Mapping):
-            yield from (
-                _flat(value, f"{scope}{key}.") if key.endswith(("config", "encoder", "decoder")) else ()
-            )
+            if key.endswith(("config", "encoder", "decoder")):
+                yield from _flat(value, f"{scope}{key}.")
         elif not key.startswith("_") and not key.endswith("_id"):
             yield f"{scope}{key}", value

@@ -1,4 +1,4 @@
-"""`profile`."""
+"""The verb `profile`: measuring a model's latency table on the machine where it will be served."""
 
 import os
 from functools import partial
@@ -14,10 +14,11 @@ from thinner.backends.harness import LatencyHarness
 from thinner.backends.resolve import PrecisionSpec, RuntimeSpec, read_target
 from thinner.backends.table import LatencyTable
 from thinner.compression.choose import choose
-from thinner.compression.config import CompressionConfig
+from thinner.transforms.config import CompressionConfig
 from thinner.compression.parts import PrunableParts
-from thinner.compression.sliced import SlicedModel
-from thinner.compression.space import SearchSpace, whole_of
+from thinner.core.verbs import verb
+from thinner.transforms.lowrank import stage_of
+from thinner.compression.space import SearchSpace
 from thinner.core.batches import as_example
 from thinner.core.distributed import is_main
 from thinner.core.errors import ThinnerError
@@ -31,6 +32,8 @@ from thinner.graph.edits.plain_weights import fold_parametrizations
 _SHARES = 0.75, 0.5, 0.3, 0.15
 
 
+@verb
+@torch.no_grad()
 def profile(
     model: nn.Module,
     example: Any,
@@ -45,27 +48,43 @@ def profile(
 
     It holds the time of each layer at many widths, and of the whole model at a few sizes. No data is needed,
     and the weights' values do not matter.
+
+    Args:
+        model: Any module. It is left as it was.
+        example: An input of the shape that will be served.
+        path: The .json file to write.
+        runtime: The runtime to time in, as for `compress`.
+        precision: The precision to time in, such as "int8".
+        threads: The threads to time with. By default, as many as torch uses.
+        overwrite: Whether to replace a file that is there.
+
+    Example:
+        >>> import tempfile, thinner
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     thinner.profile(nn.Linear(8, 4), torch.randn(1, 8), f"{folder}/board.json").runtime
+        'eager'
     """
     path = Path(path)
     backend, precision, remote_table = read_target(runtime, precision, threads)
     if remote_table or backend.has_own_clock or path.suffix.lower() != ".json":
         raise ThinnerError("A table is measured in a runtime that has a name, and goes into a .json file.")
     check_free(path, overwrite)
-    with seeded(0), torch.inference_mode(False), torch.no_grad():
-        model = clone(model).eval()
-        check_weights(model)
-        model = fold_parametrizations(model, [example := as_example(model, example)])
-        graph = Graph(model, example)
-        freeze_unsafe(graph)
-        fold = partial(fold_norms, batches=graph.batches)
-        harness = LatencyHarness(backend, model, example, BuildOptions(precision), fold=fold)
-        space = SearchSpace(PrunableParts.of(graph), harness.cost(graph))
-        original, uncut = harness.baseline_seconds
-        anchors = {1.0: uncut}
-        for share in _SHARES:
-            outline = SlicedModel.of(graph, partial(_even, space, share))
-            if (kept := space.share(outline.design)) < 0.99 * min(anchors):
-                anchors[kept] = original / harness.speedup_of(outline.mock())
+    model = clone(model).eval()
+    check_weights(model)
+    example = as_example(model, example)
+    model = fold_parametrizations(model, [example])
+    graph = Graph(model, example)
+    freeze_unsafe(graph)
+    fold = partial(fold_norms, batches=graph.batches)
+    harness = LatencyHarness(backend, model, example, BuildOptions(precision), fold=fold)
+    space = SearchSpace(PrunableParts.of(graph), harness.cost(graph))
+    original, uncut = harness.baseline_seconds
+    anchors = {1.0: uncut}
+    for share in _SHARES:
+        sliced = space.parts.slice(partial(_even, space, share))
+        kept = space.share(sliced.config)
+        if kept < 0.99 * min(anchors):
+            anchors[kept] = original / harness.speedup_of(space.parts.mock(sliced))
     harness.kernel_times.save()
     found_here = {
         "kernels": harness.kernel_times.used,
@@ -80,14 +99,12 @@ def profile(
 
 
 def _even(space: SearchSpace, share: float) -> CompressionConfig:
-    """A design that keeps about a share of the cost, taking alike from every part."""
-    damage: dict[Any, Any] = {
-        group: (1 - widths / group.width) ** 2 for group, widths in space.widths.items()
-    }
-    for layer, options in space.ranks.items():
-        whole = whole_of(layer)
-        kept = [
-            option.form.weights(whole, option.rank) / whole.weights if option else 1 for option in options
-        ]
-        damage[layer] = (1 - np.array(kept)) ** 2 / 2
+    """Return a config that keeps about a share of the cost, and takes alike from every part."""
+    damage = {}
+    for group, variable in space.offered("channels").items():
+        damage[variable] = (1 - variable.options[None] / group.width) ** 2
+    for layer, variable in space.offered("rank").items():
+        whole = stage_of(layer)
+        kept = [1, *(form.weights(whole, rank) / whole.weights for form, rank in variable.options[1:])]
+        damage[variable] = (1 - np.array([kept])) ** 2 / 2
     return choose(space, damage, {}, share)

@@ -1,143 +1,69 @@
-"""Keeping a timed search's sizes beside the checkpoint, as timing again would find others."""
+"""Keeping the chosen config beside a training checkpoint, since timing again would choose another."""
 
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from thinner.backends.harness import LatencyHarness
-from thinner.compression.config import CompressionConfig, Rank
-from thinner.compression.parts import PrunableParts
+from thinner.compression.shrinker import Shrinker
 from thinner.core.digests import digest_model, digest_of
-from thinner.core.distributed import broadcast, is_main
-from thinner.core.errors import OutputExistsError
-from thinner.core.files import write_file
-from thinner.graph.layers import Layer
-from thinner.training.checkpoint import refuse_differences
+from thinner.core.distributed import broadcast
+from thinner.core.resume_file import ResumeFile, check_same_run
+from thinner.transforms.config import CompressionConfig, name_of
+from thinner.transforms.transform import SizeGrid
 
 
-class _File(BaseModel):
-    """What the sizes were found for."""
-
-    request: float
-    model: str
-    harness: str
+class _Content(BaseModel):
+    settings: dict[str, Any]
+    options: list[tuple[str, str, str]]
+    """The name of a transform, the name of a part, and the `repr` of its option."""
 
 
-class _Sizes(_File):
-    widths: dict[str, int]
-    ranks: dict[str, tuple[str, int]]
-    dropped: list[str]
+class SavedConfig:
+    """The file that holds the config to which a training checkpoint belongs."""
 
-
-class _Densities(_File):
-    layers: dict[str, float]
-
-
-F = TypeVar("F", bound=_File)
-
-
-@dataclass(frozen=True)
-class _Beside:
-    checkpoint: Path
-    request: float
-    harness: LatencyHarness
-
-    @property
-    def path(self) -> Path:
-        """The file."""
-        return self.checkpoint.with_name(f"{self.checkpoint.name}.sizes")
-
-    def remove(self) -> None:
-        """Delete it, once the training is over."""
-        if is_main():
-            self.path.unlink(missing_ok=True)
-
-    @property
-    def _header(self) -> dict[str, Any]:
-        backend = self.harness.backend
-        where = (
-            backend.name,
-            self.harness.precision,
-            backend.workload,
-            self.harness.remote_table,
-            self.harness.example.shapes,
-        )
-        return {
-            "request": self.request,
-            "model": digest_model(self.harness.model),
-            "harness": digest_of(where),
+    def __init__(self, checkpoint: Path, budget: float, harness: LatencyHarness) -> None:
+        self.checkpoint, backend = checkpoint, harness.backend
+        self.file = ResumeFile(Path(f"{checkpoint}.sizes"), "the sizes of a run of compress")
+        where = backend.name, harness.precision, backend.workload, harness.remote_table, harness.example.shapes
+        self.settings = {
+            "budget": budget,
+            "model": digest_model(harness.model),
+            "runtime or example": digest_of(where),
         }
 
-    def _read(self, kind: type[F]) -> F | None:
-        """What an interrupted run left. Another run's file is refused while its checkpoint is there."""
-        content, interrupted = broadcast(
-            (self.path.read_bytes() if self.path.is_file() else None, self.checkpoint.exists())
-        )
-        if content is None:
+    def load(self, shrinker: Shrinker) -> CompressionConfig | None:
+        """Return the config of an interrupted run, if there is one and all its options are on offer."""
+        saved, parts = self._read(), shrinker.parts
+        if not saved:
             return None
-        try:
-            saved = kind.model_validate_json(content)
-        except ValidationError as error:
-            raise OutputExistsError(
-                f"{self.path} exists and is not from such a run of this version. Name another checkpoint."
-            ) from error
-        if not interrupted:
+        grids = [SizeGrid(shrinker.cost, steps, parts.round_to) for steps in shrinker.grids]
+        options: dict[str, dict[Any, Any]] = {}
+        for way, name, text in saved.options:
+            offered = (
+                (part, option)
+                for part in parts[way]
+                if name_of(part) == name
+                for grid in grids
+                for option in parts.transform(way).options(part, grid)
+            )
+            found = next(((part, option) for part, option in offered if repr(option) == text), None)
+            if not found:
+                return None
+            options.setdefault(way, {})[found[0]] = found[1]
+        return CompressionConfig(options)
+
+    def save(self, config: CompressionConfig) -> None:
+        """Write the config before training starts, unless an interrupted run has."""
+        if not self._read():
+            options = [(way, name_of(part), repr(o)) for way in config.options for part, o in config[way].items()]
+            self.file.write(_Content(settings=self.settings, options=options).model_dump_json().encode())
+
+    def _read(self) -> _Content | None:
+        """Return what an interrupted run left. Another run's file is refused while its checkpoint exists."""
+        saved = self.file.read_json(_Content)
+        if not (saved and broadcast(self.checkpoint.exists())):
             return None
-        names = {"request": "budget", "model": "model", "harness": "runtime or example"}
-        refuse_differences(
-            self.checkpoint, [names[k] for k, v in self._header.items() if getattr(saved, k) != v]
-        )
+        check_same_run(self.checkpoint, saved.settings, self.settings)
         return saved
-
-    def _write(self, sizes: _File) -> None:
-        if not self._read(type(sizes)) and is_main():
-            write_file(self.path, sizes.model_dump_json().encode(), overwrite=True)
-
-
-class SavedDesign(_Beside):
-    """The design that a training checkpoint belongs to."""
-
-    def load(self, menu: PrunableParts) -> CompressionConfig | None:
-        """None unless an interrupted run left one that fits the model."""
-        groups = {group.name: group for group in menu.groups}
-        layers = {layer.name: layer for layer in menu.factorable}
-        blocks = {block.name: block for block in menu.blocks}
-        forms = {form.label: form for form in menu.forms}
-        with suppress(KeyError):
-            if sizes := self._read(_Sizes):
-                return CompressionConfig(
-                    {groups[name]: width for name, width in sizes.widths.items()},
-                    {layers[name]: Rank(forms[form], rank) for name, (form, rank) in sizes.ranks.items()},
-                    [blocks[name] for name in sizes.dropped],
-                )
-        return None
-
-    def save(self, design: CompressionConfig) -> None:
-        """Write it, before the training starts."""
-        sizes = _Sizes(
-            **self._header,
-            widths={group.name: width for group, width in design.widths.items()},
-            ranks={layer.name: (form.label, rank) for layer, (form, rank) in design.ranks.items()},
-            dropped=[block.name for block in design.dropped],
-        )
-        self._write(sizes)
-
-
-class SavedDensities(_Beside):
-    """The layers' densities that a training checkpoint belongs to."""
-
-    def load(self, layers: Iterable[Layer]) -> dict[Layer, float] | None:
-        """None unless an interrupted run left some that fit the model."""
-        named = {layer.weight: layer for layer in layers}
-        with suppress(KeyError):
-            if saved := self._read(_Densities):
-                return {named[name]: density for name, density in saved.layers.items()}
-        return None
-
-    def save(self, densities: dict[Layer, float]) -> None:
-        """Write them, before the training starts."""
-        self._write(_Densities(**self._header, layers={k.weight: v for k, v in densities.items()}))

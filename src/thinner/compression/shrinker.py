@@ -1,269 +1,193 @@
-"""Shrinking without training: calibrate once, then design and build a model for any budget."""
+"""Shrinking without training: calibrate once, then choose, build and refit a model for any budget."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from itertools import dropwhile
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from thinner.calibration.backward import Backward
-from thinner.calibration.consumers import columns_of, consumers
-from thinner.calibration.refit import Pair
-from thinner.calibration.refit.sparse import closest_on
+from thinner.calibration.agreement import Agreement
+from thinner.calibration.refit import Pair, refit
 from thinner.calibration.sample import Sample
-from thinner.calibration.statistics import Statistics, gather
-from thinner.calibration.trials import Trial, try_out
 from thinner.compression.allocate import Array
-from thinner.compression.analysis import Analysis, tails
 from thinner.compression.choose import choose
-from thinner.compression.config import CompressionConfig
-from thinner.compression.parts import PrunableParts
-from thinner.compression.sliced import SlicedModel, within_ranks
-from thinner.compression.space import FINEST, ROUND, SearchSpace
+from thinner.compression.parts import SLICING, PrunableParts
+from thinner.compression.space import COARSE, FINE, SearchSpace, Variable
 from thinner.core.distributed import broadcast
-from thinner.core.errors import BudgetError
+from thinner.core.errors import BudgetError, brief
 from thinner.core.outputs import Outputs
 from thinner.core.progress import track
-from thinner.core.state import clone, differentiating, evaluating, sandbox
-from thinner.graph import Axis, Cut, Group
-from thinner.graph.blocks import Block
+from thinner.core.state import clone
+from thinner.graph import Group
 from thinner.graph.cost.budgets import Cost
-from thinner.graph.layers import Layer
-from thinner.graph.tables import Table
-from thinner.graph.zeros import sparse_weights
-from thinner.nn import Bypass
-from thinner.pruning.channels import RemovalOrder, removal_orders
-from thinner.pruning.surgeon import compensate
-from thinner.transforms.lowrank import Forms, analyse, factorize
+from thinner.graph.layers import Layer, find_layers
+from thinner.transforms.calibrator import Calibrator, least_damaged
+from thinner.transforms.channels import kept_positions, removal_orders
+from thinner.transforms.config import CompressionConfig, SlicedModel, name_of
 
 _CLOSE = 0.005
-"""If round sizes land further than this under the budget, finer ones are tried."""
+"""If coarse sizes land further than this under the budget, fine ones are tried."""
 _PROMISED = 0.0195
-"""With the finest sizes, a choice this close to the budget is preferred to any that is further under it."""
-_COMFORT = 0.8
+"""With fine sizes, a choice this close to the budget is preferred to any that is further under it."""
+_WITHOUT_NORMED = 0.8
 """The share of all that could be removed, past which groups under a norm are cut as well."""
 
 
-@dataclass
-class Shrunk:
-    """A model that meets a budget, and how it came about."""
+class BuiltModel(NamedTuple):
+    """A model with all of a config's changes made."""
 
     model: nn.Module
-    cut: Cut
-    design: CompressionConfig
+    config: CompressionConfig
     pairs: list[Pair]
-    """The layers from the first change onwards, for refitting."""
+    """The layers from the first change onwards, each with the original's, for the refit."""
+
+
+class RefittedModel(NamedTuple):
+    """A model after the refit, and how it follows the original on the held-out samples."""
+
+    model: nn.Module
+    agreement: Agreement
+    notes: list[str]
 
 
 @dataclass
 class Shrinker:
-    """The steps from a menu to a smaller model."""
+    """The steps from a model's parts to a smaller model: `choose`, `slice`, `build` and `refit_if_better`."""
 
-    menu: PrunableParts
+    parts: PrunableParts
     cost: Cost
     sample: Sample
     outputs: Outputs
-    repaired: bool = True
-    """Whether the layers that lose inputs make up for them."""
+    refit: bool = True
+    """Whether the remaining weights may change to make up for what is removed."""
     shims: bool = True
     seed: int = 0
     scorer: Callable[[Sequence[Group]], dict[Group, Tensor]] | None = None
-    """Orders the units in each group, if a criterion is to."""
+    """Scores the units of each group, if a pruning criterion is to order them."""
     wider: PrunableParts | None = None
-    """A menu that holds the first, to calibrate on too, so that the two can be compared."""
+    """More parts than may be used, which are calibrated too, so that the price of the limit can be told."""
 
     def __post_init__(self) -> None:
-        self.graph = self.menu.graph
-        self.grains = (ROUND, FINEST) if self.cost.step == 1 else (ROUND,)
-        self.floor = self.space(self.grains[-1]).floor()
+        self.graph = self.parts.graph
+        self.grids = (COARSE, FINE) if self.cost.step == 1 else (COARSE,)
+        """The numbers of steps in a part's size that are tried, in turn."""
+        self.floor = self.space(self.grids[-1]).floor()
         """The least share of the cost that can be reached."""
 
     def aim_at(self, share: float) -> None:
         """Leave the groups under a norm alone if the lowest budget allows, as their damage is unsure."""
-        exact = replace(self.menu, groups=[group for group in self.menu.groups if group.exact])
-        if exact != self.menu and 1 - share <= _COMFORT * (
-            1 - SearchSpace(exact, self.cost).floor(dropped=())
-        ):
-            self.menu = exact
-            self.wider = self.wider and replace(self.wider, groups=[g for g in self.wider.groups if g.exact])
-            self.floor = self.space(self.grains[-1]).floor()
 
-    def space(self, grain: int = ROUND) -> SearchSpace:
-        """The options as they stand. A group that has failed to verify is no longer among them."""
-        return SearchSpace(self.menu, self.cost, grain)
+        def exact_only(parts: PrunableParts) -> PrunableParts:
+            return parts.with_parts(channels=[group for group in parts["channels"] if group.exact])
 
-    def design(self, budget: float, menu: PrunableParts | None = None) -> CompressionConfig:
-        """The sizes that do the least damage within a budget."""
-        return self._choose(budget, self.forms, menu or self.menu)
+        if all(group.exact for group in self.parts["channels"]):
+            return
+        exact = exact_only(self.parts)
+        if 1 - share <= _WITHOUT_NORMED * (1 - SearchSpace(exact, self.cost).floor(dropped=())):
+            self.parts, self.wider = exact, self.wider and exact_only(self.wider)
+            self.floor = self.space(self.grids[-1]).floor()
 
-    def outline(self, plan: Callable[[], CompressionConfig]) -> SlicedModel:
-        """Carry out a design's cut, least important units first."""
-        return SlicedModel.of(
-            self.graph, plan, lambda group: broadcast(self.removal_orders[group].order), shims=self.shims
-        )
+    @cached_property
+    def calibrator(self) -> Calibrator:
+        """What is known of the original from the data."""
+        found, layers = (self.wider or self.parts).found, find_layers(self.graph)
+        return Calibrator(self.graph, layers, found, self.sample, self.outputs, self.refit, self.seed, self.scorer)
 
-    def build(self, outline: SlicedModel, budget: float | None = None) -> Shrunk:
-        """Make up for the cut, and factorize. With a budget, ranks are chosen again for what the cut left."""
-        model, cut, design = clone(outline.model), outline.cut, outline.design
-        for layer in track(self.statistics.moments, "Repairing layers"):
-            if self.repaired and not design.drops(layer.name) and _is_cut(cut, layer.inputs):
-                self._repair(model, layer, cut)
-        forms = {
-            layer: self._analysis(model, layer, cut)
-            if _is_cut(cut, layer.inputs) or _is_cut(cut, layer.outputs)
-            else whole
-            for layer, whole in self.forms.items()
-            if not design.drops(layer.name)
-        }
+    def space(self, steps: int = COARSE) -> SearchSpace:
+        """Return the options as they stand. A group that has failed to verify is no longer among them."""
+        return SearchSpace(self.parts, self.cost, steps)
+
+    def calibrated(self, parts: PrunableParts) -> PrunableParts:
+        """Return the parts whose damage can be predicted."""
+        found = {way: parts.transform(way).calibrated(parts[way], self.calibrator) for way in parts.found}
+        return parts.with_parts(**found)
+
+    def choose(self, budget: float, parts: PrunableParts | None = None) -> CompressionConfig:
+        """Return the config that does the least damage within a share of the cost."""
+        return self._choose(budget, self.calibrated(parts or self.parts))
+
+    def slice(self, choose: Callable[[], CompressionConfig]) -> SlicedModel:
+        """Remove the channels and blocks of the config that `choose` gives, the least useful units first."""
+
+        def order(group: Group) -> Tensor:
+            return broadcast(removal_orders(self.calibrator)[group].order)
+
+        return self.parts.slice(choose, order, shims=self.shims)
+
+    def build(self, sliced: SlicedModel, budget: float | None = None) -> BuiltModel:
+        """Make the rest of a config's changes to a copy of the sliced model, fitted to the data.
+
+        With a `budget`, the options of the other transforms are chosen again for what the slicing left.
+        """
+        sliced = replace(sliced, model=clone(sliced.model))
+        changed: dict[Layer, Layer | None] = {}
+
+        def apply(ways: set[str]) -> None:
+            for transform in self.parts.in_order(ways):
+                for layer, successor in transform.apply_fitted(sliced, self.calibrator).items():
+                    if changed.get(layer, layer) is not None:
+                        changed[layer] = successor
+
+        apply(sliced.config.options.keys() & SLICING)
         if budget is not None:
-            design = within_ranks(self._choose(budget, forms, self.menu, settled=design), cut)
-        last = {
-            layer: factorize(model, layer, forms[layer].forms()[form], rank)
-            for layer, (form, rank) in track(design.ranks.items(), "Factorizing")
+            sliced.config = self.parts.adjusted(self._choose_again(budget, sliced), sliced.cut)
+        apply(sliced.config.options.keys() - SLICING)
+
+        pairs = []
+        for layer in dropwhile(lambda layer: layer not in changed, self.calibrator.layers):
+            if successor := changed.get(layer, layer):
+                pairs.append(Pair(layer, successor, kept_positions(sliced.cut, layer.outputs)))
+        return BuiltModel(sliced.model, sliced.config, pairs)
+
+    def refit_if_better(self, built: BuiltModel) -> RefittedModel:
+        """Refit a copy by least squares, front to back, and return it if that lowers the held-out damage."""
+        models, notes = [built.model], []
+        if self.refit and built.pairs:
+            refitted, backward = clone(built.model), self.calibrator.backward
+            try:
+                refit(backward, refitted, built.pairs, self.graph.traces[0], self.sample.fitting, self.seed)
+                models.append(refitted)
+            except RuntimeError as error:  # as when forward keeps one call's tensors on the module
+                notes.append(f"The final refit was left out: batches cannot run in turns ({brief(error)}).")
+        return RefittedModel(*least_damaged(self.graph.model, models, self.sample, self.outputs), notes)
+
+    def _choose_again(self, budget: float, sliced: SlicedModel) -> CompressionConfig:
+        parts, config = self.calibrated(self.parts), sliced.config
+        left = {
+            way: [part for part in parts[way] if not config.drops(name_of(part))]
+            for way in parts.found.keys() - SLICING
         }
-        return Shrunk(model, cut, design, self._pairs(cut, design, last))
+        return self._choose(budget, parts.with_parts(**left), sliced)
 
-    @cached_property
-    def backward(self) -> Backward:
-        """How to take gradients through the original."""
-        model = self.graph.model
-        with sandbox(model), evaluating(model), differentiating(model, ()):
-            return Backward.suited(model, self.menu.layers, self.outputs, self.sample.example)
-
-    @cached_property
-    def statistics(self) -> Statistics:
-        """One pass over the fitting samples."""
-        menu, fitted = self.wider or self.menu, consumers(self.graph, self.menu.layers)
-        read = {layer for group in menu.groups for layer, _ in fitted.get(group, ())}
-        return gather(
-            self.graph.model,
-            [
-                layer
-                for layer in dict.fromkeys([*menu.layers, *menu.factorable])
-                if layer in read or layer in menu.factorable
-            ],
-            self.sample.fitting,
-            self.outputs,
-            gated=[group for group in menu.groups if group not in fitted or not group.exact],
-            seed=self.seed,
-            backward=self.backward,
-        )
-
-    @cached_property
-    def removal_orders(self) -> dict[Group, RemovalOrder]:
-        """The order in which each group's units go."""
-        groups = (self.wider or self.menu).groups
-        scores = self.scorer(groups) if self.scorer else None
-        return removal_orders(self.graph, groups, self.statistics, scores=scores, repaired=self.repaired)
-
-    @cached_property
-    def forms(self) -> dict[Layer, Analysis]:
-        """The factorizations of the original's layers."""
-        known = {*self.statistics.moments, *self.statistics.tables}
-        layers = [layer for layer in (self.wider or self.menu).factorable if layer in known]
-        return {layer: self._analysis(self.graph.model, layer) for layer in layers}
-
-    @cached_property
-    def removal(self) -> dict[Block, float]:
-        """The damage of removing each block."""
-        blocks = (self.wider or self.menu).blocks
-        trials = {block: Trial(block.name, Bypass(block.passes, None)) for block in blocks}
-        return try_out(self.backward, trials, self.sample.fitting, self.seed)
-
-    @cached_property
-    def _sparse(self) -> set[str]:
-        return sparse_weights(self.graph.model)
-
-    def _choose(
-        self,
-        budget: float,
-        forms: Mapping[Layer, Analysis],
-        menu: PrunableParts,
-        settled: CompressionConfig | None = None,
-    ) -> CompressionConfig:
-        """With `settled`, its widths and blocks stand."""
+    def _choose(self, budget: float, parts: PrunableParts, sliced: SlicedModel | None = None) -> CompressionConfig:
+        """Choose among calibrated parts. The widths and blocks of a `sliced` model stand."""
         budget *= 1 + 1e-13  # an exact hit must not be lost to rounding
-        groups = [group for group in menu.groups if group in self.removal_orders]
-        menu = replace(menu, groups=groups, factorable=[layer for layer in menu.factorable if layer in forms])
-        removal = {block: self.removal[block] for block in (settled.dropped if settled else menu.blocks)}
-        for grain in self.grains:
-            space, slack = SearchSpace(menu, self.cost, grain), _PROMISED if grain == FINEST else np.inf
-            if settled:
-                space.widths |= {group: np.array([settled.widths[group]]) for group in space.widths}
-            dropped = settled.dropped if settled else ()
-            design = choose(space, self._damage(space, forms), removal, budget, slack, dropped)
-            if budget - _CLOSE <= space.share(design) <= budget:
+        widths, dropped = (sliced.config["channels"], sliced.config["blocks"]) if sliced else (None, {})
+        removal = parts.transform("blocks")
+        block_damage = {
+            block: float(np.sum(removal.damage(block, [True], self.calibrator)))
+            for block in (dropped if sliced else parts["blocks"])
+        }
+        for steps in self.grids:
+            space = SearchSpace(parts, self.cost, steps, widths)
+            damage = {v: self._damage(v, sliced) for v in track(space.variables, "Predicting damage")}
+            config = choose(space, damage, block_damage, budget, _PROMISED if steps == FINE else np.inf, dropped)
+            if budget - _CLOSE <= space.share(config) <= budget:
                 break
-        if space.share(design) > budget:
-            raise BudgetError(
-                f"A budget of {budget:g} cannot be met: {space.floor():.3f} is the least that can."
-            )
-        cuts = {group: float(self._lost(group)[width]) for group, width in design.widths.items()}
-        return replace(design, damage={**design.damage, **cuts})  # a tie's is shared out among its groups
+        if space.share(config) > budget:
+            raise BudgetError(f"A budget of {budget:g} cannot be met: {space.floor():.3f} is the least that can.")
+        return config
 
-    def _lost(self, group: Group) -> Array:
-        """Entry n is the damage of keeping n units."""
-        return tails(self.removal_orders[group].damage.flip(0))
-
-    def _damage(self, space: SearchSpace, forms: Mapping[Layer, Analysis]) -> dict[Any, Array]:
-        """The damage of each option of each part."""
-        damage: dict[Any, Array] = {leader: np.zeros(len(widths)) for leader, widths in space.widths.items()}
-        for group, leader in space.leader.items():
-            damage[leader] += self._lost(group)[space.widths[leader]]
-        for layer, options in track(space.ranks.items(), "Analysing ranks"):
-            lost = forms[layer].damage({option.form for option in options if option})
-            damage[layer] = np.array(
-                [lost[o.form][min(o.rank, len(lost[o.form]) - 1)] if o else 0.0 for o in options]
-            )
-        return damage
-
-    def _analysis(self, model: nn.Module, layer: Layer, cut: Cut | None = None) -> Analysis:
-        """Of the layer as it is in `model`, which has had the cut."""
-        return Analysis(
-            partial(_analysed, self.statistics, model, layer, cut), keep=self.statistics.in_memory
-        )
-
-    def _repair(self, model: nn.Module, layer: Layer, cut: Cut) -> None:
-        """Let a sliced layer make up for its lost inputs."""
-        whole, (rows, columns) = self.statistics.moments[layer], _left(cut, layer)
-        before = layer.matrix(self.graph.model)[rows].to(whole.mean)
-        after = compensate(before, whole.inputs, columns.to(before.device))
-        if layer.weight in self._sparse:
-            left = before[:, columns]
-            after = closest_on(left != 0, after, whole.inputs[columns][:, columns], start=left)
-        layer.set_matrix(model, after)
-        layer.shift(model, before @ whole.mean - after @ whole.mean[columns])
-
-    def _pairs(self, cut: Cut, design: CompressionConfig, last: Mapping[Layer, Layer]) -> list[Pair]:
-        layers, embedded = self.menu.layers, any(isinstance(t, Table) and t.is_looked_up for t in last)
-        changed = [
-            embedded or layer in last or _is_cut(cut, layer.inputs) or design.drops(layer.name)
-            for layer in layers
-        ]
-        return [
-            Pair(layer, last.get(layer, layer), _kept(cut, layer.outputs))
-            for layer in (layers[changed.index(True) :] if any(changed) else [])
-            if not design.drops(layer.name)
-        ]
-
-
-def _is_cut(cut: Cut, axis: Axis) -> bool:
-    return cut.kept(axis) is not None
-
-
-def _kept(cut: Cut, axis: Axis) -> Tensor:
-    kept = cut.kept(axis)
-    return torch.arange(len(axis)) if kept is None else torch.as_tensor(kept)
-
-
-def _left(cut: Cut, layer: Layer) -> tuple[Tensor, Tensor]:
-    """The rows and columns of a layer's matrix that survive."""
-    return _kept(cut, layer.outputs), columns_of(layer, _kept(cut, layer.inputs))
-
-
-def _analysed(statistics: Statistics, model: nn.Module, layer: Layer, cut: Cut | None) -> Forms:
-    moments = (statistics.tables if isinstance(layer, Table) else statistics.moments)[layer]
-    return analyse(model, layer, moments.of(*_left(cut, layer)) if cut else moments)
+    def _damage(self, variable: Variable, sliced: SlicedModel | None) -> Array:
+        """Return a row for each of the variable's parts, with the damage of each option."""
+        transform, options = variable.transform, variable.options
+        if transform.name == "channels":
+            return np.array([transform.damage(group, options, self.calibrator) for group in variable.parts])
+        if sliced:
+            damage = transform.damage_after_cut(variable.part, options[1:], self.calibrator, sliced)
+        else:
+            damage = transform.damage(variable.part, options[1:], self.calibrator)
+        return np.append(0.0, damage)[None]

@@ -1,197 +1,218 @@
-"""The sizes that a menu offers and what each combination costs. It needs no data."""
+"""The options of all of a model's parts, and what each combination of them costs. This needs no data."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from math import gcd
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from thinner.compression.allocate import Array, Choice, Term, cost_of
-from thinner.compression.config import CompressionConfig, Rank
-from thinner.compression.parts import PrunableParts, Tie
+from thinner.compression.allocate import Array, Choice, Term
+from thinner.compression.parts import SLICING, PrunableParts, Tie
 from thinner.graph import Group
 from thinner.graph.blocks import Block
 from thinner.graph.cost.budgets import Charge, Cost
-from thinner.graph.cost.counts import Length
-from thinner.graph.cost.kernels import Kernel, Stage, kernels_along
 from thinner.graph.edits.blocks import outermost
-from thinner.graph.layers import Layer
-from thinner.graph.tables import Table
-from thinner.transforms.lowrank import Factorization
+from thinner.transforms import Transform
+from thinner.transforms.config import CompressionConfig
+from thinner.transforms.transform import Pricing, SizeGrid
 
-ROUND, FINEST = 16, 256
-"""The usual grain, and the one for when that misses the budget by too much."""
+COARSE, FINE = 16, 256
+"""The usual number of steps in a part's size, and the one for when that misses the budget by too much."""
+
+
+@dataclass(eq=False)
+class Variable:
+    """One choice for the allocator. Its option number 0 leaves the part as it is."""
+
+    transform: Transform
+    parts: Sequence[Any]
+    """One part, or several groups that are tied."""
+    options: Any
+    """A group's widths, the present one first. For any other part, its options after None."""
+    pricing: Pricing | None = None
+    """The transform's own formula for the cost, if it has one."""
+
+    @property
+    def part(self) -> Any:
+        """The first of the parts."""
+        return self.parts[0]
+
+    @cached_property
+    def shares(self) -> Array:
+        """The share of the cost that each option keeps, if there is no `pricing`."""
+        return np.array([1.0, *(self.transform.cost_share(self.part, o, {}) for o in self.options[1:])])
+
+
+@dataclass(eq=False)
+class ChargeSet:
+    """The charges that depend on the same variables and lie in the same blocks."""
+
+    blocks: frozenset[Block]
+    priced: Variable | None
+    """The variable whose `pricing` replaces these charges."""
+    scaled: list[Variable] = field(default_factory=list)
+    """The variables whose shares multiply them."""
+    groups: list[Group] = field(default_factory=list)
+    charges: list[Charge] = field(default_factory=list)
 
 
 class SearchSpace:
-    """A list of widths for each group and of ranks for each layer. Option 0 leaves the part whole.
+    """A variable for each part, and the cost as a function of the variables.
 
-    Sizes go in steps of `round_to` or else of up to 16 channels, with at least `grain` steps to a part.
+    Every charge is a function of the groups' widths. Other transforms scale or replace the charges that they
+    touch, and a block that is removed takes its charges with it.
+
+    Args:
+        parts: What may change.
+        cost: What the budget limits.
+        steps: How finely sizes are offered.
+        widths: The groups' widths, if they are settled. A group that is not listed is whole.
     """
 
-    def __init__(self, menu: PrunableParts, cost: Cost, grain: int = ROUND) -> None:
-        self.menu, self.cost, self.grain = menu, cost, grain
-        free = {group for group in menu.groups if not group.frozen}
-        tie_of = {group: tie for tie in menu.ties for group in tie.groups}
-        ties = [tie_of.get(group) or Tie([group], lambda _: True) for group in menu.groups]
-        ties = [tie for tie in ties if all(group in free for group in tie.groups)]
-        self.leader = {group: tie.groups[0] for tie in ties for group in tie.groups}
-        """For each group that can be cut, the one whose option it follows: itself, unless it is tied."""
-        self.widths = {tie.groups[0]: self._widths(tie) for tie in {id(tie): tie for tie in ties}.values()}
-        self.ranks = {layer: [None, *ranks] for layer in menu.factorable if (ranks := self._ranks(layer))}
-        layer_of = {key: layer for layer in self.ranks for key in (layer.weight, *layer.ops)}
-        parts: dict[Any, list[Charge]] = defaultdict(list)
-        for charge in cost.charges:
-            on = layer_of.get(charge.of) or frozenset(g for g in charge.groups if g in self.leader)
-            parts[on, frozenset(block for block in menu.blocks if block.holds(charge.of))].append(charge)
-        self._terms = [
-            (
-                self._layer_term(on, charges) if isinstance(on, Layer) else self._plain_term(on, charges),
-                blocks,
-            )
-            for (on, blocks), charges in parts.items()
+    def __init__(
+        self, parts: PrunableParts, cost: Cost, steps: int = COARSE, widths: Mapping[Group, int] | None = None
+    ) -> None:
+        self.parts, self.cost, self._grid = parts, cost, SizeGrid(cost, steps, parts.round_to)
+        self._of_group = self._width_variables(widths)
+        self._others = [
+            Variable(transform, [part], [None, *options])
+            for transform in parts.in_order(parts.found.keys() - set(SLICING))
+            for part in parts[transform.name]
+            if (options := self._options(transform, part))
         ]
+        self.variables = [*dict.fromkeys(self._of_group.values()), *self._others]
+        self.charge_sets = self._sort_charges()
+        self._terms = self._make_terms()
 
-        self._own = {term.own: term for term, _ in self._terms}
+    def offered(self, way: str) -> dict[Any, Variable]:
+        """Return one transform's variables, each under its first part."""
+        return {variable.part: variable for variable in self.variables if variable.transform.name == way}
 
-    def terms(self, dropped: Sequence[Block] = ()) -> list[Term]:
-        """The parts of the cost that remain without some blocks."""
-        return [term for term, blocks in self._terms if blocks.isdisjoint(dropped)]
+    def terms(self, dropped: Iterable[Block] = ()) -> list[Term]:
+        """Return the terms of the cost that remain without some blocks, for the allocator."""
+        return [term for charges, term in self._terms.items() if charges.blocks.isdisjoint(dropped)]
 
-    def design(self, choice: Choice, dropped: Sequence[Block] = (), damage: Any = ()) -> CompressionConfig:
-        """What a choice of options stands for."""
-        return CompressionConfig(
-            {group: int(width) for group, width in self._at(self.leader, choice).items()},
-            {layer: rank for layer, options in self.ranks.items() if (rank := options[choice[layer]])},
-            tuple(dropped),
-            dict(damage),
-        )
+    def config(self, choice: Choice, dropped: Iterable[Block] = ()) -> CompressionConfig:
+        """Return the config that a choice of option numbers stands for."""
+        widths = {g: int(width) for g, width in self._widths(self._of_group, choice).items() if width < g.width}
+        options: dict[str, dict[Any, Any]] = {"channels": widths, "blocks": dict.fromkeys(dropped, True)}
+        for variable in self._others:
+            if choice[variable]:
+                options.setdefault(variable.transform.name, {})[variable.part] = variable.options[choice[variable]]
+        return CompressionConfig(options)
 
-    def choice(self, design: CompressionConfig) -> Choice:
-        """The options of a design, each of whose sizes is taken as the nearest on offer."""
-        choice: Choice = {
-            group: int(abs(widths - design.widths.get(group, group.width)).argmin())
-            for group, widths in self.widths.items()
+    def costs(self, config: CompressionConfig) -> dict[ChargeSet, float]:
+        """Return what a config leaves of each set of charges. A size counts as the nearest one on offer."""
+        widths, choice, shares = config["channels"], dict.fromkeys(self.variables, 0), {}
+        for group, variable in self._of_group.items():
+            choice[variable] = int(abs(variable.options - widths.get(group, group.width)).argmin())
+        for variable in self._others:
+            transform = variable.transform
+            option = config[transform.name].get(variable.part)
+            if option is not None and variable.pricing:
+                place = transform.nearest(variable.options[1:], option)
+                choice[variable] = 0 if place is None else place + 1
+            elif option is not None:
+                shares[variable] = transform.cost_share(variable.part, option, widths)
+        return {
+            charges: float(term.cost(choice)) * prod(shares.get(variable, 1) for variable in charges.scaled)
+            for charges, term in self._terms.items()
+            if charges.blocks.isdisjoint(config["blocks"])
         }
-        for layer, options in self.ranks.items():
-            form, rank = design.ranks.get(layer, (None, 0))
-            gaps = [abs(o.rank - rank) if o and o.form is form else np.inf for o in options]
-            choice[layer] = int(np.argmin(gaps))
-        return choice
 
-    def share(self, design: CompressionConfig) -> float:
-        """The share of the original's cost that a design keeps."""
-        return cost_of(self.terms(design.dropped), self.choice(design))
+    def share(self, config: CompressionConfig) -> float:
+        """Return the share of the original's cost that a config keeps."""
+        return float(sum(self.costs(config).values()))
 
-    def least(self, dropped: Sequence[Block] | None = None) -> CompressionConfig:
-        """The cheapest design that removes just these blocks, by default all."""
-        dropped = outermost([b for b in self.menu.blocks if not b.frozen]) if dropped is None else dropped
-        terms = self.terms(dropped)
-        used = {knob for term in terms for knob in term.shared}
-        choice: Choice = {group: (len(widths) - 1) * (group in used) for group, widths in self.widths.items()}
-        choice |= dict.fromkeys(self.ranks, 0)
-        for term in filter(lambda term: term.own, terms):
-            options: Any = np.arange(len(self.ranks[term.own]))  # type: ignore[index]
-            choice[term.own] = int(np.argmin(term.cost(choice | {term.own: options})))
-        return self.design(choice, dropped)
+    def option_costs(self, variable: Variable, choice: Choice | None = None) -> Array:
+        """Return the cost of the variable's own terms under each option. By default the rest is unchanged."""
+        varied = defaultdict[Any, Any](int, choice or {}) | {variable: np.arange(len(variable.options))}
+        return sum((term.cost(varied) for term in self._terms_of[variable]), np.zeros(len(variable.options)))
 
-    def floor(self, dropped: Sequence[Block] | None = None) -> float:
-        """The cost of that design."""
+    def least(self, dropped: Iterable[Block] | None = None) -> CompressionConfig:
+        """Return the cheapest config that removes just these blocks, by default all."""
+        blocks = outermost([b for b in self.parts["blocks"] if not b.frozen]) if dropped is None else list(dropped)
+        used = {variable for term in self.terms(blocks) for variable in (*term.shared, term.own)}
+        choice = dict.fromkeys(self.variables, 0)
+        for variable in filter(used.__contains__, self.variables):
+            is_width = variable.part in self._of_group
+            choice[variable] = len(variable.options) - 1 if is_width else int(self.option_costs(variable, choice).argmin())
+        return self.config(choice, blocks)
+
+    def floor(self, dropped: Iterable[Block] | None = None) -> float:
+        """Return the share of the cost that `least` keeps."""
         return self.share(self.least(dropped))
 
-    def pays(self, layer: Layer, rank: Rank) -> bool:
-        """Whether a factorization, or the next larger one on offer, costs less than the whole layer."""
-        options, term = self.ranks.get(layer, []), self._own.get(layer)
-        larger = [i for i, o in enumerate(options) if o and o.form is rank.form and o.rank >= rank.rank]
-        if not (term and larger):
-            return False
-        whole = dict.fromkeys(term.shared, 0)
-        return bool(term.cost(whole | {layer: larger[-1]}) < term.cost(whole | {layer: 0}))
+    def _options(self, transform: Transform, part: Any) -> list[Any]:
+        allows = self.parts.allows.get(transform.name)
+        return [option for option in transform.options(part, self._grid) if not allows or allows(part, option)]
 
-    def _step(self, channels: int) -> int:
-        natural = min(16, 2 ** max(0, (channels // self.grain).bit_length() - 1))
-        return self.menu.round_to or max(natural, self.cost.step)
+    def _width_variables(self, settled: Mapping[Group, int] | None) -> dict[Group, Variable]:
+        transform, free = self.parts.transform("channels"), {g for g in self.parts["channels"] if not g.frozen}
+        tie_of = {group: tie for tie in self.parts.ties for group in tie.groups}
+        variables: dict[Group, Variable] = {}
+        for group in self.parts["channels"]:
+            tie = tie_of.get(group) or Tie([group], lambda _: True)
+            if group not in variables and free.issuperset(tie.groups):
+                first = tie.groups[0]
+                if settled is None:
+                    widths = [first.width, *filter(tie.allows, self._options(transform, first))]
+                else:
+                    widths = [settled.get(first, first.width)]
+                variables |= dict.fromkeys(tie.groups, Variable(transform, tie.groups, np.array(widths)))
+        return variables
 
-    def _widths(self, tie: Tie) -> np.ndarray:
-        group = tie.groups[0]
-        channels = self._step(group.width * group.step)
-        step = channels // gcd(channels, group.step) if self.menu.round_to else -(-channels // group.step)
-        return np.array([group.width, *filter(tie.allows, range((group.width - 1) // step * step, 0, -step))])
+    def _sort_charges(self) -> list[ChargeSet]:
+        graph, charges_of = self.parts.graph, defaultdict(list)
+        for charge in self.cost.charges:
+            charges_of[charge.of].append(charge)
+        touching = defaultdict(list)
+        for variable in self._others:
+            touched = variable.transform.touched(variable.part, graph)
+            own = [charge for item in touched for charge in charges_of[item]]
+            variable.pricing = variable.transform.pricing(variable.part, variable.options[1:], own, graph, self.cost)
+            for item in touched:
+                touching[item].append(variable)
 
-    def _ranks(self, layer: Layer) -> list[Rank]:
-        ranks = []
-        for form in self.menu.forms_of(layer):
-            most = form.most(whole_of(layer))
-            step = self._step(most * 2)
-            ranks += [Rank(form, rank) for rank in range(most // step * step, 0, -step)]
-        return [rank for rank in ranks if not self.menu.pays or self.menu.pays(layer, rank)]
+        sets: dict[Any, ChargeSet] = {}
+        for charge in self.cost.charges:
+            blocks = frozenset(block for block in self.parts["blocks"] if block.holds(charge.of))
+            priced = next((variable for variable in touching[charge.of] if variable.pricing), None)
+            scaled = [variable for variable in touching[charge.of] if not variable.pricing]
+            depends_on = priced.pricing.groups if priced and priced.pricing else charge.groups
+            groups = [group for group in depends_on if group in self._of_group]
+            key = blocks, priced or (frozenset(groups), *scaled)
+            charges = sets.setdefault(key, ChargeSet(blocks, priced, groups=groups))
+            charges.scaled += [variable for variable in scaled if variable not in charges.scaled]
+            charges.charges.append(charge)
+        return list(sets.values())
 
-    def _at(self, groups: Iterable[Group], choice: Mapping[Any, Any]) -> dict[Group, Any]:
-        return {group: self.widths[self.leader[group]][choice[self.leader[group]]] for group in groups}
+    def _make_terms(self) -> dict[ChargeSet, Term]:
+        uses = defaultdict(list)
+        for charges in self.charge_sets:
+            for variable in filter(None, (charges.priced, *charges.scaled)):
+                uses[variable].append(charges)
+        terms = {}
+        for charges in self.charge_sets:
+            others = list(filter(None, (charges.priced, *charges.scaled)))
+            own = next((variable for variable in others if len(uses[variable]) == 1), None)
+            widths = dict.fromkeys(self._of_group[group] for group in charges.groups)
+            shared = [*widths, *(variable for variable in others if variable is not own)]
+            terms[charges] = Term(partial(self._cost, charges), shared, own)
+        self._terms_of = {variable: [terms[charges] for charges in uses[variable]] for variable in self._others}
+        return terms
 
-    def _knobs(self, groups: Sequence[Group]) -> list[Group]:
-        return list(dict.fromkeys(self.leader[group] for group in groups))
+    def _cost(self, charges: ChargeSet, choice: Mapping[Any, Any]) -> Any:
+        widths = self._widths(charges.groups, choice)
+        cost = sum(charge.at(widths) for charge in charges.charges)
+        if charges.priced and charges.priced.pricing:
+            cost = charges.priced.pricing.cost(choice[charges.priced], cost, widths)
+        for variable in charges.scaled:
+            cost = cost * variable.shares[choice[variable]]
+        return cost
 
-    def _plain_term(self, on: frozenset[Group], charges: list[Charge]) -> Term:
-        groups = sorted(on, key=lambda group: group.start)
-
-        def cost(choice: Mapping[Any, Any]) -> Any:
-            widths = self._at(groups, choice)
-            return sum(charge.at(widths) for charge in charges)
-
-        return Term(cost, self._knobs(groups))
-
-    def _layer_term(self, layer: Layer, charges: list[Charge]) -> Term:
-        inputs, outputs = (Length.of(self.menu.graph, axis) for axis in (layer.inputs, layer.outputs))
-        groups = [group for group in inputs.slopes | outputs.slopes if group in self.leader]
-        forms: dict[type[Factorization], list[int]] = defaultdict(list)
-        for option in filter(None, self.ranks[layer]):
-            forms[option.form].append(option.rank)
-        found = (
-            self._table_rates(layer, ranks, charges)
-            if isinstance(layer, Table)
-            else self._rates(layer, form, ranks)
-            for form, ranks in forms.items()
-        )
-        rates = np.hstack([np.zeros((3, 1)), *found])
-
-        def cost(choice: Mapping[Any, Any]) -> Any:
-            widths, (fixed, per_input, per_output) = self._at(groups, choice), rates[:, choice[layer]]
-            whole = (choice[layer] == 0) * sum(charge.at(widths) for charge in charges)
-            return whole + fixed + per_input * inputs(widths) + per_output * outputs(widths)
-
-        return Term(cost, self._knobs(groups), layer)
-
-    def _rates(self, layer: Layer, form: type[Factorization], ranks: list[int]) -> Array:
-        """For each rank, the factors' cost as a line: a constant, and a slope for inputs and for outputs."""
-        whole = whole_of(layer)
-        widest = form.stages(whole, form.most(whole))
-        sizes = np.array([[stage[1:3] for stage in form.stages(whole, rank)] for rank in ranks], float)
-        costs = np.zeros((3, len(ranks)))  # as it is, with half of the inputs, with half of the outputs
-        sizes = np.stack([sizes] * 3)
-        sizes[1, :, 0, 0] /= 2
-        sizes[2, :, -1, 1] /= 2
-        for x in layer.reads:
-            kernels = kernels_along(widest, Kernel.on(layer.window, x.shape).places)
-            for index, (kernel, stage) in enumerate(zip(kernels, widest, strict=True)):
-                surface = self.cost.surface(layer, kernel, stage.inputs, stage.outputs)
-                costs += surface(sizes[:, :, index, 0], sizes[:, :, index, 1])
-        slopes = 2 * (costs[0] - costs[1:]).clip(0)
-        slopes *= np.minimum(1, costs[0] / (slopes.sum(0) + 1e-300))
-        return np.stack([costs[0] - slopes.sum(0), slopes[0] / whole.inputs, slopes[1] / whole.outputs])
-
-    def _table_rates(self, table: Table, ranks: list[int], charges: list[Charge]) -> Array:
-        """The same for a table. All that it costs falls with its rows' length, and each use gains a layer."""
-        width, sizes = len(table.inputs), np.array(ranks, float)
-        added = sum(
-            self.cost.surface(use, Kernel.on(use.window, x.shape), width, width)(width, sizes)
-            for use in table.uses
-            for x in use.reads
-        )
-        return np.stack([sum(charge.at({}) for charge in charges) * sizes / width, added / width, 0 * sizes])
-
-
-def whole_of(layer: Layer) -> Stage:
-    """A layer of the original as one stage."""
-    return Stage(layer.window, len(layer.inputs), len(layer.outputs))
+    def _widths(self, groups: Iterable[Group], choice: Mapping[Any, Any]) -> dict[Group, Any]:
+        return {group: self._of_group[group].options[choice[self._of_group[group]]] for group in groups}

@@ -1,99 +1,78 @@
-"""Finding the least change that gives a speed-up. The table proposes, and the clock decides."""
+"""Finding the least change that gives a speed-up. The latency table proposes, and the clock decides."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from math import floor
-from typing import Any, Protocol, TypeVar
 
 import numpy as np
-from torch import nn
 
 from thinner.backends.harness import LatencyHarness
-from thinner.compression.sliced import SlicedModel
 from thinner.compression.space import SearchSpace
 from thinner.core.errors import BudgetError
 from thinner.report import NOTICEABLE
+from thinner.transforms.config import CompressionConfig, SlicedModel
 
 _AIM, _ENOUGH = 0.01, 0.04
 """A search aims so far above the request, and takes up to the second figure. Both shrink for a request
 under 2, where a hundredth more of speed is a larger part of the gain, and of the damage."""
 _TRIES, _MOST_TRIES = 4, 9
-"""It settles for any model that is fast enough after so many, and gives up on finding one after the rest."""
+"""A search settles for any model that is fast enough after so many tries, and gives up after the most."""
 _DOUBT = 1.5
-"""If the table puts the request within this factor of the fastest design, that one is timed first."""
-
-
-class Timeable(Protocol):
-    """A design, and a model that is as fast as its result will be."""
-
-    @property
-    def design(self) -> Any: ...
-
-    def mock(self) -> nn.Module: ...
-
-
-class Priced(Protocol):
-    """The designs to choose from."""
-
-    def share(self, design: Any) -> float: ...
-
-
-T = TypeVar("T", bound=Timeable)
+"""If the table puts the request within this factor of the fastest model, that one is timed first."""
 
 
 @dataclass
 class SpeedupSearch:
-    """What has been timed so far: the speed-up that each share of the table's cost really gave."""
+    """Learns which speed-up each share of the table's cost really gives, by timing models of those sizes."""
 
     harness: LatencyHarness
     floor: float
-    seen: dict[float, float] = field(default_factory=dict)
+    """The least share that can be reached."""
+    timed: dict[float, float] = field(default_factory=dict)
+    """The speed-up that was measured at each share."""
     floats: tuple[str, ...] = field(default=(), init=False)
-    """The modules that those quantized models left in float."""
+    """The modules that the timed models left in float, if they were quantized."""
     whole: float = field(default=1.0, init=False)
-    """The share of the uncut model, which those modules raise."""
+    """The share of the uncut model, which those modules raise above 1."""
 
     def __post_init__(self) -> None:
         original, uncut = self.harness.baseline_seconds
         anchors = self.harness.remote_table.anchors if self.harness.remote_table else [(1.0, uncut)]
-        self.seen |= {share: original / seconds for share, seconds in anchors}
+        self.timed |= {share: original / seconds for share, seconds in anchors}
 
-    def leave_in_float(self, floats: Collection[str], uncut: Timeable, space: Priced) -> None:
-        """Start again if other layers are now in float, since that changes what every design costs."""
+    def leave_in_float(self, floats: Collection[str], space: SearchSpace) -> None:
+        """Start again if other layers are now in float, since that changes what every config costs."""
         if tuple(floats) != self.floats and not self.harness.remote_table:
-            self.floats, self.seen, self.whole = tuple(floats), {}, space.share(uncut.design)
-            self.time(uncut, space)
+            uncut = space.parts.slice(CompressionConfig)
+            self.floats, self.timed, self.whole = tuple(floats), {}, space.share(uncut.config)
+            self._time(uncut, space)
 
     def share_for(self, speedup: float) -> float:
-        """The share that should give a speed-up. Beyond what was timed, time goes on along a line."""
+        """Return the share that should give a speed-up. Beyond what was timed, time goes on along a line."""
         shares, times = self._curve()
         return float(np.clip(np.interp(1 / speedup, times, shares), self.floor, self.whole))
 
     def predicted(self, share: float) -> float:
-        """The speed-up that a share should give."""
+        """Return the speed-up that a share should give."""
         return 1 / max(float(np.interp(share, *self._curve())), 1e-9)
 
     def check_reach(self, request: float, space: SearchSpace, shims: bool) -> None:
-        """Refuse a speed-up that not even the cheapest design gives."""
+        """Refuse a speed-up that not even the cheapest config gives."""
         if self.predicted(self.floor) < request * _DOUBT:
-            self.time(SlicedModel.of(space.menu.graph, space.least, shims=shims), space)
-            self.refuse_beyond(request)
+            self._time(space.parts.slice(space.least, shims=shims), space)
+            if max(self.timed.values()) < request:
+                raise self._out_of_reach(request, max(self.timed.values()))
 
-    def refuse_beyond(self, request: float) -> None:
-        """Refuse a speed-up that nothing has given so far."""
-        if max(self.seen.values()) < request:
-            raise self._out_of_reach(request, max(self.seen.values()))
-
-    def search(self, request: float, outline_for: Callable[[float], T], space: Priced) -> T:
-        """The outline with the largest share that was timed to be fast enough."""
-        tried: dict[float, tuple[T, float]] = {}
+    def search(self, request: float, slice_to: Callable[[float], SlicedModel], space: SearchSpace) -> SlicedModel:
+        """Return the model that keeps the largest share, of those that were timed to be fast enough."""
+        tried: dict[float, tuple[SlicedModel, float]] = {}
         aim, enough = (request * (1 + margin * min(1, request - 1)) for margin in (_AIM, _ENOUGH))
         share = self.share_for(aim)
         for attempt in range(1, _MOST_TRIES + 1):
-            outline = outline_for(share)
-            kept = space.share(outline.design)
+            sliced = slice_to(share)
+            kept = space.share(sliced.config)
             if kept not in tried:
-                tried[kept] = outline, self.time(outline, space)
+                tried[kept] = sliced, self._time(sliced, space)
             speedup = tried[kept][1]
             passed = [kept for kept, (_, found) in tried.items() if found >= request]
             if passed and (request <= speedup <= enough or attempt >= _TRIES or share == self.whole):
@@ -110,21 +89,19 @@ class SpeedupSearch:
             raise self._out_of_reach(request, max(found for _, found in tried.values()))
         return tried[max(passed)][0]
 
-    def time(self, outline: Timeable, space: Priced) -> float:
-        """The speed-up of a design, which is remembered."""
-        share = space.share(outline.design)
+    def _time(self, sliced: SlicedModel, space: SearchSpace) -> float:
+        share = space.share(sliced.config)
         if self.harness.remote_table:
             return self.predicted(share)
-        self.seen[share] = self.harness.speedup_of(outline.mock())
-        return self.seen[share]
+        self.timed[share] = self.harness.speedup_of(space.parts.mock(sliced))
+        return self.timed[share]
 
     def _curve(self) -> tuple[np.ndarray, np.ndarray]:
-        """Shares and their times, as parts of the original's. Time never falls as the share grows."""
-        shares = sorted(self.seen)
-        times = np.maximum.accumulate([1 / self.seen[share] for share in shares])
-        slope = (
-            (times[-1] - times[0]) / (shares[-1] - shares[0]) if shares[0] < 0.9 * shares[-1] else times[-1]
-        )
+        """Return shares and their times, as parts of the original's. Time never falls as the share grows."""
+        shares = sorted(self.timed)
+        times = np.maximum.accumulate([1 / self.timed[share] for share in shares])
+        far_apart = shares[0] < 0.9 * shares[-1]
+        slope = (times[-1] - times[0]) / (shares[-1] - shares[0]) if far_apart else times[-1]
         start = max(times[0] - slope * shares[0], 0.0)
         return np.array([0, *shares]), np.array([start, *times]) + 1e-9 * np.arange(len(shares) + 1)
 

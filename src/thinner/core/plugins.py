@@ -33,7 +33,7 @@ class Plugins(Mapping[str, T]):
         return self._entered
 
     def __getitem__(self, name: str) -> T:
-        return self._all[name]
+        return self._entered[name] if name in self._entered else self._all[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._all)

@@ -11,9 +11,6 @@ from thinner.distillation.scoring import HeldOutScore
 from thinner.training import Hook, Trainer, TrainingSummary
 from thinner.training.optimizer import TUNING_RATE
 
-SPARSE_SOFT_WEIGHT = 3.0
-"""The `soft_weight` for a model whose weights were fitted to the original's outputs by a sparse solver.
-Matching features alone only makes such a model worse."""
 
 
 def recover(

@@ -1,4 +1,4 @@
-"""AutoSlim."""
+"""AutoSlim: training a slimmable network once, and then narrowing it greedily."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from pydantic import Field
 from thinner.core.progress import track
 from thinner.elastic.context import ElasticContext, ElasticStrategy
 from thinner.elastic.followers import Choices
-from thinner.elastic.offer import Shape
+from thinner.transforms.config import CompressionConfig
 from thinner.elastic.samplers import USNet
 from thinner.nn import Subnet, Switch
 from thinner.nn.switch import nearest
@@ -43,7 +43,8 @@ class AutoSlim(ElasticStrategy, USNet):
 
     def search(self, context: ElasticContext, share: float) -> Proposal:
         choices = context.choices(self.least, share)
-        context.share_weights(net := self.supernet(context.shrinker, choices, ()), self)
+        net = self.supernet(context.shrinker, choices, ())
+        context.share_weights(net, self)
 
         def error(sizes: Sizes) -> float:
             with net.switch.at(net.switch.whole._replace(widths=tuple(sizes[group] for group in net.orders))):
@@ -52,11 +53,11 @@ class AutoSlim(ElasticStrategy, USNet):
         rounds = track(slimming(choices, self.bins, error), "Slimming")
         sizes = next(sizes for sizes in rounds if context.offer.cost(sizes) <= share)
         scores = {**least_damage_first(context.shrinker), **net.scores}
-        return context.proposal(Shape(), sizes, scores, net.weights(), share)
+        return context.proposal(CompressionConfig(), sizes, scores, net.weights(), share)
 
 
 def slimming(choices: Choices, bins: int, error: Callable[[Sizes], float]) -> Iterator[Sizes]:
-    """The widths after each round, from the whole down to the least."""
+    """Yield the widths after each round, from the whole down to the least."""
     narrower = {}
     for group, sizes in choices.items():
         edges = [nearest(sizes, size) for size in np.linspace(sizes[0], 0, bins + 1)]
@@ -64,4 +65,5 @@ def slimming(choices: Choices, bins: int, error: Callable[[Sizes], float]) -> It
     widths: Sizes = {group: sizes[0] for group, sizes in choices.items()}
     yield widths
     while options := [widths | {g: narrower[g][n]} for g, n in widths.items() if n in narrower[g]]:
-        yield (widths := min(options, key=error))
+        widths = min(options, key=error)
+        yield widths

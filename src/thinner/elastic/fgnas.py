@@ -1,4 +1,4 @@
-"""Fine-grained architecture search."""
+"""Fine-grained architecture search: learning a kernel size, or removal, for every channel."""
 
 from typing import Any
 
@@ -11,8 +11,9 @@ from thinner.core.batches import Batch
 from thinner.core.state import device_of, named_tensors
 from thinner.elastic.context import ElasticContext, ElasticStrategy
 from thinner.elastic.gates import Gated, Gates
-from thinner.elastic.offer import Mix, Shape
-from thinner.elastic.parts import Conv
+from thinner.transforms.config import CompressionConfig
+from thinner.transforms.kernel_size import Conv, KernelSizes
+from thinner.graph.layers import find_layers
 from thinner.elastic.sorting import harmless
 from thinner.graph import Group
 from thinner.graph.edits.replaceable import replaceable
@@ -24,7 +25,7 @@ from thinner.training import Hook, Run, Terms
 _RAMP = 0.6
 """The budget comes down over this share of the run."""
 _TRAVEL, _FASTEST = 8.0, 0.2
-"""The gates learn at the first over the steps."""
+"""The gates' learning rate is the first divided by the steps, and at most the second."""
 
 
 @register(
@@ -41,13 +42,14 @@ class FGNAS(ElasticStrategy):
     follows its outline, and has not been compared with its formulas.
     """
 
-    ways = ("channels", "kernels")
+    other_ways = ("kernels",)
 
     strength: float = Field(default=100.0, gt=0)
 
     def search(self, context: ElasticContext, share: float) -> Proposal:
-        model = context.thawed()
-        context.learn(model, hook := Operations(context, model, share, self.strength))
+        model = context.trainable_copy()
+        hook = Operations(context, model, share, self.strength)
+        context.learn(model, hook)
         return hook.proposal()
 
 
@@ -88,10 +90,11 @@ class Operations(Hook):
         return terms | {"resource": penalty.to(device_of(self.model))}
 
     def current(self) -> tuple[Gates, dict[str, Tensor]]:
-        """Which units live, and the weights that give the mean of each one's operations."""
+        """Return which units live, and the weights that give the mean of each one's operations."""
         gates, weights = {group: binary(logits) for group, logits in self.logits.items()}, {}
         for group, conv in self.convs.items():
-            weight, gate = self.model.get_parameter(name := f"{conv.name}.weight"), gates[group]
+            name = f"{conv.name}.weight"
+            weight, gate = self.model.get_parameter(name), gates[group]
             # A dead channel keeps its cheapest operation, so that its gates see what it would be worth.
             gate = gate + F.pad((gate.detach().sum(1, keepdim=True) == 0).float(), (len(conv.sizes) - 1, 0))
             shares = (gate / gate.sum(1, keepdim=True)).to(weight).view(*gate.shape, *[1] * (weight.ndim - 1))
@@ -99,37 +102,37 @@ class Operations(Hook):
         return {group: widest(gate).sum(1) for group, gate in gates.items()}, weights
 
     def resource(self) -> Tensor:
-        """The cost of the live channels, each at its widest live kernel."""
+        """Return the cost of the live channels, each at its widest live kernel."""
         counts = {group: widest(binary(logits)).sum(0).cpu() for group, logits in self.logits.items()}
         areas = {}
         for group, conv in self.convs.items():
             area = (torch.tensor(conv.sizes) / conv.sizes[0]) ** conv.dimensions
-            areas[conv.name] = (counts[group] * area).sum() / counts[group].sum().clamp(min=1)
-        return self.context.offer.smooth({group: count.sum() for group, count in counts.items()}, areas)
+            areas[conv] = (counts[group] * area).sum() / counts[group].sum().clamp(min=1)
+        return self.context.smooth_cost({group: count.sum() for group, count in counts.items()}, areas)
 
     @torch.no_grad()
     def proposal(self) -> Proposal:
-        """The network of the live operations, brought to the budget by dropping or reviving channels."""
+        """Propose the live operations, brought to the budget by dropping or reviving channels."""
         scores = {group: logits.amax(1).cpu() for group, logits in self.logits.items()}
         kernels = {}
         for group, conv in self.convs.items():
             is_live = self.logits[group].cpu() > 0
             is_live[:, -1] = True
             sizes = (is_live * torch.tensor(conv.sizes)).amax(1)[scores[group].argsort(stable=True).flip(0)]
-            kernels[conv] = Mix(sizes.tolist(), group)
+            kernels[conv] = KernelSizes(tuple(sizes.tolist()), group)
         widths = {group: int((score > 0).sum()) for group, score in scores.items()}
         weights = named_tensors(self.model) | self.current()[1]
-        return self.context.proposal(Shape(kernels=kernels), widths, scores, weights, self.share)
+        return self.context.proposal(CompressionConfig({"kernels": kernels}), widths, scores, weights, self.share)
 
 
 def binary(logits: Tensor) -> Tensor:
-    """1 where they are positive and else 0, with the gradient of the sigmoid."""
+    """Return 1 where the logits are positive and else 0, with the gradient of the sigmoid."""
     soft = logits.sigmoid()
     return (logits > 0) + (soft - soft.detach())
 
 
 def widest(gates: Tensor) -> Tensor:
-    """Each row with only its first open gate."""
+    """Return each row with only its first open gate."""
     closed, found = torch.ones_like(gates[:, 0]), []
     for gate in gates.unbind(1):
         found.append(closed * gate)
@@ -138,7 +141,7 @@ def widest(gates: Tensor) -> Tensor:
 
 
 def folded(weight: Tensor, size: int) -> Tensor:
-    """The kernel with each tap outside the middle added to the nearest one inside, so that sums stay."""
+    """Add each tap outside a kernel's middle to the nearest one inside, so that sums stay."""
     if not (margin := (weight.shape[-1] - size) // 2):
         return weight
     for dim in range(2, weight.ndim):
@@ -148,9 +151,9 @@ def folded(weight: Tensor, size: int) -> Tensor:
 
 
 def _sole_makers(context: ElasticContext) -> dict[Group, Conv]:
-    """The dense convolutions that alone make a group, and nothing else."""
+    """Return the dense convolutions that alone make a group, and nothing else."""
     graph, convs, found = context.graph, {conv.name: conv for conv in context.convs(1)}, {}
-    for layer in replaceable(graph, [layer for layer in context.shrinker.menu.layers if layer.name in convs]):
+    for layer in replaceable(graph, [layer for layer in find_layers(graph) if layer.name in convs]):
         for group in graph.groups_on(layer.outputs):
             if (
                 group in context.offer.whole

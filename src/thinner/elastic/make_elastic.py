@@ -106,9 +106,10 @@ def make_elastic(
     parts = PrunableParts.of(graph, sampler.ways, round_to=round_to)
     shrinker = Shrinker(parts, Counted(graph, "macs"), sample, context.outputs, seed=seed)
     shrinker.aim_at(_WITHIN_REACH)
+    widths = {group: variable.options for group, variable in shrinker.space().offered("channels").items()}
     choices = {
         group: sizes[sizes >= nearest(sizes.tolist(), listed[0] * group.width)].tolist()
-        for group, sizes in shrinker.space().widths.items()
+        for group, sizes in widths.items()
     }
     _check_any(graph, [sizes for sizes in choices.values() if len(sizes) > 1])
     net = sampler.supernet(shrinker, choices, listed)

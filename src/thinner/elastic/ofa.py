@@ -1,4 +1,4 @@
-"""Once for All."""
+"""Once for All: training one supernet by progressive shrinking, and searching it for a subnet."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -13,8 +13,9 @@ from thinner.compression.shrinker import Shrinker
 from thinner.core.progress import track
 from thinner.elastic.context import ElasticContext, ElasticStrategy
 from thinner.elastic.followers import Choices
-from thinner.elastic.offer import Mix, Shape
-from thinner.elastic.parts import Conv, find_convs, find_resolutions, find_stages
+from thinner.transforms.config import CompressionConfig
+from thinner.transforms.kernel_size import Conv, KernelSizes, find_convs
+from thinner.elastic.parts import find_resolutions, find_stages
 from thinner.elastic.samplers import SubnetSampler
 from thinner.elastic.supernet import Supernet
 from thinner.evolution import SimpleGA
@@ -49,7 +50,7 @@ class OnceForAll(ElasticStrategy, SubnetSampler):
     resolution, and shrinks kernels only under a budget of MACs or parameters.
     """
 
-    ways, uses_labels = ("channels", "blocks", "kernels"), True
+    ways, other_ways, uses_labels = ("channels", "blocks"), ("blocks", "kernels"), True
 
     sampled: int = Field(default=2, ge=1)
     """The subnets in a step."""
@@ -68,7 +69,7 @@ class OnceForAll(ElasticStrategy, SubnetSampler):
             choices,
             magnitudes(graph, choices, outlets, 1),
             listed=listed,
-            stages=find_stages(graph, shrinker.menu.blocks),
+            stages=find_stages(graph, shrinker.parts["blocks"]),
             convs=find_convs(graph, _LEAST_KERNEL),
             resolutions=find_resolutions(graph, self.resolutions),
         )
@@ -94,9 +95,8 @@ class OnceForAll(ElasticStrategy, SubnetSampler):
     def search(self, context: ElasticContext, share: float) -> Proposal:
         choices, graph = context.choices(self.least, share), context.graph
         scores, convs = magnitudes(graph, choices, outlets, 1), context.convs(_LEAST_KERNEL)
-        context.share_weights(
-            net := Supernet.of(graph, choices, scores, stages=context.stages, convs=convs), self
-        )
+        net = Supernet.of(graph, choices, scores, stages=context.stages, convs=convs)
+        context.share_weights(net, self)
         genome = Genome(context, net, convs, share)
 
         def error(subnet: Subnet) -> float:
@@ -106,14 +106,15 @@ class OnceForAll(ElasticStrategy, SubnetSampler):
         best = self._evolve(genome, error, context.shrinker.seed)
         weights = net.weights()
         for conv, size in zip(convs, best.kernels, strict=True):
-            small = net.switch.shrunk(conv.name, weights[key := f"{conv.name}.weight"], size).detach()
+            key = f"{conv.name}.weight"
+            small = net.switch.shrunk(conv.name, weights[key], size).detach()
             weights[key] = F.pad(small, [(conv.sizes[0] - size) // 2] * 2 * conv.dimensions)
         return context.proposal(
-            genome.shape(best), genome.widths(best), {**scores, **net.scores}, weights, share
+            genome.fixed(best), genome.widths(best), {**scores, **net.scores}, weights, share
         )
 
     def _evolve(self, genome: "Genome", error: Callable[[Subnet], float], seed: int) -> Subnet:
-        """The best of the measured subnets, and of those that evolve on their predictor."""
+        """Return the best of the measured subnets, and of those that evolve on their predictor."""
         from sklearn.linear_model import RidgeCV  # which is slow to import
 
         points = np.random.default_rng(seed).random((self.measured, genome.length))
@@ -139,7 +140,7 @@ class Genome:
         self.length = len(self.groups) + len(self.options)
 
     def decode(self, genes: Array) -> Subnet:
-        """The widest subnet within the budget that the genes describe."""
+        """Return the widest subnet within the budget that the genes describe."""
         shares, rest = np.split(genes, [len(self.groups)])
         picks = [o[min(int(x * len(o)), len(o) - 1)] for o, x in zip(self.options, rest, strict=True)]
         stages = len(self.context.stages)
@@ -149,7 +150,7 @@ class Genome:
             widths = tuple(nearest(sizes, sizes[-1] + x * (sizes[0] - sizes[-1])) for sizes, x in pairs)
             return Subnet(widths, tuple(picks[:stages]), tuple(picks[stages:]))
 
-        offer, low, high = self.context.offer.shaped(self.shape(shifted(0))), -1.0, 1.0
+        offer, low, high = self.context.offer.with_fixed(self.fixed(shifted(0))), -1.0, 1.0
         for _ in range(_HALVINGS):
             middle = (low + high) / 2
             low, high = (
@@ -158,17 +159,17 @@ class Genome:
         return shifted(low)
 
     def widths(self, subnet: Subnet) -> dict:
-        """Of every group on offer."""
+        """Return a subnet's width for every group on offer."""
         return self.context.offer.whole | dict(zip(self.groups, subnet.widths, strict=True))
 
-    def shape(self, subnet: Subnet) -> Shape:
-        """Its skipped blocks and smaller kernels."""
+    def fixed(self, subnet: Subnet) -> CompressionConfig:
+        """Return a subnet's skipped blocks and smaller kernels."""
         kernels = zip(self.convs, subnet.kernels, strict=True)
-        return Shape(self.context.skipped(subnet.skips), {c: Mix([n]) for c, n in kernels if n < c.sizes[0]})
+        return self.context.skipping(subnet.skips, {c: KernelSizes((n,)) for c, n in kernels if n < c.sizes[0]})
 
     def features(self, subnet: Subnet) -> Array:
-        """The share that each group loses and its square, and each other gene's option as a one-hot code."""
-        drops = self.context.offer.shaped(self.shape(subnet)).design({}).drops
+        """Return the share that each group loses, its square, and each other gene as a one-hot code."""
+        drops = self.fixed(subnet).drops
         lost = [
             0 if drops(g.name) else 1 - n / g.width for g, n in zip(self.groups, subnet.widths, strict=True)
         ]

@@ -1,4 +1,4 @@
-"""What can be elastic besides the widths: the last blocks of each stage, kernels, and the resolution."""
+"""Finding what can be elastic besides widths and kernels: each stage's last blocks, and resolution."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -25,17 +25,8 @@ Stage = dict[Block, Drop]
 """The blocks that a stage can run without, the last first to go, with the edits that drop them."""
 
 
-class Conv(NamedTuple):
-    """A convolution whose kernel can shrink about its centre."""
-
-    name: str
-    sizes: tuple[int, ...]
-    """Largest first."""
-    dimensions: int
-
-
 def find_stages(graph: Graph, blocks: Sequence[Block]) -> list[Stage]:
-    """The later half of each run of residual blocks. A like block just before the run counts too."""
+    """Return the later half of each run of residual blocks. A like block just before the run counts too."""
     named = {block.name: block for block in outermost(blocks) if block.passes and not block.frozen}
     runs = []
     for parent in dict.fromkeys(map(owner, named)):
@@ -54,48 +45,8 @@ def find_stages(graph: Graph, blocks: Sequence[Block]) -> list[Stage]:
     return [{block: edits[block.name] for block in run} for run in runs if run]
 
 
-def find_convs(graph: Graph, least: int) -> list[Conv]:
-    """The plain convolutions with an odd, square kernel larger than `least`, and padding to give up."""
-    found, read = [], graph.traces[0].tensors
-    for name, conv in graph.model.named_modules():
-        weight = read.get(f"{name}.weight")
-        if (
-            type(conv) not in (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-            or not weight
-            or weight.name in graph.protected
-        ):
-            continue
-        size, dimensions = weight.shape[-1], weight.ndim - 2
-        is_plain = conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
-        is_private = all(op.module == name for op in weight.readers)
-        if (
-            is_plain
-            and is_private
-            and set(weight.shape[2:]) == {size}
-            and size % 2
-            and size**dimensions <= MOST_TAPS
-        ):
-            sizes = [n for n in range(size, least - 1, -2) if min(padding_for(conv, n)) >= 0]
-            found += [Conv(name, tuple(sizes), dimensions)] * (len(sizes) > 1)
-    return found
-
-
-def cropping(name: str, conv: Any, size: int) -> list[Edit]:
-    """The edits that leave a convolution the centre of its kernel."""
-    kernel = list(conv.kernel_size)
-    if not (margin := (kernel[0] - size) // 2):
-        return []
-    return [
-        Slice(
-            axes=[(f"{name}.weight", 2 + d) for d in range(len(kernel))], keep=[*range(margin, margin + size)]
-        ),
-        SetSize(module=name, attribute="padding", old=list(conv.padding), new=list(padding_for(conv, size))),
-        SetSize(module=name, attribute="kernel_size", old=kernel, new=[size] * len(kernel)),
-    ]
-
-
 def find_resolutions(graph: Graph, scales: Iterable[float]) -> list[float]:
-    """The scales at which the model takes the example's images, and gives outputs of the same shapes."""
+    """Return the scales at which the model takes the example's images, with outputs of the same shapes."""
     example, found = graph.batches[0], []
 
     def shapes(model: nn.Module) -> dict[str, Any]:
@@ -105,12 +56,13 @@ def find_resolutions(graph: Graph, scales: Iterable[float]) -> list[float]:
         twin = clone(graph.model, share_weights=True)
         twin.register_forward_pre_hook(Rescale(scale), with_kwargs=True)
         with suppress(Exception):  # the model needs its own size
-            found += [scale] * (shapes(twin) == shapes(graph.model))
+            if shapes(twin) == shapes(graph.model):
+                found.append(scale)
     return found
 
 
 def find_norms(model: nn.Module, protected: Iterable[str] = ()) -> list[str]:
-    """The BatchNorm layers that keep statistics, and that may change."""
+    """Return the BatchNorm layers that keep statistics, and that may change."""
     owners = set(map(owner, protected))
     norms = ((name, module) for name, module in model.named_modules() if isinstance(module, AnyBatchNorm))
     return [name for name, norm in norms if norm.running_mean is not None and name not in owners]

@@ -12,7 +12,7 @@ from thinner.calibration.sample import draw
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, check_count, suggest
 from thinner.core.state import clone, named_tensors, seeded, unwrap
-from thinner.elastic.parts import cropping
+from thinner.transforms.kernel_size import cropping
 from thinner.graph.edits import Plan, apply_edits, plan_of
 from thinner.graph.edits.elastic import Downscale
 from thinner.graph.edits.plan import Edit, MakeElastic, set_plan

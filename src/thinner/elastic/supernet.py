@@ -13,7 +13,8 @@ from thinner.core.errors import ThinnerError, brief
 from thinner.core.outputs import outputs_on, same_outputs
 from thinner.core.state import clone, named_tensors
 from thinner.elastic.followers import Choices, Followers, TrialCut, find_followers
-from thinner.elastic.parts import Conv, Stage, find_norms
+from thinner.elastic.parts import Stage, find_norms
+from thinner.transforms.kernel_size import Conv
 from thinner.elastic.sorting import harmless, reorder
 from thinner.elastic.subnets import switch_of
 from thinner.graph import Axis, Graph, Group

@@ -1,4 +1,4 @@
-"""Transformable architecture search."""
+"""Transformable architecture search: learning a distribution over widths and depths."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -16,7 +16,7 @@ from thinner.core.state import device_of, named_tensors
 from thinner.core.torch_private import tree_map_only
 from thinner.elastic.context import ElasticContext, ElasticStrategy
 from thinner.elastic.gates import Gated, Gates
-from thinner.elastic.offer import Shape
+from thinner.transforms.config import CompressionConfig
 from thinner.nn import Bypass
 from thinner.nn.switch import nearest
 from thinner.registry import register
@@ -29,7 +29,7 @@ from thinner.training import Hook, Run, Terms
 _CANDIDATES = 8
 _HOT, _COLD = 10.0, 0.1
 _TRAVEL, _FASTEST = 8.0, 0.2
-"""The logits learn at the first over the steps."""
+"""The logits' learning rate is the first divided by the steps, and at most the second."""
 
 
 @register(
@@ -48,7 +48,7 @@ class TAS(ElasticStrategy):
     every feature to another channel, which a network can only learn to expect from scratch.
     """
 
-    ways = ("channels", "blocks")
+    other_ways = ("blocks",)
 
     strength: float = Field(default=2.0, gt=0)
     band: float = Field(default=0.05, ge=0)
@@ -58,8 +58,9 @@ class TAS(ElasticStrategy):
     pooled: bool = False
 
     def search(self, context: ElasticContext, share: float) -> Proposal:
-        model = context.thawed()
-        context.learn(model, hook := Transformable(self, context, model, share))
+        model = context.trainable_copy()
+        hook = Transformable(self, context, model, share)
+        context.learn(model, hook)
         return context.proposal(*hook.likeliest(), hook.scores, named_tensors(model), share)
 
 
@@ -130,22 +131,22 @@ class Transformable(Hook):
         return terms | {"architecture": torch.stack([((x - x.detach()) * g).sum() for x, g in pairs]).sum()}
 
     def cost_term(self) -> Tensor:
-        """ln E[cost], times `strength` and the side of the band on which the likeliest network lies."""
-        shape, widths = self.likeliest()
-        excess = self.context.offer.shaped(shape).cost(widths) / self.share - 1
+        """Return ln E[cost], times `strength` and the side of the band that the likeliest network is on."""
+        fixed, widths = self.likeliest()
+        excess = self.context.offer.with_fixed(fixed).cost(widths) / self.share - 1
         sign = (excess > self.options.band) - (excess < -self.options.band)
         means = (self.widths.softmax(1).cpu() * torch.tensor([*self.sizes.values()])).sum(1)
         running: dict[Any, Tensor] = {}
         for stage, logits in zip(self.context.stages, self.depths, strict=True):
             running |= dict(zip(stage, 1 - logits.softmax(0).cpu().cumsum(0), strict=False))
-        expected = self.context.offer.smooth(dict(zip(self.sizes, means, strict=True)), running)
+        expected = self.context.smooth_cost(dict(zip(self.sizes, means, strict=True)), running)
         return sign * self.options.strength * expected.log()
 
-    def likeliest(self) -> tuple[Shape, Sizes]:
-        """The most probable depths and widths."""
+    def likeliest(self) -> tuple[CompressionConfig, Sizes]:
+        """Return the most probable depths and widths."""
         skips = [len(logits) - 1 - int(logits.argmax()) for logits in self.depths]
         picks = zip(self.sizes.items(), self.widths.argmax(1).tolist(), strict=True)
-        return Shape(self.context.skipped(skips)), {group: sizes[pick] for (group, sizes), pick in picks}
+        return self.context.skipping(skips), {group: sizes[pick] for (group, sizes), pick in picks}
 
     def choose(self, picks: Sequence[Sequence[int]], shares: Tensor, depths: Sequence[Tensor]) -> None:
         """Mix each group's picked candidates in these shares, and each stage's depths in those."""
@@ -166,7 +167,7 @@ class Transformable(Hook):
 
 
 def _pooling(places: Tensor, width: int, wanted: int) -> Tensor:
-    """The matrix of adaptive average pooling from the first `width` places to the first `wanted`."""
+    """Return the matrix of average pooling from the first `width` places to the first `wanted`."""
     matrix = F.adaptive_avg_pool1d(torch.eye(width, device=places.device), wanted).T
     return F.pad(matrix, (0, len(places) - width, 0, len(places) - wanted))[places][:, places]
 
@@ -177,7 +178,7 @@ class Blend:
     shares: Tensor
 
     def attach(self, blocks: Sequence[nn.Module]) -> list[Any]:
-        """The handles of its hooks."""
+        """Hook into the blocks, and return the handles."""
         after = [block.register_forward_hook(partial(self._add, i + 1)) for i, block in enumerate(blocks)]
         return [blocks[0].register_forward_pre_hook(self._start, with_kwargs=True), *after]
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from math import prod
+from weakref import WeakKeyDictionary
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -105,11 +106,22 @@ class Layer:
             model.get_buffer(self.mean).sub_(amount)
 
 
+_found: WeakKeyDictionary[Graph, dict[bool, list[Layer]]] = WeakKeyDictionary()
+
+
 def find_layers(graph: Graph, *, grouped: bool = False) -> list[Layer]:
     """Return the layers in the order in which they run. A weight or bias with any other use is left out.
 
-    Convolutions with groups, whose `inputs` are those of one group, are listed only on request.
+    Convolutions with groups, whose `inputs` are those of one group, are listed only on request. Every call
+    gives the same objects, so they can serve as keys.
     """
+    known = _found.setdefault(graph, {})
+    if grouped not in known:
+        known[grouped] = _search_layers(graph, grouped)
+    return list(known[grouped])
+
+
+def _search_layers(graph: Graph, grouped: bool) -> list[Layer]:
     uses: dict[str, list[Op]] = defaultdict(list)
     for trace in graph.traces:
         for name, value in trace.tensors.items():

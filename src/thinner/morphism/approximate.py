@@ -10,12 +10,10 @@ from torch import Tensor, nn
 
 from thinner.calibration.moments import Moments
 from thinner.calibration.sample import Sample
-from thinner.compression.config import CompressionConfig, Rank
+from thinner.transforms.config import CompressionConfig, SlicedModel
+from thinner.transforms.channels import removal_orders
 from thinner.compression.parts import PrunableParts
-from thinner.compression.refit import refit_if_better
 from thinner.compression.shrinker import Shrinker
-from thinner.compression.sliced import SlicedModel
-from thinner.compression.space import whole_of
 from thinner.core.batches import Batch
 from thinner.core.outputs import Outputs
 from thinner.core.torch_private import schema_of
@@ -28,7 +26,7 @@ from thinner.morphism.base import Morphism, MorphSite, usable
 from thinner.morphism.layerwise import factor_of, plain_layers
 from thinner.pruning import Evidence, score_groups
 from thinner.registry import register
-from thinner.transforms.lowrank import Separable, analyse, factorize
+from thinner.transforms.lowrank import Rank, stage_of, Separable, analyse, factorize
 
 LEMONADE = "Efficient Multi-objective Neural Architecture Search via Lamarckian Evolution, Elsken 2019"
 
@@ -65,39 +63,40 @@ class ApproxMorph(Morphism):
         ]
 
     def apply(self, graph: Graph, sites: Sequence[MorphSite], batches: Sequence[Batch] = ()) -> nn.Module:
-        scores = score_groups("l1-norm", Evidence(graph), list(self._config(sites).widths))
+        scores = score_groups("l1-norm", Evidence(graph), list(self._config(sites)["channels"]))
         sliced = self._sliced(graph, sites, lambda group: scores[group].argsort(stable=True))
-        for layer, (form, rank) in sliced.design.ranks.items():
+        for layer, (form, rank) in sliced.config["rank"].items():
             forms = analyse(sliced.model, layer, _white_noise(layer.matrix(graph.model)))
             factorize(sliced.model, layer, forms[form], rank)
         return sliced.model
 
     def sketch(self, graph: Graph, sites: Sequence[MorphSite], batches: Sequence[Batch] = ()) -> nn.Module:
-        return self._sliced(graph, sites, lambda group: torch.arange(group.width)).mock()
+        return PrunableParts(graph).mock(self._sliced(graph, sites, lambda group: torch.arange(group.width)))
 
     def fit(self, graph: Graph, sites: Sequence[MorphSite], sample: Sample, outputs: Outputs) -> nn.Module:
-        design = self._config(sites)
-        parts = PrunableParts(graph, find_layers(graph), list(design.widths), list(design.ranks), blocks=())
+        parts = PrunableParts(graph, {way: list(chosen) for way, chosen in self._config(sites).options.items()})
         shrinker = Shrinker(parts, Counted(graph, "params"), sample, outputs, shims=self.shims)
-        for site in sites if self.how != "remove" else ():
-            if site.part not in shrinker.removal_orders and site.part not in shrinker.forms:
+        calibrated = {part for found in shrinker.calibrated(parts).found.values() for part in found}
+        for site in usable(sites):
+            if self.how != "remove" and site.part not in calibrated:
                 site.refusal = "no output that counts depends on it"
-        sliced = self._sliced(graph, sites, lambda group: shrinker.removal_orders[group].order)
-        return refit_if_better(shrinker, shrinker.build(sliced)).model
+        sliced = self._sliced(graph, sites, lambda group: removal_orders(shrinker.calibrator)[group].order)
+        return shrinker.refit_if_better(shrinker.build(sliced)).model
 
     def _config(self, sites: Sequence[MorphSite]) -> CompressionConfig:
         parts = [site.part for site in usable(sites)]
         if self.how == "prune":
-            return CompressionConfig(widths={g: g.width - max(1, int(self.share * g.width)) for g in parts})
+            return CompressionConfig({"channels": {g: g.width - max(1, int(self.share * g.width)) for g in parts}})
         if self.how == "remove":
-            return CompressionConfig(dropped=outermost([block for block in parts if not block.frozen]))
-        return CompressionConfig(ranks={layer: Rank(Separable, self._rank(layer)) for layer in parts})
+            blocks = outermost([block for block in parts if not block.frozen])
+            return CompressionConfig({"blocks": dict.fromkeys(blocks, True)})
+        return CompressionConfig({"rank": {layer: Rank(Separable, self._rank(layer)) for layer in parts}})
 
     def _sliced(
         self, graph: Graph, sites: Sequence[MorphSite], order: Callable[[Group], Tensor]
     ) -> SlicedModel:
         """Return the model after the cut or the removal, and refuse the sites where that does not verify."""
-        sliced = SlicedModel.of(graph, lambda: self._config(sites), order, shims=self.shims)
+        sliced = PrunableParts(graph).slice(lambda: self._config(sites), order, shims=self.shims)
         for site in usable(sites):
             if self.how == "prune":
                 site.refusal = str(site.part.frozen or "")
@@ -107,7 +106,7 @@ class ApproxMorph(Morphism):
 
     def _rank(self, layer: Layer) -> int:
         """Return the rank that saves `share` of the MACs. The first factor runs before any stride."""
-        whole = whole_of(layer)
+        whole = stage_of(layer)
         each = Separable.weights(whole, 1) + whole.inputs * (prod(layer.window.stride) - 1)
         return int((1 - self.share) * whole.weights / each)
 

@@ -21,8 +21,8 @@ from thinner.registry import register
 from thinner.sparsity.distribution import Distribution
 from thinner.sparsity.goal import Goal
 from thinner.sparsity.method import OneShot
-from thinner.sparsity.pattern import Pattern
-from thinner.sparsity.weights import Counts, precise, weight_of
+from thinner.transforms.zeros.pattern import Pattern
+from thinner.transforms.zeros.weights import Counts, precise, weight_of
 
 _COLUMNS = 128
 

@@ -9,9 +9,9 @@ import torch
 
 from thinner.compression.allocate import Array, Term, allocate
 from thinner.graph.layers import Layer
-from thinner.sparsity.pattern import Pattern, highest
-from thinner.sparsity.solver import Solver
-from thinner.sparsity.weights import Counts, Scores, size_of
+from thinner.transforms.zeros.pattern import Pattern, highest
+from thinner.transforms.zeros.solver import Solver
+from thinner.transforms.zeros.weights import Counts, Scores, size_of
 
 Distribution: TypeAlias = Literal["uniform", "erk", "global", "damage"]
 

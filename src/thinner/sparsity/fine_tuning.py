@@ -5,11 +5,12 @@ from typing import Literal, TypeAlias
 
 from torch import Tensor, nn
 
+from thinner.transforms.zeros.solver import SPARSE_SOFT_WEIGHT
 from thinner.calibration.sample import some_of
 from thinner.core.errors import DataError
 from thinner.core.state import evaluating, is_fresh, sandbox
 from thinner.core.torch_private import AnyBatchNorm
-from thinner.distillation.recovery import SPARSE_SOFT_WEIGHT, imitation, recover
+from thinner.distillation.recovery import imitation, recover
 from thinner.pruning import Evidence
 from thinner.training import Hook, Trainer, TrainingSummary
 from thinner.training.labels import Task, label_loss

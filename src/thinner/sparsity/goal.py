@@ -11,10 +11,10 @@ from thinner.core.errors import BudgetError, ThinnerError, suggest
 from thinner.graph.layers import Layer, find_layers
 from thinner.pruning import Evidence
 from thinner.sparsity.distribution import Distribution, by_damage, by_rank, erdos_renyi
-from thinner.sparsity.pattern import Pattern, read_pattern
+from thinner.transforms.zeros.pattern import Pattern, read_pattern
 from thinner.sparsity.scores import SCORES, Score
-from thinner.sparsity.solver import Solver
-from thinner.sparsity.weights import Counts, Scores, count_at, size_of
+from thinner.transforms.zeros.solver import Solver
+from thinner.transforms.zeros.weights import Counts, Scores, count_at, size_of
 
 SparsitySpec: TypeAlias = float | Mapping[str, float] | None
 """One share for all the layers together, or a share for each name or pattern of names."""

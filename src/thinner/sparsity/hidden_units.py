@@ -12,7 +12,7 @@ from thinner.graph.layers import Layer
 from thinner.pruning import Evidence
 from thinner.sparsity.goal import Goal
 from thinner.sparsity.masks import Masks
-from thinner.sparsity.weights import Scores, outputs_first, precise, size_of
+from thinner.transforms.zeros.weights import Scores, outputs_first, precise, size_of
 from thinner.training.optimizer import reset_state
 
 _NEW_WEIGHT_SIZE = 0.4

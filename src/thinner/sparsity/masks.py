@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from thinner.core.state import named_tensors
 from thinner.graph.layers import Layer
-from thinner.sparsity.pattern import Pattern
-from thinner.sparsity.weights import Counts, Scores, outputs_first, precise, size_of
+from thinner.transforms.zeros.pattern import Pattern
+from thinner.transforms.zeros.weights import Counts, Scores, outputs_first, precise, size_of
 from thinner.training import Hook, Run
 from thinner.training.optimizer import reset_state
 from thinner.training.replicas import copy_from_main

@@ -15,7 +15,7 @@ from thinner.sparsity.hidden_units import hidden_units_of
 from thinner.sparsity.masks import Masks
 from thinner.sparsity.method import ScheduledMethod
 from thinner.sparsity.schedule import Curve, MaskSchedule
-from thinner.sparsity.weights import Scores
+from thinner.transforms.zeros.weights import Scores
 
 _GROWING = 0.25
 """The share of the schedule in which the network grows."""

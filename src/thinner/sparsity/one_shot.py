@@ -8,7 +8,7 @@ from thinner.sparsity.distribution import Distribution
 from thinner.sparsity.goal import Goal
 from thinner.sparsity.method import OneShot
 from thinner.sparsity.scores import Score
-from thinner.sparsity.weights import Counts, weight_of
+from thinner.transforms.zeros.weights import Counts, weight_of
 
 
 @register(

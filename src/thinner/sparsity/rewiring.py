@@ -14,7 +14,7 @@ from thinner.sparsity.goal import Goal
 from thinner.sparsity.masks import Masks
 from thinner.sparsity.method import ScheduledMethod
 from thinner.sparsity.schedule import Curve
-from thinner.sparsity.weights import Counts, Scores, outputs_first, precise, size_of
+from thinner.transforms.zeros.weights import Counts, Scores, outputs_first, precise, size_of
 
 _TOLERANCE = 0.1
 

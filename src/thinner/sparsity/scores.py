@@ -10,7 +10,7 @@ from thinner.calibration.statistics import gather
 from thinner.graph.layers import Layer
 from thinner.pruning import Evidence
 from thinner.pruning.gradients import backward
-from thinner.sparsity.weights import Scores, outputs_first, precise, weight_of
+from thinner.transforms.zeros.weights import Scores, outputs_first, precise, weight_of
 
 Score: TypeAlias = Literal["magnitude", "random", "snip", "obd", "obs"]
 

@@ -6,6 +6,7 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
+from thinner.transforms.zeros.solver import recalibrated
 from thinner.calibration.agreement import agreements
 from thinner.calibration.context import ModelContext, read_evaluator
 from thinner.calibration.metrics import MetricSpec
@@ -141,17 +142,3 @@ def sparsify(
     result = finish(context, sparse, training=summary, notes=notes)
     describe_zeros(result.report, original, sparse, goal.layers, protected)
     return result
-
-
-def recalibrated(sparse: nn.Module, evidence: Evidence, sample: Sample) -> nn.Module:
-    """Return the model as it is or with BatchNorm's statistics measured anew, whichever is less damaged."""
-    models, remeasured = [sparse], clone(sparse, share_weights=True)
-    if recalibrate_batchnorm(remeasured, sample.fitting, evidence.graph.protected):
-        models.append(remeasured)
-    found = agreements(evidence.model, models, sample.held_out, evidence.outputs)
-    finite = [index for index, agreement in enumerate(found) if agreement.damage < torch.inf]
-    if not finite:
-        raise ThinnerError("The sparse model gives NaN or infinity. Lower the sparsity, or use float32.")
-    best = models[broadcast(min(finite, key=lambda index: found[index].softened))]
-    copy_from_main(named_tensors(best).values())
-    return best

@@ -1,4 +1,4 @@
-"""AMC."""
+"""AMC: choosing each group's width by reinforcement learning."""
 
 from collections.abc import Callable
 from functools import partial
@@ -53,7 +53,8 @@ class AMC(Strategy):
         for index in track(range(self.episodes), "Searching"):
             noise = _NOISE * max(_DECAY ** max(0, index - exploring), 0.02)
             sizes, states, actions = episode(offer, shapes, floors, share, partial(agent.act, noise=noise))
-            if (key := tuple(sizes.values())) not in errors:
+            key = tuple(sizes.values())
+            if key not in errors:
                 errors[key] = context.error(context.build(Proposal(sizes, scores)).model)
             agent.remember(states, actions, -errors[key] if errors[key] < inf else -_WORST)
             if index >= exploring:
@@ -88,11 +89,11 @@ def episode(
 
 
 def _shapes(offer: Offer) -> Tensor:
-    """A row for each group, with each column scaled to [0, 1]."""
+    """Describe each group by a row, with each column scaled to [0, 1]."""
 
     def describe(index: int, group: Group) -> list[float]:
         read = [sink.value.shape for _, sink in group.sinks]
-        tensors = offer.space.menu.graph.tensors
+        tensors = offer.space.parts.graph.tensors
         fan = sum(torch.Size(map(len, tensors[m.tensor])).numel() for m in group.members) / group.width
         positions = max(torch.Size(shape).numel() for shape in read) / (group.width * group.step)
         return [index, group.width, len(read), fan, positions, 1 - offer.cost({group: offer.least[group]})]

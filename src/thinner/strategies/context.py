@@ -1,4 +1,4 @@
-"""What a strategy works with."""
+"""What a strategy works with: proposals, and the context that costs, builds, trains and evaluates them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from thinner.calibration.sample import some_of
-from thinner.compression.shrinker import Shrinker, Shrunk
-from thinner.compression.sliced import SlicedModel
+from thinner.compression.shrinker import BuiltModel, Shrinker
+from thinner.transforms.config import SlicedModel
+from thinner.training import Trainer
 from thinner.core.batches import Batch
 from thinner.core.distributed import broadcast
 from thinner.core.outputs import Outputs
@@ -20,14 +21,14 @@ from thinner.graph.edits.plan import apply_edits
 from thinner.graph.edits.primitives import AddBias
 from thinner.graph.layers import Layer
 from thinner.strategies.offer import Offer, Sizes
-from thinner.strategies.weights import Scores, Weights, carve
+from thinner.strategies.weights import Scores, Weights, load_kept
 from thinner.training import Hook, Run, Terms, TrainingOptions, TrainingSummary, fit
 from thinner.training.labels import Loss, Task, label_loss
 from thinner.training.optimizer import FRESH_RATE, TUNING_RATE
 from thinner.training.stream import derive_seed
 
-_JUDGED = 128
-"""So many of the fitting samples judge a candidate. The held-out ones are left for the report."""
+_EVALUATED = 128
+"""So many of the fitting samples evaluate a candidate. The held-out ones are left for the report."""
 _REMEMBERED = 2**22
 """The original's outputs on a batch are kept if they have at most so many values."""
 
@@ -42,26 +43,26 @@ class Proposal:
     shifts: Mapping[Layer, Tensor] = field(default_factory=dict)
     """What the units that go added to the outputs of layers, which gain a bias for it if they must."""
 
-    def outline(self, offer: Offer, *, shims: bool = True) -> SlicedModel:
-        """The cut alone, with these weights."""
-        design = offer.design(self.sizes)
-        outline = SlicedModel.of(
-            offer.space.menu.graph,
-            lambda: design,
+    def slice(self, offer: Offer, *, shims: bool = True) -> SlicedModel:
+        """Cut a copy of the original to these sizes, and give it these weights."""
+        config = offer.config(self.sizes)
+        sliced = offer.space.parts.slice(
+            lambda: config,
             lambda group: broadcast(self.scores[group].argsort(stable=True)),
             shims=shims,
         )
-        if frozen := [group for group in design.widths if group.frozen]:
+        if frozen := [group for group in config["channels"] if group.frozen]:
             raise Frozen(frozen[0])
         if self.weights:
-            carve(self.weights, outline.model, outline.cut)
+            sliced.trained = True
+            load_kept(self.weights, sliced.model, sliced.cut)
         for layer, shift in self.shifts.items():
             if not layer.shiftable:
-                apply_edits(outline.model, [AddBias(layer=layer.name)])
+                apply_edits(sliced.model, [AddBias(layer=layer.name)])
                 layer = replace(layer, bias=f"{layer.name}.bias")
-            kept = outline.cut.kept(layer.outputs)
-            layer.shift(outline.model, shift if kept is None else shift[torch.as_tensor(kept)])
-        return outline
+            kept = sliced.cut.kept(layer.outputs)
+            layer.shift(sliced.model, shift if kept is None else shift[torch.as_tensor(kept)])
+        return sliced
 
 
 class Frozen(Exception):
@@ -69,7 +70,7 @@ class Frozen(Exception):
 
 
 class StrategyContext:
-    """Costs, builds, trains and judges proposals. A strategy may spend `steps` optimizer steps.
+    """Costs, builds, trains and evaluates proposals. A strategy may spend `steps` optimizer steps.
 
     One that trains only once may pass `checkpoint` to that run.
     """
@@ -85,26 +86,26 @@ class StrategyContext:
         self.shrinker, self.graph, self.data, self.steps = shrinker, shrinker.graph, data, steps
         self.checkpoint, self._stated_loss = checkpoint, loss
         self.loss = loss or (label_loss if shrinker.outputs.logits else None)
-        layers = list(shrinker.forms) if shrinker.menu.factorable else []
-        self.offer = Offer(replace(shrinker.menu, factorable=layers), shrinker.cost)
+        parts = shrinker.parts
+        layers = parts.transform("rank").calibrated(parts["rank"], shrinker.calibrator)
+        self.offer = Offer(parts.with_parts(rank=layers), shrinker.cost)
         self.share = 1.0
-        """Of the cost, what the model that was last built keeps."""
+        """The share of the cost that the model which was built last keeps."""
         self._imitation = Imitation(self.graph.model, shrinker.outputs)
-        self._judged = some_of(shrinker.sample.fitting, _JUDGED)
+        self._evaluated = some_of(shrinker.sample.fitting, _EVALUATED)
         self._wanted: dict[int, dict[str, Tensor]] = {}
 
-    def outline(self, proposal: Proposal) -> SlicedModel:
-        """The cut alone, with the proposal's weights."""
-        return proposal.outline(self.offer, shims=self.shrinker.shims)
+    def slice(self, proposal: Proposal) -> SlicedModel:
+        """Carry out the proposal's cut alone."""
+        return proposal.slice(self.offer, shims=self.shrinker.shims)
 
-    def build(self, proposal: Proposal) -> Shrunk:
-        """The whole model. Weights that were not trained make up for the cut by least squares."""
+    def build(self, proposal: Proposal) -> BuiltModel:
+        """Build the whole model. Weights that were not trained make up for the cut by least squares."""
         self.share = self.offer.cost(proposal.sizes)
-        shrunk = self.shrinker.build(outline := self.outline(proposal))
-        return replace(shrunk, model=outline.model) if proposal.weights else shrunk
+        return self.shrinker.build(self.slice(proposal))
 
-    def thawed(self) -> nn.Module:
-        """A copy of the original in which every weight can be trained."""
+    def trainable_copy(self) -> nn.Module:
+        """Return a copy of the original in which every weight can be trained."""
         model = clone(self.graph.model)
         for parameter in filter(Tensor.is_floating_point, model.parameters()):
             parameter.requires_grad_()
@@ -126,50 +127,32 @@ class StrategyContext:
         A `teacher` gives the loss instead, along with any that the caller of `compress` stated.
         A `fresh` model takes longer steps, in train mode.
         """
-        if not (steps := min(steps, self.steps)):
+        steps = min(steps, self.steps)
+        if not steps:
             return None
         self.steps -= steps
         data = self.data
         if isinstance(data, list | tuple):  # or every turn would begin with the same batches
             start = turn * steps % len(data)
             data = [*data[start:], *data[:start]]
-        sample, seed = self.shrinker.sample, derive_seed(self.shrinker.seed, turn)
-        rate = FRESH_RATE if fresh else TUNING_RATE
-        with torch.enable_grad(), freezing(model, self.graph.protected):
-            return fit(
-                model,
-                sample.alike(self.graph.model, data),
-                TrainingOptions(steps=steps, seed=seed, learning_rate=rate, **options),
-                hooks=[teacher or self._imitation, *hooks, *[FreezeNormStats(self.graph.protected)] * fresh],
-                loss=self._stated_loss if teacher else self.loss,
-                held_out=sample.unseen,
-                train_mode=fresh,
-                origin=self.graph.model,
-            )
+        options = {"learning_rate": FRESH_RATE if fresh else TUNING_RATE, "channels_last": False} | options
+        settings = TrainingOptions(steps=steps, seed=derive_seed(self.shrinker.seed, turn), **options)
+        trainer = Trainer(data, settings, self.graph.model, self.shrinker.sample, self.graph.protected)
+        loss = self._stated_loss if teacher else self.loss
+        return trainer.train(model, [teacher or self._imitation, *hooks], loss=loss, train_mode=fresh)
 
     def error(self, model: nn.Module) -> float:
-        """The damage against the original, plus the loss on the labels where there are any."""
+        """Return the damage against the original, plus the loss on the labels where there are any."""
         total, task, outputs = 0.0, Task(model, self.loss), self.shrinker.outputs
         with sandbox(model), evaluating(model), seeded(0):
-            for index, batch in enumerate(self._judged):
+            for index, batch in enumerate(self._evaluated):
                 want = self._wanted.get(index) or self._imitation.wanted(batch)
                 if sum(tensor.numel() for tensor in want.values()) <= _REMEMBERED:
                     self._wanted[index] = want
                 output, on_labels = task(batch)
                 damage = outputs.damage(outputs.select(output, batch), want)
                 total += batch.size * (float(damage) + float(on_labels or 0))
-        return broadcast(total / sum(batch.size for batch in self._judged) if total < inf else inf)
-
-
-class FreezeNormStats(Hook):
-    """Keeps in eval mode the modules whose buffers must not change."""
-
-    def __init__(self, protected: Iterable[str]) -> None:
-        self.protected = set(protected)
-
-    def setup(self, run: Run) -> None:
-        for name in self.protected & dict(run.model.named_buffers()).keys():
-            run.model.get_submodule(name.rpartition(".")[0]).training = False
+        return broadcast(total / sum(batch.size for batch in self._evaluated) if total < inf else inf)
 
 
 class Imitation(Hook):
@@ -179,7 +162,7 @@ class Imitation(Hook):
         self.original, self.outputs = original, outputs
 
     def wanted(self, batch: Batch) -> dict[str, Tensor]:
-        """The original's outputs that count."""
+        """Return the original's outputs that count."""
         with evaluating(self.original):
             return self.outputs.select(batch.run(self.original), batch)
 

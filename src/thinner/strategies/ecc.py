@@ -9,6 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from thinner.compression.meter import ECC_PAPER
 from thinner.core.state import named_tensors
 from thinner.graph import Group, Member
 from thinner.graph.cost.budgets import Cost
@@ -20,15 +21,12 @@ from thinner.strategies.strategy import Strategy
 from thinner.strategies.weights import magnitudes
 from thinner.training import Hook, Run
 
-PAPER = (
-    "ECC: Platform-Independent Energy-Constrained DNN Compression via a Bilinear Regression Model, Yang 2019"
-)
 _RAMP = 0.6
 """The budget comes down over this share of the run."""
 _DESCENTS = 3
 
 
-@register("ecc", "strategy", paper=PAPER, needs=("data", "steps"))
+@register("ecc", "strategy", paper=ECC_PAPER, needs=("data", "steps"))
 class ECC(Strategy):
     """Train with Adam while ADMM moves each group's width s, and zeroes input channels, to meet the budget.
 
@@ -44,7 +42,7 @@ class ECC(Strategy):
     learning_rate: float = Field(default=1e-4, gt=0)
 
     def propose(self, context: StrategyContext, share: float) -> Proposal:
-        model, groups = context.thawed(), context.offer.whole
+        model, groups = context.trainable_copy(), context.offer.whole
         hook = Constraint(
             {group: outlets(context.graph, group) for group in groups}, context.shrinker.cost, share
         )
@@ -82,7 +80,8 @@ class Constraint(Hook):
             push = (self.r2 * max(self._excess(budget), 0) + self.z) * pull
             self.s = (self.s - 0.5 / self.r1 * (push - hold)).clip(1, self.widths)
         self.y = (self.y + self.r1 * (self.live - self.s)).clip(0)
-        self.z = max(self.z + self.r2 * (excess := self._excess(budget)), 0)
+        excess = self._excess(budget)
+        self.z = max(self.z + self.r2 * excess, 0)
         room = pull * (self.s < self.widths)
         self.s = (self.s - min(excess, 0) * room / (room @ room or 1)).clip(1, self.widths)
 
@@ -107,7 +106,7 @@ class Constraint(Hook):
                 tensor.index_fill_(member.axis, at, 0)
 
     def _weighted(self, name: str) -> Tensor:
-        """Adam's denominator times the squared weight, up to a factor that all tensors share."""
+        """Return Adam's denominator times the squared weight, up to a factor that all tensors share."""
         weight = self.tensors[name]
         state = self.run.optimizer.state.get(weight, {})
         return weight.float().square() * (
@@ -122,6 +121,6 @@ class Constraint(Hook):
 
 
 def zeroed(scores: Tensor, s: float, y: float, r1: float, rate: float) -> Tensor:
-    """The proximal operator: which channels to zero, given each one's sum of denominator x weight^2."""
+    """Return which channels the proximal operator zeroes, from each one's sum of denominator x weight^2."""
     beyond = scores.argsort(descending=True, stable=True).argsort() + 1 - s
     return scores < rate * (r1 * (beyond.clamp(min=0) ** 2 - (beyond - 1).clamp(min=0) ** 2) + 2 * y)

@@ -13,7 +13,7 @@ from thinner.graph.layers import Layer
 from thinner.registry import register
 from thinner.strategies.context import Proposal, StrategyContext
 from thinner.strategies.offer import Offer, Sizes
-from thinner.strategies.spectra import spectrum
+from thinner.strategies.vbmf import spectrum
 from thinner.strategies.strategy import Strategy
 
 _PAPER = "Efficient Neural Network Compression, Kim 2019"
@@ -56,16 +56,14 @@ class EncSearch(Strategy):
     metric: Literal["combined", "spectral", "measured"] = "combined"
     """Ap cost + Am, Ap, or Am."""
     validated: int = Field(default=20, ge=1)
-    """How many of the best are built and judged (ENC-Inf). With 1, the prediction stands (ENC-Model)."""
+    """How many of the best are built and evaluated (ENC-Inf). With 1, the prediction stands (ENC-Model)."""
 
     way: ClassVar[str] = "rank"
 
     def propose(self, context: StrategyContext, share: float) -> Proposal:
         curves = spectral(context)
-        centre, probed = (
-            mapped(context.offer, curves, share),
-            curves if self.metric == "spectral" else measured(context),
-        )
+        centre = mapped(context.offer, curves, share)
+        probed = curves if self.metric == "spectral" else measured(context)
         moves = neighbours(context.offer, centre)
         top = ranked(context.offer, moves, (curves, probed), share, self.metric)[: self.validated]
         best = [Proposal(sizes) for sizes in top if context.offer.cost(sizes) <= share] or [Proposal(centre)]
@@ -73,7 +71,7 @@ class EncSearch(Strategy):
 
 
 def spectral(context: StrategyContext) -> Curves:
-    """y from the singular values."""
+    """Return each layer's y from its singular values."""
     curves = {}
     for layer, ranks in context.offer.sizes.items():
         c = spectrum(context, layer)[0].cumsum()
@@ -82,7 +80,7 @@ def spectral(context: StrategyContext) -> Curves:
 
 
 def measured(context: StrategyContext) -> Curves:
-    """y from the error with one layer cut, at a few ranks and along straight lines between them."""
+    """Return y from the error with one layer cut, at a few ranks and along straight lines between them."""
     offer, curves, base = context.offer, {}, context.error(context.graph.model)
     for layer, ranks in track(offer.sizes.items(), "Measuring layers"):
         probes = sorted({offer.nearest(layer, share * ranks[1]) for share in _PROBES})
@@ -93,19 +91,19 @@ def measured(context: StrategyContext) -> Curves:
 
 
 def at_level(offer: Offer, curves: Curves, level: float) -> Sizes:
-    """Each layer's lowest rank that reaches a level."""
+    """Return each layer's lowest rank that reaches a level."""
     return {layer: int(offer.sizes[layer][y >= level][-1]) for layer, y in curves.items()}
 
 
 def mapped(offer: Offer, curves: Curves, share: float) -> Sizes:
-    """The ranks of the highest level within a share."""
+    """Return the ranks of the highest level within a share."""
     levels = np.unique(np.concatenate([*curves.values()])).clip(max=1)
     over = bisect_left(levels, True, key=lambda level: offer.cost(at_level(offer, curves, level)) > share)
     return at_level(offer, curves, levels[max(over - 1, 0)])
 
 
 def neighbours(offer: Offer, centre: Sizes) -> list[list[Sizes]]:
-    """For each run of layers of equal cost per rank, the ranks that it may take."""
+    """Return, for each run of layers of equal cost per rank, the ranks that it may take."""
 
     def per_rank(layer: Layer) -> float:
         high, low = (offer.cost({layer: int(rank)}) for rank in offer.sizes[layer][[1, -1]])
@@ -121,7 +119,7 @@ def neighbours(offer: Offer, centre: Sizes) -> list[list[Sizes]]:
 def ranked(
     offer: Offer, moves: Sequence[Sequence[Sizes]], curves: Sequence[Curves], share: float, metric: str
 ) -> list[Sizes]:
-    """The combinations of moves that keep within a share, the best by the metric first."""
+    """Return the combinations of moves that keep within a share, the best by the metric first."""
 
     def effect(move: Sizes) -> list[float]:
         ys = [[y[layer][offer.sizes[layer] == rank][0] for layer, rank in move.items()] for y in curves]

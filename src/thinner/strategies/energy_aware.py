@@ -1,4 +1,4 @@
-"""Energy-aware pruning."""
+"""Energy-aware pruning: narrowing first the groups whose channels take the most energy."""
 
 from collections.abc import Sequence
 from math import ceil
@@ -41,7 +41,7 @@ class EnergyAware(Strategy):
     def propose(self, context: StrategyContext, share: float) -> Proposal:
         sizes = self._widths(context, share)
         scores = magnitudes(context.graph, sizes, outlets, 1)
-        for group, readers in consumers(context.graph, context.shrinker.statistics.moments).items():
+        for group, readers in consumers(context.graph, context.shrinker.calibrator.statistics.moments).items():
             if count := group.width - sizes.get(group, group.width):
                 cut = scores[group].argsort(stable=True)[: count + ceil(self.excess * group.width)]
                 scores[group][restore(_overlaps(context, readers), cut, count)] = -1
@@ -61,13 +61,13 @@ class EnergyAware(Strategy):
 
 
 def by_energy(energy: Cost, sizes: Sizes) -> list[Group]:
-    """The groups, from the one whose channels take the most energy."""
+    """Sort the groups, from the one whose channels take the most energy."""
     each = slopes(energy, sizes)
     return sorted(sizes, key=lambda group: -each[group] * sizes[group])
 
 
 def restore(overlaps: Tensor, cut: Tensor, count: int) -> Tensor:
-    """The `count` units that stay cut, once those that lower the error most have come back one by one."""
+    """Return the `count` units that stay cut, once those that lower the error most are back one by one."""
     pairs, out = overlaps[cut][:, cut], torch.ones(len(cut), dtype=torch.bool)
     gains = 2 * pairs.sum(1) - pairs.diagonal()
     for _ in range(len(cut) - count):
@@ -78,10 +78,10 @@ def restore(overlaps: Tensor, cut: Tensor, count: int) -> Tensor:
 
 
 def _overlaps(context: StrategyContext, readers: Sequence[Consumer]) -> Tensor:
-    """P, whose sum over the pairs of some units is the squared error that losing them causes next."""
+    """Return P, whose sum over the pairs of some units is the squared error that losing them causes next."""
     found = []
     for layer, columns in readers:
-        covariance, flat = context.shrinker.statistics.moments[layer].inputs, columns.flatten()
+        covariance, flat = context.shrinker.calibrator.statistics.moments[layer].inputs, columns.flatten()
         weight = layer.matrix(context.graph.model)[:, flat].to(covariance)
         found.append(((weight.T @ weight) * covariance[flat][:, flat]).view(2 * columns.shape).sum((1, 3)))
     return torch.stack(found).sum(0).cpu()

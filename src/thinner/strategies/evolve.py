@@ -5,6 +5,8 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
+from thinner.compression.method import STRATEGY_FOR_KIND
+from thinner.transforms.channels import removal_orders
 from thinner.compression.shrinker import Shrinker
 from thinner.core.progress import track
 from thinner.evolution.base import Array, Evolution, evolution_of
@@ -17,7 +19,7 @@ from thinner.strategies.weights import Scores, magnitudes
 class Evolve(Strategy):
     """A point holds a log factor on each group's width, and a common factor fits them to the budget.
 
-    So every trial is on budget. It is cut, repaired by least squares and judged by its error, untrained.
+    So every trial is on budget. It is cut, repaired by least squares and evaluated by its error, untrained.
     """
 
     method: str | type[Evolution] = "cma-es"
@@ -32,17 +34,15 @@ class Evolve(Strategy):
         evolution_of(self.method)([0.0], population=self.population)  # refuses before any long work
 
     def propose(self, context: StrategyContext, share: float) -> Proposal:
-        offer, scores, errors = (
-            context.offer,
-            least_damage_first(context.shrinker),
-            dict[tuple[int, ...], float](),
-        )
-        first = offer.whole if self.start == "uniform" else context.shrinker.design(share).widths
+        offer, scores = context.offer, least_damage_first(context.shrinker)
+        errors: dict[tuple[int, ...], float] = {}
+        first = offer.whole if self.start == "uniform" else context.shrinker.choose(share)["channels"]
         widths = np.array([first.get(group, group.width) for group in offer.whole])
 
         def fitness(point: Array) -> float:
             sizes = offer.scaled(dict(zip(offer.whole, widths * 2**point, strict=True)), share)
-            if (key := tuple(sizes.values())) not in errors:
+            key = tuple(sizes.values())
+            if key not in errors:
                 errors[key] = context.error(context.build(Proposal(sizes, scores)).model)
             return -errors[key]
 
@@ -52,14 +52,16 @@ class Evolve(Strategy):
         fitness(search.mean)
         for done in track(range(1, self.trials, self.population), "Evolving"):
             points = search.ask()
-            if len(values := list(map(fitness, points[: self.trials - done]))) == len(points):
+            values = [fitness(point) for point in points[: self.trials - done]]
+            if len(values) == len(points):
                 search.tell(points, values)
         return Proposal(dict(zip(offer.whole, min(errors, key=errors.__getitem__), strict=True)), scores)
 
 
+STRATEGY_FOR_KIND.add("evolution", Evolve)
+
+
 def least_damage_first(shrinker: Shrinker) -> Scores:
-    """Each unit's place in the order in which the allocator would remove its group's."""
-    places = {
-        group: removal_order.order.argsort() for group, removal_order in shrinker.removal_orders.items()
-    }
-    return magnitudes(shrinker.graph, set(shrinker.menu.groups) - set(places), outlets, 1) | places
+    """Score each unit by its place in the order in which the allocator would remove its group's."""
+    places = {group: found.order.argsort() for group, found in removal_orders(shrinker.calibrator).items()}
+    return magnitudes(shrinker.graph, set(shrinker.parts["channels"]) - set(places), outlets, 1) | places

@@ -1,4 +1,4 @@
-"""MorphNet."""
+"""MorphNet: training with a penalty on each channel's scale that is weighted by its cost."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -42,7 +42,7 @@ class MorphNet(Strategy):
     """The weight of the penalty, which starts at about 2."""
 
     def propose(self, context: StrategyContext, share: float) -> Proposal:
-        model, offer = context.thawed(), context.offer
+        model, offer = context.trainable_copy(), context.offer
         hook = ScalePenalty(context.graph, model, offer.whole, context.shrinker.cost, self.strength)
         context.train(model, context.steps, [hook])
         scales = {group: scale.detach().cpu() for group, scale in hook.scales().items()}
@@ -77,7 +77,7 @@ class ScalePenalty(Hook):
         return terms | {"cost": self.strength * penalty(self.cost, self.scales())}
 
     def scales(self) -> dict[Group, Tensor]:
-        """Each unit's scale."""
+        """Return each unit's scale."""
         return {group: self._scale(group) / mean for group, mean in self._means.items()}
 
     def _scale(self, group: Group) -> Tensor:
@@ -91,12 +91,12 @@ class ScalePenalty(Hook):
 
 
 def alive(scales: Mapping[Group, Tensor], threshold: float = _ALIVE) -> dict[Group, int]:
-    """How many units of each group have a scale above the threshold."""
+    """Count the units of each group that have a scale above the threshold."""
     return {group: int((scale.abs() > threshold).sum()) for group, scale in scales.items()}
 
 
 def penalty(cost: Cost, scales: Mapping[Group, Tensor]) -> Tensor:
-    """Over layers, C (alive_out sum |gamma_in| + alive_in sum |gamma_out|).
+    """Return the sum over layers of C (alive_out sum |gamma_in| + alive_in sum |gamma_out|).
 
     Gathered by group, the factor on sum |gamma| is the slope of the cost at the living widths.
     """

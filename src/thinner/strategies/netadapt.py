@@ -1,4 +1,4 @@
-"""NetAdapt."""
+"""NetAdapt: narrowing one group in each round, with a short training run for each attempt."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,14 +7,14 @@ from itertools import count
 import torch
 from pydantic import Field
 
-from thinner.compression.sliced import SlicedModel
+from thinner.transforms.config import SlicedModel
 from thinner.core.progress import track
 from thinner.pruning.units import filters
 from thinner.registry import register
 from thinner.strategies.context import Proposal, StrategyContext
 from thinner.strategies.offer import Offer, Sizes
 from thinner.strategies.strategy import Strategy
-from thinner.strategies.weights import magnitudes, spread
+from thinner.strategies.weights import magnitudes, with_zeros
 
 _HALVINGS = 10
 
@@ -44,18 +44,20 @@ class NetAdapt(Strategy):
         tuning = context.steps // (rounds * len(offer.whole))
         current = Proposal(offer.whole, magnitudes(context.graph, offer.whole, filters, 2))
         for turn in track(count(), "Adapting", rounds):
-            if (cost := offer.cost(current.sizes)) <= share:
+            cost = offer.cost(current.sizes)
+            if cost <= share:
                 break
             saving = min(first * self.decay**turn, cost - share)
             options = (list(attempts(offer, current.sizes, saving / 2**k)) for k in range(_HALVINGS))
-            if not (narrowed := next(filter(None, options), None)):  # measured times can be flat
+            narrowed = next(filter(None, options), None)
+            if not narrowed:  # measured times can be flat
                 return replace(current, sizes=offer.scaled(current.sizes, share))
             current = best_of(context, current, narrowed, tuning, turn)
         return current
 
 
 def attempts(offer: Offer, sizes: Sizes, saving: float) -> Iterator[Sizes]:
-    """For each group that can save so much alone, the sizes with its widest count that does."""
+    """Yield, for each group that can save so much alone, the sizes with its widest count that does."""
     limit = offer.cost(sizes) - saving
     for group in sizes:
         if (width := offer.widest(group, sizes, limit)) and width < sizes[group]:
@@ -65,16 +67,16 @@ def attempts(offer: Offer, sizes: Sizes, saving: float) -> Iterator[Sizes]:
 def best_of(
     context: StrategyContext, current: Proposal, narrowed: list[Sizes], tuning: int, turn: int
 ) -> Proposal:
-    """The attempt with the least error after its tuning."""
+    """Return the attempt with the least error after its tuning."""
 
     def attempt(sizes: Sizes) -> tuple[float, Sizes, SlicedModel]:
-        outline = context.outline(Proposal(sizes, current.scores, current.weights))
-        context.train(outline.model, tuning, turn=turn)
-        return context.error(outline.model), sizes, outline
+        sliced = context.slice(Proposal(sizes, current.scores, current.weights))
+        context.train(sliced.model, tuning, turn=turn)
+        return context.error(sliced.model), sizes, sliced
 
-    _, sizes, outline = min(map(attempt, narrowed), key=lambda found: found[0])
-    weights = spread(outline.model, outline.cut)
+    _, sizes, sliced = min(map(attempt, narrowed), key=lambda found: found[0])
+    weights = with_zeros(sliced.model, sliced.cut)
     scores = magnitudes(context.graph, sizes, filters, 2, weights)
-    for group, gone in outline.cut.removed.items():
+    for group, gone in sliced.cut.removed.items():
         scores[group][torch.as_tensor(gone)] = -1
     return Proposal(sizes, scores, weights)

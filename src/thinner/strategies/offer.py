@@ -1,63 +1,72 @@
 """The sizes that a strategy may choose from, and what they cost."""
 
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Mapping
+from copy import copy
+from typing import Any, Self, TypeAlias, cast
 
 import numpy as np
 
-from thinner.compression.allocate import Term
-from thinner.compression.config import CompressionConfig, Rank
 from thinner.compression.parts import PrunableParts
-from thinner.compression.space import FINEST, ROUND, SearchSpace, whole_of
+from thinner.compression.space import COARSE, FINE, SearchSpace
 from thinner.graph import Group
-from thinner.graph.cost.budgets import Cost
+from thinner.graph.cost.budgets import Charge, Cost
 from thinner.graph.layers import Layer
-from thinner.transforms.lowrank import Factorization
+from thinner.transforms.config import CompressionConfig
+from thinner.transforms.lowrank import Factorization, LowRankFactorization, Rank, stage_of
 
 Sizes: TypeAlias = dict[Any, int]
 """A width for each group, or a rank for each layer. A layer at its full rank stays as it is."""
 
 
 class Offer:
-    """Each part's sizes, largest first. A layer takes the last of the menu's forms that suits it."""
+    """The search space as strategies see it: a list of sizes for each group or layer, largest first.
 
-    def __init__(self, menu: PrunableParts, cost: Cost) -> None:
-        self.space = SearchSpace(menu, cost, FINEST if cost.step == 1 else ROUND)
-        self.sizes: dict[Any, np.ndarray] = dict(self.space.widths)
+    A layer takes the last of the forms that suits it, at the ranks that cost less than the whole layer.
+    """
+
+    def __init__(self, parts: PrunableParts, cost: Cost) -> None:
+        self.space = SearchSpace(parts, cost, FINE if cost.step == 1 else COARSE)
+        self.fixed = CompressionConfig()
+        """The changes that go with any sizes, such as removed blocks."""
+        self.sizes: dict[Any, np.ndarray] = {g: v.options for g, v in self.space.offered("channels").items()}
         self.forms: dict[Layer, type[Factorization]] = {}
-        terms = {term.own: term for term in self.space.terms()}
-        for layer in self.space.ranks:
-            form = [form for form in menu.forms if form.suits(layer.window)][-1]
-            if layer in terms and (ranks := self._paying(layer, form, terms[layer])):
-                self.forms[layer], self.sizes[layer] = (
-                    form,
-                    np.array([form.full_rank(whole_of(layer)), *ranks]),
-                )
+        for layer, variable in self.space.offered("rank").items():
+            form = cast(LowRankFactorization, variable.transform).forms_of(layer)[-1]
+            costs = self.space.option_costs(variable)
+            cheaper = [option for option, c in zip(variable.options, costs, strict=True) if c < costs[0]]
+            if ranks := [option.rank for option in cheaper if option.form is form]:
+                self.forms[layer] = form
+                self.sizes[layer] = np.array([form.full_rank(stage_of(layer)), *ranks])
         self.whole: Sizes = {part: int(sizes[0]) for part, sizes in self.sizes.items()}
         self.least: Sizes = {part: int(sizes[-1]) for part, sizes in self.sizes.items()}
 
-    def design(self, sizes: Sizes) -> CompressionConfig:
-        """What some sizes stand for."""
-        cut = {part: size for part, size in sizes.items() if size < self.whole[part]}
-        return CompressionConfig(
-            {part: size for part, size in cut.items() if part not in self.forms},
-            {part: Rank(self.forms[part], size) for part, size in cut.items() if part in self.forms},
-        )
+    def with_fixed(self, fixed: CompressionConfig) -> Self:
+        """Return the same offer for a model that has these other changes as well."""
+        changed = copy(self)
+        changed.fixed = fixed
+        return changed
+
+    def config(self, sizes: Sizes) -> CompressionConfig:
+        """Return the config that some sizes stand for."""
+        smaller = {part: size for part, size in sizes.items() if size < self.whole[part]}
+        widths = {part: size for part, size in smaller.items() if part not in self.forms}
+        ranks = {part: Rank(self.forms[part], size) for part, size in smaller.items() if part in self.forms}
+        return CompressionConfig({**self.fixed.options, "channels": widths, "rank": ranks})
 
     def cost(self, sizes: Sizes) -> float:
-        """The share of the original's cost that they keep, less a trace so that an exact hit fits."""
-        return self.space.share(self.design(sizes)) * (1 - 1e-13)
+        """Return the share of the original's cost that they keep, less a trace so that an exact hit fits."""
+        return self.space.share(self.config(sizes)) * (1 - 1e-13)
 
     def nearest(self, part: Any, size: float) -> int:
-        """The size on offer that is closest."""
+        """Return the size on offer that is closest."""
         return int(self.sizes[part][abs(self.sizes[part] - size).argmin()])
 
     def widest(self, part: Any, others: Sizes, share: float) -> int | None:
-        """The part's largest size that keeps within a share, with the others as given."""
+        """Return the part's largest size that keeps within a share, with the others as given."""
         return next((int(n) for n in self.sizes[part] if self.cost(others | {part: int(n)}) <= share), None)
 
     def scaled(self, sizes: Mapping[Any, float], share: float) -> Sizes:
-        """All the sizes times the largest common factor within a share, and a step more where that fits."""
+        """Multiply all the sizes by the largest factor within a share, and add a step where that fits."""
 
         def times(power: float) -> Sizes:
             # Parts of one size are set a hair apart, so that they step one at a time.
@@ -74,22 +83,16 @@ class Offer:
             found[part] = wider if self.cost(found | {part: wider}) <= share else size
         return found
 
-    def _paying(self, layer: Layer, form: type[Factorization], term: Term) -> list[int]:
-        options = self.space.ranks[layer]
-        costs = term.cost(dict.fromkeys(term.shared, 0) | {layer: np.arange(len(options))})
-        pairs = zip(options, costs, strict=True)
-        return [option.rank for option, cost in pairs if option and option.form is form and cost < costs[0]]
-
 
 def cost_at(cost: Cost, widths: Mapping[Group, float]) -> float:
-    """The cost of widths that need not be whole numbers."""
+    """Return the cost of widths that need not be whole numbers."""
     return sum(float(charge.at(widths)) for charge in cost.charges)
 
 
-def slopes(cost: Cost, widths: Mapping[Group, float]) -> dict[Group, float]:
-    """What one unit of each group costs at these widths."""
+def slopes(cost: Cost, widths: Mapping[Group, float], charges: Iterable[Charge] | None = None) -> dict[Group, float]:
+    """Return what one unit of each group costs at these widths, in all the cost's charges or in some."""
     found = dict.fromkeys(widths, 0.0)
-    for charge in cost.charges:
+    for charge in cost.charges if charges is None else charges:
         for group in filter(found.__contains__, charge.groups):
             step = -(-cost.step // group.step)
             wide = max(widths[group], min(2 * step, group.width))  # measured times are flat below one step

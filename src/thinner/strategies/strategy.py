@@ -1,4 +1,4 @@
-"""What a strategy is, and one run of it."""
+"""The base class of the strategies, and one run of a strategy inside `compress`."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,7 +9,12 @@ from typing import ClassVar, TypeAlias
 
 from torch import nn
 
-from thinner.compression.shrinker import Shrunk
+from thinner.compression.method import BaseStrategy, Recover
+from thinner.compression.shrinker import BuiltModel, Shrinker
+from thinner.training.labels import Loss
+from functools import partial
+from collections.abc import Collection, Iterable
+from typing import Any
 from thinner.core.distributed import is_main
 from thinner.core.errors import BudgetError
 from thinner.core.state import seeded
@@ -17,21 +22,30 @@ from thinner.strategies.context import Frozen, Proposal, StrategyContext
 from thinner.training.options import Options, TrainingSummary
 from thinner.transforms.lowrank import Factorization, LowRank, SpatialSplit
 
-Recover: TypeAlias = Callable[..., TrainingSummary]
-"""`recover(model, steps, checkpoint, hooks=())` trains a model in place to copy the original."""
 
+class Strategy(BaseStrategy):
+    """A way to choose sizes for a budget, in the allocator's place. Its fields are its options.
 
-class Strategy(Options):
-    """A way to choose sizes for a budget. Its fields are its options."""
+    A subclass defines `propose`, and sets `way` to "rank" if it chooses ranks rather than widths.
 
-    way: ClassVar[str] = "channels"
-    forms: ClassVar[tuple[type[Factorization], ...]] = (LowRank, SpatialSplit)
-    """If the way is "rank", each layer takes the last of these that suits it."""
+    Example:
+        >>> import thinner, torch
+        >>> class Uniform(Strategy):
+        ...     way = "rank"
+        ...
+        ...     def propose(self, context, share):
+        ...         return Proposal(context.offer.scaled(context.offer.whole, share))
+        >>> model, data = nn.Sequential(nn.Linear(32, 32)), [torch.randn(64, 32)]
+        >>> result = thinner.compress(model, data, macs=0.5, method=Uniform())
+        >>> result.report.parts[0].after
+        8
+    """
+
     refits: ClassVar[bool] = True
     """Whether the model that is built may be refitted by least squares."""
 
     def propose(self, context: StrategyContext, share: float) -> Proposal:
-        """Sizes on offer that keep at most this share of the cost. The least of them do."""
+        """Return sizes from `context.offer` that keep at most this share of the cost, as its least do."""
         raise NotImplementedError
 
     def retrain(
@@ -45,39 +59,48 @@ class Strategy(Options):
         """Spend the remaining steps on the model that was built, in place."""
         return recover(model, steps, checkpoint)
 
+    def make_context(self, ways: Collection[str], *arguments: Any) -> StrategyContext:
+        """Return the context for `propose`, from the transforms allowed and `StrategyContext`'s arguments."""
+        return StrategyContext(*arguments)
 
-class Search:
+    def start(
+        self, ways: Collection[str], shrinker: Shrinker, data: Iterable[Any], loss: Loss | None, steps: int, checkpoint: Path | None
+    ) -> "ProposalSearch":
+        return ProposalSearch(self, partial(self.make_context, ways, shrinker, data, loss), steps, checkpoint)
+
+
+class ProposalSearch:
     """Runs a strategy for the first share asked of it. Later shares correct that result by a common factor.
 
-    The strategy may spend half of the steps. `workshop(steps, checkpoint)` sets one up. The search has a
-    checkpoint of its own beside the job's, until the model is finished.
+    The strategy may spend half of the steps. `make_context(steps, checkpoint)` gives its context. The search
+    has a checkpoint of its own beside the job's, until the model is finished.
     """
 
     def __init__(
         self,
         strategy: Strategy,
-        workshop: Callable[..., StrategyContext],
+        make_context: Callable[..., StrategyContext],
         steps: int,
         checkpoint: Path | None = None,
     ) -> None:
-        self.strategy, self.workshop, self.steps = strategy, workshop, steps
+        self.strategy, self.make_context, self.steps = strategy, make_context, steps
         self.checkpoint = Path(f"{checkpoint}.search") if checkpoint else None
         self.spent = 0
         self._found: tuple[StrategyContext, Proposal] | None = None
 
-    def make(self, share: float) -> Shrunk:
-        """A model that keeps at most this share of the cost."""
+    def build(self, share: float) -> BuiltModel:
+        """Return a model that keeps at most this share of the cost."""
         while True:
             with suppress(Frozen):
-                shrunk = self._corrected(share) if self._found else self._searched(share)
-                return shrunk if self.strategy.refits else replace(shrunk, pairs=[])
+                built = self._corrected(share) if self._found else self._searched(share)
+                return built if self.strategy.refits else built._replace(pairs=[])
             self._found = None
             self._forget()
 
     def finish(
         self, recover: Recover, model: nn.Module, steps: int, checkpoint: Path | None
     ) -> TrainingSummary | None:
-        """Train what `make` gave, if there are steps left."""
+        """Train the model that `build` gave, if there are steps left."""
         assert self._found
         summary = self.strategy.retrain(self._found[0], recover, model, steps, checkpoint) if steps else None
         self._forget()
@@ -87,8 +110,9 @@ class Search:
         if self.checkpoint and is_main():
             self.checkpoint.unlink(missing_ok=True)
 
-    def _searched(self, share: float) -> Shrunk:
-        context = self.workshop(allowed := (self.steps - self.spent + 1) // 2, self.checkpoint)
+    def _searched(self, share: float) -> BuiltModel:
+        allowed = (self.steps - self.spent + 1) // 2
+        context = self.make_context(allowed, self.checkpoint)
         check_reach(context.offer.cost(context.offer.least), share)
         try:
             with seeded(context.shrinker.seed):
@@ -99,7 +123,7 @@ class Search:
             raise BudgetError(f"{type(self.strategy).__name__} kept {kept:.3f} of the cost, not {share:g}.")
         return context.build(self._found[1])
 
-    def _corrected(self, share: float) -> Shrunk:
+    def _corrected(self, share: float) -> BuiltModel:
         assert self._found
         context, proposal = self._found
         check_reach(context.offer.cost(context.offer.least), share)

@@ -7,7 +7,9 @@ import numpy as np
 
 from thinner.registry import register
 from thinner.strategies.context import Proposal, StrategyContext
-from thinner.strategies.spectra import spectrum
+import torch
+from thinner.graph.layers import Layer
+from thinner.transforms.lowrank import SpatialSplit
 from thinner.strategies.strategy import Strategy
 
 _VARIANCES = 512
@@ -38,8 +40,16 @@ class VBMF(Strategy):
         return Proposal(context.offer.scaled(ranks, share))
 
 
+def spectrum(context: StrategyContext, layer: Layer) -> tuple[np.ndarray, int]:
+    """Return the singular values of the matrix that a layer's form splits, and its longer side's length."""
+    matrix = layer.matrix(context.graph.model).cpu().double()
+    if context.offer.forms[layer] is SpatialSplit:  # (output, column) by (input, row)
+        matrix = matrix.unflatten(1, (-1, layer.window.kernel[1])).mT.flatten(0, 1)
+    return torch.linalg.svdvals(matrix).numpy(), max(matrix.shape)
+
+
 def signal_rank(singular: np.ndarray, longer: int) -> int:
-    """The rank of an L x M matrix, from its L singular values, largest first, and M >= L."""
+    """Return the rank of an L x M matrix, from its L singular values, largest first, and M >= L."""
     if not singular[0]:
         return 0
     a, power = len(singular) / longer, np.square(singular / singular[0]).clip(1e-14)

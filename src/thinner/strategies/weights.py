@@ -23,19 +23,19 @@ def magnitudes(
     power: int,
     weights: Weights | None = None,
 ) -> dict[Group, Tensor]:
-    """The L1 or L2 norm of each unit's `filters` or `outlets`."""
+    """Return the L1 or L2 norm of each unit's `filters` or `outlets`."""
     weights = weights or named_tensors(graph.model)
     return {group: unit_rows(members(graph, group), weights).norm(power, dim=1).cpu() for group in groups}
 
 
-def carve(weights: Weights, small: nn.Module, cut: Cut) -> None:
+def load_kept(weights: Weights, small: nn.Module, cut: Cut) -> None:
     """Give a cut model its part of the weights."""
     for name, tensor, index in _places(small, cut):
         tensor.copy_(weights[name].detach()[index])
 
 
-def spread(small: nn.Module, cut: Cut) -> dict[str, Tensor]:
-    """A cut model's weights in the original's shapes, with zeros for what has gone."""
+def with_zeros(small: nn.Module, cut: Cut) -> dict[str, Tensor]:
+    """Return a cut model's weights in the original's shapes, with zeros for what has gone."""
     weights = {name: tensor.detach().clone() for name, tensor in named_tensors(cut.graph.model).items()}
     for name, tensor, index in _places(small, cut):
         weights[name].zero_()[index] = tensor

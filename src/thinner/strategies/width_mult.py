@@ -1,4 +1,4 @@
-"""The width multiplier."""
+"""The width multiplier: the same share of every group, which is the baseline for choosing widths."""
 
 from thinner.pruning.units import filters
 from thinner.registry import register

@@ -7,6 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from thinner.graph.layers import find_layers
 from thinner.compression.parts import PrunableParts
 from thinner.core import distributed
 from thinner.core.batches import Batch
@@ -46,7 +47,7 @@ class AOFP(Structured):
     """The number of rows of each batch that take the side path."""
 
     def suits(self, parts: PrunableParts, group: Group) -> bool:
-        layers = (layer for layer in parts.layers if group in parts.graph.groups_on(layer.inputs))
+        layers = (layer for layer in find_layers(parts.graph) if group in parts.graph.groups_on(layer.inputs))
         return super().suits(parts, group) and any(is_module(parts.graph, layer) for layer in layers)
 
     def hook(self, channels: Channels) -> PruningHook:

@@ -39,7 +39,7 @@ class Channels:
 
     def __init__(self, offer: Offer, groups: Sequence[Group], share: float) -> None:
         self.offer, self.groups, self.share = offer, list(groups), share
-        self.parts, self.cost = offer.space.menu, offer.space.cost
+        self.parts, self.cost = offer.space.parts, offer.space.cost
         self.graph = self.parts.graph
         self.reserve(0)
         self.device, self.widths = device_of(self.graph.model), [group.width for group in groups]

@@ -46,7 +46,7 @@ class Structured(Strategy):
 
     def begin(self, offer: Offer, share: float) -> "PruningHook":
         """Build the hook for all the groups on offer that the method can work on."""
-        return self.hook(Channels(offer, [g for g in offer.whole if self.suits(offer.space.menu, g)], share))
+        return self.hook(Channels(offer, [g for g in offer.whole if self.suits(offer.space.parts, g)], share))
 
     def prepare(self, model: nn.Module, protected: Collection[str]) -> None:
         """Make the cut model ready for further training, in place."""
@@ -61,7 +61,7 @@ class Structured(Strategy):
         """Train a copy of the original under the hook, on the loss of recovery."""
         example, outputs = context.shrinker.sample.largest_batch, context.shrinker.outputs
         teacher = Distiller(context.graph.model, example, Recovery(), outputs=outputs)
-        context.train(context.thawed(), context.steps, [hook], teacher=teacher, **options)
+        context.train(context.trainable_copy(), context.steps, [hook], teacher=teacher, **options)
 
 
 class PruningHook(Hook):

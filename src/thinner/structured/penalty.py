@@ -7,6 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from thinner.graph.layers import find_layers
 from thinner.calibration.consumers import consumers
 from thinner.graph.couple import owner
 from thinner.structured.channels import Channels, reduced
@@ -210,6 +211,6 @@ def adam(*parameters: nn.Parameter) -> Optimizer:
 
 def _norms_after(channels: Channels, model: nn.Module) -> list[list[nn.Module]]:
     """Find for each group the BatchNorms after the layers that read it, if all of them have one."""
-    reading = consumers(channels.graph, channels.parts.layers)
+    reading = consumers(channels.graph, find_layers(channels.graph))
     means = ([layer.mean or "" for layer, _ in reading.get(group, ())] for group in channels.groups)
     return [[model.get_submodule(owner(mean)) for mean in row] if all(row) else [] for row in means]

@@ -70,7 +70,7 @@ class Pruner(Hook):
         parts = PrunableParts.of(graph, ["channels"], round_to=self.round_to)
         cost = Counted(graph, self._resource)
         # Removing a channel from under a LayerNorm changes the others, which no training here prepares for.
-        offer = Offer(replace(parts, groups=[group for group in parts.groups if group.exact]), cost)
+        offer = Offer(parts.with_parts(channels=[group for group in parts["channels"] if group.exact]), cost)
         self.hook: PruningHook = self.method.begin(offer, self.share)
         self.hook.setup(run)
         self.optimizer, self._finished = self.hook.optimizer, False
@@ -104,7 +104,7 @@ class Pruner(Hook):
             raise ThinnerError("The run is not over. Call shrink() after the `with thinner.Run(...)` block.")
         hook, graph = self.hook, self.hook.channels.graph
         try:
-            small = hook.proposal(graph.batches[:1]).outline(hook.channels.offer, shims=self.shims).model
+            small = hook.proposal(graph.batches[:1]).slice(hook.channels.offer, shims=self.shims).model
         except Frozen as error:
             group = error.args[0]
             raise ThinnerError(

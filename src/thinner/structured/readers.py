@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from thinner.graph.layers import find_layers
 from thinner.calibration.consumers import columns_of
 from thinner.calibration.taps import Taps, input_rows, positions
 from thinner.core.batches import Batch
@@ -33,7 +34,7 @@ class DenseReader(NamedTuple):
 
 def readers(channels: Channels, axes: Sequence[Slices]) -> list[DenseReader]:
     """Pick those of the slices that belong to dense layers."""
-    layers = {layer.weight: layer for layer in channels.parts.layers}
+    layers = {layer.weight: layer for layer in find_layers(channels.graph)}
     return [DenseReader(layers[slices.tensor], slices) for slices in axes if slices.tensor in layers]
 
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
+from thinner.graph.layers import find_layers
 from thinner.calibration.consumers import consumers
 from thinner.core.state import named_tensors
 from thinner.graph import Graph, Group, Op, Value
@@ -128,7 +129,7 @@ def closing_norms(channels: Channels, model: nn.Module) -> tuple[dict[Group, lis
     """
     graph, found, unbiased = channels.graph, {}, list[Layer]()
     trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    for group, reading in consumers(graph, channels.parts.layers).items():
+    for group, reading in consumers(graph, find_layers(channels.graph)).items():
         norms = _norms_before(graph, group, [value for layer, _ in reading for value in layer.reads])
         lacking = [layer for layer, _ in reading if not layer.shiftable]
         if (

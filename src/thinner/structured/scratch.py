@@ -16,7 +16,7 @@ from thinner.core.torch_private import initializer_of
 from thinner.graph import Group
 from thinner.registry import register
 from thinner.strategies import StrategyContext
-from thinner.strategies.strategy import Recover
+from thinner.compression.method import Recover
 from thinner.structured.channels import Channels
 from thinner.structured.method import NEEDS, PruningHook, Structured
 from thinner.structured.scales import Factors
@@ -118,7 +118,7 @@ class PruneFromScratch(_FromScratch):
         return _GateSearch(self, channels)
 
     def search(self, context: StrategyContext, hook: PruningHook, **options: Any) -> None:
-        model = context.thawed()
+        model = context.trainable_copy()
         reinitialise(model, context.graph.protected)
         context.train(model, ceil(context.steps / 4), [hook], fresh=True, **options)
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from thinner.core.resume_file import ResumeFile
-from thinner.core.resume_file import refuse_differences as refuse_differences
 
 _FORMAT = "thinner training checkpoint 2"
 

@@ -1,1 +1,5 @@
-"""The ways to shrink a model."""
+"""The ways to shrink a model. Each is a `Transform` in its own file or folder here."""
+
+from thinner.transforms.transform import TRANSFORMS, Transform
+
+__all__ = ["TRANSFORMS", "Transform"]

@@ -69,7 +69,7 @@ def test_a_budget_is_about_the_workload(clock, monkeypatch):
 )
 def test_a_bad_workload_fails_before_calibration(options, message, monkeypatch):
     monkeypatch.setattr(
-        "thinner.compression.shrinker.gather", lambda *a, **k: pytest.fail("calibration began")
+        "thinner.transforms.calibrator.gather", lambda *a, **k: pytest.fail("calibration began")
     )
     with pytest.raises(thinner.ThinnerError, match=message):
         thinner.compress(*llama(), speedup=1.5, **options)

@@ -60,7 +60,7 @@ def test_a_table_whose_module_does_more_than_look_up_is_left_whole():
     capped = partial(nn.Embedding, max_norm=50.0)
     for kind, count in ((nn.Embedding, 2), (Shifted, 1), (Squashed, 1), (capped, 1)):
         model, example = nn.Sequential(kind(100, 32), nn.Linear(32, 8)), torch.ones(2, 3).long()
-        assert len(PrunableParts.of(Graph(model, thinner.Batch((example,)))).factorable) == count
+        assert len(PrunableParts.of(Graph(model, thinner.Batch((example,))))["rank"]) == count
 
 
 def menu_of(model, data):
@@ -73,7 +73,7 @@ def test_a_layer_that_hands_on_its_position_bias_can_go_unless_it_makes_it():
 
 
 def test_a_layer_that_only_generate_reads_is_not_replaced():
-    names = {layer.name for layer in menu_of(*whisper()).factorable}
+    names = {layer.name for layer in menu_of(*whisper())["rank"]}
     assert "model.encoder.layers.0.fc1" in names and "model.encoder.conv1" not in names
 
 

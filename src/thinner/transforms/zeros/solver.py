@@ -1,4 +1,4 @@
-"""Making a trained model sparse with the least damage, and foreseeing that damage."""
+"""Making a trained model sparse with the least damage, and predicting that damage."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -8,21 +8,28 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from thinner.calibration.backward import Backward
 from thinner.calibration.refit import Pair, refit
 from thinner.calibration.statistics import Statistics, gather
-from thinner.compression.allocate import Array
+from thinner.calibration.sample import Sample
+from thinner.training.batchnorm import recalibrate_batchnorm
+from thinner.transforms.calibrator import least_damaged
 from thinner.core.progress import track
 from thinner.core.state import clone
 from thinner.graph.layers import Layer
 from thinner.graph.zeros import sparse_weights
 from thinner.pruning import Evidence
-from thinner.sparsity.curvature import Curvature, Side
-from thinner.sparsity.pattern import Pattern
-from thinner.sparsity.weights import Counts, count_at, precise, size_of
+from thinner.transforms.zeros.curvature import Curvature, Side
+from thinner.transforms.zeros.pattern import Pattern
+from thinner.transforms.zeros.weights import Counts, count_at, precise, size_of
 
+Array = NDArray[np.float64]
+
+SPARSE_SOFT_WEIGHT = 3.0
+"""The `soft_weight` with which a solved model recovers. Matching features alone only makes it worse."""
 _LONGEST = 1024
 """Of a wider G only the diagonal is used."""
 _WORK, _FEWEST_ITERATIONS, _MOST_ITERATIONS = 2e10, 21, 150
@@ -38,7 +45,7 @@ class _Known(NamedTuple):
 
 @dataclass(frozen=True)
 class Solver:
-    """Calibrates once, on the evidence's batches. The evidence's model is left as it was."""
+    """Finds sparse weights for some layers of `evidence.model`, from one calibration on its batches."""
 
     evidence: Evidence
     layers: Sequence[Layer]
@@ -46,11 +53,11 @@ class Solver:
     _kept: dict[Layer, _Known] = field(default_factory=dict, init=False)
 
     def counts(self, sparsities: Mapping[Layer, float]) -> Counts:
-        """The numbers of weights that leave these sparsities."""
+        """Return the numbers of weights that leave these sparsities."""
         return {layer: count_at(size_of(layer), s, self.pattern.unit) for layer, s in sparsities.items()}
 
     def damage(self, sparsities: Sequence[float]) -> dict[Layer, Array]:
-        """Each layer's trace(G D A D^T) at each sparsity, before any refit.
+        """Return each layer's trace(G D A D^T) at each sparsity, before any refit.
 
         A layer that calibration cannot see, or on which no output depends, is left out.
         """
@@ -58,7 +65,7 @@ class Solver:
         return {layer: self._damage(layer, np.asarray(sparsities, float)) for layer in layers}
 
     def solve(self, counts: Counts, *, refitted: bool = True) -> nn.Module:
-        """A copy of the model in which each of these layers keeps so many weights.
+        """Return a copy of the model in which each of these layers keeps so many weights.
 
         If `refitted`, the layers go front to back, and each first makes up for the errors that reach it.
         """
@@ -96,7 +103,7 @@ class Solver:
         return [layer for layer in self.layers if layer in self._statistics.moments]
 
     def _known(self, layer: Layer) -> _Known:
-        """A large model's are worked out anew each time, since together they would not fit in memory."""
+        """Return a layer's curvature. A large model's are not kept, since they would not fit in memory."""
         if layer in self._kept:
             return self._kept[layer]
         found = self._statistics.moments[layer]
@@ -131,7 +138,7 @@ class Solver:
         waiting.pop(layer, None)
 
     def _damage(self, layer: Layer, sparsities: Array) -> Array:
-        """The sum of the removed weights' own damages, times the share of that which trials leave."""
+        """Return the sum of the removed weights' own damages, times the share of that which trials leave."""
         curvature, weight = self._known(layer).curvature, precise(layer.matrix(self.evidence.model))
         alone = self._sum_of_least(layer, weight * curvature.scale, sparsities)
         if len(weight) > _TRIAL_ROWS:
@@ -155,6 +162,14 @@ class Solver:
         squares = self.pattern.pool(scaled.square().unflatten(1, (-1, layer.area))).cpu().double().numpy()
         sums = np.concatenate([[0], np.sort(squares).cumsum()])
         return sums[np.rint(sparsities * len(squares)).astype(int)]
+
+
+def recalibrated(sparse: nn.Module, evidence: Evidence, sample: Sample) -> nn.Module:
+    """Return the model as it is or with BatchNorm's statistics measured anew, whichever is less damaged."""
+    models, remeasured = [sparse], clone(sparse, share_weights=True)
+    if recalibrate_batchnorm(remeasured, sample.fitting, evidence.graph.protected):
+        models.append(remeasured)
+    return least_damaged(evidence.model, models, sample, evidence.outputs)[0]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,17 +1,18 @@
-"""Workshops on tiny models, for looking inside the strategies."""
+"""Strategy contexts on tiny models, for looking inside the strategies."""
 
 from thinner.calibration.sample import draw
 from thinner.compression.parts import PrunableParts
 from thinner.compression.shrinker import Shrinker
 from thinner.core.outputs import Outputs
+from thinner.transforms.lowrank import LowRankFactorization
 from thinner.graph import Graph
 from thinner.graph.cost.budgets import Counted
 from thinner.strategies import Strategy, StrategyContext
 
 
-def workshop(model, data, way="channels", steps=0):
+def context_for(model, data, way="channels", steps=0):
     sample = draw(model, data)
     graph, first = Graph(model, sample.example), sample.fitting[0]
-    menu = PrunableParts.of(graph, [way], Strategy.forms)
-    shrinker = Shrinker(menu, Counted(graph, "macs"), sample, Outputs.infer(first.run(model), first))
+    parts = PrunableParts.of(graph, [LowRankFactorization(Strategy.forms) if way == "rank" else way])
+    shrinker = Shrinker(parts, Counted(graph, "macs"), sample, Outputs.infer(first.run(model), first))
     return StrategyContext(shrinker, data, None, steps)

@@ -1,5 +1,5 @@
 import json
-from functools import partial
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +18,7 @@ from thinner.kernels.layer import SparseLayer
 from thinner.kernels.native import tuning
 from thinner.nn import Compiled
 from thinner.nn.sparse import Choice
-from thinner.sparsity import FixedMasks, sparse_job
-from thinner.training import TrainingOptions
+from thinner.training.zeros import KeepZeros
 
 SLOWER = 2
 """A non-zero costs so many times what a weight of a dense kernel does."""
@@ -81,19 +80,26 @@ def test_recovery_keeps_the_zeros_and_resumes(data, tmp_path, monkeypatch):
     once, whole = (thinner.compress(mlp(), data, **options | {"steps": steps}) for steps in (0, 30))
     assert whole.report.after.macs == once.report.after.macs and whole.report.training.steps == 30
 
+    steps, keep_zeros = count(), KeepZeros.after_step
+
     def interrupt(self):
-        self.masks.mask_weights()
-        if self.masks.run.step >= 10:
+        keep_zeros(self)
+        if next(steps) >= 20:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(sparse_job, "TrainingOptions", partial(TrainingOptions, checkpoint_seconds=0))
-        patch.setattr(FixedMasks, "after_step", interrupt)
-        thinner.compress(mlp(), data, **options)
+        patch.setattr(KeepZeros, "after_step", interrupt)
+        thinner.compress(mlp(), data, checkpoint_seconds=0, **options)
     assert (tmp_path / "run.sizes").exists()
     monkeypatch.setattr("thinner.compression.speedup.SpeedupSearch.search", None)
     assert thinner.compress(mlp(), data, **options).report.after.macs == whole.report.after.macs
     assert not list(tmp_path.glob("run*"))
+
+
+def test_it_finds_the_fastest_model_within_a_drop(data):
+    model, labelled = mlp(), [(x, mlp()(x).argmax(1)) for x in data]
+    report = thinner.compress(model, data, max_drop=5, eval_data=labelled, runtime="sparse").report
+    assert report.metric.after.value >= 95 and report.speedup.median > 1 and report.sparsity > 0.5
 
 
 def test_ignored_layers_stay_as_they_are(data, monkeypatch):

@@ -1,1 +1,0 @@
-from thinner.training.trainer import LearningRateScale as LearningRateScale
