@@ -18,7 +18,7 @@ import thinner
 from benchmarks.architectures import Architecture, Inputs, call
 from benchmarks.results import Results, Row, cell, markdown_table
 from benchmarks.trial import command_line, seconds
-from thinner.core.outputs import walk
+from thinner.core.nests import walk
 
 TOLERANCE = 1e-3
 SIZES = ((1, 1.6, True), (4, 0.8, True), (5, 2.0, False))

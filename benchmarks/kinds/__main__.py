@@ -29,7 +29,8 @@ from benchmarks.results import Results, cell, markdown_table
 from benchmarks.tasks import call
 from thinner.calibration.sample import draw
 from thinner.core.batches import as_example
-from thinner.core.outputs import Outputs, walk
+from thinner.core.nests import walk
+from thinner.core.outputs import Outputs
 from thinner.distillation.recovery import recover
 from thinner.training import Trainer, TrainingOptions
 

@@ -6,8 +6,8 @@ from torch import nn
 
 import thinner
 from tests.compression.models import noise, same_state
+from thinner.calibration.pinned_decisions import PinnedBatch
 from thinner.calibration.probe import Probe
-from thinner.calibration.selection import Held
 from thinner.core.batches import Batch, read_batches
 from thinner.core.outputs import Outputs
 from thinner.core.state import clone
@@ -77,7 +77,7 @@ def test_a_detector_with_batchnorm_is_made_sparse_gradually():
 
 def test_a_model_that_would_pick_nothing_is_held_to_the_originals_boxes():
     model = one_stage()
-    blind, batch = clone(model), Held.to_match(model, Batch((pictures()[1],)))
+    blind, batch = clone(model), PinnedBatch.to_match(model, Batch((pictures()[1],)))
     blind.head.classification_head.cls_logits.bias.data -= 10
     assert not any(len(found["boxes"]) for found in batch.plain.run(blind))
     want, got = batch.run(model), batch.run(blind)

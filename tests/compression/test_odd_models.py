@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 
 import thinner
 from tests.compression.models import digits, mlp, noise, trained, unlabelled
-from thinner.calibration.moments import definite
 from thinner.core.batches import Batch
+from thinner.core.linalg import definite
 from thinner.core.outputs import Outputs
 
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch import nn
 
-from thinner.transforms.config import CompressionConfig
 from thinner.compression.parts import PrunableParts
 from thinner.core.batches import Batch
 from thinner.graph import Graph
+from thinner.transforms.config import CompressionConfig
 from thinner.transforms.lowrank import LowRank, Rank, TableRank
 
 
@@ -15,5 +15,7 @@ def test_a_rank_that_the_cut_reaches_is_dropped(width, factorized):
     parts = PrunableParts.of(Graph(model, Batch((tokens,))))
     linear, table = parts["rank"]
     ranks = {table: Rank(TableRank, 16), linear: Rank(LowRank, 16)}
-    sliced = parts.slice(lambda: CompressionConfig({"channels": {parts["channels"][0]: width}, "rank": ranks}))
+    sliced = parts.slice(
+        lambda: CompressionConfig({"channels": {parts["channels"][0]: width}, "rank": ranks})
+    )
     assert len(sliced.config["rank"]) == factorized and parts.mock(sliced)(tokens).shape == (2, 5, 40)

@@ -12,7 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import thinner
 from tests.dynamic.nets import LOGITS, images, resnet, routed, stirred
 from thinner.core.batches import Batch
-from thinner.core.state import digest, seeded
+from thinner.core.digests import digest_weights
+from thinner.core.state import seeded
 from thinner.dynamic.threshold import survey, with_setting
 from thinner.nn.routers import router_of
 
@@ -113,10 +114,10 @@ def test_a_model_without_branches_exports(tmp_path):
 @pytest.mark.parametrize("method", mostly_slow("aig", "blockdrop"))
 def test_a_seed_repeats_and_the_caller_is_left_alone(method):
     model = resnet(3, nn.BatchNorm2d).train().requires_grad_(False)
-    before, state = digest(model), torch.get_rng_state()
+    before, state = digest_weights(model), torch.get_rng_state()
     again = adapt(method, model, eval_data=[images(16, seed=1)]).model
-    assert digest(again) == digest(made(method).model)
-    assert digest(model) == before and torch.equal(state, torch.get_rng_state())
+    assert digest_weights(again) == digest_weights(made(method).model)
+    assert digest_weights(model) == before and torch.equal(state, torch.get_rng_state())
     assert all(module.training for module in again.modules())
     assert not any(parameter.requires_grad for parameter in again.parameters())
 

@@ -14,7 +14,8 @@ from thinner.calibration.sample import draw
 from thinner.compression.parts import PrunableParts
 from thinner.compression.shrinker import Shrinker
 from thinner.core.outputs import Outputs
-from thinner.core.state import named_tensors, seeded
+from thinner.core.state import seeded
+from thinner.core.weights import named_tensors
 from thinner.elastic import FGNAS, TAS, AutoSlim, ElasticContext, OnceForAll
 from thinner.elastic.autoslim import slimming
 from thinner.elastic.fgnas import Operations, binary, folded
@@ -33,7 +34,9 @@ def context_for(ways, resource="macs"):
     sample = draw(model := varied(), images())
     graph, first = Graph(model, sample.example), sample.fitting[0]
     outputs = Outputs.infer(first.run(model), first)
-    shrinker = Shrinker(PrunableParts.of(graph, set(ways) - {"kernels"}), Counted(graph, resource), sample, outputs)
+    shrinker = Shrinker(
+        PrunableParts.of(graph, set(ways) - {"kernels"}), Counted(graph, resource), sample, outputs
+    )
     return ElasticContext(ways, shrinker, images(), None, 0)
 
 

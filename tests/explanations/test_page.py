@@ -14,7 +14,7 @@ import thinner
 from tests.explanations.shapes import NAMES, Planted, batch, drawn, to_tensor, write_concepts
 from thinner import ThinnerError
 from thinner.cli import main
-from thinner.core.state import digest
+from thinner.core.digests import digest_weights
 
 DATA = [batch(12)]
 HOSTILE = "<img src=x onerror=\"a('&')\">"
@@ -73,13 +73,13 @@ def test_what_cannot_run_is_left_out_unless_it_is_asked_for():
 
 
 def test_names_stay_text_and_nothing_is_touched(tmp_path):
-    model, other, before, state = Planted(), damaged(), digest(Planted()), torch.get_rng_state()
+    model, other, before, state = Planted(), damaged(), digest_weights(Planted()), torch.get_rng_state()
     folder = write_concepts(tmp_path / "concepts", [HOSTILE, "disc", "bar"])
     for file in list(folder.rglob("3.png")):
         file.rename(file.with_name(f"{HOSTILE}.png"))
     options = {"concepts": folder, "transform": to_tensor, "images": 1, "units": np.arange(1), "steps": 2}
     found = thinner.explain(model, DATA, compressed=other, classes=[*"ab", HOSTILE], target="b", **options)
-    assert model.training and digest(model) == before and torch.equal(state, torch.get_rng_state())
+    assert model.training and digest_weights(model) == before and torch.equal(state, torch.get_rng_state())
     assert found.examples[0].pictures[0].title == "b" and found.matches.detectors[0].concept == HOSTILE
     found.save(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text(encoding="utf-8")

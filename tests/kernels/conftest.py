@@ -4,7 +4,7 @@ from torch import nn
 
 from thinner.backends import Backend
 from thinner.kernels.native import installer, tuning
-from thinner.nn import Compiled
+from thinner.nn.sparse import Compiled
 
 
 @pytest.fixture

@@ -15,10 +15,11 @@ from torch.nn.utils import prune
 import thinner
 from thinner import ThinnerError, compile_sparse
 from thinner.backends import Backend
+from thinner.core.digests import digest_weights
 from thinner.core.outputs import same_outputs
-from thinner.core.state import digest, named_tensors
+from thinner.core.weights import named_tensors
 from thinner.kernels.native import installer, ops, tuning
-from thinner.nn import Compiled
+from thinner.nn.sparse import Compiled
 
 pytestmark = pytest.mark.usefixtures("no_clock")
 
@@ -48,7 +49,7 @@ def mlp():
 
 def test_a_resnets_stages_become_programs_that_take_any_size(thin):
     model = thin(resnet())
-    before = digest(model)
+    before = digest_weights(model)
     fast = compile_sparse(model, torch.randn(1, 3, 32, 32))
     found = programs(fast)
     assert set(found) == {"conv1", "maxpool", "layer1", "layer2", "layer3", "layer4", "fc"}
@@ -57,7 +58,7 @@ def test_a_resnets_stages_become_programs_that_take_any_size(thin):
     assert [
         (step.residual is not None, step.activation) for step in steps if step.layer.endswith("conv3")
     ] == [(True, "relu")] * 2
-    assert len(steps) == 7 and fast.sparse_report.error < 1e-5 and digest(model) == before
+    assert len(steps) == 7 and fast.sparse_report.error < 1e-5 and digest_weights(model) == before
     for x in (
         torch.randn(3, 3, 45, 71),
         torch.randn(2, 40, 40, 3).permute(0, 3, 1, 2),
@@ -188,7 +189,11 @@ def test_what_the_kernels_do_not_cover_stays_and_is_named(thin):
 def test_a_model_that_cannot_gain_comes_back_with_the_reason(thin, sparse, dtype, why):
     model = (thin(mlp()) if sparse else mlp()).to(dtype)
     fast = compile_sparse(model, torch.randn(3, 24, dtype=dtype))
-    assert fast is not model and digest(fast) == digest(model) and why in fast.sparse_report.notes[0]
+    assert (
+        fast is not model
+        and digest_weights(fast) == digest_weights(model)
+        and why in fast.sparse_report.notes[0]
+    )
 
 
 @pytest.mark.parametrize("slow", ["module", "model"])
@@ -198,7 +203,9 @@ def test_what_would_be_slower_is_left_as_it_was(thin, monkeypatch, slow):
     else:
         monkeypatch.setattr(Backend, "_time", lambda self, model, *_: 1 if programs(model) else 0.9)
     fast = compile_sparse(model := thin(mlp()), torch.randn(3, 24))
-    assert digest(fast) == digest(model) and not any(row.kernel for row in fast.sparse_report.layers)
+    assert digest_weights(fast) == digest_weights(model) and not any(
+        row.kernel for row in fast.sparse_report.layers
+    )
     assert slow == "module" or "0.90x" in fast.sparse_report.notes[0]
 
 

@@ -11,13 +11,12 @@ import thinner
 from thinner import ThinnerError
 from thinner.backends import Backend
 from thinner.cli import main
+from thinner.core.digests import digest_weights
 from thinner.core.outputs import same_outputs
-from thinner.core.state import digest
 from thinner.graph.cost.counts import count_macs
 from thinner.kernels.layer import SparseLayer
 from thinner.kernels.native import tuning
-from thinner.nn import Compiled
-from thinner.nn.sparse import Choice
+from thinner.nn.sparse import Choice, Compiled
 from thinner.training.zeros import KeepZeros
 
 SLOWER = 2
@@ -58,14 +57,17 @@ def data():
 
 def test_it_meets_each_speedup_with_zeros_and_reloads(data, tmp_path):
     model = mlp()
-    before = digest(model)
+    before = digest_weights(model)
     results = thinner.compress(model, data, speedup=[1.5, 3], runtime="sparse")
     for result, request in zip(results, (1.5, 3), strict=True):
         report = result.report
         assert request <= report.speedup.median < 1.1 * request and len(report.curve) == 2
         assert report.after.macs == sum(step.nonzeros for step in result.model.program.steps)
         assert "sparse-conv" in str(report) and "sparse-conv" in report.to_html()
-    assert results[0].report.agreement.damage < results[1].report.agreement.damage and digest(model) == before
+    assert (
+        results[0].report.agreement.damage < results[1].report.agreement.damage
+        and digest_weights(model) == before
+    )
     uniform = thinner.sparsify(model, data, 1 - 1 / (SLOWER * 3), distribution="uniform")
     assert results[1].report.agreement.damage < uniform.report.agreement.damage
     results[1].save(tmp_path / "out")

@@ -6,7 +6,7 @@ import thinner
 from tests.graph.nets import conv
 from tests.morphism.models import gap, images, labelled, lively, resnet, weights
 from thinner import Batch
-from thinner.core.state import digest
+from thinner.core.digests import digest_weights
 from thinner.graph.cost.counts import count_macs
 
 
@@ -37,7 +37,7 @@ def test_a_fit_keeps_modes_flags_and_what_is_ignored(how, dtype):
         assert all(m.training for m in child.modules()) and weights(child) < weights(model)
         assert all(p.dtype == dtype and not p.requires_grad for p in child.parameters())
         assert torch.equal(child.stem[1].running_mean, model.stem[1].running_mean)
-        assert digest(child.two) == digest(model.two)
+        assert digest_weights(child.two) == digest_weights(model.two)
 
 
 def test_a_separable_weight_is_recovered():

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 import thinner
 from tests.morphism.models import gap, images, labelled, mixed, resnet
-from thinner.core.state import clone, digest
+from thinner.core.digests import digest_weights
+from thinner.core.state import clone
 from thinner.morphism import AutoGrow
 from thinner.training import Hook, TrainingOptions, fit
 
@@ -63,7 +64,7 @@ def test_a_block_that_joins_a_frozen_stage_learns():
     with thinner.Run(model, optimizer, [AutoGrow(images(), lambda _: 0, every=1, init="zero")], steps=100):
         for _ in range(2):
             step(model, optimizer)
-    assert model.one[2].bn2.weight.any() and digest(model.one[1]) == digest(resnet().one[1])
+    assert model.one[2].bn2.weight.any() and digest_weights(model.one[1]) == digest_weights(resnet().one[1])
 
 
 def test_a_plateau_stops_one_stage_at_a_time():
@@ -91,7 +92,7 @@ def test_an_interrupted_run_resumes_with_its_blocks(tmp_path):
     def train(stop=None):
         hooks = [AutoGrow(images(), lambda model: 0, every=4, init="adam"), Interrupt(stop)]
         options = TrainingOptions(steps=12, checkpoint=tmp_path / "run")
-        return fit(model := resnet(), labelled(), options, hooks=hooks).resumed_from, digest(model)
+        return fit(model := resnet(), labelled(), options, hooks=hooks).resumed_from, digest_weights(model)
 
     _, whole = train()
     with pytest.raises(KeyboardInterrupt):

@@ -8,7 +8,8 @@ from torch.testing import assert_close
 import thinner
 from tests.graph.nets import Net, conv
 from tests.morphism.models import gap, images, labelled, lively, mixed, resnet, weights
-from thinner.core.state import digest, modes_of
+from thinner.core.digests import digest_weights
+from thinner.core.state import modes_of
 from thinner.graph.edits import plan_of
 from thinner.morphism.wider import Net2Wider
 
@@ -18,12 +19,14 @@ EXACT = [method.id for method in thinner.methods("morphism") if method.implement
 @pytest.mark.parametrize("method", EXACT)
 def test_the_function_stays_and_the_model_reloads(method, tmp_path):
     model = mixed()
-    before, state = digest(model), torch.get_rng_state()
+    before, state = digest_weights(model), torch.get_rng_state()
     child = thinner.morph(model, images(), method, data=labelled(1))
     assert plan_of(child).edits and gap(child, model) < 1e-12
-    assert (digest(model), plan_of(model).edits) == (before, []) and torch.equal(state, torch.get_rng_state())
+    assert (digest_weights(model), plan_of(model).edits) == (before, []) and torch.equal(
+        state, torch.get_rng_state()
+    )
     assert not any(modes_of(child).values())
-    assert digest(thinner.morph(model, images(), method, data=labelled(1))) == digest(child)
+    assert digest_weights(thinner.morph(model, images(), method, data=labelled(1))) == digest_weights(child)
     thinner.save(child, tmp_path / "child")
     assert gap(thinner.load(tmp_path / "child", mixed()), child) == 0
 

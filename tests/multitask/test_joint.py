@@ -12,7 +12,9 @@ from torch.testing import assert_close
 import thinner
 from tests.multitask.nets import Net, X, batches, both, bright, colour, net
 from thinner import ThinnerError, train_jointly
-from thinner.core.state import digest, named_tensors, seeded
+from thinner.core.digests import digest_weights
+from thinner.core.state import seeded
+from thinner.core.weights import named_tensors
 from thinner.multitask import DynamicWeightAverage, Joint, cluster_tasks, decathlon
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.clusters import best_partition
@@ -31,7 +33,7 @@ OWN = {"colour": batches(colour), "bright": [(x[..., :4] + 3, y) for x, y in bat
 def trained(method):
     backbone, state = net(), torch.get_rng_state()
     joint = train_jointly(backbone, HEADS, SAME, steps=16, method=method)
-    assert digest(backbone) == digest(net()) and torch.equal(state, torch.get_rng_state())
+    assert digest_weights(backbone) == digest_weights(net()) and torch.equal(state, torch.get_rng_state())
     return joint
 
 
@@ -72,7 +74,7 @@ def test_tasks_with_their_own_inputs_have_their_own_statistics(method, tmp_path)
 
 def test_the_users_heads_and_losses_and_a_hook_are_used_and_the_seed_fixes_the_result():
     backbone, head, seen = net(), nn.Sequential(nn.Linear(8, 4), nn.Tanh(), nn.Linear(4, 1)), []
-    backbone.fc, before = nn.Identity(), digest(head)
+    backbone.fc, before = nn.Identity(), digest_weights(head)
 
     def hinge(output, labels):
         seen.append(output.shape)
@@ -82,9 +84,9 @@ def test_the_users_heads_and_losses_and_a_hook_are_used_and_the_seed_fixes_the_r
     first, second = (
         train_jointly(backbone, heads, SAME, steps=3, losses={"bright": hinge}, hooks=hooks) for _ in range(2)
     )
-    assert seen == [(16, 1)] * 6 and digest(head) == before != digest(first["bright"].head)
+    assert seen == [(16, 1)] * 6 and digest_weights(head) == before != digest_weights(first["bright"].head)
     assert sum(hooks[0].weights.values()) == pytest.approx(2) and hooks[0].weights["colour"] != 1
-    assert digest(first) == digest(second)
+    assert digest_weights(first) == digest_weights(second)
     assert thinner.evaluate(first["colour"], OWN["colour"]).samples == 32
 
 

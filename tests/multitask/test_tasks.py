@@ -15,7 +15,9 @@ import thinner
 from benchmarks.cifar_resnet import resnet20
 from tests.multitask.nets import Net, X, batches, bright, colour, net
 from thinner import Tasks, ThinnerError
-from thinner.core.state import digest, named_tensors, seeded
+from thinner.core.digests import digest_weights
+from thinner.core.state import seeded
+from thinner.core.weights import named_tensors
 from thinner.multitask import Headed
 
 METHODS = ["head", "fine-tune", *(method.id for method in thinner.methods("adaptation"))]
@@ -31,7 +33,9 @@ def trained():
     for method in METHODS:
         tasks.add(method, DATA, outputs=3, steps=18, method=method)
         first[method] = tasks[method](X).detach()
-    assert digest(backbone) == digest(net()) and all(p.requires_grad for p in backbone.parameters())
+    assert digest_weights(backbone) == digest_weights(net()) and all(
+        p.requires_grad for p in backbone.parameters()
+    )
     assert torch.equal(state, torch.get_rng_state())
     return tasks, first
 
@@ -40,7 +44,9 @@ def trained():
 def test_later_tasks_leave_a_task_and_the_backbone_bit_identical(method):
     tasks, first = trained()
     assert torch.equal(tasks.use(method)(X), first[method])
-    assert torch.equal(tasks.use(None)(X), net()(X)) and digest(tasks.backbone) == digest(net())
+    assert torch.equal(tasks.use(None)(X), net()(X)) and digest_weights(tasks.backbone) == digest_weights(
+        net()
+    )
 
 
 @pytest.mark.parametrize("method", METHODS[1:])
@@ -81,7 +87,7 @@ def test_train_mode_never_moves_the_backbones_statistics():
     tasks, first = trained()
     twin = copy.deepcopy(tasks).train()
     assert twin["dan"].training and torch.equal(twin.use("head")(X), first["head"])
-    assert torch.equal(twin.use(None)(X), net()(X)) and digest(twin.backbone) == digest(net())
+    assert torch.equal(twin.use(None)(X), net()(X)) and digest_weights(twin.backbone) == digest_weights(net())
 
 
 @pytest.mark.parametrize("momentum", [0.01, None])

@@ -5,8 +5,8 @@ from tests.backends.clocks import by_flops, kernel_times
 
 def fake_time(patch, folder):
     """A model takes the time of its FLOPs, and an int8 file half of that."""
-    from thinner.backends.onnxruntime.backend import OnnxRuntime
     from thinner.backends import Backend
+    from thinner.backends.onnxruntime.backend import OnnxRuntime
 
     open_file = OnnxRuntime.open
 
@@ -18,7 +18,7 @@ def fake_time(patch, folder):
     patch.setenv("THINNER_CACHE", str(folder / "cache"))
     patch.setattr("thinner.core.timing._SECONDS", 0)
     patch.setattr("thinner.core.timing._CALLS", 1)
-    patch.setattr("thinner.dynamic.mean_latency._PASSES", 1)
+    patch.setattr("thinner.dynamic.tradeoff._PASSES", 1)
     patch.setattr("thinner.backends.contention._OWN_CORE", 0)
     patch.setattr("thinner.backends.contention.cores_are_free", lambda threads: True)
     patch.setattr(Backend, "_time", lambda self, model, example, device: by_flops(model, example))
@@ -29,16 +29,17 @@ def fake_time(patch, folder):
 
 def fake_sparse_time(patch):
     """On top of `fake_time`, for linear layers: a non-zero costs twice what a dense kernel's weight does."""
+    from thinner.backends import Backend
     from thinner.graph.cost.counts import count_macs
     from thinner.kernels.native import installer, tuning
-    from thinner.nn import Compiled
-    from thinner.nn.sparse import Choice
-    from thinner.backends import Backend
+    from thinner.nn.sparse import Choice, Compiled
 
     def time(self, layer, shape):
         each = 1e-9 * shape[0] * shape[2] * shape[3]
         dense = Choice(kernel="dense") if layer.step.layer else None
-        return tuning.StepTiming(Choice(), each * (2 * layer.step.nonzeros + 1), dense, each * layer.step.size)
+        return tuning.StepTiming(
+            Choice(), each * (2 * layer.step.nonzeros + 1), dense, each * layer.step.size
+        )
 
     def seconds(self, model, example, device):
         if not isinstance(model, Compiled):

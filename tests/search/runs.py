@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import thinner
 from tests.backends.clocks import by_flops
-from thinner.core.state import digest, seeded
+from thinner.core.digests import digest_weights
+from thinner.core.state import seeded
 from thinner.search import Lemonade
 
 
@@ -33,7 +34,7 @@ def search(folder, **changes):
 def outcome(front):
     """All that must repeat."""
     trials = front.report.trials
-    return [(t.model_dump(exclude={"seconds"}), t.error or digest(front.load(t))) for t in trials]
+    return [(t.model_dump(exclude={"seconds"}), t.error or digest_weights(front.load(t))) for t in trials]
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import thinner
 from tests.search.runs import loader, mlp, outcome, search
 from tests.training.test_distributed import free_port
 from tests.training.test_resuming import Noisy
-from thinner.core.state import digest
+from thinner.core.digests import digest_weights
 from thinner.search import Lemonade, NeuroCell
 from thinner.search.trial_runner import TrialRunner
 
@@ -46,7 +46,7 @@ def test_the_front_holds_saved_models_and_rejects_are_never_trained(tmp_path, tr
     order = data.generator.get_state()
     front = search(tmp_path / "<b>", model=model, data=data)
     assert trained == [proposal.seed for proposal in front.journal.proposals[:4]]
-    assert digest(model) == digest(mlp()) and torch.equal(state, torch.get_rng_state())
+    assert digest_weights(model) == digest_weights(mlp()) and torch.equal(state, torch.get_rng_state())
     assert torch.equal(order, data.generator.get_state())
     assert any(trial.number for trial in front.trials) and not any(
         trial.error for trial in front.report.trials
@@ -145,7 +145,7 @@ def test_failed_trials_are_noted_and_the_search_goes_on(tmp_path):
 
 def test_if_all_fail_the_first_cause_is_given_and_a_mended_search_tries_again(tmp_path):
     def metric(model, data):
-        return 1 if fixed or digest(model) == digest(mlp()) else 1 / 0
+        return 1 if fixed or digest_weights(model) == digest_weights(mlp()) else 1 / 0
 
     fixed = False
     with pytest.raises(thinner.ThinnerError, match="All 2 trials failed, the first with ZeroDivisionError"):
@@ -164,7 +164,7 @@ def test_an_edited_model_is_searched_without_labels(tmp_path):
     inputs = [x for x, _ in loader()]
     front = search(tmp_path, model=thinner.prune(mlp(), inputs[0], 0.25), data=inputs, eval_data=inputs)
     assert (front.trials[0].score.name, front.trials[0].score.value) == ("damage", 0)
-    assert digest(front.load(4)) == digest(thinner.load(tmp_path / "trials" / "0004", mlp()))
+    assert digest_weights(front.load(4)) == digest_weights(thinner.load(tmp_path / "trials" / "0004", mlp()))
 
 
 def test_neuro_cell_improves_a_model(tmp_path):

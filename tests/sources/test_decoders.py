@@ -3,7 +3,7 @@ import torch
 
 import thinner
 from tests.sources.tiny import save_transformer, write_photos
-from thinner.calibration.targets import answered
+from thinner.calibration.decoder_targets import with_generated_targets
 from thinner.core.batches import Batch
 from thinner.sources.data import open_data
 from thinner.sources.models import open_model
@@ -17,7 +17,7 @@ def test_what_follows_an_end_token_of_0_is_padding(tmp_path, monkeypatch, end):
     model = open_model(save_transformer(tmp_path, "translator"), DataOptions()).model
     model.generation_config.eos_token_id = end
     monkeypatch.setattr(model, "generate", lambda **_: torch.tensor([[9, 4, 0, 9, 9], [9, 4, 5, 6, 0]]))
-    batch = answered(model, Batch((), {"input_ids": torch.ones(2, 3, dtype=torch.long)}))
+    batch = with_generated_targets(model, Batch((), {"input_ids": torch.ones(2, 3, dtype=torch.long)}))
     assert batch.output_mask.tolist() == [[True, True, False, False], [True] * 4]
 
 

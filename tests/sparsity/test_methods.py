@@ -149,8 +149,12 @@ def test_nest_grows_links_by_their_gradients_and_wakes_its_neurons():
     assert gradient[loop.live & ~before].min() >= gradient[~loop.live].max()
     loop = Loop("nest", steps=40, dormant=0.5)
     (dormant,) = loop.masks.memory["dormant"]
-    assert len(dormant) == 16 and not loop.weight[dormant].any() and not loop.model[2].weight[:, dormant].any()
-    assert loop.step(7).weight[dormant].any(1).all() and sum(loop.counts) == pytest.approx(3 * TOTAL, rel=0.05)
+    assert (
+        len(dormant) == 16 and not loop.weight[dormant].any() and not loop.model[2].weight[:, dormant].any()
+    )
+    assert loop.step(7).weight[dormant].any(1).all() and sum(loop.counts) == pytest.approx(
+        3 * TOTAL, rel=0.05
+    )
     assert sum(loop.step(21).counts) == TOTAL
 
 

@@ -15,9 +15,9 @@ from thinner.core.batches import read_batches
 from thinner.graph import Graph
 from thinner.pruning import Evidence
 from thinner.sparsity.blockwise import Wanda, sparsegpt, wanda
-from thinner.transforms.zeros.curvature import Curvature, Side
 from thinner.sparsity.distribution import apportion
 from thinner.sparsity.goal import Goal, Request
+from thinner.transforms.zeros.curvature import Curvature, Side
 from thinner.transforms.zeros.pattern import Pattern, read_pattern
 
 

@@ -4,10 +4,10 @@ from thinner.calibration.sample import draw
 from thinner.compression.parts import PrunableParts
 from thinner.compression.shrinker import Shrinker
 from thinner.core.outputs import Outputs
-from thinner.transforms.lowrank import LowRankFactorization
 from thinner.graph import Graph
 from thinner.graph.cost.budgets import Counted
 from thinner.strategies import Strategy, StrategyContext
+from thinner.transforms.lowrank import LowRankFactorization
 
 
 def context_for(model, data, way="channels", steps=0):

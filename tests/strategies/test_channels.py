@@ -8,8 +8,8 @@ from torch import nn
 
 from tests.compression.models import mlp, noise, trained, unlabelled
 from tests.strategies.contexts import context_for
+from thinner.graph.cost.budgets import Energy
 from thinner.graph.cost.counts import counts
-from thinner.graph.cost.energy import Energy
 from thinner.pruning.units import filters, outlets
 from thinner.strategies import EnergyAware, Proposal, WidthMultiplier
 from thinner.strategies.amc import _shapes, episode
@@ -114,7 +114,9 @@ def test_admm_reaches_the_budget_by_itself_and_its_duals_stay_positive(share):
 
     context = context_for(trained(), unlabelled(2), steps=60)
     hook = Watched({g: outlets(context.graph, g) for g in context.offer.whole}, context.shrinker.cost, share)
-    context.train(context.trainable_copy(), 60, [hook], optimizer=lambda weights: torch.optim.Adam(weights, 1e-4))
+    context.train(
+        context.trainable_copy(), 60, [hook], optimizer=lambda weights: torch.optim.Adam(weights, 1e-4)
+    )
     assert min(duals) >= 0 and max(duals) > 0
     assert cost_at(
         context.shrinker.cost, dict(zip(context.offer.whole, hook.live, strict=True))

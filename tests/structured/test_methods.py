@@ -13,7 +13,8 @@ from torch.testing import assert_close
 import thinner
 from tests.compression.models import Net, digits, mlp, noise, same_state, trained, transformer
 from tests.structured.loops import Tangle, size, step, train, unit
-from thinner.core.state import named_tensors, seeded
+from thinner.core.state import seeded
+from thinner.core.weights import named_tensors
 from thinner.graph.edits import plan_of
 from thinner.optim import NAG, group_threshold
 from thinner.structured.bayes import information

@@ -15,7 +15,7 @@ from tests.compression.models import Net, digits, mlp, noise, same_state, senten
 from tests.structured.loops import IDS, KEEPING, Tangle, size, step, train
 from tests.training.tiny import accuracy, has_hooks
 from thinner import ThinnerError
-from thinner.core.state import is_finite
+from thinner.core.weights import is_finite
 from thinner.graph.edits import plan_of
 from thinner.structured import SSS
 

@@ -22,8 +22,9 @@ from thinner.core.digests import digest_weights
 from thinner.core.errors import ThinnerError
 from thinner.core.outputs import Outputs
 from thinner.core.plugins import Plugins
-from thinner.core.state import clone, device_of, dtype_of
+from thinner.core.state import clone
 from thinner.core.timing import Stopwatch, Times, quickest, seconds_of
+from thinner.core.weights import device_of, dtype_of
 from thinner.graph.cost.kernels import Kernel
 from thinner.graph.edits import Factor
 from thinner.quantization import Precision

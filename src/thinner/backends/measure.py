@@ -13,10 +13,11 @@ from torch import nn
 from thinner.backends.backend import Backend, BuildOptions
 from thinner.backends.resolve import RuntimeSpec, read_backend
 from thinner.core.batches import Batch, as_example
-from thinner.core.printable import Printable, Table
-from thinner.core.state import clone, device_of, named_tensors
+from thinner.core.printable import Printable, PrintedTable
+from thinner.core.state import clone
 from thinner.core.timing import Times, time_in_turn
 from thinner.core.verbs import verb
+from thinner.core.weights import device_of, named_tensors
 from thinner.graph.cost.counts import count_macs
 
 
@@ -75,7 +76,7 @@ class Measurement(Printable):
 
     def sections(self) -> Iterator[RenderableType]:
         figures = self.figures()
-        yield Table([f">{label}" for label in figures], [list(figures.values())])
+        yield PrintedTable([f">{label}" for label in figures], [list(figures.values())])
 
 
 @verb

@@ -13,8 +13,8 @@ from torch import nn
 from thinner.backends.backend import BACKENDS, Backend
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, brief
-from thinner.core.state import device_of
 from thinner.core.timing import Stopwatch
+from thinner.core.weights import device_of
 
 
 class Eager(Backend):

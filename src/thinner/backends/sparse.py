@@ -11,8 +11,8 @@ from thinner.backends.backend import BACKENDS, Artifact, Backend, BuildOptions
 from thinner.backends.sparse_report import attach_report
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, require
-from thinner.core.state import device_of, dtype_of
 from thinner.core.timing import Times
+from thinner.core.weights import device_of, dtype_of
 from thinner.graph.cost.kernels import Kernel
 from thinner.kernels.layer import SparseLayer
 from thinner.nn.sparse import Step, is_compiled

@@ -10,8 +10,9 @@ from rich.text import Text
 
 from thinner.backends.measure import Speedup
 from thinner.backends.table import machine_of
-from thinner.core.outputs import outputs_on, relative_error, walk
-from thinner.core.printable import Printable, Table
+from thinner.core.nests import walk
+from thinner.core.outputs import outputs_on, relative_error
+from thinner.core.printable import Printable, PrintedTable
 from thinner.core.timing import Times, ratio_of
 from thinner.kernels.regions import is_within
 
@@ -49,7 +50,7 @@ class Compilation(Printable):
     layers: list[LayerKernel]
     notes: list[str]
 
-    def table(self) -> Table:
+    def table(self) -> PrintedTable:
         """Return a table with a row for each layer."""
         rows = (
             [
@@ -61,7 +62,7 @@ class Compilation(Printable):
             ]
             for layer in self.layers
         )
-        return Table(["layer", ">zeros", ">ms", ">gain", "kernel"], rows)
+        return PrintedTable(["layer", ">zeros", ">ms", ">gain", "kernel"], rows)
 
     def sections(self) -> Iterator[RenderableType]:
         if self.speedup:

@@ -15,11 +15,10 @@ from torch import nn
 from thinner.backends.backend import Backend
 from thinner.core.digests import digest_bytes
 from thinner.core.distributed import broadcast, is_main
-from thinner.core.errors import ThinnerError, brief
+from thinner.core.errors import ThinnerError, brief, first_problem
 from thinner.core.files import cache_folder, write_file
-from thinner.core.state import device_of, dtype_of
+from thinner.core.weights import device_of, dtype_of
 from thinner.graph.cost.kernels import Kernel
-from thinner.graph.saving.manifest import first_problem
 from thinner.quantization import Precision
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]

@@ -8,18 +8,19 @@ import torch
 from torch import nn
 
 from thinner.calibration.data_check import check_data, check_labels
+from thinner.calibration.decoder_targets import with_targets
 from thinner.calibration.metrics import Evaluator, MetricSpec
+from thinner.calibration.pinned_decisions import picks_outputs
 from thinner.calibration.sample import Sample, draw
-from thinner.calibration.selection import picks
-from thinner.calibration.targets import completed
 from thinner.core.batches import Batch, as_example, as_examples
 from thinner.core.errors import ThinnerError
 from thinner.core.output_spec import OutputSpec
 from thinner.core.outputs import Outputs
-from thinner.core.state import check_weights, clone, modes_of, unwrap
+from thinner.core.state import clone, modes_of, unwrap
 from thinner.core.streams import repeatable
+from thinner.core.weights import check_weights
 from thinner.graph import Graph
-from thinner.graph.edits.plain_weights import fold_parametrizations
+from thinner.graph.edits.folding import fold_parametrizations
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,9 @@ class ModelContext:
         """
         original = clone(model).eval()
         check_weights(original)
-        extra = [completed(original, other) for other in as_examples(original, extra_examples)]
+        extra = [with_targets(original, other) for other in as_examples(original, extra_examples)]
         sample = draw(original, data, samples, seed)
-        example = sample.example if example is None else completed(original, as_example(original, example))
+        example = sample.example if example is None else with_targets(original, as_example(original, example))
         ignore = [ignore] if isinstance(ignore, str) else list(ignore)
         if trace:
             if not portable:
@@ -97,7 +98,7 @@ class ModelContext:
         The check is stricter if the score `steers` the choice of a model.
         """
         # An evaluator makes plain calls, which lack the outputs that a held call adds.
-        outputs = self.stated if self.sample.held else self.outputs
+        outputs = self.stated if self.sample.pinned else self.outputs
         evaluator = replace(evaluator, outputs=outputs, original=self.original)
         check_labels(evaluator, self.outputs, learns=self.learns, steers=steers)
         return evaluator
@@ -128,6 +129,6 @@ def read_evaluator(
 @torch.no_grad()
 def comparable(graph: Graph, sample: Sample, outputs: OutputSpec) -> tuple[Sample, Outputs]:
     """Return the sample and the outputs on which other models can be compared with the graph's."""
-    if picks(graph.traces[0]) and not callable(outputs):
-        sample = sample.held_to(graph.model)
+    if picks_outputs(graph.traces[0]) and not callable(outputs):
+        sample = sample.pinned_to(graph.model)
     return sample, Outputs.of(graph.model, sample.fitting + sample.unseen, outputs)

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from thinner.calibration.input_scale import check_scale
 from thinner.calibration.metrics import Evaluator, Score, is_meaningful
-from thinner.calibration.metrics.confusion import Confusion
+from thinner.calibration.metrics.classes import Confusion
 from thinner.calibration.metrics.dense import VOID
 from thinner.calibration.metrics.score import PERPLEXITY, TOP1
 from thinner.calibration.sample import Sample, some_of
 from thinner.core.batches import IGNORED, Batch, read_batches
 from thinner.core.errors import DataError, MissingExtraError
 from thinner.core.outputs import Outputs
-from thinner.core.state import is_fresh
+from thinner.core.weights import is_fresh
 
 _SCORED, _FEWEST = 256, 16
 """How many of the data's own labels are checked, and the fewest that can show anything."""

@@ -12,7 +12,6 @@ from rich.filesize import decimal
 from torch import Tensor
 
 from thinner.core.errors import ThinnerError
-from thinner.core.linalg import damp, definite  # noqa: F401  # MOVED
 from thinner.graph.layers import Layer
 
 _BLOCK = 768

@@ -16,14 +16,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader
 
-from thinner.calibration.selection import PinnedBatch
-from thinner.calibration.targets import (
+from thinner.calibration.decoder_targets import (
     generates,
     lacks_targets,
     with_generated_targets,
     with_start_token,
     with_targets,
 )
+from thinner.calibration.pinned_decisions import PinnedBatch
 from thinner.core.batches import Batch, read_batches
 from thinner.core.distributed import broadcast
 from thinner.core.errors import DataError, ThinnerError
@@ -54,32 +54,32 @@ class Sample:
     """Whether the data holds more than was drawn."""
     example: Batch
     """The largest single input."""
-    held: bool = False
+    pinned: bool = False
     """Whether the batches are `PinnedBatch`es, on which every model decides as the original does."""
     stopped_at: int | None = None
     """If the data did not end, the number of samples that were read."""
     positions: list[int] = field(default_factory=list)
     """Each held-out sample's index in the data, or in a DataLoader's dataset, if rows are samples."""
 
-    def held_to(self, original: nn.Module) -> "Sample":
+    def pinned_to(self, original: nn.Module) -> "Sample":
         """Return the sample with its batches pinned to the decisions of `original`, such as its top-k."""
         pin = partial(PinnedBatch.to_match, original)
         fitting: list[Batch] = list(map(pin, self.fitting))
         held_out: list[Batch] = list(map(pin, self.unseen))
         return replace(
-            self, fitting=fitting, held_out=held_out or fitting, example=pin(self.example), held=True
+            self, fitting=fitting, held_out=held_out or fitting, example=pin(self.example), pinned=True
         )
 
-    def beside(self, original: nn.Module) -> "Sample":
+    def on_device_of(self, original: nn.Module) -> "Sample":
         """Return the sample for a copy of the original that is on another device."""
         device = device_of(original)
         fitting, held_out = ([batch.to(device) for batch in part] for part in (self.fitting, self.unseen))
         moved = replace(self, fitting=fitting, held_out=held_out or fitting, example=self.example.to(device))
-        return moved.held_to(original) if self.held else moved
+        return moved.pinned_to(original) if self.pinned else moved
 
-    def alike(self, original: nn.Module, data: Iterable[Any]) -> Iterable[Any]:
+    def prepare(self, original: nn.Module, data: Iterable[Any]) -> Iterable[Any]:
         """Return all of `data`, prepared as the sample was: pinned, or with targets for a decoder."""
-        if self.held:
+        if self.pinned:
             return _Prepared(original, data, PinnedBatch.to_match)
         return _Prepared(original, data, with_targets) if generates(original) else data
 

@@ -1,4 +1,4 @@
-"""Estimating the damage of replacing a module's output, for many modules from one backward pass."""
+"""The damage of changes that the layers' moments cannot predict, in the same unit as those that they can."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
@@ -14,12 +14,15 @@ from thinner.calibration.sample import some_of
 from thinner.core.batches import Batch
 from thinner.core.distributed import broadcast
 from thinner.core.nests import tensors_in
+from thinner.core.outputs import Outputs
 from thinner.core.progress import track
 from thinner.core.state import differentiating, evaluating, sandbox, seeded
 
 K = TypeVar("K", bound=Hashable)
 
 _SAMPLES = 96
+_RUINED = 1e12
+"""The damage that stands for outputs that are not finite."""
 
 
 class Trial(NamedTuple):
@@ -47,8 +50,7 @@ def try_out(
             y.register_hook(partial(weigh, index, changed.pop(index) - y.detach()))
 
     def weigh(index: int, change: Tensor, gradient: Tensor) -> None:
-        slopes = (change.float() * gradient).reshape(size if change.numel() % size == 0 else 1, -1).sum(1)
-        totals[index] += float(slopes.square().sum())
+        totals[index] += float(_by_sample(change.float() * gradient, size).square().sum())
 
     with sandbox(model), evaluating(model), differentiating(model, ()), seeded(seed), ExitStack() as hooks:
         probe = Probe(outputs, outputs.select(batches[0].run(model), batches[0]))
@@ -62,3 +64,26 @@ def try_out(
             backward.gradients(batch, lambda layer, x, compute: compute() + anchor, project, [anchor])
     samples = sum(batch.size for batch in batches)
     return {key: total / samples for key, total in zip(trials, broadcast(totals), strict=True)}
+
+
+def measure_damage(
+    original: nn.Module, changed: nn.Module, batches: Sequence[Batch], outputs: Outputs, seed: int
+) -> float:
+    """Run a changed model on a few samples, and return its damage in the unit of `Moments.damage`."""
+    batches, generator = some_of(batches, _SAMPLES), torch.Generator().manual_seed(seed)
+    total, probe = 0.0, None
+    with sandbox(original), evaluating(original), evaluating(changed), seeded(seed):
+        for batch in batches:
+            want, got = (outputs.select(batch.run(model), batch) for model in (original, changed))
+            probe = probe or Probe(outputs, want)
+            with torch.enable_grad():
+                leaves = {name: y.detach().requires_grad_() for name, y in want.items()}
+                directions = torch.autograd.grad(probe.project(leaves, generator), list(leaves.values()))
+            pairs = zip(want, directions, strict=True)
+            slopes = sum(_by_sample((got[name] - want[name]) * v, batch.size) for name, v in pairs)
+            total += float(torch.as_tensor(slopes).square().sum().nan_to_num(_RUINED, _RUINED))
+    return broadcast(total / sum(batch.size for batch in batches))
+
+
+def _by_sample(values: Tensor, samples: int) -> Tensor:
+    return values.reshape(samples if values.numel() % samples == 0 else 1, -1).sum(1)

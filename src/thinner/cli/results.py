@@ -71,7 +71,7 @@ def _make_result(
 ) -> CommandOutput:
     """Check the options, call the verb, and save each result with the recipe that repeats it."""
     from thinner.graph.saving import store
-    from thinner.graph.saving.manifest import is_saved, read_manifest
+    from thinner.graph.saving.manifest import PAGE, is_saved, read_manifest
     from thinner.recipes.document import one_step
     from thinner.recipes.execute import execute
     from thinner.recipes.step import RecipeStep
@@ -97,7 +97,7 @@ def _make_result(
         labelled = report.metric and not report.metric.after.is_agreement
         scoring = eval_command(folder, spec, eval_data or "DATA", None if labelled else source)
         reports.append(report.to_dict() | {"folder": str(folder)})
-        shown += [report, f"\nSaved in {folder}, with {store.PAGE}. To score it:\n  {scoring}"]
+        shown += [report, f"\nSaved in {folder}, with {PAGE}. To score it:\n  {scoring}"]
     return CommandOutput(reports if len(reports) > 1 else reports[0], shown)
 
 

@@ -29,7 +29,7 @@ def search(
     if "trials" not in options and "minutes" not in options:  # said before the model is loaded
         raise BudgetError("A search needs a limit. Pass --trials 40, --minutes 30, or both.")
 
-    from thinner.graph.saving import store
+    from thinner.graph.saving.manifest import PAGE
     from thinner.sources.data import files_of, open_data, warn_of_overlap
     from thinner.sources.example import example_from
     from thinner.sources.files import find_files
@@ -53,5 +53,5 @@ def search(
         **options,
     )
     command = eval_command(front.journal.path(front.trials[-1].number), loaded.spec, "DATA")
-    shown = [front.report, f"\nThe plots are in {out / store.PAGE}. To score a model:\n  {command}"]
+    shown = [front.report, f"\nThe plots are in {out / PAGE}. To score a model:\n  {command}"]
     return CommandOutput(front.report.to_dict(), shown)

@@ -33,7 +33,9 @@ def allocate(
     """
     # Harmless options still cost a trace, so that no more is cut than the budget asks.
     trace = 1e-9 * max((float(d.max()) for d in damage.values()), default=0.0) or 1.0
-    problem = _Problem({variable: d + trace * np.linspace(0, 1e-3, len(d)) for variable, d in damage.items()}, terms)
+    problem = _Problem(
+        {variable: d + trace * np.linspace(0, 1e-3, len(d)) for variable, d in damage.items()}, terms
+    )
     over = dict.fromkeys(damage, 0)
     full = problem.cost(over)
     if full <= budget:
@@ -58,7 +60,10 @@ def allocate(
         nudges = sorted(
             ((k, o) for k in best for o in problem.options[k]), key=lambda n: abs(n[1] - best[n[0]])
         )
-        landed += [problem.land(best | {variable: int(to)}, budget, held=variable) for variable, to in nudges[:_NUDGES]]
+        landed += [
+            problem.land(best | {variable: int(to)}, budget, held=variable)
+            for variable, to in nudges[:_NUDGES]
+        ]
     return min(landed, key=merit)
 
 
@@ -126,7 +131,9 @@ class _Problem:
     def _moves(self, variable: Hashable, choice: Choice) -> tuple[Array, Array]:
         """Return the changes in damage and in cost if this variable alone took each of its options."""
         varied = choice | {variable: self.options[variable]}
-        cost = sum((term.cost(varied) for term in self.terms_of[variable]), np.zeros(len(self.options[variable])))
+        cost = sum(
+            (term.cost(varied) for term in self.terms_of[variable]), np.zeros(len(self.options[variable]))
+        )
         return self.damage[variable] - self.damage[variable][choice[variable]], cost - cost[choice[variable]]
 
     def _neighbours(self, variable: Hashable) -> set[Hashable]:

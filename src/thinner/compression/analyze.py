@@ -14,8 +14,8 @@ from thinner.graph import Graph, Group
 from thinner.graph.cost.budgets import Counted
 from thinner.graph.cost.counts import Resource, counts, total
 from thinner.graph.edits import freeze_unsafe
-from thinner.graph.edits.plain_weights import fold_parametrizations
-from thinner.graph.untraced import untraced_paths
+from thinner.graph.edits.folding import fold_parametrizations
+from thinner.graph.runs import untraced_paths
 from thinner.report import Analysis, GroupInfo
 
 _RESOURCES: tuple[Resource, ...] = ("macs", "params")

@@ -1,13 +1,12 @@
 """Reading and checking the budget that the caller gives `compress`."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Self
 
-from thinner.compression.parts import WAYS
-from thinner.core.errors import BudgetError, ThinnerError, suggest
+from thinner.core.errors import BudgetError
 from thinner.graph import Graph
 
 _SHARES = {"macs": "MACs", "params": "parameters", "energy": "energy"}

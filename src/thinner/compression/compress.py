@@ -9,7 +9,7 @@ from typing import Any, overload
 import torch
 from torch import nn
 
-from thinner.backends import BuildOptions, Calibration
+from thinner.backends.backend import BuildOptions, Calibration
 from thinner.backends.harness import LatencyHarness
 from thinner.backends.latency_cost import LatencyCost
 from thinner.backends.resolve import PrecisionSpec, RuntimeSpec, ServingTarget, read_target
@@ -163,7 +163,7 @@ def compress(
     target, device = read_target(runtime, precision, threads, workload), training_device(train_on)
     chosen = CompressionMethod.read(method, options, using, target)
     chosen.check(kind, target, steps, meter, portable, device)
-    settings = TrainingOptions(steps=max(steps, 1), seed=seed, checkpoint=checkpoint, **training)
+    settings = TrainingOptions(steps=max(steps, 1), seed=seed, **training | {"checkpoint": checkpoint})
     evaluator = read_evaluator(eval_data, metric, higher_is_better, needed_by=kind if steered else None)
     check_repeatable(data, steps)
     has_runtime, shims = bool(runtime or precision or workload), shims and not portable
@@ -186,21 +186,29 @@ def compress(
     graph, sample = context.graph, context.sample
     scorer = None
     if chosen.criterion:
-        check_criterion(chosen.criterion, has_data=True, has_labels=are_labelled(sample.fitting), has_loss=bool(loss))
-        scorer = partial(score_groups, chosen.criterion, Evidence(graph, sample.fitting, context.outputs, loss, seed))
+        check_criterion(
+            chosen.criterion, has_data=True, has_labels=are_labelled(sample.fitting), has_loss=bool(loss)
+        )
+        scorer = partial(
+            score_groups, chosen.criterion, Evidence(graph, sample.fitting, context.outputs, loss, seed)
+        )
     energy_meter = Meter(meter, context.original, context.example) if meter else None
     trainer = Trainer(data, settings, context.original, sample, graph.protected)
 
     # 3. Find what may shrink and what that costs, and meet each budget.
     def solve(harness: LatencyHarness) -> list[Result]:
         parts = chosen.find_parts(graph, round_to, shims)
-        cost = fit_energy(parts, energy_meter, seed, shims) if energy_meter else _cost(kind, graph, harness, has_runtime)
+        cost = (
+            fit_energy(parts, energy_meter, seed, shims)
+            if energy_meter
+            else _cost(kind, graph, harness, has_runtime)
+        )
         if has_runtime and not isinstance(cost, LatencyCost):
             parts = _with_faster_ranks_only(parts, harness)
         limits = Portable(parts) if portable else None
         usable, wider = (limits.parts, parts) if limits else (parts, None)
         shrinker = Shrinker(usable, cost, sample, context.outputs, refit, shims, seed, scorer, wider)
-        strategy = chosen.strategy and partial(chosen.strategy.start, list(chosen.transforms), shrinker, data, loss)
+        strategy = chosen.strategy_for(shrinker, data, loss)
         job = Job(shrinker, harness, trainer, device, strategy, energy_meter, limits)
         return solve_budgets(budgets, job, context, steps)
 
@@ -212,8 +220,12 @@ def _harness(target: ServingTarget, context: ModelContext, portable: bool) -> La
     """Load the original in its back end, and refuse a model that cannot run there."""
     graph, calibration = context.graph, Calibration(context.sample, context.outputs)
     fold = None if portable else partial(fold_norms, batches=graph.batches, protected=graph.protected)
-    options = BuildOptions(target.precision, calibration=calibration, optimize=True, protected=graph.protected)
-    harness = LatencyHarness(target.backend, context.original, context.example, options, target.remote_table, fold)
+    options = BuildOptions(
+        target.precision, calibration=calibration, optimize=True, protected=graph.protected
+    )
+    harness = LatencyHarness(
+        target.backend, context.original, context.example, options, target.remote_table, fold
+    )
     harness.check()
     return harness
 

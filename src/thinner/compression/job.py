@@ -91,7 +91,9 @@ class Job:
         run = self.strategy(steps, self._checkpoint(trial)) if self.strategy else None
         saved = None if run or self.meter else self._saved_config(share, steps, trial)
         build = run.build if run else partial(self._build, saved.load(self.shrinker) if saved else None)
-        built, notes = self.meter.meet(build, share, self.shrinker.floor) if self.meter else (build(share), [])
+        built, notes = (
+            self.meter.meet(build, share, self.shrinker.floor) if self.meter else (build(share), [])
+        )
         candidate = self._refit(built, share)
         candidate.notes.extend(notes)
         return self._finish(self._train(candidate, steps, trial, run, saved))
@@ -187,7 +189,9 @@ class Job:
             self.harness.leave_in_float(layers_to_spare(self.shrinker, share, self.harness.precision))
 
     def _slice(self, share: float, whole: float = 1) -> SlicedModel:
-        return self.shrinker.slice(partial(self.shrinker.choose, share) if share < whole else CompressionConfig)
+        return self.shrinker.slice(
+            partial(self.shrinker.choose, share) if share < whole else CompressionConfig
+        )
 
     def _build(self, config: CompressionConfig | None, share: float) -> BuiltModel:
         """Build the config of an interrupted run or, without one, the best for a share of the cost."""
@@ -252,7 +256,9 @@ class Job:
     def _check_gain(self, model: nn.Module, artifact: Artifact) -> None:
         """Give up a quantized file that had to leave so much in float that it gains nothing."""
         in_float = self.harness.in_float().build(model, mock=True)
-        ours, theirs = (ratio_of(*self.harness.time_pair(each, precise=False))[1] for each in (artifact, in_float))
+        ours, theirs = (
+            ratio_of(*self.harness.time_pair(each, precise=False))[1] for each in (artifact, in_float)
+        )
         if ours < NOTICEABLE * theirs:
             raise PrecisionError(
                 f"{artifact.precision} keeps this model's answers only with parts left in float, and then "

@@ -11,25 +11,24 @@ import numpy as np
 from scipy.optimize import nnls
 from torch import Tensor, nn
 
-from thinner.transforms.config import CompressionConfig
 from thinner.compression.parts import PrunableParts
+from thinner.compression.shrinker import BuiltModel
 from thinner.compression.space import SearchSpace
 from thinner.core.batches import Batch
 from thinner.core.distributed import broadcast, is_main
-from thinner.core.errors import ThinnerError
+from thinner.core.errors import BudgetError, ThinnerError
 from thinner.core.progress import track
 from thinner.core.state import clone
-from thinner.graph.cost.budgets import Counted
+from thinner.graph.cost.budgets import Counted, Energy
 from thinner.graph.cost.counts import counts
-from thinner.graph.cost.energy import Energy
 from thinner.graph.cost.kernels import Kernel, kernels_along
 from thinner.registry import register
-from thinner.compression.shrinker import BuiltModel
-from thinner.core.errors import BudgetError
-from thinner.transforms.config import SlicedModel
+from thinner.transforms.config import CompressionConfig, SlicedModel
 from thinner.transforms.lowrank import stage_of
 
-ECC_PAPER = "ECC: Platform-Independent Energy-Constrained DNN Compression via a Bilinear Regression Model, Yang 2019"
+ECC_PAPER = (
+    "ECC: Platform-Independent Energy-Constrained DNN Compression via a Bilinear Regression Model, Yang 2019"
+)
 _ATTEMPTS = 8
 """So many models are built, each for a lower aim, until the meter reads one as within the budget."""
 _FEWEST, _PER_TERM = 24, 3
@@ -56,14 +55,18 @@ class Meter:
         whole = self.whole
         return self._joules(model) / whole
 
-    def meet(self, build: Callable[[float], BuiltModel], share: float, floor: float) -> tuple[BuiltModel, list[str]]:
+    def meet(
+        self, build: Callable[[float], BuiltModel], share: float, floor: float
+    ) -> tuple[BuiltModel, list[str]]:
         """Build a model that the meter, which has the last word, reads as within a share, with a note."""
         aim = share
         for attempt in range(_ATTEMPTS):
             built = build(aim)
             read = self.share(built.model)
             if read <= share:
-                return built, [f"Energy is by your meter: {read * self.whole:.4g} J, {read:.1%} of {self.whole:.4g} J."]
+                return built, [
+                    f"Energy is by your meter: {read * self.whole:.4g} J, {read:.1%} of {self.whole:.4g} J."
+                ]
             if aim <= floor:
                 break
             aim = max(floor, aim - (read - share) - 0.002 * 2**attempt)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self, TypeAlias
 
@@ -52,8 +53,14 @@ class BaseStrategy(Options):
     forms: ClassVar[tuple[type[Factorization], ...]] = (LowRank, SpatialSplit)
     """If the way is "rank", each layer takes the last of these that suits it."""
 
-    def start(
-        self, ways: Collection[str], shrinker: Shrinker, data: Iterable[Any], loss: Loss | None, steps: int, checkpoint: Path | None
+    def start_run(
+        self,
+        ways: Collection[str],
+        shrinker: Shrinker,
+        data: Iterable[Any],
+        loss: Loss | None,
+        steps: int,
+        checkpoint: Path | None,
     ) -> StrategyRun:
         """Begin work on the shrinker's model."""
         raise NotImplementedError
@@ -79,7 +86,11 @@ class CompressionMethod:
 
     @classmethod
     def read(
-        cls, method: MethodSpec, options: Mapping[str, Any] | None, using: Way | Iterable[Way] | None, target: ServingTarget
+        cls,
+        method: MethodSpec,
+        options: Mapping[str, Any] | None,
+        using: Way | Iterable[Way] | None,
+        target: ServingTarget,
     ) -> Self:
         """Read the arguments of these names. A method fixes the way to shrink, unless `using` names more."""
         backend = target.backend
@@ -102,18 +113,35 @@ class CompressionMethod:
         if callable(method):
             return cls(_ways_of(method, "channels", using), method)
         entry = lookup(
-            str(method), "criterion", "reconstruction", "factorization", "strategy", "structured", "cost", "evolution"
+            str(method),
+            "criterion",
+            "reconstruction",
+            "factorization",
+            "strategy",
+            "structured",
+            "cost",
+            "evolution",
         )
         match entry.kind:
             case "strategy" | "structured":
-                return cls._of_strategy(make_method(entry.id, BaseStrategy, entry.kind, options=options), using)
+                return cls._of_strategy(
+                    make_method(entry.id, BaseStrategy, entry.kind, options=options), using
+                )
             case "evolution":
-                return cls._of_strategy(STRATEGY_FOR_KIND[entry.kind](method=entry.id, **(options or {})), using)
+                return cls._of_strategy(
+                    STRATEGY_FOR_KIND[entry.kind](method=entry.id, **(options or {})), using
+                )
             case "cost":
-                return cls(_read_ways(usual_ways() if using is None else using), name=entry.id, needs=entry.needs)
+                return cls(
+                    _read_ways(usual_ways() if using is None else using), name=entry.id, needs=entry.needs
+                )
             case "factorization":
-                forms = [form for form in (entry.implementation, COMPANIONS.get(entry.implementation)) if form]
-                return cls(_ways_of(method, "rank", using) | {"rank": LowRankFactorization(forms)}, name=entry.id)
+                forms = [
+                    form for form in (entry.implementation, COMPANIONS.get(entry.implementation)) if form
+                ]
+                return cls(
+                    _ways_of(method, "rank", using) | {"rank": LowRankFactorization(forms)}, name=entry.id
+                )
         # The allocator's own order of units is that of `obs`.
         return cls(_ways_of(method, "channels", using), None if method == "obs" else entry.id)
 
@@ -122,12 +150,16 @@ class CompressionMethod:
         name, entry, able = id_of(strategy), entry_of(strategy), (strategy.way, *strategy.other_ways)
         transforms = _ways_of(name, strategy.way, using or able)
         if not transforms.keys() <= set(able):
-            raise ThinnerError(f"method={name!r} works on {' and '.join(able)} alone. Drop using, or the method.")
+            raise ThinnerError(
+                f"method={name!r} works on {' and '.join(able)} alone. Drop using, or the method."
+            )
         if "rank" in transforms:
             transforms["rank"] = LowRankFactorization(strategy.forms)
         return cls(transforms, None, strategy, name, entry.needs if entry else ())
 
-    def check(self, budget: str, target: ServingTarget, steps: int, meter: Any, portable: bool, train_on: Any) -> None:
+    def check(
+        self, budget: str, target: ServingTarget, steps: int, meter: Any, portable: bool, train_on: Any
+    ) -> None:
         """Refuse arguments that leave the method, a transform or the meter without what it needs."""
         ways = self.transforms.keys()
         if portable and (self.strategy or ways.isdisjoint(SLICING) or not ways <= set(usual_ways())):
@@ -162,6 +194,14 @@ class CompressionMethod:
                 "meter(model, example) -> joules."
             )
 
+    def strategy_for(
+        self, shrinker: Shrinker, data: Iterable[Any], loss: Loss | None
+    ) -> Callable[[int, Path | None], StrategyRun] | None:
+        """Return a function that starts the strategy, if there is one, from its steps and checkpoint."""
+        if not self.strategy:
+            return None
+        return partial(self.strategy.start_run, list(self.transforms), shrinker, data, loss)
+
     def find_parts(self, graph: Graph, round_to: int | None, shims: bool) -> PrunableParts:
         """Return what may shrink. A strategy looks for the parts of any unusual transforms itself."""
         if "channels" in self.transforms:
@@ -174,14 +214,18 @@ class CompressionMethod:
 
 
 def _read_ways(using: Way | Iterable[Way]) -> dict[str, Transform]:
-    ways: Sequence[Any] = list(using) if isinstance(using, Iterable) and not isinstance(using, str) else [using]
+    ways: Sequence[Any] = (
+        list(using) if isinstance(using, Iterable) and not isinstance(using, str) else [using]
+    )
     transforms = {}
     for way in ways:
         found = TRANSFORMS.get(way) if isinstance(way, str) else way
         transform = found() if isinstance(found, type) and issubclass(found, Transform) else found
         if not isinstance(transform, Transform):
             names = ", ".join(map(repr, TRANSFORMS))
-            raise ThinnerError(f"using takes {names} or a Transform, not {way!r}.{suggest(str(way), TRANSFORMS)}")
+            raise ThinnerError(
+                f"using takes {names} or a Transform, not {way!r}.{suggest(str(way), TRANSFORMS)}"
+            )
         transforms[transform.name] = transform
     if not transforms:
         raise ThinnerError(f"using is empty. Name at least one of {', '.join(usual_ways())}.")

@@ -27,7 +27,9 @@ def describe_changes(config: CompressionConfig, parts: PrunableParts) -> dict[st
             way, before, after = transform.describe(part, option)
             damage = config.damage.get((transform.name, part))
             share = damage / total if total and damage is not None else None
-            changes.append(Part(name=name_of(part) or "model", way=way, before=before, after=after, damage=share))
+            changes.append(
+                Part(name=name_of(part) or "model", way=way, before=before, after=after, damage=share)
+            )
         own = transform.report_fields(chosen)
         fields |= own | {"notes": fields["notes"] + own.get("notes", [])}
     order = {name: index for index, (name, _) in enumerate(parts.graph.model.named_modules())}
@@ -54,5 +56,7 @@ def notes_on(built: BuiltModel, shrinker: Shrinker, share: float) -> list[str]:
     if shrinker.wider and (damage := built.config.total_damage):
         times = damage / max(shrinker.choose(share, shrinker.wider).total_damage, 1e-3 * damage)
         price = f"the predicted damage is {times:.3g} times what it would be without"
-        notes.append(f"Portability has a price: {price}." if times > 1.05 else "Portability cost nothing here.")
+        notes.append(
+            f"Portability has a price: {price}." if times > 1.05 else "Portability cost nothing here."
+        )
     return notes

@@ -41,9 +41,14 @@ class PrunableParts:
     """For some transforms, a test of a part and an option that narrows what is offered."""
 
     @classmethod
-    def of(cls, graph: Graph, ways: Iterable[str | Transform] | None = None, round_to: int | None = None) -> Self:
+    def of(
+        cls, graph: Graph, ways: Iterable[str | Transform] | None = None, round_to: int | None = None
+    ) -> Self:
         """Ask each of these transforms for its parts. By default they are the usual ones."""
-        chosen = [TRANSFORMS[way]() if isinstance(way, str) else way for way in (usual_ways() if ways is None else ways)]
+        chosen = [
+            TRANSFORMS[way]() if isinstance(way, str) else way
+            for way in (usual_ways() if ways is None else ways)
+        ]
         transforms = {transform.name: transform for transform in chosen}
         found = {way: transform.find_parts(graph) for way, transform in transforms.items()}
         return cls(graph, found, transforms, round_to)._without_clashes()
@@ -103,7 +108,9 @@ class PrunableParts:
                 option = transform.adjusted(part, chosen, cut)
                 if option is not None and (way in SLICING or not config.drops(name_of(part))):
                     options.setdefault(way, {})[part] = option
-        damage = {(way, part): lost for (way, part), lost in config.damage.items() if part in options.get(way, ())}
+        damage = {
+            (way, part): lost for (way, part), lost in config.damage.items() if part in options.get(way, ())
+        }
         return CompressionConfig(options, damage)
 
     def mock(self, sliced: SlicedModel) -> nn.Module:
@@ -119,10 +126,14 @@ class PrunableParts:
     def _without_clashes(self) -> Self:
         """Leave unfactorized the weights that another transform changes, and the tables that a block uses."""
         others = [transform for way, transform in self.transforms.items() if way not in (*SLICING, "rank")]
-        taken = {item for other in others for part in self[other.name] for item in other.touched(part, self.graph)}
+        taken = {
+            item for other in others for part in self[other.name] for item in other.touched(part, self.graph)
+        }
 
         def is_free(layer: Any) -> bool:
-            in_block = isinstance(layer, Table) and any(b.holds(op) for b in self["blocks"] for op in layer.ops)
+            in_block = isinstance(layer, Table) and any(
+                b.holds(op) for b in self["blocks"] for op in layer.ops
+            )
             return layer.weight not in taken and not in_block
 
         return self.with_parts(rank=list(filter(is_free, self["rank"]))) if self["rank"] else self

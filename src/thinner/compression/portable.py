@@ -9,18 +9,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinner.transforms.config import CompressionConfig
 from thinner.compression.parts import PrunableParts, Tie
 from thinner.compression.portable_config import Config, Width
 from thinner.core.errors import ThinnerError, brief
 from thinner.core.outputs import outputs_on, same_outputs
-from thinner.core.state import clone, device_of
+from thinner.core.state import clone
+from thinner.core.torch_private import child_table
+from thinner.core.weights import device_of
 from thinner.graph import Group
 from thinner.graph.blocks import Block
 from thinner.graph.edits.plan import Edit, apply_edits
 from thinner.graph.edits.primitives import Configure, Delete
 from thinner.graph.saving.companions import has_config
-from thinner.nn import Bypass, Factorized, Shim
+from thinner.nn import Bypass, Factorized
+from thinner.nn.shim import Shim
+from thinner.transforms.config import CompressionConfig
 
 
 class Portable:
@@ -29,7 +32,7 @@ class Portable:
     def __init__(self, parts: PrunableParts) -> None:
         self.graph = parts.graph
         for name, module in self.graph.model.named_modules():
-            if isinstance(module, Factorized | Bypass) or isinstance(vars(module).get("forward"), Shim):
+            if isinstance(module, Factorized | Bypass) or Shim.find(module):
                 raise ThinnerError(
                     f"An earlier compression left {name or 'the model'!r} in need of thinner. "
                     "Start from the original, with portable=True."
@@ -38,7 +41,9 @@ class Portable:
         self.widths: list[Width] = []
         self.depths: dict[str, str | None] = {}
         blocks = [block for block in parts["blocks"] if self._is_item(block)]
-        self.parts = PrunableParts(self.graph, {"channels": parts["channels"], "blocks": blocks}, round_to=parts.round_to)
+        self.parts = PrunableParts(
+            self.graph, {"channels": parts["channels"], "blocks": blocks}, round_to=parts.round_to
+        )
         if config := self.config:
             self.widths = _stated_widths(config, parts["channels"])
             self.depths = {name: config.depth_of(name) for name in {_place(block)[0] for block in blocks}}
@@ -88,7 +93,7 @@ class Portable:
         holder = self.graph.model.get_submodule(container)
         if not (block.passes and isinstance(holder, nn.ModuleList | nn.Sequential)):
             return False
-        return name != "0" and list(holder._modules) == list(map(str, range(len(holder))))
+        return name != "0" and list(child_table(holder)) == list(map(str, range(len(holder))))
 
 
 def _stated_widths(config: Config, groups: Sequence[Group]) -> list[Width]:

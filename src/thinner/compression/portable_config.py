@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from thinner.core.state import first_names
+from thinner.core.ties import Ties
 from thinner.graph import Cut, Graph, Group
 from thinner.graph.edits.plan import shapes_of
 
@@ -86,7 +86,7 @@ class Config:
 
     @cached_property
     def _aliases(self) -> dict[str, str]:
-        return first_names(self.model)
+        return {name: name for name, _ in self.model.named_parameters()} | Ties(self.model).aliases()
 
     def _narrowed(self, values: Values, group: Group, width: int) -> tuple[Group, ...]:
         """Return the groups that entries narrow to `width`, if `group` is one and nothing else changes."""

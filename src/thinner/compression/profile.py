@@ -14,20 +14,20 @@ from thinner.backends.harness import LatencyHarness
 from thinner.backends.resolve import PrecisionSpec, RuntimeSpec, read_target
 from thinner.backends.table import LatencyTable
 from thinner.compression.choose import choose
-from thinner.transforms.config import CompressionConfig
 from thinner.compression.parts import PrunableParts
-from thinner.core.verbs import verb
-from thinner.transforms.lowrank import stage_of
 from thinner.compression.space import SearchSpace
 from thinner.core.batches import as_example
 from thinner.core.distributed import is_main
 from thinner.core.errors import ThinnerError
 from thinner.core.files import check_free, write_file
-from thinner.core.state import check_weights, clone, seeded
+from thinner.core.state import clone
+from thinner.core.verbs import verb
+from thinner.core.weights import check_weights
 from thinner.graph import Graph
 from thinner.graph.edits import freeze_unsafe
-from thinner.graph.edits.folding import fold_norms
-from thinner.graph.edits.plain_weights import fold_parametrizations
+from thinner.graph.edits.folding import fold_norms, fold_parametrizations
+from thinner.transforms.config import CompressionConfig
+from thinner.transforms.lowrank import stage_of
 
 _SHARES = 0.75, 0.5, 0.3, 0.15
 

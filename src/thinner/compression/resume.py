@@ -26,7 +26,13 @@ class SavedConfig:
     def __init__(self, checkpoint: Path, budget: float, harness: LatencyHarness) -> None:
         self.checkpoint, backend = checkpoint, harness.backend
         self.file = ResumeFile(Path(f"{checkpoint}.sizes"), "the sizes of a run of compress")
-        where = backend.name, harness.precision, backend.workload, harness.remote_table, harness.example.shapes
+        where = (
+            backend.name,
+            harness.precision,
+            backend.workload,
+            harness.remote_table,
+            harness.example.shapes,
+        )
         self.settings = {
             "budget": budget,
             "model": digest_model(harness.model),
@@ -57,7 +63,9 @@ class SavedConfig:
     def save(self, config: CompressionConfig) -> None:
         """Write the config before training starts, unless an interrupted run has."""
         if not self._read():
-            options = [(way, name_of(part), repr(o)) for way in config.options for part, o in config[way].items()]
+            options = [
+                (way, name_of(part), repr(o)) for way in config.options for part, o in config[way].items()
+            ]
             self.file.write(_Content(settings=self.settings, options=options).model_dump_json().encode())
 
     def _read(self) -> _Content | None:

@@ -94,7 +94,9 @@ class Shrinker:
     def calibrator(self) -> Calibrator:
         """What is known of the original from the data."""
         found, layers = (self.wider or self.parts).found, find_layers(self.graph)
-        return Calibrator(self.graph, layers, found, self.sample, self.outputs, self.refit, self.seed, self.scorer)
+        return Calibrator(
+            self.graph, layers, found, self.sample, self.outputs, self.refit, self.seed, self.scorer
+        )
 
     def space(self, steps: int = COARSE) -> SearchSpace:
         """Return the options as they stand. A group that has failed to verify is no longer among them."""
@@ -162,7 +164,9 @@ class Shrinker:
         }
         return self._choose(budget, parts.with_parts(**left), sliced)
 
-    def _choose(self, budget: float, parts: PrunableParts, sliced: SlicedModel | None = None) -> CompressionConfig:
+    def _choose(
+        self, budget: float, parts: PrunableParts, sliced: SlicedModel | None = None
+    ) -> CompressionConfig:
         """Choose among calibrated parts. The widths and blocks of a `sliced` model stand."""
         budget *= 1 + 1e-13  # an exact hit must not be lost to rounding
         widths, dropped = (sliced.config["channels"], sliced.config["blocks"]) if sliced else (None, {})
@@ -174,11 +178,15 @@ class Shrinker:
         for steps in self.grids:
             space = SearchSpace(parts, self.cost, steps, widths)
             damage = {v: self._damage(v, sliced) for v in track(space.variables, "Predicting damage")}
-            config = choose(space, damage, block_damage, budget, _PROMISED if steps == FINE else np.inf, dropped)
+            config = choose(
+                space, damage, block_damage, budget, _PROMISED if steps == FINE else np.inf, dropped
+            )
             if budget - _CLOSE <= space.share(config) <= budget:
                 break
         if space.share(config) > budget:
-            raise BudgetError(f"A budget of {budget:g} cannot be met: {space.floor():.3f} is the least that can.")
+            raise BudgetError(
+                f"A budget of {budget:g} cannot be met: {space.floor():.3f} is the least that can."
+            )
         return config
 
     def _damage(self, variable: Variable, sliced: SlicedModel | None) -> Array:

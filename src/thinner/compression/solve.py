@@ -88,8 +88,9 @@ def _result(
         notes=graph_notes(context.graph) + candidate.notes + changes.pop("notes"),
         **changes,
     )
-    modes = {new: context.modes[old] for old, new in candidate.names.items() if old in context.modes}
-    set_modes(result.model.train(context.modes[""]), modes)
+    if result.model is candidate.model:  # a back end's own module may only do inference
+        modes = {new: context.modes[old] for old, new in candidate.names.items() if old in context.modes}
+        set_modes(result.model.train(context.modes[""]), modes)
     return result
 
 

@@ -97,11 +97,15 @@ class SearchSpace:
 
     def config(self, choice: Choice, dropped: Iterable[Block] = ()) -> CompressionConfig:
         """Return the config that a choice of option numbers stands for."""
-        widths = {g: int(width) for g, width in self._widths(self._of_group, choice).items() if width < g.width}
+        widths = {
+            g: int(width) for g, width in self._widths(self._of_group, choice).items() if width < g.width
+        }
         options: dict[str, dict[Any, Any]] = {"channels": widths, "blocks": dict.fromkeys(dropped, True)}
         for variable in self._others:
             if choice[variable]:
-                options.setdefault(variable.transform.name, {})[variable.part] = variable.options[choice[variable]]
+                options.setdefault(variable.transform.name, {})[variable.part] = variable.options[
+                    choice[variable]
+                ]
         return CompressionConfig(options)
 
     def costs(self, config: CompressionConfig) -> dict[ChargeSet, float]:
@@ -134,12 +138,16 @@ class SearchSpace:
 
     def least(self, dropped: Iterable[Block] | None = None) -> CompressionConfig:
         """Return the cheapest config that removes just these blocks, by default all."""
-        blocks = outermost([b for b in self.parts["blocks"] if not b.frozen]) if dropped is None else list(dropped)
+        blocks = (
+            outermost([b for b in self.parts["blocks"] if not b.frozen]) if dropped is None else list(dropped)
+        )
         used = {variable for term in self.terms(blocks) for variable in (*term.shared, term.own)}
         choice = dict.fromkeys(self.variables, 0)
         for variable in filter(used.__contains__, self.variables):
             is_width = variable.part in self._of_group
-            choice[variable] = len(variable.options) - 1 if is_width else int(self.option_costs(variable, choice).argmin())
+            choice[variable] = (
+                len(variable.options) - 1 if is_width else int(self.option_costs(variable, choice).argmin())
+            )
         return self.config(choice, blocks)
 
     def floor(self, dropped: Iterable[Block] | None = None) -> float:
@@ -148,10 +156,15 @@ class SearchSpace:
 
     def _options(self, transform: Transform, part: Any) -> list[Any]:
         allows = self.parts.allows.get(transform.name)
-        return [option for option in transform.options(part, self._grid) if not allows or allows(part, option)]
+        return [
+            option for option in transform.options(part, self._grid) if not allows or allows(part, option)
+        ]
 
     def _width_variables(self, settled: Mapping[Group, int] | None) -> dict[Group, Variable]:
-        transform, free = self.parts.transform("channels"), {g for g in self.parts["channels"] if not g.frozen}
+        transform, free = (
+            self.parts.transform("channels"),
+            {g for g in self.parts["channels"] if not g.frozen},
+        )
         tie_of = {group: tie for tie in self.parts.ties for group in tie.groups}
         variables: dict[Group, Variable] = {}
         for group in self.parts["channels"]:
@@ -173,7 +186,9 @@ class SearchSpace:
         for variable in self._others:
             touched = variable.transform.touched(variable.part, graph)
             own = [charge for item in touched for charge in charges_of[item]]
-            variable.pricing = variable.transform.pricing(variable.part, variable.options[1:], own, graph, self.cost)
+            variable.pricing = variable.transform.pricing(
+                variable.part, variable.options[1:], own, graph, self.cost
+            )
             for item in touched:
                 touching[item].append(variable)
 
@@ -202,7 +217,9 @@ class SearchSpace:
             widths = dict.fromkeys(self._of_group[group] for group in charges.groups)
             shared = [*widths, *(variable for variable in others if variable is not own)]
             terms[charges] = Term(partial(self._cost, charges), shared, own)
-        self._terms_of = {variable: [terms[charges] for charges in uses[variable]] for variable in self._others}
+        self._terms_of = {
+            variable: [terms[charges] for charges in uses[variable]] for variable in self._others
+        }
         return terms
 
     def _cost(self, charges: ChargeSet, choice: Mapping[Any, Any]) -> Any:

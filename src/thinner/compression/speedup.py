@@ -63,7 +63,9 @@ class SpeedupSearch:
             if max(self.timed.values()) < request:
                 raise self._out_of_reach(request, max(self.timed.values()))
 
-    def search(self, request: float, slice_to: Callable[[float], SlicedModel], space: SearchSpace) -> SlicedModel:
+    def search(
+        self, request: float, slice_to: Callable[[float], SlicedModel], space: SearchSpace
+    ) -> SlicedModel:
         """Return the model that keeps the largest share, of those that were timed to be fast enough."""
         tried: dict[float, tuple[SlicedModel, float]] = {}
         aim, enough = (request * (1 + margin * min(1, request - 1)) for margin in (_AIM, _ENOUGH))

@@ -61,7 +61,3 @@ class PrintedTable:
         for row in self.rows:
             made.add_row(*map(Text, row))
         return made
-
-
-# MOVED BELOW
-Table = PrintedTable

@@ -4,7 +4,7 @@ import copy
 import logging
 import random
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
@@ -172,27 +172,3 @@ def without_logged_warnings() -> Iterator[None]:
 def copy_on(model: nn.Module, device: torch.device | None) -> nn.Module:
     """Return a copy on the device, or the model itself if it is there already or the device is None."""
     return model if device in (None, device_of(model)) else clone(model).to(device)
-
-
-# MOVED BELOW
-from thinner.core.weights import check_device, check_weights, dtype_of, is_finite, is_fresh  # noqa
-
-
-def first_names(model: nn.Module, *, buffers: bool = False) -> dict[str, str]:
-    """For every name of a parameter, the first that it has. The two differ where it is tied."""
-    named = named_tensors(model, aliases=True).items()
-    first: dict[int, str] = {}
-    return {n: first.setdefault(id(t), n) for n, t in named if buffers or isinstance(t, nn.Parameter)}
-
-
-def digest(model: nn.Module) -> str:
-    """Text that changes whenever a parameter or a buffer does."""
-    from thinner.core.digests import digest_weights
-
-    return digest_weights(model)
-
-
-def digest_tensors(tensors: Iterable[Tensor]) -> str:
-    from thinner.core import digests
-
-    return digests.digest_tensors(tensors)

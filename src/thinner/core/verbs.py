@@ -9,7 +9,8 @@ from typing import NamedTuple, ParamSpec, TypeVar
 import torch
 
 from thinner.core.errors import ThinnerError, brief, check_count
-from thinner.core.state import check_device, seeded
+from thinner.core.state import seeded
+from thinner.core.weights import check_device
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -11,17 +11,9 @@ from thinner.calibration.sample import Sample
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError
 from thinner.core.output_spec import OutputSpec
-from thinner.core.state import (
-    check_weights,
-    clone,
-    copy_on,
-    device_of,
-    evaluating,
-    is_fresh,
-    modes_of,
-    unwrap,
-)
+from thinner.core.state import clone, copy_on, evaluating, modes_of, unwrap
 from thinner.core.verbs import verb
+from thinner.core.weights import check_weights, device_of, is_fresh
 from thinner.distillation.distiller import Distiller
 from thinner.distillation.logits import Standardized
 from thinner.distillation.method import DistillationMethod

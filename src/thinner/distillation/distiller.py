@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from thinner.core.batches import Batch, as_example
 from thinner.core.digests import digest_of
 from thinner.core.errors import ThinnerError
+from thinner.core.nests import walk
 from thinner.core.output_spec import OutputSpec
-from thinner.core.outputs import Outputs, walk
-from thinner.core.state import device_of, evaluating, seeded, unwrap
+from thinner.core.outputs import Outputs
+from thinner.core.state import evaluating, seeded, unwrap
+from thinner.core.weights import device_of
 from thinner.distillation.method import DistillationMethod
 from thinner.distillation.paired import FeaturePair, PairedBatch
 from thinner.distillation.pairing import TapSpec, choose_taps, named_taps

@@ -12,7 +12,6 @@ from thinner.training import Hook, Trainer, TrainingSummary
 from thinner.training.optimizer import TUNING_RATE
 
 
-
 def recover(
     trainer: Trainer,
     model: nn.Module,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from thinner.core.errors import ThinnerError
-from thinner.core.outputs import walk
+from thinner.core.nests import walk
 
 _RELUS = {"relu", "relu_", "relu6", "hardtanh", "hardtanh_"}
 

@@ -1,6 +1,6 @@
 """The verbs `make_adaptive` and `recalibrate`, for dynamic inference: early exit, cascades and gating."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,9 @@ from thinner.compression.compress import compress
 from thinner.core.batches import read_batches
 from thinner.core.errors import BudgetError, ThinnerError
 from thinner.core.output_spec import OutputSpec
-from thinner.core.state import clone, copy_on, device_of, modes_of, set_modes, unwrap
+from thinner.core.state import clone, copy_on, modes_of, set_modes, unwrap
 from thinner.core.verbs import training_device, verb
+from thinner.core.weights import device_of
 from thinner.dynamic.builder import RouterBuilder
 from thinner.dynamic.cascade_stages import CascadeStages
 from thinner.dynamic.choose import attach, read_method
@@ -105,8 +106,8 @@ def make_adaptive(
     deployment = Deployment(context, copy_on(context.original, device), backend, budget, evaluator)
     sample, device = context.sample, device_of(deployment.reference)
     folded = fold_norms(context.original, [sample.example])
-    shrink = partial(compress, folded, sample.fitting, example=context.example, outputs=outputs)
-    shrink = partial(shrink, runtime=runtime, threads=threads, samples=samples or _SAMPLES, seed=seed)
+    shrink: Callable[..., Any] = partial(compress, folded, sample.fitting, example=context.example, seed=seed)
+    shrink = partial(shrink, runtime=runtime, threads=threads, samples=samples or _SAMPLES, outputs=outputs)
     stages = CascadeStages(folded, deployment, shrink, settings.checkpoint)
     builder = RouterBuilder(Graph(clone(folded), sample.example), sample, context.outputs, stages.costing)
     chosen = attach(chosen, builder, folded)
@@ -116,7 +117,7 @@ def make_adaptive(
     untrained = deployment.tradeoff(adaptive, some_of(inputs, _PLANNED), _PLANNED)
     if budget:
         untrained.check(budget, f"method={name!r}")
-    trainer = Trainer(data, settings, clone(folded).to(device), sample.beside(deployment.reference))
+    trainer = Trainer(data, settings, clone(folded).to(device), sample.on_device_of(deployment.reference))
     rate = untrained.rate(budget)
     costs = [builder.macs(routed.module) for routed in router_of(adaptive).routed_modules]
     summary = chosen.train(RouterTraining(adaptive, trainer, context.outputs, rate, costs)) if steps else None

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from thinner.calibration.sample import Sample
 from thinner.core.batches import MASK, Batch
 from thinner.core.errors import ThinnerError
-from thinner.core.outputs import Outputs, outputs_on, relative_error, walk
+from thinner.core.nests import walk
+from thinner.core.outputs import Outputs, outputs_on, relative_error
 from thinner.core.state import clone
 from thinner.core.torch_private import tree_leaves
 from thinner.graph import Call, Graph, Op, Trace

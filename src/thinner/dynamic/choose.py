@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, brief
-from thinner.core.outputs import are_close, outputs_on, same_outputs, walk
+from thinner.core.nests import walk
+from thinner.core.outputs import are_close, outputs_on, same_outputs
 from thinner.dynamic.aig import InferenceGraph
 from thinner.dynamic.builder import NoPlaceError, RouterBuilder
 from thinner.dynamic.cascade import BoostedCascade

@@ -21,9 +21,10 @@ from thinner.compression.budget import Budget
 from thinner.compression.solve import STEERED
 from thinner.core.batches import Batch, read_batches
 from thinner.core.errors import DataError
-from thinner.core.state import clone, device_of
+from thinner.core.state import clone
 from thinner.core.timing import Times
 from thinner.core.uncertainty import Z, ratio_error
+from thinner.core.weights import device_of
 from thinner.dynamic.report import AdaptiveReport, MeanLatency, MeanMeasurement
 from thinner.dynamic.threshold import survey
 from thinner.dynamic.tradeoff import Tradeoff

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from thinner.core.batches import Batch
 from thinner.core.distributed import broadcast
 from thinner.core.outputs import outputs_on
-from thinner.core.state import clone, device_of
+from thinner.core.state import clone
+from thinner.core.weights import device_of
 from thinner.nn.routers import router_of
 from thinner.nn.routers.base import FAR
 

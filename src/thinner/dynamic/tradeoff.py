@@ -14,8 +14,9 @@ from thinner.compression.budget import Budget
 from thinner.core.batches import Batch
 from thinner.core.distributed import broadcast, is_main
 from thinner.core.errors import BudgetError
-from thinner.core.state import clone, copy_on, device_of
+from thinner.core.state import clone, copy_on
 from thinner.core.timing import Times
+from thinner.core.weights import device_of
 from thinner.dynamic.threshold import find_setting, with_setting
 from thinner.graph.cost.counts import count_macs
 from thinner.nn.routers import router_of

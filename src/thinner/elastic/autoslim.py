@@ -10,14 +10,13 @@ from pydantic import Field
 from thinner.core.progress import track
 from thinner.elastic.context import ElasticContext, ElasticStrategy
 from thinner.elastic.followers import Choices
-from thinner.transforms.config import CompressionConfig
 from thinner.elastic.samplers import USNet
-from thinner.nn import Subnet, Switch
-from thinner.nn.switch import nearest
+from thinner.nn.switch import Subnet, Switch, nearest
 from thinner.registry import register
 from thinner.strategies import Proposal
 from thinner.strategies.evolve import least_damage_first
 from thinner.strategies.offer import Sizes
+from thinner.transforms.config import CompressionConfig
 
 
 @register(

@@ -20,7 +20,7 @@ from thinner.graph import Group
 from thinner.graph.cost.budgets import Counted
 from thinner.strategies import Proposal, Strategy, StrategyContext
 from thinner.strategies.context import Frozen
-from thinner.strategies.offer import Offer, Sizes, slopes
+from thinner.strategies.offer import Offer, slopes
 from thinner.strategies.weights import Scores, Weights
 from thinner.training.batchnorm import match_batchnorm, recalibrate_batchnorm
 from thinner.training.hooks import TASK, Hook, total
@@ -50,7 +50,10 @@ class ElasticContext(StrategyContext):
     def __init__(self, ways: Collection[str], shrinker: Shrinker, *rest: Any) -> None:
         super().__init__(shrinker, *rest)
         graph, parts = self.graph, shrinker.parts
-        self.stages, self.norms = find_stages(graph, parts["blocks"]), find_norms(graph.model, graph.protected)
+        self.stages, self.norms = (
+            find_stages(graph, parts["blocks"]),
+            find_norms(graph.model, graph.protected),
+        )
         # Time and energy are not in proportion to a kernel's area.
         self._has_kernels = "kernels" in ways and isinstance(shrinker.cost, Counted)
         self.offer = Offer(parts.with_parts(kernels=self.convs(1)), shrinker.cost)
@@ -61,7 +64,9 @@ class ElasticContext(StrategyContext):
         """Return the convolutions whose kernels may shrink, to no less than this."""
         return find_convs(self.graph, least) if self._has_kernels else []
 
-    def skipping(self, skips: Iterable[int], kernels: Mapping[Conv, KernelSizes] | None = None) -> CompressionConfig:
+    def skipping(
+        self, skips: Iterable[int], kernels: Mapping[Conv, KernelSizes] | None = None
+    ) -> CompressionConfig:
         """Return the config that skips the last so many blocks of each stage, and has these kernels."""
         stages = zip(self.stages, skips, strict=True)
         blocks = {block: True for stage, skip in stages for block in list(stage)[len(stage) - skip :]}
@@ -77,7 +82,9 @@ class ElasticContext(StrategyContext):
             cost = cost + share * sum(float(charge.at(at)) for charge in charges.charges)
             for group, slope in slopes(space.cost, at, charges.charges).items():
                 by_unit[group] += float(share.detach()) * slope
-        return cost + sum(slope * (widths[group] - widths[group].detach()) for group, slope in by_unit.items())
+        return cost + sum(
+            slope * (widths[group] - widths[group].detach()) for group, slope in by_unit.items()
+        )
 
     def loss_on(self, model: nn.Module, batch: Batch) -> Tensor:
         """Return the error on one batch, with its gradient."""
@@ -106,7 +113,12 @@ class ElasticContext(StrategyContext):
         net.switch.batch_statistics = True
 
     def proposal(
-        self, fixed: CompressionConfig, widths: Mapping[Group, float], scores: Scores, weights: Weights, share: float
+        self,
+        fixed: CompressionConfig,
+        widths: Mapping[Group, float],
+        scores: Scores,
+        weights: Weights,
+        share: float,
     ) -> Proposal:
         """Adopt as many of the `fixed` changes as the budget needs, and fit the widths by a common factor."""
         kernels, blocks = dict(fixed["kernels"]), dict(fixed["blocks"])
@@ -142,5 +154,3 @@ def _sorted_by_kernel(proposal: Proposal, mixes: Iterable[KernelSizes]) -> Propo
             order[kept.sort().values] = kept[sizes.argsort(stable=True)]
             reorder(weights, {group: order})
     return replace(proposal, weights=weights)
-
-

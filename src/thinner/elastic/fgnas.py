@@ -8,19 +8,19 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from thinner.core.batches import Batch
-from thinner.core.state import device_of, named_tensors
+from thinner.core.weights import device_of, named_tensors
 from thinner.elastic.context import ElasticContext, ElasticStrategy
 from thinner.elastic.gates import Gated, Gates
-from thinner.transforms.config import CompressionConfig
-from thinner.transforms.kernel_size import Conv, KernelSizes
-from thinner.graph.layers import find_layers
 from thinner.elastic.sorting import harmless
 from thinner.graph import Group
 from thinner.graph.edits.replaceable import replaceable
+from thinner.graph.layers import find_layers
 from thinner.registry import register
 from thinner.strategies import Proposal
 from thinner.strategies.evolve import least_damage_first
 from thinner.training import Hook, Run, Terms
+from thinner.transforms.config import CompressionConfig
+from thinner.transforms.kernel_size import Conv, KernelSizes
 
 _RAMP = 0.6
 """The budget comes down over this share of the run."""
@@ -122,7 +122,9 @@ class Operations(Hook):
             kernels[conv] = KernelSizes(tuple(sizes.tolist()), group)
         widths = {group: int((score > 0).sum()) for group, score in scores.items()}
         weights = named_tensors(self.model) | self.current()[1]
-        return self.context.proposal(CompressionConfig({"kernels": kernels}), widths, scores, weights, self.share)
+        return self.context.proposal(
+            CompressionConfig({"kernels": kernels}), widths, scores, weights, self.share
+        )
 
 
 def binary(logits: Tensor) -> Tensor:

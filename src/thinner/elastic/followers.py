@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from thinner.graph import Axis, Cut, Graph, Group, Reason
-from thinner.graph.couple import owner
+from thinner.graph.coupling import owner
 from thinner.graph.edits import cut_safely, plan_of
 from thinner.graph.edits.primitives import SetSize, as_size
 

@@ -23,8 +23,7 @@ from thinner.graph import Graph
 from thinner.graph.cost.budgets import Counted
 from thinner.graph.edits import freeze_unsafe
 from thinner.graph.edits.elastic import MOST_LISTED
-from thinner.nn import Switch
-from thinner.nn.switch import nearest
+from thinner.nn.switch import Switch, nearest
 from thinner.report.finish import finish
 from thinner.report.result import Result
 from thinner.report.wording import plural
@@ -106,10 +105,10 @@ def make_elastic(
     parts = PrunableParts.of(graph, sampler.ways, round_to=round_to)
     shrinker = Shrinker(parts, Counted(graph, "macs"), sample, context.outputs, seed=seed)
     shrinker.aim_at(_WITHIN_REACH)
-    widths = {group: variable.options for group, variable in shrinker.space().offered("channels").items()}
+    offered = {group: variable.options for group, variable in shrinker.space().offered("channels").items()}
     choices = {
         group: sizes[sizes >= nearest(sizes.tolist(), listed[0] * group.width)].tolist()
-        for group, sizes in widths.items()
+        for group, sizes in offered.items()
     }
     _check_any(graph, [sizes for sizes in choices.values() if len(sizes) > 1])
     net = sampler.supernet(shrinker, choices, listed)

@@ -13,19 +13,18 @@ from thinner.compression.shrinker import Shrinker
 from thinner.core.progress import track
 from thinner.elastic.context import ElasticContext, ElasticStrategy
 from thinner.elastic.followers import Choices
-from thinner.transforms.config import CompressionConfig
-from thinner.transforms.kernel_size import Conv, KernelSizes, find_convs
 from thinner.elastic.parts import find_resolutions, find_stages
 from thinner.elastic.samplers import SubnetSampler
 from thinner.elastic.supernet import Supernet
 from thinner.evolution import SimpleGA
 from thinner.evolution.base import Array
-from thinner.nn import Subnet, Switch
-from thinner.nn.switch import nearest
+from thinner.nn.switch import Subnet, Switch, nearest
 from thinner.pruning.units import outlets
 from thinner.registry import register
 from thinner.strategies import Proposal
 from thinner.strategies.weights import magnitudes
+from thinner.transforms.config import CompressionConfig
+from thinner.transforms.kernel_size import Conv, KernelSizes, find_convs
 
 _LEAST_KERNEL = 3
 _PHASE = 0.15
@@ -165,7 +164,9 @@ class Genome:
     def fixed(self, subnet: Subnet) -> CompressionConfig:
         """Return a subnet's skipped blocks and smaller kernels."""
         kernels = zip(self.convs, subnet.kernels, strict=True)
-        return self.context.skipping(subnet.skips, {c: KernelSizes((n,)) for c, n in kernels if n < c.sizes[0]})
+        return self.context.skipping(
+            subnet.skips, {c: KernelSizes((n,)) for c, n in kernels if n < c.sizes[0]}
+        )
 
     def features(self, subnet: Subnet) -> Array:
         """Return the share that each group loses, its square, and each other gene as a one-hot code."""

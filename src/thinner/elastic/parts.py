@@ -3,23 +3,21 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
-from thinner.core.outputs import outputs_on, walk
+from thinner.core.nests import walk
+from thinner.core.outputs import outputs_on
 from thinner.core.state import clone
 from thinner.core.torch_private import AnyBatchNorm
 from thinner.graph import Graph
 from thinner.graph.blocks import Block
-from thinner.graph.couple import owner
+from thinner.graph.coupling import owner
 from thinner.graph.edits import plan_of
 from thinner.graph.edits.blocks import drop, outermost
-from thinner.graph.edits.elastic import MOST_TAPS
-from thinner.graph.edits.plan import Edit
-from thinner.graph.edits.primitives import Drop, SetSize, Slice
-from thinner.nn import Rescale
-from thinner.nn.switch import padding_for
+from thinner.graph.edits.primitives import Drop
+from thinner.nn.rescale import Rescale
 
 Stage = dict[Block, Drop]
 """The blocks that a stage can run without, the last first to go, with the edits that drop them."""

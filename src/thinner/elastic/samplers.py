@@ -12,7 +12,7 @@ from thinner.core.outputs import Outputs
 from thinner.elastic.followers import Choices
 from thinner.elastic.subnets import switch_of
 from thinner.elastic.supernet import Supernet
-from thinner.nn import Subnet, Switch
+from thinner.nn.switch import Subnet, Switch
 from thinner.registry import make_method, register
 from thinner.strategies.evolve import least_damage_first
 from thinner.training import Hook, Run, Terms

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from thinner.core.outputs import outputs_on, same_outputs
-from thinner.core.state import clone, named_tensors
+from thinner.core.state import clone
+from thinner.core.weights import named_tensors
 from thinner.graph import Graph, Group
 
 Orders: TypeAlias = Mapping[Group, Tensor]

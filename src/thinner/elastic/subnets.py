@@ -11,15 +11,15 @@ from torch import nn
 from thinner.calibration.sample import draw
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, check_count, suggest
-from thinner.core.state import clone, named_tensors, seeded, unwrap
-from thinner.transforms.kernel_size import cropping
+from thinner.core.state import clone, seeded, unwrap
+from thinner.core.weights import named_tensors
 from thinner.graph.edits import Plan, apply_edits, plan_of
 from thinner.graph.edits.elastic import Downscale
 from thinner.graph.edits.plan import Edit, MakeElastic, set_plan
 from thinner.graph.edits.primitives import SetSize, Slice
-from thinner.nn import Layout, Subnet, Switch
-from thinner.nn.switch import find_switch, nearest
+from thinner.nn.switch import Layout, Subnet, Switch, find_switch, nearest
 from thinner.training.batchnorm import recalibrate_batchnorm
+from thinner.transforms.kernel_size import cropping
 
 Width: TypeAlias = float | Mapping[str, float]
 

@@ -11,17 +11,18 @@ from torch import Tensor, nn
 from thinner.core.distributed import broadcast
 from thinner.core.errors import ThinnerError, brief
 from thinner.core.outputs import outputs_on, same_outputs
-from thinner.core.state import clone, named_tensors
+from thinner.core.state import clone
+from thinner.core.weights import named_tensors
 from thinner.elastic.followers import Choices, Followers, TrialCut, find_followers
 from thinner.elastic.parts import Stage, find_norms
-from thinner.transforms.kernel_size import Conv
 from thinner.elastic.sorting import harmless, reorder
 from thinner.elastic.subnets import switch_of
 from thinner.graph import Axis, Graph, Group
 from thinner.graph.edits import apply_edits
 from thinner.graph.edits.plan import MakeElastic
-from thinner.nn import Follower, Layout, Switch
+from thinner.nn.switch import Follower, Layout, Switch
 from thinner.strategies.weights import Scores
+from thinner.transforms.kernel_size import Conv
 
 
 @dataclass(frozen=True)

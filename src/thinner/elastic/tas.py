@@ -12,11 +12,10 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from thinner.core.batches import Batch
-from thinner.core.state import device_of, named_tensors
 from thinner.core.torch_private import tree_map_only
+from thinner.core.weights import device_of, named_tensors
 from thinner.elastic.context import ElasticContext, ElasticStrategy
 from thinner.elastic.gates import Gated, Gates
-from thinner.transforms.config import CompressionConfig
 from thinner.nn import Bypass
 from thinner.nn.switch import nearest
 from thinner.registry import register
@@ -25,6 +24,7 @@ from thinner.strategies import Proposal
 from thinner.strategies.evolve import least_damage_first
 from thinner.strategies.offer import Sizes
 from thinner.training import Hook, Run, Terms
+from thinner.transforms.config import CompressionConfig
 
 _CANDIDATES = 8
 _HOT, _COLD = 10.0, 0.1

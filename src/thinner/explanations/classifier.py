@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, ThinnerError
-from thinner.core.state import device_of, differentiating, dtype_of, evaluating, sandbox, unwrap
+from thinner.core.state import differentiating, evaluating, sandbox, unwrap
+from thinner.core.weights import device_of, dtype_of
 from thinner.training.labels import scores_of
 
 _VALUES = 1_500_000

@@ -11,7 +11,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from thinner.core.files import write_file
-from thinner.core.printable import Printable, Table
+from thinner.core.printable import Printable, PrintedTable
 from thinner.report.command import current_command
 from thinner.report.page import templates_of
 
@@ -64,7 +64,7 @@ class Change(BaseModel):
     examples: list[Strip]
 
     @property
-    def table(self) -> Table:
+    def table(self) -> PrintedTable:
         """The classes that lost most."""
         rows = (
             [
@@ -77,7 +77,7 @@ class Change(BaseModel):
             ]
             for c in self.classes[:_LISTED]
         )
-        return Table(["class", ">images", ">before", ">after", ">lost", "now mostly taken for"], rows)
+        return PrintedTable(["class", ">images", ">before", ">after", ">lost", "now mostly taken for"], rows)
 
 
 class Match(BaseModel):
@@ -98,13 +98,13 @@ class Matches(BaseModel):
     examples: list[Strip]
 
     @property
-    def table(self) -> Table:
+    def table(self) -> PrintedTable:
         """Each concept that is detected, with its best unit."""
         found: dict[str, list[Match]] = {}
         for match in self.detectors:
             found.setdefault(match.concept, []).append(match)
         rows = ([name, len(all), all[0].unit, f"{all[0].iou:.3f}"] for name, all in found.items())
-        return Table(["concept", ">detectors", ">best unit", ">its IoU"], rows)
+        return PrintedTable(["concept", ">detectors", ">best unit", ">its IoU"], rows)
 
 
 class Explanation(Printable):

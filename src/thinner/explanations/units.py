@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, suggest
-from thinner.core.outputs import walk
+from thinner.core.nests import walk
 from thinner.explanations.classifier import rows_for
 from thinner.graph import record
 from thinner.graph.features import feature_of, is_activation

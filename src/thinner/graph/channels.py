@@ -12,7 +12,7 @@ from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, suggest
 from thinner.core.torch_private import COMPILED_CHILD
 from thinner.core.weights import check_device, device_of, named_tensors
-from thinner.graph.couple import Coupling
+from thinner.graph.coupling import Coupling
 from thinner.graph.groups import Group, find_groups
 from thinner.graph.inputs import describe_inputs, set_inputs
 from thinner.graph.labels import Axis, is_fixed

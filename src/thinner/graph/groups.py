@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from thinner.graph.couple import Coupling, owner
+from thinner.graph.coupling import Coupling, owner
 from thinner.graph.flow import Sink
 from thinner.graph.labels import Axis, Reason, is_fixed
 from thinner.graph.trace import Op, Value

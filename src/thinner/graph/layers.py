@@ -3,13 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from math import prod
-from weakref import WeakKeyDictionary
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
 from thinner.graph.channels import Graph
-from thinner.graph.couple import owner
+from thinner.graph.coupling import owner
 from thinner.graph.labels import Axis
 from thinner.graph.trace import TRANSPARENT, Op, Value
 

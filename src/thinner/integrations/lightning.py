@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from thinner.core.batches import read_batches
+from thinner.core.digests import digest_weights
 from thinner.core.errors import ThinnerError, require
-from thinner.core.state import digest
 from thinner.training import Hook, Run
 
 if TYPE_CHECKING:
@@ -50,10 +50,10 @@ class LightningHooks(Callback):
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self.run:
             del pl_module.training_step
-            state, weights = self.run.state_dict(), digest(self.run.model)
+            state, weights = self.run.state_dict(), digest_weights(self.run.model)
             self.run.close()
             # A later checkpoint can go on from this state, unless a hook has folded it into the weights.
-            self._saved = state if digest(self.run.model) == weights else {}
+            self._saved = state if digest_weights(self.run.model) == weights else {}
             self.run = None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:

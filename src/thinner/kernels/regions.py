@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from thinner.core.forward import has_own_forward
-from thinner.core.state import named_tensors
 from thinner.core.torch_private import has_forward_hooks
+from thinner.core.weights import named_tensors
 from thinner.graph import Call, Trace, Value
 from thinner.graph.layers import read_product
 from thinner.graph.trace import TRANSPARENT

@@ -10,8 +10,6 @@ from torch import Tensor, nn
 
 from thinner.calibration.moments import Moments
 from thinner.calibration.sample import Sample
-from thinner.transforms.config import CompressionConfig, SlicedModel
-from thinner.transforms.channels import removal_orders
 from thinner.compression.parts import PrunableParts
 from thinner.compression.shrinker import Shrinker
 from thinner.core.batches import Batch
@@ -21,12 +19,14 @@ from thinner.graph import Graph, Group
 from thinner.graph.blocks import Block, find_blocks, is_sum
 from thinner.graph.cost.budgets import Counted
 from thinner.graph.edits.blocks import outermost
-from thinner.graph.layers import Layer, find_layers
+from thinner.graph.layers import Layer
 from thinner.morphism.base import Morphism, MorphSite, usable
 from thinner.morphism.layerwise import factor_of, plain_layers
 from thinner.pruning import Evidence, score_groups
 from thinner.registry import register
-from thinner.transforms.lowrank import Rank, stage_of, Separable, analyse, factorize
+from thinner.transforms.channels import removal_orders
+from thinner.transforms.config import CompressionConfig, SlicedModel
+from thinner.transforms.lowrank import Rank, Separable, analyse, factorize, stage_of
 
 LEMONADE = "Efficient Multi-objective Neural Architecture Search via Lamarckian Evolution, Elsken 2019"
 
@@ -74,7 +74,9 @@ class ApproxMorph(Morphism):
         return PrunableParts(graph).mock(self._sliced(graph, sites, lambda group: torch.arange(group.width)))
 
     def fit(self, graph: Graph, sites: Sequence[MorphSite], sample: Sample, outputs: Outputs) -> nn.Module:
-        parts = PrunableParts(graph, {way: list(chosen) for way, chosen in self._config(sites).options.items()})
+        parts = PrunableParts(
+            graph, {way: list(chosen) for way, chosen in self._config(sites).options.items()}
+        )
         shrinker = Shrinker(parts, Counted(graph, "params"), sample, outputs, shims=self.shims)
         calibrated = {part for found in shrinker.calibrated(parts).found.values() for part in found}
         for site in usable(sites):
@@ -86,7 +88,9 @@ class ApproxMorph(Morphism):
     def _config(self, sites: Sequence[MorphSite]) -> CompressionConfig:
         parts = [site.part for site in usable(sites)]
         if self.how == "prune":
-            return CompressionConfig({"channels": {g: g.width - max(1, int(self.share * g.width)) for g in parts}})
+            return CompressionConfig(
+                {"channels": {g: g.width - max(1, int(self.share * g.width)) for g in parts}}
+            )
         if self.how == "remove":
             blocks = outermost([block for block in parts if not block.frozen])
             return CompressionConfig({"blocks": dict.fromkeys(blocks, True)})

@@ -11,7 +11,7 @@ from thinner.calibration.sample import Sample, some_of
 from thinner.core.batches import Batch
 from thinner.core.outputs import Outputs
 from thinner.graph import Graph, Group
-from thinner.graph.couple import owner
+from thinner.graph.coupling import owner
 from thinner.training.options import Options
 
 _NORM_SAMPLES = 128

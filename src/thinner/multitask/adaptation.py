@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from thinner.core.errors import ThinnerError
-from thinner.core.state import clone, named_tensors
+from thinner.core.state import clone
 from thinner.core.torch_private import AnyRunningNorm
+from thinner.core.weights import named_tensors
 from thinner.graph.edits.plan import apply_edits
 from thinner.graph.layers import Layer
 from thinner.multitask.backbone import Backbone

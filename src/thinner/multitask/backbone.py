@@ -17,17 +17,17 @@ from torch import Tensor, nn
 from thinner.core.batches import Batch, as_example
 from thinner.core.errors import ThinnerError, check_count, suggest
 from thinner.core.outputs import outputs_on
-from thinner.core.state import check_weights, clone, device_of
+from thinner.core.state import clone
 from thinner.core.ties import Ties
 from thinner.core.torch_private import AnyBatchNorm, parameter_table
+from thinner.core.weights import check_weights, device_of
 from thinner.graph import Call, Graph, Trace, record
 from thinner.graph.edits.base import Factor
-from thinner.graph.edits.heads import MOST_OUTPUTS, NewHead
 from thinner.graph.edits.plan import apply_edits
+from thinner.graph.edits.primitives import MOST_OUTPUTS, NewHead
 from thinner.graph.edits.replaceable import replaceable
-from thinner.graph.features import channel_axis, is_activation
+from thinner.graph.features import Link, channel_axis, find_links, is_activation
 from thinner.graph.layers import VIEWS, Layer, Window, find_layers, read_product
-from thinner.graph.links import Link, find_links
 from thinner.multitask.handlers import allow_handlers
 from thinner.multitask.wrappers import Headed, Rewired
 from thinner.nn import Factorized

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from thinner.core.batches import IGNORED, Batch
 from thinner.core.errors import DataError, ThinnerError, check_count
-from thinner.core.outputs import outputs_on, walk
+from thinner.core.nests import walk
+from thinner.core.outputs import outputs_on
 from thinner.multitask.backbone import Backbone, Head
 from thinner.multitask.sharing import NEEDS, JointMethod
 from thinner.registry import register

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError
 from thinner.core.forward import SignatureOf
-from thinner.graph.links import Link
+from thinner.graph.features import Link
 from thinner.multitask.backbone import Backbone, Head
 from thinner.multitask.handlers import allow_handlers, handling
 from thinner.multitask.sharing import NEEDS, JointMethod

@@ -10,13 +10,13 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from thinner.core.batches import Batch
-from thinner.core.errors import ThinnerError
+from thinner.core.errors import ThinnerError, first_problem
 from thinner.core.forward import SignatureOf
 from thinner.core.state import clone, seeded
 from thinner.core.torch_private import tree_map_only
 from thinner.graph.edits.base import Strict
 from thinner.graph.saving import store
-from thinner.graph.saving.manifest import MANIFEST, first_problem, read_manifest
+from thinner.graph.saving.manifest import MANIFEST, read_manifest
 from thinner.multitask.backbone import Backbone, Head
 from thinner.multitask.handlers import HandledForward, disallow_handlers, handling
 from thinner.multitask.names import check_new, index_of

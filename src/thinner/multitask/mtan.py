@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from thinner.core.forward import SignatureOf
-from thinner.graph.links import Link
+from thinner.graph.features import Link
 from thinner.multitask.backbone import Backbone, Head
 from thinner.multitask.handlers import handling
 from thinner.multitask.sharing import NEEDS, JointMethod

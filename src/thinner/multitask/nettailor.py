@@ -14,7 +14,7 @@ from thinner.core.errors import ThinnerError
 from thinner.core.forward import SignatureOf
 from thinner.core.outputs import relative_error
 from thinner.core.state import evaluating
-from thinner.graph.links import Link
+from thinner.graph.features import Link
 from thinner.multitask.adaptation import Adaptation
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.handlers import allow_handlers, handling

@@ -16,9 +16,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from thinner.core.digests import digest_bytes, digest_tensors
-from thinner.core.errors import ThinnerError, brief
+from thinner.core.errors import ThinnerError, brief, first_problem
 from thinner.graph.edits.base import Strict
-from thinner.graph.saving.manifest import damaged, first_problem
+from thinner.graph.saving.manifest import damaged
 
 Packed: TypeAlias = dict[str, Tensor]
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from thinner.core.forward import SignatureOf
-from thinner.core.state import device_of, dtype_of
+from thinner.core.weights import device_of, dtype_of
 from thinner.training.optimizer import FRESH_RATE
 
 

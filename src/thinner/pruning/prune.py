@@ -14,8 +14,9 @@ from thinner.core.batches import Batch, as_example, as_examples
 from thinner.core.errors import BudgetError, ThinnerError, check_count
 from thinner.core.output_spec import OutputSpec
 from thinner.core.outputs import Outputs
-from thinner.core.state import check_weights, clone, evaluating, sandbox
+from thinner.core.state import clone, evaluating, sandbox
 from thinner.core.verbs import verb
+from thinner.core.weights import check_weights
 from thinner.graph import Graph
 from thinner.graph.edits import cut_safely
 from thinner.pruning import Criterion, Evidence, check_criterion, score_groups

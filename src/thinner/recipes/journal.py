@@ -12,8 +12,7 @@ from rich.text import Text
 from thinner.core.digests import digest_file, digest_model, digest_of
 from thinner.core.printable import Printable
 from thinner.core.resume_file import ResumeFile
-from thinner.graph.saving import store
-from thinner.graph.saving.manifest import MANIFEST, is_saved
+from thinner.graph.saving.manifest import MANIFEST, WEIGHTS, is_saved
 from thinner.graph.saving.paths import without_home
 from thinner.recipes.document import write_document
 from thinner.recipes.paths import map_paths
@@ -134,7 +133,7 @@ def _named_paths(step: RecipeStep) -> list[Path]:
 
 def _digest_path(path: Path) -> str:
     if is_saved(path):  # the user may keep other files beside a result
-        return _digest_files(path, [path / MANIFEST, path / store.WEIGHTS])
+        return _digest_files(path, [path / MANIFEST, path / WEIGHTS])
     return _digest_files(path, sorted(path.iterdir()) if path.is_dir() else [path])
 
 

@@ -11,6 +11,7 @@ from thinner.core.errors import OutputExistsError
 from thinner.core.files import check_free, check_writable
 from thinner.core.state import seeded
 from thinner.graph.saving import store
+from thinner.graph.saving.manifest import RECIPE
 from thinner.recipes.execute import arguments_of, run_step
 from thinner.recipes.journal import RecipeJournal, StepOutcome
 from thinner.recipes.recipe import Recipe, locating_errors
@@ -46,7 +47,7 @@ def run(
         >>> [(outcome.step, outcome.report["parameters"]) for outcome in thinner.run(folder / "recipe.toml")]
         [('1-prune', 30)]
     """
-    file = Path(path, store.RECIPE) if os.path.isdir(path) else Path(path)
+    file = Path(path, RECIPE) if os.path.isdir(path) else Path(path)
     forget_changed_modules()
     with seeded(0):  # the recipe's files may draw random numbers as they are imported
         recipe = Recipe.read(file, Path(out) if out else None)

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from rich.console import RenderableType
 from rich.text import Text
 
-from thinner.core.printable import Printable, Table
+from thinner.core.printable import Printable, PrintedTable
 from thinner.graph import Reason
 
 _LISTED = 3
@@ -50,7 +50,7 @@ class Analysis(Printable):
             style="bold",
         )
         if self.groups:
-            yield Table(
+            yield PrintedTable(
                 ["group", ">width", ">step", ">MACs", ">params", "cut", "members"],
                 (
                     [
@@ -69,7 +69,7 @@ class Analysis(Printable):
         yield from map(Text, self.notes)
 
 
-def frozen_table(groups: Sequence[GroupInfo]) -> Iterator[Table]:
+def frozen_table(groups: Sequence[GroupInfo]) -> Iterator[PrintedTable]:
     """Yield a table with one row for each kind of reason, or nothing if no group is frozen."""
     alike = defaultdict(list)
     for group in groups:
@@ -82,7 +82,7 @@ def frozen_table(groups: Sequence[GroupInfo]) -> Iterator[Table]:
         for (why, op), found in alike.items()
     ]
     if rows:
-        yield Table(["frozen", "why", "op", "module"], rows)
+        yield PrintedTable(["frozen", "why", "op", "module"], rows)
 
 
 def _modules(group: GroupInfo) -> list[str]:

@@ -27,6 +27,7 @@ from thinner.core.outputs import Outputs
 from thinner.core.timing import Times, ratio_of
 from thinner.graph.saving import store
 from thinner.graph.saving.companions import Companions, has_config
+from thinner.graph.saving.manifest import PAGE, REPORT
 from thinner.report.findings import Scores
 from thinner.report.summary import Report
 from thinner.report.wording import plural
@@ -76,7 +77,7 @@ class Result:
 
     def files(self) -> dict[str, bytes]:
         """Return the files that are saved beside the model, by name."""
-        files = {store.REPORT: self.report.to_json().encode(), store.PAGE: self.report.to_html().encode()}
+        files = {REPORT: self.report.to_json().encode(), PAGE: self.report.to_html().encode()}
         return files | artifact_files(self.artifact) if self.artifact else files
 
     def export(self, path: str | os.PathLike[str], *, overwrite: bool = False, **options: Any) -> Exported:

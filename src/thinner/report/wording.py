@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rich.filesize import decimal
 
 from thinner.calibration.agreement import Agreement
-from thinner.core.printable import Table
+from thinner.core.printable import PrintedTable
 from thinner.report.findings import Findings, Part, Scores
 
 LEFT_IN_FLOAT = "Left in float"
@@ -53,7 +53,7 @@ def likeness(agreement: Agreement) -> Likeness:
     return Likeness("same predictions", top1, f"{top1:.1f}%", 100, interval)
 
 
-def comparison(report: Findings) -> Table:
+def comparison(report: Findings) -> PrintedTable:
     """Tabulate size, speed and metric, before and after."""
     changes = {label: f"{kept(report, label.lower()):.1%}" for label in ("parameters", "MACs", "bytes")}
     changes["latency"] = f"{report.speedup.median:.2f}x speed"
@@ -65,7 +65,7 @@ def comparison(report: Findings) -> Table:
     if metric := report.metric:
         label = f"{metric.before.name} on {metric.on}"
         rows.append([label, metric.before.figure, metric.after.figure, change(metric)])
-    return Table(["", ">before", ">after", ">"], rows)
+    return PrintedTable(["", ">before", ">after", ">"], rows)
 
 
 def remarks(report: Findings) -> Iterator[str]:
@@ -89,7 +89,7 @@ def remarks(report: Findings) -> Iterator[str]:
         yield f"Training for {run.steps:,} steps {outcome if run.kept else 'did not help and was undone'}."
 
 
-def budgets(report: Findings) -> Table:
+def budgets(report: Findings) -> PrintedTable:
     """Tabulate the points of the curve."""
     points = report.curve
     headers = ["budget", ">measured speed", ">MACs kept", f">{likeness(points[0].agreement).name}"]
@@ -97,15 +97,17 @@ def budgets(report: Findings) -> Table:
     if names := [p.metric.name for p in points if p.metric]:
         headers.append(f">{names[0]}")
         rows = [[*row, p.metric.figure if p.metric else ""] for row, p in zip(rows, points, strict=True)]
-    return Table(headers, rows)
+    return PrintedTable(headers, rows)
 
 
-def parts(report: Findings) -> Table:
+def parts(report: Findings) -> PrintedTable:
     """Tabulate the parts, with their damage if that is known."""
     headers = ["part", "way", ">before", ">kept"]
     if all(part.damage is None for part in report.parts):
-        return Table(headers, ([p.name, p.way, p.before, p.after] for p in report.parts))
-    return Table([*headers, ">damage"], ([p.name, p.way, p.before, p.after, damage(p)] for p in report.parts))
+        return PrintedTable(headers, ([p.name, p.way, p.before, p.after] for p in report.parts))
+    return PrintedTable(
+        [*headers, ">damage"], ([p.name, p.way, p.before, p.after, damage(p)] for p in report.parts)
+    )
 
 
 def damage(part: Part) -> str:

@@ -16,6 +16,7 @@ from thinner.core import distributed
 from thinner.core.errors import ThinnerError, brief
 from thinner.core.state import clone
 from thinner.graph.edits import plan_of
+from thinner.graph.edits.limits import check_limits
 from thinner.search.journal import SearchJournal
 from thinner.search.trial_runner import TrialRunner
 from thinner.search.trials import ChildProposal, SearchTrial, Size
@@ -118,7 +119,7 @@ class Generations:
         score = self.evaluator.score(model)
         if not math.isfinite(score.value):
             raise ThinnerError(f"Its {score.name} is {score.value}.")
-        plan_of(model).check_limits()
+        check_limits(plan_of(model))
         trial.score, trial.size = score, self.runner.size(model)
         trial.architecture = self.runner.architecture(model)
 

@@ -7,7 +7,7 @@ from pydantic import Field, computed_field
 from rich.console import RenderableType
 from rich.text import Text
 
-from thinner.core.printable import Printable, Table
+from thinner.core.printable import Printable, PrintedTable
 from thinner.report.chart import Axis
 from thinner.report.command import current_command
 from thinner.report.page import templates_of
@@ -67,7 +67,7 @@ class FrontReport(Printable):
             "The search chose by these scores, so they may flatter. Score your choice on other data.",
         ]
 
-    def table(self) -> Table:
+    def table(self) -> PrintedTable:
         """Tabulate the trials on the front."""
         original = self.trials[0]
         rows = [
@@ -82,9 +82,11 @@ class FrontReport(Printable):
             for trial in pareto_front(self.trials)
             if (timing := trial.timing)
         ]
-        return Table(["trial", f">{original.score.name}", ">parameters", ">MACs", ">measured speed"], rows)
+        return PrintedTable(
+            ["trial", f">{original.score.name}", ">parameters", ">MACs", ">measured speed"], rows
+        )
 
-    def history(self) -> Table:
+    def history(self) -> PrintedTable:
         """Tabulate where each trial came from, and what became of it."""
         rows = [
             [
@@ -95,7 +97,7 @@ class FrontReport(Printable):
             ]
             for trial in self.trials[1:]
         ]
-        return Table(["trial", "parent", "changes", f">{self.trials[0].score.name}"], rows)
+        return PrintedTable(["trial", "parent", "changes", f">{self.trials[0].score.name}"], rows)
 
     def plots(self) -> list[Plot]:
         """Lay out the score against parameters, and against time."""

@@ -25,9 +25,11 @@ from thinner.core.digests import digest_code, digest_model, digest_of
 from thinner.core.errors import BudgetError, DataError, ThinnerError, check_count
 from thinner.core.files import write_file
 from thinner.core.output_spec import OutputSpec
-from thinner.core.state import device_of, is_fresh, seeded
+from thinner.core.state import seeded
 from thinner.core.verbs import verb
+from thinner.core.weights import device_of, is_fresh
 from thinner.graph.saving import store
+from thinner.graph.saving.manifest import PAGE, REPORT
 from thinner.graph.saving.paths import without_home
 from thinner.registry import entry_of, make_method
 from thinner.search.generations import Generations
@@ -188,7 +190,7 @@ def search_front(
     )
     report = FrontReport(settings=settings, folder=str(folder), trials=tried)
     if distributed.is_main():
-        for name, text in ((store.REPORT, report.to_json()), (store.PAGE, report.to_html())):
+        for name, text in ((REPORT, report.to_json()), (PAGE, report.to_html())):
             write_file(journal.folder / name, without_home(text.encode()), overwrite=True)
     return Front(report, journal, original)
 
@@ -216,7 +218,7 @@ def _completed(evaluator: Evaluator, context: ModelContext) -> tuple[Evaluator, 
     original = context.original
 
     def damage(model: nn.Module, data: Iterable[Any]) -> float:
-        read = read_batches(original, context.sample.alike(original, data))
+        read = read_batches(original, context.sample.prepare(original, data))
         batches = [batch.to(device_of(original)) for batch in read]
         return agreements(original, [model], batches, context.outputs)[0].damage
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from thinner.calibration.targets import generates
+from thinner.calibration.decoder_targets import generates
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError
 from thinner.sources.arrays import npz_arrays

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinner.calibration.targets import completed
+from thinner.calibration.decoder_targets import with_targets
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, require
-from thinner.core.state import device_of
+from thinner.core.weights import device_of
 from thinner.sources.audio import audio_batch, sample_rate_of
 from thinner.sources.data import open_data
 from thinner.sources.images import PIXEL_MASK, image_batcher
@@ -37,11 +37,11 @@ def make_example(loaded: LoadedModel, shape: Sequence[int] | None = None) -> Bat
         return _shaped(loaded, shape, generator)
     if loaded.takes_audio:
         wave = torch.randn(_SECONDS * sample_rate_of(loaded), generator=generator) / 10
-        return completed(loaded.model, audio_batch(loaded, [wave.numpy()]))
+        return with_targets(loaded.model, audio_batch(loaded, [wave.numpy()]))
     if loaded.transform or loaded.options.size:
         noise = torch.randint(256, (256, 256, 3), generator=generator, dtype=torch.uint8)
         image = require("PIL.Image", "vision").fromarray(noise.numpy())
-        return completed(loaded.model, image_batcher(loaded)([image]))
+        return with_targets(loaded.model, image_batcher(loaded)([image]))
     if loaded.tokenizer is not None or getattr(loaded.model, "main_input_name", None) == "input_ids":
         return example_text(loaded)
     raise DataError("The model's input is unknown. Pass its --shape, such as 3,32,32, or some --data.")
@@ -54,7 +54,7 @@ def example_from(data: Any, loaded: LoadedModel, shape: Sequence[int] = ()) -> B
     sample = replace(sample, kwargs={key: value for key, value in sample.kwargs.items() if key != "labels"})
     first = sample.tensors[0]
     if not shape:
-        return completed(loaded.model, sample)
+        return with_targets(loaded.model, sample)
     if len(shape) not in (first.ndim - 1, first.ndim):
         raise DataError(
             f"--shape has {len(shape)} sizes, but a batch of the data is like {list(first.shape)}."
@@ -70,7 +70,7 @@ def example_from(data: Any, loaded: LoadedModel, shape: Sequence[int] = ()) -> B
             tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
         return tensor
 
-    return completed(loaded.model, sample.map(fitted))
+    return with_targets(loaded.model, sample.map(fitted))
 
 
 def _shaped(loaded: LoadedModel, shape: Sequence[int], generator: torch.Generator) -> Batch:
@@ -86,4 +86,4 @@ def _shaped(loaded: LoadedModel, shape: Sequence[int], generator: torch.Generato
     except DataError:
         example = Batch((noise,))
         output_of(loaded, example)
-    return completed(loaded.model, example)
+    return with_targets(loaded.model, example)

@@ -9,7 +9,7 @@ from torch import nn
 
 from thinner.backends.export.verb import ROWS, Exported, export
 from thinner.backends.saved import read_artifact
-from thinner.calibration.targets import completed
+from thinner.calibration.decoder_targets import with_targets
 from thinner.core.batches import Batch
 from thinner.sources.saved import has_artifact
 
@@ -29,4 +29,4 @@ def _as_served(model: nn.Module, batches: Iterable[Batch]) -> Iterator[Batch]:
     """Prepare batches as the example is: without labels, and with the targets that a decoder needs."""
     for batch in batches:
         kwargs = {key: value for key, value in batch.kwargs.items() if key != "labels"}
-        yield completed(model, replace(batch, kwargs=kwargs).rows(slice(ROWS)))
+        yield with_targets(model, replace(batch, kwargs=kwargs).rows(slice(ROWS)))

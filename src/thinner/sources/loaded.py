@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from thinner.core.state import dtype_of
+from thinner.core.weights import dtype_of
 from thinner.sources.options import DataOptions
 
 ImageTransform: TypeAlias = Callable[[Any], Tensor]

@@ -64,7 +64,7 @@ def _device(name: str) -> Any:
     import torch
 
     from thinner.core import distributed
-    from thinner.core.state import check_device
+    from thinner.core.weights import check_device
 
     check_device(name)
     distributed.world()  # under torchrun, this gives each process its own GPU

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
 from thinner.core.errors import ThinnerError
-from thinner.graph.edits.heads import MOST_OUTPUTS
+from thinner.graph.edits.primitives import MOST_OUTPUTS
 from thinner.graph.saving.manifest import MANIFEST, WEIGHTS, damaged, file_inside, read_manifest
 
 T = TypeVar("T")

@@ -16,11 +16,12 @@ from torch import nn
 
 from thinner.backends.saved import artifact_note, load_artifact
 from thinner.core.digests import digest_bytes
-from thinner.core.errors import MissingExtraError, ThinnerError, brief
-from thinner.core.state import clone, device_of
+from thinner.core.errors import MissingExtraError, ThinnerError, brief, first_problem
+from thinner.core.state import clone
+from thinner.core.weights import device_of
 from thinner.graph.saving import store
 from thinner.graph.saving.companions import Companions, has_config
-from thinner.graph.saving.manifest import TOKENIZER, damaged, file_inside, first_problem, read_manifest
+from thinner.graph.saving.manifest import RECIPE, TOKENIZER, damaged, file_inside, read_manifest
 from thinner.graph.saving.paths import short_command, short_path
 from thinner.sources.example import example_from
 from thinner.sources.huggingface import describe_tokenizer, rebuild_tokenizer
@@ -57,7 +58,7 @@ def save_result(
     text, settings = describe_tokenizer(loaded.tokenizer) or ("", {})
     if text:
         source.tokenizer = settings | {"sha256": digest_bytes(text, 64)}
-    files = {name: content for name, content in {TOKENIZER: text, store.RECIPE: recipe}.items() if content}
+    files = {name: content for name, content in {TOKENIZER: text, RECIPE: recipe}.items() if content}
     report, beside = getattr(result, "report", None), list[Any]()
     if report:
         report.command = short_command(report.command)

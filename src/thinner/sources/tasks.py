@@ -3,16 +3,16 @@
 import logging
 from typing import Any
 
+from thinner.calibration.decoder_targets import generates, with_start_token
 from thinner.calibration.metrics import MetricSpec, WordErrorRate
 from thinner.calibration.metrics.detection import holds_boxes
 from thinner.calibration.metrics.score import PERPLEXITY, TOP1
 from thinner.calibration.metrics.words import are_texts
-from thinner.calibration.targets import generates, started
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError
-from thinner.core.output_spec import ROOT
-from thinner.core.outputs import walk
-from thinner.core.state import device_of, evaluating
+from thinner.core.nests import ROOT, walk
+from thinner.core.state import evaluating
+from thinner.core.weights import device_of
 from thinner.sources.loaded import LoadedModel, ModelTask
 from thinner.sources.quantities import are_binary
 
@@ -28,7 +28,7 @@ def detect_task(loaded: LoadedModel, batch: Batch) -> ModelTask:
 def output_of(loaded: LoadedModel, batch: Batch) -> Any:
     """Run the model on a batch, and blame the data if it fails."""
     with evaluating(loaded.model):
-        return started(loaded.model, batch.to(device_of(loaded.model))).attempt(loaded.model)
+        return with_start_token(loaded.model, batch.to(device_of(loaded.model))).attempt(loaded.model)
 
 
 def metric_for(loaded: LoadedModel, data: Any, stated: MetricSpec = None) -> MetricSpec:

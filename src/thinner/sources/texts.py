@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from thinner.calibration.targets import start_token
+from thinner.calibration.decoder_targets import start_token
 from thinner.core.batches import MASK, Batch
 from thinner.core.errors import DataError, require
 from thinner.sources.files import DataFiles, read_lines

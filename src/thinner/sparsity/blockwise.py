@@ -14,7 +14,8 @@ from thinner.calibration.taps import Taps, choose_rows, input_rows, positions
 from thinner.core import distributed
 from thinner.core.linalg import reversed_cholesky
 from thinner.core.progress import track
-from thinner.core.state import clone, evaluating, is_finite, sandbox
+from thinner.core.state import clone, evaluating, sandbox
+from thinner.core.weights import is_finite
 from thinner.graph.layers import Layer
 from thinner.pruning import Evidence
 from thinner.registry import register

@@ -13,10 +13,11 @@ from thinner.backends.harness import LatencyHarness
 from thinner.backends.sparse_report import attach_report
 from thinner.core.batches import as_example
 from thinner.core.errors import ThinnerError, require
-from thinner.core.state import check_weights, clone
+from thinner.core.state import clone
 from thinner.core.timing import ratio_of
 from thinner.core.torch_private import forward_pre_hooks, pruned_tensor_name
 from thinner.core.verbs import verb
+from thinner.core.weights import check_weights
 from thinner.kernels.dsc import altered
 from thinner.nn.routers import check_static
 from thinner.nn.sparse import Choice

@@ -12,10 +12,10 @@ from thinner.sparsity.distribution import Distribution
 from thinner.sparsity.goal import Goal
 from thinner.sparsity.gradual import Gradual
 from thinner.sparsity.masks import Masks
-from thinner.transforms.zeros.weights import Scores, outputs_first, precise
 from thinner.stochastic import log_uniform_kl
 from thinner.stochastic.weights import GaussianWeights
 from thinner.training import Terms
+from thinner.transforms.zeros.weights import Scores, outputs_first, precise
 
 
 @register(

@@ -5,16 +5,17 @@ from typing import Literal, TypeAlias
 
 from torch import Tensor, nn
 
-from thinner.transforms.zeros.solver import SPARSE_SOFT_WEIGHT
 from thinner.calibration.sample import some_of
 from thinner.core.errors import DataError
-from thinner.core.state import evaluating, is_fresh, sandbox
+from thinner.core.state import evaluating, sandbox
 from thinner.core.torch_private import AnyBatchNorm
+from thinner.core.weights import is_fresh
 from thinner.distillation.recovery import imitation, recover
 from thinner.pruning import Evidence
 from thinner.training import Hook, Trainer, TrainingSummary
 from thinner.training.labels import Task, label_loss
 from thinner.training.optimizer import FRESH_RATE, TUNING_RATE
+from thinner.transforms.zeros.solver import SPARSE_SOFT_WEIGHT
 
 LearnFrom: TypeAlias = Literal["original", "labels"]
 
@@ -62,7 +63,7 @@ class FineTuning:
             return trainer.train(model, [masks], loss=loss, rate=rate, train_mode=True, imitates=False)
         # Dropout only blurs what the original teaches, but BatchNorm must follow the changes. A detector
         # selects no boxes in train mode, so it stays in eval mode.
-        train_mode = not self.sample.held and any(isinstance(m, AnyBatchNorm) for m in model.modules())
+        train_mode = not self.sample.pinned and any(isinstance(m, AnyBatchNorm) for m in model.modules())
         hooks = [masks, imitation(trainer, self.evidence.outputs)]
         return trainer.train(model, hooks, rate=rate, train_mode=train_mode)
 

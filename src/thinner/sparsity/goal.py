@@ -11,8 +11,8 @@ from thinner.core.errors import BudgetError, ThinnerError, suggest
 from thinner.graph.layers import Layer, find_layers
 from thinner.pruning import Evidence
 from thinner.sparsity.distribution import Distribution, by_damage, by_rank, erdos_renyi
-from thinner.transforms.zeros.pattern import Pattern, read_pattern
 from thinner.sparsity.scores import SCORES, Score
+from thinner.transforms.zeros.pattern import Pattern, read_pattern
 from thinner.transforms.zeros.solver import Solver
 from thinner.transforms.zeros.weights import Counts, Scores, count_at, size_of
 

@@ -12,8 +12,8 @@ from thinner.graph.layers import Layer
 from thinner.pruning import Evidence
 from thinner.sparsity.goal import Goal
 from thinner.sparsity.masks import Masks
-from thinner.transforms.zeros.weights import Scores, outputs_first, precise, size_of
 from thinner.training.optimizer import reset_state
+from thinner.transforms.zeros.weights import Scores, outputs_first, precise, size_of
 
 _NEW_WEIGHT_SIZE = 0.4
 """The mean size of a new unit's weights, as a share of the layer's."""

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from thinner.core.state import named_tensors
+from thinner.core.weights import named_tensors
 from thinner.graph.layers import Layer
-from thinner.transforms.zeros.pattern import Pattern
-from thinner.transforms.zeros.weights import Counts, Scores, outputs_first, precise, size_of
 from thinner.training import Hook, Run
 from thinner.training.optimizer import reset_state
 from thinner.training.replicas import copy_from_main
+from thinner.transforms.zeros.pattern import Pattern
+from thinner.transforms.zeros.weights import Counts, Scores, outputs_first, precise, size_of
 
 
 class Masks:

@@ -14,9 +14,9 @@ from thinner.sparsity.goal import Goal
 from thinner.sparsity.masks import Masks
 from thinner.sparsity.schedule import Curve, MaskSchedule
 from thinner.sparsity.scores import Score
-from thinner.transforms.zeros.weights import Counts, Scores
 from thinner.training import Terms
 from thinner.training.options import Options
+from thinner.transforms.zeros.weights import Counts, Scores
 
 
 class SparsityMethod(Options):

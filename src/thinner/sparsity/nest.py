@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 
 from thinner.core.errors import DataError, ThinnerError
-from thinner.core.state import is_fresh
+from thinner.core.weights import is_fresh
 from thinner.pruning.evidence import PASS_LOSS
 from thinner.registry import register
 from thinner.sparsity.goal import Goal

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from torch import nn
 
-from thinner.graph.couple import owner
+from thinner.graph.coupling import owner
 from thinner.graph.layers import Layer
 from thinner.graph.saving.store import saved_bytes
 from thinner.report import Figure, Part, Report

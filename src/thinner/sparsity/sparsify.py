@@ -6,15 +6,10 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
-from thinner.transforms.zeros.solver import recalibrated
-from thinner.calibration.agreement import agreements
 from thinner.calibration.context import ModelContext, read_evaluator
 from thinner.calibration.metrics import MetricSpec
-from thinner.calibration.sample import Sample
-from thinner.core.distributed import broadcast
 from thinner.core.errors import ThinnerError
 from thinner.core.output_spec import OutputSpec
-from thinner.core.state import clone, named_tensors
 from thinner.core.verbs import verb
 from thinner.pruning import Evidence
 from thinner.registry import id_of, make_method
@@ -30,9 +25,8 @@ from thinner.sparsity.report import describe_zeros
 from thinner.sparsity.scores import Score
 from thinner.sparsity.sparsifier import Sparsifier
 from thinner.training import Trainer, TrainingOptions, check_repeatable
-from thinner.training.batchnorm import recalibrate_batchnorm
 from thinner.training.labels import Loss
-from thinner.training.replicas import copy_from_main
+from thinner.transforms.zeros.solver import recalibrated
 
 
 @verb

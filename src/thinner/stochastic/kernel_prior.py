@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.distributions import Normal
 
 from thinner.core.batches import Batch, as_example
+from thinner.core.digests import digest_weights
 from thinner.core.errors import ThinnerError, check_count
-from thinner.core.state import check_weights, clone, digest, seeded, unwrap
+from thinner.core.state import clone, seeded, unwrap
+from thinner.core.weights import check_weights
 from thinner.graph import Graph
 from thinner.graph.layers import find_layers
 from thinner.registry import register
@@ -168,7 +170,7 @@ class WeightPrior(Hook):
         self._attached.close()
 
     def __repr__(self) -> str:
-        return f"WeightPrior({digest(self.prior)[:12]}, samples={self.samples})"
+        return f"WeightPrior({digest_weights(self.prior)[:12]}, samples={self.samples})"
 
     def _scaled_kernels(self, weights: Iterable[Tensor]) -> Tensor:
         pairs = zip(weights, self.scales, strict=True)

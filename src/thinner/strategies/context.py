@@ -11,21 +11,20 @@ from torch import Tensor, nn
 
 from thinner.calibration.sample import some_of
 from thinner.compression.shrinker import BuiltModel, Shrinker
-from thinner.transforms.config import SlicedModel
-from thinner.training import Trainer
 from thinner.core.batches import Batch
 from thinner.core.distributed import broadcast
 from thinner.core.outputs import Outputs
-from thinner.core.state import clone, evaluating, freezing, sandbox, seeded
+from thinner.core.state import clone, evaluating, sandbox, seeded
 from thinner.graph.edits.plan import apply_edits
 from thinner.graph.edits.primitives import AddBias
 from thinner.graph.layers import Layer
 from thinner.strategies.offer import Offer, Sizes
 from thinner.strategies.weights import Scores, Weights, load_kept
-from thinner.training import Hook, Run, Terms, TrainingOptions, TrainingSummary, fit
+from thinner.training import Hook, Terms, Trainer, TrainingOptions, TrainingSummary
 from thinner.training.labels import Loss, Task, label_loss
 from thinner.training.optimizer import FRESH_RATE, TUNING_RATE
 from thinner.training.stream import derive_seed
+from thinner.transforms.config import SlicedModel
 
 _EVALUATED = 128
 """So many of the fitting samples evaluate a candidate. The held-out ones are left for the report."""

@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from thinner.compression.meter import ECC_PAPER
-from thinner.core.state import named_tensors
+from thinner.core.weights import named_tensors
 from thinner.graph import Group, Member
 from thinner.graph.cost.budgets import Cost
 from thinner.pruning.units import outlets, unit_rows

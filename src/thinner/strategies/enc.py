@@ -13,8 +13,8 @@ from thinner.graph.layers import Layer
 from thinner.registry import register
 from thinner.strategies.context import Proposal, StrategyContext
 from thinner.strategies.offer import Offer, Sizes
-from thinner.strategies.vbmf import spectrum
 from thinner.strategies.strategy import Strategy
+from thinner.strategies.vbmf import spectrum
 
 _PAPER = "Efficient Neural Network Compression, Kim 2019"
 _PROBES = (0.1, 0.3, 0.6)

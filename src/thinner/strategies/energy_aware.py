@@ -9,8 +9,7 @@ from torch import Tensor
 
 from thinner.calibration.consumers import Consumer, consumers
 from thinner.graph import Group
-from thinner.graph.cost.budgets import Cost
-from thinner.graph.cost.energy import Energy
+from thinner.graph.cost.budgets import Cost, Energy
 from thinner.pruning.units import outlets
 from thinner.registry import register
 from thinner.strategies.context import Proposal, StrategyContext
@@ -41,7 +40,9 @@ class EnergyAware(Strategy):
     def propose(self, context: StrategyContext, share: float) -> Proposal:
         sizes = self._widths(context, share)
         scores = magnitudes(context.graph, sizes, outlets, 1)
-        for group, readers in consumers(context.graph, context.shrinker.calibrator.statistics.moments).items():
+        for group, readers in consumers(
+            context.graph, context.shrinker.calibrator.statistics.moments
+        ).items():
             if count := group.width - sizes.get(group, group.width):
                 cut = scores[group].argsort(stable=True)[: count + ceil(self.excess * group.width)]
                 scores[group][restore(_overlaps(context, readers), cut, count)] = -1

@@ -6,7 +6,6 @@ import numpy as np
 from pydantic import Field
 
 from thinner.compression.method import STRATEGY_FOR_KIND
-from thinner.transforms.channels import removal_orders
 from thinner.compression.shrinker import Shrinker
 from thinner.core.progress import track
 from thinner.evolution.base import Array, Evolution, evolution_of
@@ -14,6 +13,7 @@ from thinner.pruning.units import outlets
 from thinner.strategies.context import Proposal, StrategyContext
 from thinner.strategies.strategy import Strategy
 from thinner.strategies.weights import Scores, magnitudes
+from thinner.transforms.channels import removal_orders
 
 
 class Evolve(Strategy):

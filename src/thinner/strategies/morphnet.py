@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from thinner.core.batches import Batch
-from thinner.core.state import named_tensors
+from thinner.core.weights import named_tensors
 from thinner.graph import Graph, Group, Member
 from thinner.graph.cost.budgets import Cost
 from thinner.pruning.units import outlets

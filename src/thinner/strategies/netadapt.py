@@ -7,7 +7,6 @@ from itertools import count
 import torch
 from pydantic import Field
 
-from thinner.transforms.config import SlicedModel
 from thinner.core.progress import track
 from thinner.pruning.units import filters
 from thinner.registry import register
@@ -15,6 +14,7 @@ from thinner.strategies.context import Proposal, StrategyContext
 from thinner.strategies.offer import Offer, Sizes
 from thinner.strategies.strategy import Strategy
 from thinner.strategies.weights import magnitudes, with_zeros
+from thinner.transforms.config import SlicedModel
 
 _HALVINGS = 10
 

@@ -89,7 +89,9 @@ def cost_at(cost: Cost, widths: Mapping[Group, float]) -> float:
     return sum(float(charge.at(widths)) for charge in cost.charges)
 
 
-def slopes(cost: Cost, widths: Mapping[Group, float], charges: Iterable[Charge] | None = None) -> dict[Group, float]:
+def slopes(
+    cost: Cost, widths: Mapping[Group, float], charges: Iterable[Charge] | None = None
+) -> dict[Group, float]:
     """Return what one unit of each group costs at these widths, in all the cost's charges or in some."""
     found = dict.fromkeys(widths, 0.0)
     for charge in cost.charges if charges is None else charges:

@@ -1,26 +1,23 @@
 """The base class of the strategies, and one run of a strategy inside `compress`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from math import floor
 from pathlib import Path
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 from torch import nn
 
 from thinner.compression.method import BaseStrategy, Recover
 from thinner.compression.shrinker import BuiltModel, Shrinker
-from thinner.training.labels import Loss
-from functools import partial
-from collections.abc import Collection, Iterable
-from typing import Any
 from thinner.core.distributed import is_main
 from thinner.core.errors import BudgetError
 from thinner.core.state import seeded
 from thinner.strategies.context import Frozen, Proposal, StrategyContext
-from thinner.training.options import Options, TrainingSummary
-from thinner.transforms.lowrank import Factorization, LowRank, SpatialSplit
+from thinner.training.labels import Loss
+from thinner.training.options import TrainingSummary
 
 
 class Strategy(BaseStrategy):
@@ -63,8 +60,14 @@ class Strategy(BaseStrategy):
         """Return the context for `propose`, from the transforms allowed and `StrategyContext`'s arguments."""
         return StrategyContext(*arguments)
 
-    def start(
-        self, ways: Collection[str], shrinker: Shrinker, data: Iterable[Any], loss: Loss | None, steps: int, checkpoint: Path | None
+    def start_run(
+        self,
+        ways: Collection[str],
+        shrinker: Shrinker,
+        data: Iterable[Any],
+        loss: Loss | None,
+        steps: int,
+        checkpoint: Path | None,
     ) -> "ProposalSearch":
         return ProposalSearch(self, partial(self.make_context, ways, shrinker, data, loss), steps, checkpoint)
 

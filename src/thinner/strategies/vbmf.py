@@ -4,13 +4,13 @@ from math import ceil
 from typing import ClassVar
 
 import numpy as np
+import torch
 
+from thinner.graph.layers import Layer
 from thinner.registry import register
 from thinner.strategies.context import Proposal, StrategyContext
-import torch
-from thinner.graph.layers import Layer
-from thinner.transforms.lowrank import SpatialSplit
 from thinner.strategies.strategy import Strategy
+from thinner.transforms.lowrank import SpatialSplit
 
 _VARIANCES = 512
 """So many noise variances are tried between the bounds. The objective has several minima."""

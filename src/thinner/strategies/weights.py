@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from thinner.core.state import named_tensors
+from thinner.core.weights import named_tensors
 from thinner.graph import Cut, Graph, Group, Member
 from thinner.pruning.units import unit_rows
 

@@ -7,13 +7,13 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from thinner.graph.layers import find_layers
 from thinner.compression.parts import PrunableParts
 from thinner.core import distributed
 from thinner.core.batches import Batch
 from thinner.core.torch_private import AnyBatchNorm
 from thinner.graph import Group
-from thinner.graph.couple import owner
+from thinner.graph.coupling import owner
+from thinner.graph.layers import find_layers
 from thinner.graph.trace import flatten
 from thinner.registry import register
 from thinner.strategies.offer import cost_at

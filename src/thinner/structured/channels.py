@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from thinner.core.distributed import broadcast
-from thinner.core.state import device_of
+from thinner.core.weights import device_of
 from thinner.graph import Group, Member
 from thinner.graph.cost.budgets import Counted
 from thinner.pruning.units import along

@@ -7,12 +7,12 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from thinner.compression.method import Recover
 from thinner.core.distributed import broadcast
 from thinner.graph import Group, Member
 from thinner.optim import ISTA, owl_threshold
 from thinner.registry import register
 from thinner.strategies import StrategyContext
-from thinner.compression.method import Recover
 from thinner.structured.channels import Channels, with_tensors
 from thinner.structured.clusters import SliceClusters, Tied, exemplars
 from thinner.structured.method import NEEDS, PruningHook

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from thinner.calibration.sample import some_of
 from thinner.compression.parts import PrunableParts
 from thinner.core.batches import Batch
-from thinner.core.state import named_tensors
+from thinner.core.weights import named_tensors
 from thinner.distillation import Distiller
 from thinner.distillation.features import Recovery
 from thinner.graph import Group

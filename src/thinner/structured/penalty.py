@@ -7,9 +7,9 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from thinner.graph.layers import find_layers
 from thinner.calibration.consumers import consumers
-from thinner.graph.couple import owner
+from thinner.graph.coupling import owner
+from thinner.graph.layers import find_layers
 from thinner.structured.channels import Channels, reduced
 from thinner.structured.method import PruningHook, Structured
 from thinner.structured.scales import Factors, Scales

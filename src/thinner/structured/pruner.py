@@ -1,7 +1,6 @@
 """The hook that runs a structured pruning method in the user's own training loop."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ from torch import nn
 from thinner.compression.parts import PrunableParts
 from thinner.core.batches import Batch, as_example
 from thinner.core.errors import BudgetError, ThinnerError, check_count
-from thinner.core.state import check_weights, clone, drop_caches, modes_of, seeded, set_modes
+from thinner.core.state import clone, drop_caches, modes_of, seeded, set_modes
+from thinner.core.weights import check_weights
 from thinner.graph import Graph
 from thinner.graph.cost.budgets import Counted
 from thinner.graph.edits import freeze_unsafe

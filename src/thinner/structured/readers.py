@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from thinner.graph.layers import find_layers
 from thinner.calibration.consumers import columns_of
 from thinner.calibration.taps import Taps, input_rows, positions
 from thinner.core.batches import Batch
@@ -16,7 +15,7 @@ from thinner.core.distributed import broadcast
 from thinner.core.outputs import outputs_on
 from thinner.core.torch_private import child_table
 from thinner.graph import Graph
-from thinner.graph.layers import Layer
+from thinner.graph.layers import Layer, find_layers
 from thinner.structured.channels import Channels, Slices, at_positions
 
 

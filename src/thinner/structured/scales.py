@@ -6,11 +6,10 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from thinner.graph.layers import find_layers
 from thinner.calibration.consumers import consumers
-from thinner.core.state import named_tensors
+from thinner.core.weights import named_tensors
 from thinner.graph import Graph, Group, Op, Value
-from thinner.graph.layers import Layer
+from thinner.graph.layers import Layer, find_layers
 from thinner.optim.proximal import ratio
 from thinner.structured.channels import Channels, Slices, scale, with_tensors
 from thinner.structured.gates import Draw, attach_gates

@@ -9,14 +9,15 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from thinner.compression.method import Recover
 from thinner.compression.parts import PrunableParts
 from thinner.core.batches import Batch
-from thinner.core.state import drop_caches, named_tensors, seeded
+from thinner.core.state import drop_caches, seeded
 from thinner.core.torch_private import initializer_of
+from thinner.core.weights import named_tensors
 from thinner.graph import Group
 from thinner.registry import register
 from thinner.strategies import StrategyContext
-from thinner.compression.method import Recover
 from thinner.structured.channels import Channels
 from thinner.structured.method import NEEDS, PruningHook, Structured
 from thinner.structured.scales import Factors

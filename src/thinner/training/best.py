@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from thinner.core import distributed
-from thinner.core.state import drop_caches, evaluating, named_tensors
+from thinner.core.state import drop_caches, evaluating
+from thinner.core.weights import named_tensors
 from thinner.training.replicas import copy_from_main
 
 

@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 
 from thinner.core.batches import Batch, read_batches
 from thinner.core.errors import ThinnerError
-from thinner.core.state import is_finite, unwrap
+from thinner.core.state import unwrap
+from thinner.core.weights import is_finite
 from thinner.training.replicas import average_gradients, copy_from_main
 
 Terms: TypeAlias = dict[str, Tensor]

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from thinner.core.batches import Batch
-from thinner.core.digests import digest_architecture, digest_code, digest_model, digest_of
+from thinner.core.digests import digest_architecture, digest_code, digest_model, digest_of, digest_weights
 from thinner.core.resume_file import changed_settings
-from thinner.core.state import device_of, digest
+from thinner.core.weights import device_of
 from thinner.training.hooks import Run
 from thinner.training.labels import Loss, label_loss
 from thinner.training.options import TrainingOptions
@@ -41,10 +41,10 @@ class InitialModel:
     def of(cls, model: nn.Module, origin: nn.Module | None) -> "InitialModel":
         """Fingerprint a model. One that is just as an interrupted run left it keeps that run's start."""
         left, start = _interrupted.get(model, ("", None))
-        if start and left == digest(model):
+        if start and left == digest_weights(model):
             return start
         if origin is None:
-            return cls(digest_architecture(model), digest(model), [])
+            return cls(digest_architecture(model), digest_weights(model), [])
         flat = (parameter.detach().flatten() for parameter in model.parameters())
         sketch = [values[:: len(values) // _SKETCHED + 1].float().cpu().clone() for values in flat]
         return cls(digest_architecture(model), digest_model(origin), sketch)
@@ -55,7 +55,7 @@ class InitialModel:
         try:
             yield
         except BaseException:
-            _interrupted[model] = digest(model), self
+            _interrupted[model] = digest_weights(model), self
             raise
 
     def resembles(self, sketch: list[Tensor]) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from thinner.core.batches import IGNORED, Batch
 from thinner.core.errors import DataError
-from thinner.core.outputs import walk
+from thinner.core.nests import walk
 
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
 """A function from the model's output and the labels to one number."""

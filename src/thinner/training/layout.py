@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from thinner.core.batches import Batch
-from thinner.core.state import device_of, evaluating
+from thinner.core.state import evaluating
+from thinner.core.weights import device_of
 
 
 def channels_last(batch: Batch) -> Batch:

@@ -15,7 +15,8 @@ from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError
 from thinner.core.progress import track
 from thinner.core.resume_file import refuse_differences
-from thinner.core.state import device_of, freezing, in_mode, seeded, unwrap
+from thinner.core.state import freezing, in_mode, seeded, unwrap
+from thinner.core.weights import device_of
 from thinner.training.best import BestWeights
 from thinner.training.checkpoint import Checkpoint, uninterrupted
 from thinner.training.hooks import Hook, Run, Terms, parameters_of, total

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from thinner.core.state import is_fresh
 from thinner.core.torch_private import tree_map_only
+from thinner.core.weights import is_fresh
 
 TUNING_RATE, FRESH_RATE = 0.015, 0.1
 """The default learning rates of a trained model and of a freshly initialised one."""

@@ -15,7 +15,8 @@ from thinner.core import distributed
 from thinner.core.batches import Batch, read_batches
 from thinner.core.digests import digest_of
 from thinner.core.errors import DataError
-from thinner.core.state import device_of, evaluating, seeded
+from thinner.core.state import evaluating, seeded
+from thinner.core.weights import device_of
 from thinner.training.replicas import true_everywhere
 
 _COMPARED, _READINGS = 8, 4

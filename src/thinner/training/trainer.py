@@ -12,7 +12,8 @@ from torch import nn
 
 from thinner.calibration.sample import Sample
 from thinner.core.batches import Batch, read_batches
-from thinner.core.state import copy_on, device_of, freezing, seeded
+from thinner.core.state import copy_on, freezing, seeded
+from thinner.core.weights import device_of
 from thinner.graph.cost.counts import count_macs
 from thinner.training.batchnorm import FreezeNormStats, match_batchnorm
 from thinner.training.hooks import Hook
@@ -62,7 +63,7 @@ class Trainer:
     def on(self, device: torch.device | None) -> Self:
         """Return a trainer that works on `device`. Models go there to be trained, and come back."""
         original = copy_on(self.original, device)
-        return replace(self, original=original, sample=self.sample and self.sample.beside(original))
+        return replace(self, original=original, sample=self.sample and self.sample.on_device_of(original))
 
     def with_options(self, **changes: Any) -> Self:
         """Return a trainer with other values for some TrainingOptions, such as one stage's `steps`."""
@@ -112,7 +113,7 @@ class Trainer:
         if train_mode and self.protected:
             hooks = [*hooks, FreezeNormStats(self.protected)]
         if sample and imitates:
-            data = sample.alike(self.original, data)
+            data = sample.prepare(self.original, data)
         with _moved(model, device_of(self.original)), freezing(model, self.protected):
             if sample and match_norms:
                 match_batchnorm(model, sample.fitting)

@@ -18,7 +18,8 @@ from thinner.calibration.statistics import Statistics, gather
 from thinner.core.distributed import broadcast
 from thinner.core.errors import ThinnerError
 from thinner.core.outputs import Outputs
-from thinner.core.state import differentiating, evaluating, named_tensors, sandbox
+from thinner.core.state import differentiating, evaluating, sandbox
+from thinner.core.weights import named_tensors
 from thinner.graph import Graph, Group
 from thinner.graph.layers import Layer
 from thinner.training.replicas import copy_from_main

@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from thinner.calibration.consumers import columns_of
+from thinner.calibration.refit.solve import closest_on
 from thinner.core.progress import track
 from thinner.graph import Axis, Cut, Graph, Group
 from thinner.graph.layers import Layer
 from thinner.graph.zeros import sparse_weights
-from thinner.calibration.refit.sparse import closest_on
 from thinner.pruning import channels
 from thinner.pruning.surgeon import compensate
 from thinner.transforms.calibrator import Calibrator, tail_sums
@@ -36,7 +36,9 @@ class Channels(Transform[Group, int]):
     def options(self, part: Group, grid: SizeGrid) -> range:
         channel_step = grid.step(part.width * part.step)
         # A unit holds `part.step` channels, as a head does.
-        step = channel_step // gcd(channel_step, part.step) if grid.round_to else -(-channel_step // part.step)
+        step = (
+            channel_step // gcd(channel_step, part.step) if grid.round_to else -(-channel_step // part.step)
+        )
         return range((part.width - 1) // step * step, 0, -step)
 
     def calibrated(self, parts: Sequence[Group], calibrator: Calibrator) -> list[Group]:

@@ -86,7 +86,11 @@ def find_convs(graph: Graph, least: int) -> list[Conv]:
     found = []
     for name, conv in graph.model.named_modules():
         weight = graph.traces[0].tensors.get(f"{name}.weight")
-        if type(conv) not in (nn.Conv1d, nn.Conv2d, nn.Conv3d) or not weight or weight.name in graph.protected:
+        if (
+            type(conv) not in (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+            or not weight
+            or weight.name in graph.protected
+        ):
             continue
         size, dimensions = weight.shape[-1], weight.ndim - 2
         is_plain = conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
@@ -115,7 +119,12 @@ def cropping(name: str, conv: Any, size: int) -> list[Edit]:
 
 def _split_by_size(model: nn.Module, conv: Conv, counts: Counter[int]) -> None:
     old: Any = model.get_submodule(conv.name)
-    same = {"inputs": old.in_channels, "bias": old.bias is not None, "stride": old.stride, "dilation": old.dilation}
+    same = {
+        "inputs": old.in_channels,
+        "bias": old.bias is not None,
+        "stride": old.stride,
+        "dilation": old.dilation,
+    }
     factors = [
         Factor(outputs=count, kernel=[size] * conv.dimensions, padding=list(padding_for(old, size)), **same)
         for size, count in counts.items()

@@ -6,8 +6,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
 from numpy.typing import ArrayLike
 
 from thinner.backends import Backend
-from thinner.calibration.agreement import agreements
-from thinner.calibration.sample import some_of
+from thinner.calibration.trials import measure_damage
 from thinner.core.plugins import Plugins
 from thinner.core.state import clone
 from thinner.graph import Cut, Graph, Group, Op
@@ -22,8 +21,6 @@ Part = TypeVar("Part")
 Option = TypeVar("Option")
 ChangedLayers: TypeAlias = Mapping[Layer, Layer | None]
 """For each layer that a transform changed, the layer to refit in its place, or None if there is none."""
-
-_MEASURED_SAMPLES = 128
 
 
 class SizeGrid(NamedTuple):
@@ -164,8 +161,9 @@ class Transform(Generic[Part, Option]):
         graph, config = calibrator.graph, CompressionConfig({self.name: {part: option}})
         trial = SlicedModel(config, clone(graph.model), Cut(graph, {}))
         self.apply(trial, part, option)
-        batches = some_of(calibrator.sample.fitting, _MEASURED_SAMPLES)
-        return min(agreements(graph.model, [trial.model], batches, calibrator.outputs)[0].damage, 1e9)
+        return measure_damage(
+            graph.model, trial.model, calibrator.sample.fitting, calibrator.outputs, calibrator.seed
+        )
 
 
 TRANSFORMS = Plugins[type[Transform]]("transform", "thinner.transforms")

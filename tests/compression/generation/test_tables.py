@@ -14,6 +14,7 @@ from thinner.calibration.sample import draw
 from thinner.compression.parts import PrunableParts
 from thinner.core.outputs import Outputs
 from thinner.graph import Graph
+from thinner.graph.layers import find_layers
 
 
 def wordy(name="LlamaForCausalLM", **config):
@@ -63,17 +64,17 @@ def test_a_table_whose_module_does_more_than_look_up_is_left_whole():
         assert len(PrunableParts.of(Graph(model, thinner.Batch((example,))))["rank"]) == count
 
 
-def menu_of(model, data):
+def parts_of(model, data):
     return PrunableParts.of(Graph(model, draw(model, data[:1], 4).example))
 
 
 def test_a_layer_that_hands_on_its_position_bias_can_go_unless_it_makes_it():
-    names = {block.name for block in menu_of(*t5()).blocks}
+    names = {block.name for block in parts_of(*t5())["blocks"]}
     assert {"encoder.block.1", "decoder.block.1"} <= names and "encoder.block.0" not in names
 
 
 def test_a_layer_that_only_generate_reads_is_not_replaced():
-    names = {layer.name for layer in menu_of(*whisper())["rank"]}
+    names = {layer.name for layer in parts_of(*whisper())["rank"]}
     assert "model.encoder.layers.0.fc1" in names and "model.encoder.conv1" not in names
 
 
@@ -95,7 +96,7 @@ def test_a_full_disk_is_foreseen(monkeypatch):
     monkeypatch.setattr(statistics, "_ROOM", 0)
     monkeypatch.setattr("shutil.disk_usage", lambda folder: type("Usage", (), {"free": 10}))
     with pytest.raises(thinner.ThinnerError, match="Set TMPDIR"):
-        statistics.gather(model, menu_of(model, data).layers, sample.fitting, outputs)
+        statistics.gather(model, find_layers(parts_of(model, data).graph), sample.fitting, outputs)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -17,7 +17,7 @@ from thinner.backends.export.recurrent import whole_sequences
 from thinner.backends.export.stand_ins import FourAxisAttention, branchless_nms
 from thinner.backends.export.values import resampled
 from thinner.core.batches import Batch
-from thinner.core.outputs import walk
+from thinner.core.nests import walk
 from thinner.core.state import sandbox
 from thinner.core.torch_private import tree_flatten, tree_unflatten
 

@@ -14,8 +14,10 @@ from thinner.backends.export.guards import Shapes
 from thinner.backends.export.values import variations
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, ThinnerError, brief
-from thinner.core.outputs import relative_error, walk
-from thinner.core.state import copy_on, device_of, sandbox, seeded
+from thinner.core.nests import walk
+from thinner.core.outputs import relative_error
+from thinner.core.state import copy_on, sandbox, seeded
+from thinner.core.weights import device_of
 
 _TOLERANCE = 1e-3
 """The relative error allowed, or ten roundings where the precision is lower."""

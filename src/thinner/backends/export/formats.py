@@ -14,7 +14,7 @@ from thinner.backends.export.capture import Captured
 from thinner.backends.export.guards import Guards
 from thinner.backends.export.recurrent import restore_aten
 from thinner.core.errors import require
-from thinner.core.outputs import walk
+from thinner.core.nests import walk
 from thinner.core.torch_private import set_export_guards
 from thinner.graph.edits.folding import NEGLIGIBLE
 

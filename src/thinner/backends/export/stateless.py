@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError
-from thinner.core.outputs import relative_error, walk
+from thinner.core.nests import walk
+from thinner.core.outputs import relative_error
 from thinner.core.state import clone, seeded
 
 _MODULE_FIELDS = frozenset(vars(nn.Module()))

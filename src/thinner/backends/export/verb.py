@@ -18,9 +18,10 @@ from thinner.backends.export.axes import StatedAxes
 from thinner.core.batches import as_example, read_batches
 from thinner.core.errors import ThinnerError
 from thinner.core.files import check_free, publish
-from thinner.core.printable import Printable, Table
-from thinner.core.state import check_weights, clone, unwrap
+from thinner.core.printable import Printable, PrintedTable
+from thinner.core.state import clone, unwrap
 from thinner.core.verbs import verb
+from thinner.core.weights import check_weights
 from thinner.nn.sparse import is_compiled
 
 BATCHES, ROWS = 4, 8
@@ -52,7 +53,7 @@ class Exported(Printable):
             [name, " x ".join(str(free if size is None else size) for size in shape)]
             for name, shape in self.inputs.items()
         )
-        yield Table(["input", "shape"], shapes)
+        yield PrintedTable(["input", "shape"], shapes)
         if self.conditions:
             yield Text(f"The file fails unless {_some(self.conditions)}.")
         yield from map(Text, self.notes)

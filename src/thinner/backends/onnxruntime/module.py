@@ -12,10 +12,11 @@ from thinner.backends.export.formats import input_shapes
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, brief
 from thinner.core.forward import SignatureOf
-from thinner.core.outputs import walk
-from thinner.core.state import device_of, evaluating, sandbox
+from thinner.core.nests import walk
+from thinner.core.state import evaluating, sandbox
 from thinner.core.timing import Stopwatch, seconds_of
 from thinner.core.torch_private import tree_flatten, tree_unflatten
+from thinner.core.weights import device_of
 
 
 class OnnxModule(nn.Module):

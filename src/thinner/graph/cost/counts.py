@@ -9,7 +9,7 @@ from torch import nn
 
 from thinner.core.batches import Batch
 from thinner.graph import Axis, Graph, Group, Op, record
-from thinner.graph.couple import Coupling
+from thinner.graph.coupling import Coupling
 
 Resource: TypeAlias = Literal["macs", "params"]
 Widths: TypeAlias = Mapping[Any, Any]

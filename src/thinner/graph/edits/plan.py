@@ -65,9 +65,6 @@ class Plan(Strict):
     """The shape of each of the original's parameters."""
     edits: list[Edit] = Field(default_factory=list)
 
-    def check_limits(self) -> None:  # MOVED
-        __import__("thinner.graph.edits.limits", fromlist=["_"]).check_limits(self)  # MOVED
-
 
 def plan_of(model: nn.Module) -> Plan:
     """Return the plan that a model carries. A model that was never edited has an empty one."""

@@ -47,7 +47,6 @@ from thinner.graph.saving.manifest import (
     own_files,
     read_manifest,
 )
-from thinner.graph.saving.manifest import QUANTIZED as QUANTIZED  # MOVED
 from thinner.graph.saving.packing import Packing, pack
 from thinner.graph.saving.paths import without_home
 from thinner.graph.saving.probe import check_probe, make_probe, traces_of_data

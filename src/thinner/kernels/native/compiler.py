@@ -10,7 +10,7 @@ from torch import nn
 
 from thinner.core.batches import MASK, Batch
 from thinner.core.outputs import outputs_on
-from thinner.core.state import device_of, dtype_of
+from thinner.core.weights import device_of, dtype_of
 from thinner.graph import record
 from thinner.graph.edits.folding import fold_norms
 from thinner.graph.runs import variants_of

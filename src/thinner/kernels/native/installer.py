@@ -16,7 +16,7 @@ from thinner.core.state import clone
 from thinner.core.timing import quickest
 from thinner.graph import record
 from thinner.graph.edits import apply_edits
-from thinner.graph.edits.compiled import Compile
+from thinner.graph.edits.primitives import Compile
 from thinner.kernels.images import Shape
 from thinner.kernels.layer import SparseLayer, fill
 from thinner.kernels.native.tuning import CPU, StepTiming, Tuner, likeness

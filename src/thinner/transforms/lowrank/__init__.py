@@ -12,4 +12,18 @@ from thinner.transforms.lowrank.tucker import Tucker1, Tucker2
 COMPANIONS: dict[type[Factorization], type[Factorization]] = {LowRank: SpatialSplit, Tucker2: Tucker1}
 """A second form that comes with one that `method=` names."""
 
-__all__ = ["COMPANIONS", "CP", "Factorization", "LowRankFactorization", "LowRank", "Rank", "Separable", "SpatialSplit", "TableRank", "Tucker2", "analyse", "factorize", "stage_of"]
+__all__ = [
+    "COMPANIONS",
+    "CP",
+    "Factorization",
+    "LowRank",
+    "LowRankFactorization",
+    "Rank",
+    "Separable",
+    "SpatialSplit",
+    "TableRank",
+    "Tucker2",
+    "analyse",
+    "factorize",
+    "stage_of",
+]

@@ -89,7 +89,9 @@ class LowRankFactorization(Transform[Layer, Rank]):
         for form, alike in groupby(options, lambda option: option.form):
             ranks = [option.rank for option in alike]
             is_table = isinstance(part, Table)
-            columns.append(_table_rates(part, ranks, charges, cost) if is_table else _rates(part, form, ranks, cost))
+            columns.append(
+                _table_rates(part, ranks, charges, cost) if is_table else _rates(part, form, ranks, cost)
+            )
         rates = np.hstack(columns)
 
         def cost_of(number: Any, unchanged: Any, widths: Widths) -> Any:

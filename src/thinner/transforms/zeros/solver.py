@@ -13,15 +13,15 @@ from torch import Tensor, nn
 
 from thinner.calibration.backward import Backward
 from thinner.calibration.refit import Pair, refit
-from thinner.calibration.statistics import Statistics, gather
 from thinner.calibration.sample import Sample
-from thinner.training.batchnorm import recalibrate_batchnorm
-from thinner.transforms.calibrator import least_damaged
+from thinner.calibration.statistics import Statistics, gather
 from thinner.core.progress import track
 from thinner.core.state import clone
 from thinner.graph.layers import Layer
 from thinner.graph.zeros import sparse_weights
 from thinner.pruning import Evidence
+from thinner.training.batchnorm import recalibrate_batchnorm
+from thinner.transforms.calibrator import least_damaged
 from thinner.transforms.zeros.curvature import Curvature, Side
 from thinner.transforms.zeros.pattern import Pattern
 from thinner.transforms.zeros.weights import Counts, count_at, precise, size_of

@@ -39,7 +39,9 @@ class Zeros(Transform[Layer, float]):
 
     def for_backend(self, backend: Backend) -> Self:
         if not isinstance(backend, Sparse):
-            raise ThinnerError("using='zeros' needs runtime='sparse', since other runtimes gain nothing from it.")
+            raise ThinnerError(
+                "using='zeros' needs runtime='sparse', since other runtimes gain nothing from it."
+            )
         self._backend = backend
         return self
 
@@ -113,7 +115,9 @@ TRANSFORMS.add(Zeros.name, Zeros)
 
 
 def _solver(calibrator: Calibrator) -> Solver:
-    evidence = Evidence(calibrator.graph, calibrator.sample.fitting, calibrator.outputs, None, calibrator.seed)
+    evidence = Evidence(
+        calibrator.graph, calibrator.sample.fitting, calibrator.outputs, None, calibrator.seed
+    )
     return Solver(evidence, calibrator.parts[Zeros.name])
 
 

@@ -70,7 +70,3 @@ def with_generated_targets(model: Any, batch: Batch) -> Batch:
     length = max(2, int((~ended).sum(1).max()))
     targets = {TOKENS: tokens[:, :length], f"decoder_{MASK}": (~ended[:, :length]).long()}
     return Batch(batch.args, batch.kwargs | targets)
-
-
-# MOVED BELOW
-started, answered, completed = with_start_token, with_generated_targets, with_targets

@@ -123,7 +123,3 @@ def _as_scores(function: str, x: Tensor) -> Callable[[Tensor], Tensor] | None:
     if x.min() < 0:
         return torch.sigmoid
     return torch.clone if x.max() <= 1 else None
-
-
-# MOVED BELOW
-picks, Held = picks_outputs, PinnedBatch

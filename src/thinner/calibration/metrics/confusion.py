@@ -1,2 +1,0 @@
-# MOVED
-from thinner.calibration.metrics.classes import Confusion  # noqa: F401

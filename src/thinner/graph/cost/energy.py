@@ -1,2 +1,0 @@
-# MOVED
-from thinner.graph.cost.budgets import ACCESS, Energy  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from thinner.graph.edits.primitives import Compile  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from thinner.graph.edits.replaceable import shortenable  # noqa: F401

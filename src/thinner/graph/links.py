@@ -1,2 +1,0 @@
-# MOVED
-from thinner.graph.features import Link, find_links  # noqa: F401

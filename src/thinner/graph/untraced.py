@@ -1,2 +1,0 @@
-# MOVED
-from thinner.graph.runs import untraced_paths  # noqa: F401
