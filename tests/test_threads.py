@@ -21,7 +21,7 @@ from thinner.core.batches import Batch
 from thinner.core.digests import digest_weights
 from thinner.core.nests import walk
 from thinner.core.state import clone, seeded
-from thinner.dynamic.threshold import survey, with_setting
+from thinner.dynamic.threshold import score_inputs, with_setting
 from thinner.elastic import extract, switch
 from thinner.graph.saving.manifest import read_manifest
 from thinner.multitask import Joint
@@ -114,7 +114,7 @@ def adaptive(method):
     x = dynamic.images(seed=1)
     model = dynamic.stirred(dynamic.routed(dynamic.resnet(), dynamic.images(), method))
     if router_of(model).branches:
-        model = with_setting(model, 0.5, survey(model, [Batch((x,))], 1)[0])
+        model = with_setting(model, 0.5, score_inputs(model, [Batch((x,))], 1)[0])
     return model, x, loading(dynamic.resnet)
 
 

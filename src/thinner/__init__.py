@@ -28,8 +28,8 @@ _HOMES = {
     "distill": "thinner.distillation.distill",
     "make_elastic": "thinner.elastic.make_elastic",
     "maximize": "thinner.evolution",
-    "make_adaptive": "thinner.dynamic.adapt",
-    "recalibrate": "thinner.dynamic.adapt",
+    "make_adaptive": "thinner.dynamic.make_adaptive",
+    "recalibrate": "thinner.dynamic.make_adaptive",
     "measure": "thinner.backends.measure",
     "evaluate": "thinner.calibration.metrics",
     "save": "thinner.graph.saving.store",
@@ -39,10 +39,10 @@ _HOMES = {
     "profile": "thinner.compression.profile",
     "prune": "thinner.pruning.prune",
     "run": "thinner.recipes",
-    "autogrow": "thinner.morphism.growing",
-    "deepen": "thinner.morphism.verbs",
-    "morph": "thinner.morphism.verbs",
-    "widen": "thinner.morphism.verbs",
+    "autogrow": "thinner.morphism.autogrow",
+    "deepen": "thinner.morphism.morph",
+    "morph": "thinner.morphism.morph",
+    "widen": "thinner.morphism.morph",
     "search_front": "thinner.search.search_front",
     "show_progress": "thinner.core.progress",
     "sparsify": "thinner.sparsity.sparsify",
@@ -66,18 +66,18 @@ if TYPE_CHECKING:
     from thinner.distillation import Distiller as Distiller
     from thinner.distillation import Tap as Tap
     from thinner.distillation.distill import distill as distill
-    from thinner.dynamic.adapt import make_adaptive as make_adaptive
-    from thinner.dynamic.adapt import recalibrate as recalibrate
+    from thinner.dynamic.make_adaptive import make_adaptive as make_adaptive
+    from thinner.dynamic.make_adaptive import recalibrate as recalibrate
     from thinner.elastic.make_elastic import make_elastic as make_elastic
     from thinner.evolution import maximize as maximize
     from thinner.explanations.explain import explain as explain
     from thinner.graph import op_rule as op_rule
     from thinner.graph.saving.store import load as load
     from thinner.graph.saving.store import save as save
-    from thinner.morphism.growing import autogrow as autogrow
-    from thinner.morphism.verbs import deepen as deepen
-    from thinner.morphism.verbs import morph as morph
-    from thinner.morphism.verbs import widen as widen
+    from thinner.morphism.autogrow import autogrow as autogrow
+    from thinner.morphism.morph import deepen as deepen
+    from thinner.morphism.morph import morph as morph
+    from thinner.morphism.morph import widen as widen
     from thinner.multitask import Tasks as Tasks
     from thinner.multitask import train_jointly as train_jointly
     from thinner.pruning.prune import prune as prune

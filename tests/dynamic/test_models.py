@@ -11,7 +11,7 @@ import thinner
 from tests.dynamic.nets import LOGITS, Encoder, images, resnet, routed, sentences, stirred
 from thinner.core.batches import Batch
 from thinner.core.state import seeded
-from thinner.dynamic.threshold import survey, with_setting
+from thinner.dynamic.threshold import score_inputs, with_setting
 from thinner.nn.routers import router_of
 
 
@@ -20,7 +20,7 @@ def clock(model, example):
 
 
 def halved(model, inputs):
-    return with_setting(model, 0.47, survey(model, [inputs], 2)[0])
+    return with_setting(model, 0.47, score_inputs(model, [inputs], 2)[0])
 
 
 def bert():

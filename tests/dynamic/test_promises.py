@@ -14,7 +14,7 @@ from tests.dynamic.nets import LOGITS, images, resnet, routed, stirred
 from thinner.core.batches import Batch
 from thinner.core.digests import digest_weights
 from thinner.core.state import seeded
-from thinner.dynamic.threshold import survey, with_setting
+from thinner.dynamic.threshold import score_inputs, with_setting
 from thinner.nn.routers import router_of
 
 IDS = [method.id for method in thinner.methods("dynamic")]
@@ -70,7 +70,7 @@ def test_it_starts_as_the_original_and_keeps_every_name(method):
 def test_a_batch_gives_and_costs_what_its_rows_do_alone(method):
     model, x = resnet(8 if method == "dcn" else 4), images(6, seed=1)
     adaptive = stirred(routed(model, images(), method, **SMALL.get(method, {})))
-    half = with_setting(adaptive, 0.53, survey(adaptive, [Batch((x,))], 2)[0])
+    half = with_setting(adaptive, 0.53, score_inputs(adaptive, [Batch((x,))], 2)[0])
     with torch.inference_mode():
         torch.testing.assert_close(
             half(x), torch.cat([half(row) for row in x.split(1)]), atol=1e-4, rtol=1e-4

@@ -17,7 +17,7 @@ from thinner.pruning import Evidence
 from thinner.sparsity.blockwise import Wanda, sparsegpt, wanda
 from thinner.sparsity.distribution import apportion
 from thinner.sparsity.goal import Goal, Request
-from thinner.transforms.zeros.curvature import Curvature, Side
+from thinner.transforms.zeros.curvature import Curvature, KroneckerFactor
 from thinner.transforms.zeros.pattern import Pattern, read_pattern
 
 
@@ -119,7 +119,7 @@ def test_sparsegpt_changes_no_survivor_under_a_diagonal_hessian(pattern):
 
 def test_admm_ends_at_the_best_weights_for_its_mask():
     weight, (g, a) = torch.randn(6, 12).double(), (correlated(99, n).double().T.cov() for n in (6, 12))
-    curvature, hessian = Curvature(Side.of(g), Side.of(a)), torch.kron(g, a)
+    curvature, hessian = Curvature(KroneckerFactor.of(g), KroneckerFactor.of(a)), torch.kron(g, a)
     sparse = curvature.sparsest(weight, Pattern().keep, 18, 90)
     live = sparse.flatten() != 0
     best = torch.linalg.solve(hessian[live][:, live], (hessian @ weight.flatten())[live])

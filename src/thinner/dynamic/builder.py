@@ -27,7 +27,7 @@ from thinner.graph.edits.primitives import Drop
 from thinner.graph.edits.routing import Route
 from thinner.graph.features import channel_axis
 from thinner.graph.layers import read_product, sole_reader
-from thinner.nn.routers import Features, Router, Station, router_of
+from thinner.nn.routers import Features, RoutedModule, Router, router_of
 from thinner.nn.routers.scorer import Scorer
 
 _PLAIN = Tensor | int | float | str | None
@@ -83,7 +83,7 @@ class RouterBuilder:
         return {call.module: call for call in self.trace.calls if call.module and runs[call.module] == 1}
 
     @cached_property
-    def routed_modules(self) -> dict[str, Station]:
+    def routed_modules(self) -> dict[str, RoutedModule]:
         """The modules that run once and can be run on only some rows of a batch."""
         batches = [self.batch.rows([0, -1, 0][:rows]) for rows in (2, 3)]
         return find_routable(self.model, self.calls, batches)
@@ -137,7 +137,7 @@ class RouterBuilder:
         ranks = torch.tensor([damage(drop) for drop in drops]).argsort(stable=True).argsort()
         return _LEAST_ODDS + (_MOST_ODDS - _LEAST_ODDS) * (ranks + 0.5) / len(ranks)
 
-    def gated_blocks(self) -> list[Station]:
+    def gated_blocks(self) -> list[RoutedModule]:
         """Describe `blocks` as routed modules whose input a gate reads."""
         routed_modules = []
         for block in self.blocks:
@@ -187,7 +187,7 @@ class RouterBuilder:
             )
         return shapes[0][1]
 
-    def route(self, kind: type[Router], routed_modules: Sequence[Station], **sizes: Any) -> Any:
+    def route(self, kind: type[Router], routed_modules: Sequence[RoutedModule], **sizes: Any) -> Any:
         """Give the model a router, and return it."""
         apply_edits(self.model, [Route(router=kind.__name__, stations=list(routed_modules), sizes=sizes)])
         return router_of(self.model)
@@ -230,12 +230,14 @@ def next_convolution(op: Op, through: Collection[str]) -> Op | None:
     return reader if same else None
 
 
-def find_routable(model: nn.Module, names: Collection[str], batches: Sequence[Batch]) -> dict[str, Station]:
+def find_routable(
+    model: nn.Module, names: Collection[str], batches: Sequence[Batch]
+) -> dict[str, RoutedModule]:
     """Find the modules that run once, map features to features row by row, and are given no cache.
 
     Each is set to give zeros for a row that it skips. The batches must differ in their number of rows.
     """
-    seen: dict[str, list[Station | None]] = defaultdict(list)
+    seen: dict[str, list[RoutedModule | None]] = defaultdict(list)
 
     def record(rows: int, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         seen[name].append(_describe(name, rows, dict(enumerate(args)) | kwargs, output))
@@ -251,7 +253,7 @@ def find_routable(model: nn.Module, names: Collection[str], batches: Sequence[Ba
     return routed_modules
 
 
-def _describe(name: str, rows: int, arguments: dict[Any, Any], output: Any) -> Station | None:
+def _describe(name: str, rows: int, arguments: dict[Any, Any], output: Any) -> RoutedModule | None:
     x = next((item for item in arguments.values() if isinstance(item, Tensor)), None)
     y, *others = output if type(output) is tuple and output else [output]
     if not (
@@ -269,4 +271,4 @@ def _describe(name: str, rows: int, arguments: dict[Any, Any], output: Any) -> S
     ]
     zeros = [None if x.shape[axis : axis + 1] == (n,) else n for axis, n in enumerate(y.shape[1:], 1)]
     length = None if y is output else len(output)
-    return Station(name, shared=tuple(shared), length=length, zeros=tuple(zeros))
+    return RoutedModule(name, shared=tuple(shared), length=length, zeros=tuple(zeros))

@@ -12,7 +12,7 @@ from thinner.dynamic.builder import KEEP_ZEROS, NoPlaceError, RouterBuilder, nex
 from thinner.dynamic.method import HIGH_RATES, AdaptiveMethod, GateHook, RouterTraining
 from thinner.graph import Op
 from thinner.graph.layers import sole_reader
-from thinner.nn.routers import Features, Station
+from thinner.nn.routers import Features, RoutedModule
 from thinner.nn.routers.channels import Boosting, Excitation
 from thinner.nn.routers.routed import PendingCall
 from thinner.registry import register
@@ -40,7 +40,7 @@ class SqueezeExcitation(AdaptiveMethod):
             raise NoPlaceError(
                 "The model has no plain 2-D convolution for a gate to follow.", "Choose 'aig'."
             )
-        builder.route(Excitation, [Station(name) for name in names], reduction=self.reduction)
+        builder.route(Excitation, [RoutedModule(name) for name in names], reduction=self.reduction)
         for name in names:
             for parameter in builder.model.get_submodule(name).parameters():
                 parameter.detach().mul_(2)
@@ -81,7 +81,7 @@ class FeatureBoosting(AdaptiveMethod):
         sources = {reader.module: name for name, reader in readers.items() if reader.module in convs}
         names = [name for name in convs if name in readers or name in sources]
         routed_modules = [
-            Station(
+            RoutedModule(
                 name,
                 reads=Features("map", convs[name].inputs[0].shape[1]) if name in readers else None,
                 source=names.index(sources[name]) if name in sources else None,

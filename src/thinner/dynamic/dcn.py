@@ -10,7 +10,7 @@ from thinner.core.outputs import relative_error
 from thinner.dynamic.builder import NoPlaceError, RouterBuilder
 from thinner.dynamic.method import AdaptiveMethod, GateHook, RouterTraining
 from thinner.graph import Call
-from thinner.nn.routers import Station
+from thinner.nn.routers import RoutedModule
 from thinner.nn.routers.capacity import Capacity
 from thinner.nn.routers.routed import PendingCall
 from thinner.registry import register
@@ -44,7 +44,7 @@ class DynamicCapacity(AdaptiveMethod):
         x, y = row[0].inputs[0].shape, row[-1].outputs[0].shape
         sizes = {"stride": _stride(row), "grid": self.grid, "margin": self.margin}
         builder.route(
-            Capacity, [Station(call.module) for call in row], widths=[x[1], self.width, y[1]], **sizes
+            Capacity, [RoutedModule(call.module) for call in row], widths=[x[1], self.width, y[1]], **sizes
         )
 
     def train(self, training: RouterTraining) -> TrainingSummary:

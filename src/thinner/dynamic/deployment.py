@@ -26,7 +26,7 @@ from thinner.core.timing import Times
 from thinner.core.uncertainty import Z, ratio_error
 from thinner.core.weights import device_of
 from thinner.dynamic.report import AdaptiveReport, MeanLatency, MeanMeasurement
-from thinner.dynamic.threshold import survey
+from thinner.dynamic.threshold import score_inputs
 from thinner.dynamic.tradeoff import Tradeoff
 from thinner.graph.cost.counts import count_macs
 from thinner.nn.routers import router_of
@@ -71,7 +71,7 @@ class Deployment:
 
     def tradeoff(self, model: nn.Module, inputs: list[Batch], count: int = _TYPICAL) -> Tradeoff:
         """Prepare to measure the model's costs on `count` inputs that are typical of these."""
-        scores, rows = survey(model, inputs, count)
+        scores, rows = score_inputs(model, inputs, count)
         original, example = self.context.original, self.context.example
         return Tradeoff(original, model, self.runtime, example.size, _drawn(original, rows, count), scores)
 

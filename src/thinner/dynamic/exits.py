@@ -15,7 +15,7 @@ from thinner.dynamic.builder import NoPlaceError, RouterBuilder, read
 from thinner.dynamic.method import AdaptiveMethod, GateHook, RouterTraining
 from thinner.graph import Call, Value
 from thinner.graph.features import in_flight, is_activation
-from thinner.nn.routers import Station
+from thinner.nn.routers import RoutedModule
 from thinner.nn.routers.exits import Exits, scores_in
 from thinner.nn.routers.routed import PendingCall
 from thinner.registry import register
@@ -168,7 +168,7 @@ def _features(training: RouterTraining, batches: list[Batch]) -> Batch:
     return Batch(tuple(features), {}, logits)
 
 
-def exit_modules(builder: RouterBuilder, count: int) -> list[Station]:
+def exit_modules(builder: RouterBuilder, count: int) -> list[RoutedModule]:
     """List the modules from the first exit to the class scores. Up to `count` of them get a head."""
     classes, points = builder.classes(), _points(builder)
     aims = np.linspace(_FIRST, _LAST, count) if count > 1 else [0.5]

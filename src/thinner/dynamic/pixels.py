@@ -12,7 +12,7 @@ from thinner.dynamic.builder import KEEP_SCALE, NoPlaceError, RouterBuilder, nex
 from thinner.dynamic.method import OPEN, AdaptiveMethod, GateHook, RouterTraining
 from thinner.graph import Op
 from thinner.graph.layers import read_product
-from thinner.nn.routers import Station
+from thinner.nn.routers import RoutedModule
 from thinner.nn.routers.pixels import MOST_DILATION, PixelGates
 from thinner.nn.routers.routed import PendingCall
 from thinner.registry import register
@@ -98,7 +98,7 @@ def _attach(builder: RouterBuilder, dilations: list[int]) -> None:
             "Choose 'aig' or 'multi-exit'.",
         )
     _amplify(builder, names)
-    router = builder.route(PixelGates, [Station(name) for name in names], dilations=dilations)
+    router = builder.route(PixelGates, [RoutedModule(name) for name in names], dilations=dilations)
     for name, gate, copies in zip(names, router.gates, router.dilated, strict=True):
         gate.bias.detach()[1] = math.log((1 + len(dilations)) * OPEN / (1 - OPEN))
         for copy in copies:

@@ -31,7 +31,7 @@ def with_setting(model: nn.Module, setting: float, scores: Sequence[float] = ())
     return twin
 
 
-def survey(model: nn.Module, batches: Sequence[Batch], count: int) -> tuple[list[float], list[Batch]]:
+def score_inputs(model: nn.Module, batches: Sequence[Batch], count: int) -> tuple[list[float], list[Batch]]:
     """Return the scores that the router gives when nothing is skipped, and up to `count` typical rows.
 
     The rows are evenly spaced from the easiest to the hardest, so their mean cost is close to the whole's.

@@ -132,7 +132,7 @@ class Evidence:
             return _checked(self.loss, batch.attempt(self.model), batch.labels)
         if batch.labels is None:
             raise DataError(f"The criterion needs a loss. {PASS_LOSS}")
-        own = self._task(batch)[1] if self._task.hands_over else None
+        own = self._task(batch)[1] if self._task.passes_labels else None
         return label_loss(self.predict(batch), batch.labels) if own is None else own
 
     @cached_property

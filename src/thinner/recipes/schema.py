@@ -15,10 +15,10 @@ from thinner.backends.export.verb import export
 from thinner.calibration.metrics import evaluate
 from thinner.compression.compress import compress
 from thinner.distillation.distill import distill
-from thinner.dynamic.adapt import make_adaptive
+from thinner.dynamic.make_adaptive import make_adaptive
 from thinner.elastic import extract
 from thinner.elastic.make_elastic import make_elastic
-from thinner.morphism.verbs import morph, widen
+from thinner.morphism.morph import morph, widen
 from thinner.pruning.prune import prune
 from thinner.sources.model_source import ModelSource
 from thinner.sources.options import DataOptions, split_numbers

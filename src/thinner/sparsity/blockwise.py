@@ -23,7 +23,7 @@ from thinner.sparsity.distribution import Distribution
 from thinner.sparsity.goal import Goal
 from thinner.sparsity.method import OneShot
 from thinner.transforms.zeros.pattern import Pattern
-from thinner.transforms.zeros.weights import Counts, precise, weight_of
+from thinner.transforms.zeros.weights import Counts, at_least_float32, weight_of
 
 _COLUMNS = 128
 
@@ -84,7 +84,7 @@ class Blockwise(OneShot):
                 weight = weight_of(layer, model)
                 if not (summary.any() and is_finite(summary)):  # without inputs to go by, all are alike
                     summary = self.summary(torch.eye(len(summary)).to(summary))
-                weight.copy_(self.solve(precise(weight), summary, goal.pattern, counts[layer]))
+                weight.copy_(self.solve(at_least_float32(weight), summary, goal.pattern, counts[layer]))
         return model, counts
 
 
@@ -139,7 +139,7 @@ class _BlockDone(BaseException):
 def _summed_inputs(
     model: nn.Module, layers: Sequence[Layer], evidence: Evidence, summary: Callable[[Tensor], Tensor]
 ) -> dict[Layer, Tensor]:
-    sums = {layer: summary(precise(layer.matrix(model)[:0])) for layer in layers}
+    sums = {layer: summary(at_least_float32(layer.matrix(model)[:0])) for layer in layers}
     samples = sum(batch.size for batch in evidence.batches)
 
     def tap(layer: Layer, x: Tensor, compute: Callable[[], Tensor]) -> Tensor:

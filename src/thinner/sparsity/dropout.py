@@ -15,7 +15,7 @@ from thinner.sparsity.masks import Masks
 from thinner.stochastic import log_uniform_kl
 from thinner.stochastic.weights import GaussianWeights
 from thinner.training import Terms
-from thinner.transforms.zeros.weights import Scores, outputs_first, precise
+from thinner.transforms.zeros.weights import Scores, at_least_float32, outputs_first
 
 
 @register(
@@ -69,4 +69,4 @@ class VariationalDropout(Gradual):
 
 
 def _log_alpha(masks: Masks, layer: Layer) -> Tensor:
-    return masks.tensors[layer] - (precise(masks.parameters[layer]).square() + 1e-16).log()
+    return masks.tensors[layer] - (at_least_float32(masks.parameters[layer]).square() + 1e-16).log()

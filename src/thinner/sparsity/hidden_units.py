@@ -13,7 +13,7 @@ from thinner.pruning import Evidence
 from thinner.sparsity.goal import Goal
 from thinner.sparsity.masks import Masks
 from thinner.training.optimizer import reset_state
-from thinner.transforms.zeros.weights import Scores, outputs_first, precise, size_of
+from thinner.transforms.zeros.weights import Scores, at_least_float32, outputs_first, size_of
 
 _NEW_WEIGHT_SIZE = 0.4
 """The mean size of a new unit's weights, as a share of the layer's."""
@@ -98,7 +98,9 @@ class HiddenUnits:
             if len(seen) < 2:
                 return None
             (slope,) = torch.autograd.grad(loss, seen[self.consumer], materialize_grads=True)
-        slope, x = (precise(t.detach()).reshape(-1, t.shape[-1]) for t in (slope, seen[self.producer]))
+        slope, x = (
+            at_least_float32(t.detach()).reshape(-1, t.shape[-1]) for t in (slope, seen[self.producer])
+        )
         return slope.T @ x if len(slope) == len(x) else None
 
     def _random(self, masks: Masks, units: list[int]) -> list[Tensor]:
@@ -109,7 +111,7 @@ class HiddenUnits:
         )
         densities = (masks.counts[layer] / size_of(layer) for layer in (self.producer, self.consumer))
         return [
-            torch.randn_like(precise(part)) * (torch.rand_like(precise(part)) < density)
+            torch.randn_like(at_least_float32(part)) * (torch.rand_like(at_least_float32(part)) < density)
             for part, density in zip(parts, densities, strict=True)
         ]
 
@@ -143,4 +145,4 @@ def hidden_units_of(goal: Goal) -> list[HiddenUnits]:
 
 def _mean_size(values: Tensor) -> Tensor:
     """Average the magnitudes of the nonzero values."""
-    return precise(values).abs().sum() / values.count_nonzero()
+    return at_least_float32(values).abs().sum() / values.count_nonzero()

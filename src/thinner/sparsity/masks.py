@@ -13,7 +13,7 @@ from thinner.training import Hook, Run
 from thinner.training.optimizer import reset_state
 from thinner.training.replicas import copy_from_main
 from thinner.transforms.zeros.pattern import Pattern
-from thinner.transforms.zeros.weights import Counts, Scores, outputs_first, precise, size_of
+from thinner.transforms.zeros.weights import Counts, Scores, at_least_float32, outputs_first, size_of
 
 
 class Masks:
@@ -39,7 +39,7 @@ class Masks:
     def gradient(self, layer: Layer) -> Tensor:
         """Return the layer's gradient with the outputs first, or zeros if there is none."""
         gradient = self.parameters[layer].grad
-        return precise(
+        return at_least_float32(
             torch.zeros_like(self.weight(layer)) if gradient is None else outputs_first(layer, gradient)
         )
 
@@ -126,7 +126,9 @@ class FixedMasks(Hook):
 
     def setup(self, run: Run) -> None:
         self.masks = masks = Masks(run, list(self.counts), self.pattern)
-        masks.select({layer: precise(masks.weight(layer)).abs() for layer in self.counts}, self.counts)
+        masks.select(
+            {layer: at_least_float32(masks.weight(layer)).abs() for layer in self.counts}, self.counts
+        )
 
     def after_backward(self) -> None:
         self.masks.mask_gradients()

@@ -14,7 +14,7 @@ from thinner.sparsity.goal import Goal
 from thinner.sparsity.masks import Masks
 from thinner.sparsity.method import ScheduledMethod
 from thinner.sparsity.schedule import Curve
-from thinner.transforms.zeros.weights import Counts, Scores, outputs_first, precise, size_of
+from thinner.transforms.zeros.weights import Counts, Scores, at_least_float32, outputs_first, size_of
 
 _TOLERANCE = 0.1
 
@@ -67,7 +67,7 @@ class Rewiring(ScheduledMethod):
 
     def growth_scores(self, masks: Masks, layer: Layer) -> Tensor:
         """Score the dormant weights. The highest grow."""
-        return torch.rand_like(precise(masks.weight(layer)))
+        return torch.rand_like(at_least_float32(masks.weight(layer)))
 
 
 @register(
@@ -147,7 +147,9 @@ class SparseMomentum(Rewiring):
 
     def begin(self, masks: Masks, goal: Goal) -> None:
         super().begin(masks, goal)
-        masks.tensors = {layer: precise(torch.zeros_like(p)) for layer, p in masks.parameters.items()}
+        masks.tensors = {
+            layer: at_least_float32(torch.zeros_like(p)) for layer, p in masks.parameters.items()
+        }
 
     def before_update(self, masks: Masks, goal: Goal) -> None:
         for layer, mean in masks.tensors.items():
@@ -212,7 +214,9 @@ class DeepRewiring(ScheduledMethod):
         for layer, parameter in masks.parameters.items():
             chance = torch.randint_like(parameter, 2) * 2 - 1
             masks.tensors[layer] = parameter.detach().sign().where(parameter != 0, chance)
-        masks.memory["scales"] = [float(precise(p).square().mean().sqrt()) for p in masks.parameters.values()]
+        masks.memory["scales"] = [
+            float(at_least_float32(p).square().mean().sqrt()) for p in masks.parameters.values()
+        ]
         self.prune(masks, goal)
 
     def after_update(self, masks: Masks, goal: Goal) -> None:
@@ -227,10 +231,12 @@ class DeepRewiring(ScheduledMethod):
                 masks.live(layer),
             )
             rate, at = rates.get(masks.parameters[layer], 0.0), live.nonzero(as_tuple=True)
-            sizes = precise(weight[at] * signs[at])
+            sizes = at_least_float32(weight[at] * signs[at])
             noise = torch.randn_like(sizes) * (2 * rate * self.temperature) ** 0.5
             sizes += scale * (noise - rate * self.decay)
             weight[at] = sizes.clamp(min=0).to(weight) * signs[at]
             if moving and (sizes < 0).any():
                 live[at] = sizes >= 0
-                masks.set(layer, masks.grown(layer, live, torch.rand_like(precise(weight)), len(sizes)))
+                masks.set(
+                    layer, masks.grown(layer, live, torch.rand_like(at_least_float32(weight)), len(sizes))
+                )

@@ -10,14 +10,14 @@ from thinner.calibration.statistics import gather
 from thinner.graph.layers import Layer
 from thinner.pruning import Evidence
 from thinner.pruning.gradients import backward
-from thinner.transforms.zeros.weights import Scores, outputs_first, precise, weight_of
+from thinner.transforms.zeros.weights import Scores, at_least_float32, outputs_first, weight_of
 
 Score: TypeAlias = Literal["magnitude", "random", "snip", "obd", "obs"]
 
 
 def magnitude(evidence: Evidence, layers: Sequence[Layer]) -> Scores:
     """Score by |w|."""
-    return {layer: precise(weight_of(layer, evidence.model)).abs() for layer in layers}
+    return {layer: at_least_float32(weight_of(layer, evidence.model)).abs() for layer in layers}
 
 
 def random(evidence: Evidence, layers: Sequence[Layer]) -> Scores:

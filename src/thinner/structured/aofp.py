@@ -17,7 +17,7 @@ from thinner.graph.layers import find_layers
 from thinner.graph.trace import flatten
 from thinner.registry import register
 from thinner.strategies.offer import cost_at
-from thinner.structured.channels import Channels, scale, with_tensors
+from thinner.structured.channels import CandidateUnits, scale, with_tensors
 from thinner.structured.method import NEEDS, PruningHook, Structured
 from thinner.structured.readers import DenseReader, contributions, is_module, readers
 from thinner.training import Run, Terms
@@ -50,7 +50,7 @@ class AOFP(Structured):
         layers = (layer for layer in find_layers(parts.graph) if group in parts.graph.groups_on(layer.inputs))
         return super().suits(parts, group) and any(is_module(parts.graph, layer) for layer in layers)
 
-    def hook(self, channels: Channels) -> PruningHook:
+    def hook(self, channels: CandidateUnits) -> PruningHook:
         return _Oracle(self, channels)
 
 

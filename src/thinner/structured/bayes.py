@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from thinner.registry import register
 from thinner.stochastic import gaussian_kl, reparam
-from thinner.structured.channels import Channels
+from thinner.structured.channels import CandidateUnits
 from thinner.structured.method import NEEDS, PruningHook
 from thinner.structured.penalty import Penalty, PenaltyHook, adam
 
@@ -31,7 +31,7 @@ class VIB(Penalty):
     penalty is weighted by cost, steered to the budget, and lifted from the units that will stay.
     """
 
-    def hook(self, channels: Channels) -> PruningHook:
+    def hook(self, channels: CandidateUnits) -> PruningHook:
         return _Bottleneck(self, channels)
 
 
@@ -52,7 +52,7 @@ class Variational(Penalty):
 
     prior_std: float = Field(default=0.1, gt=0)
 
-    def hook(self, channels: Channels) -> PruningHook:
+    def hook(self, channels: CandidateUnits) -> PruningHook:
         return _Saliency(self, channels)
 
 

@@ -15,7 +15,7 @@ from thinner.graph import Group, Member
 from thinner.pruning.units import filters, unit_rows
 from thinner.registry import register
 from thinner.strategies import Proposal
-from thinner.structured.channels import Channels, Slices
+from thinner.structured.channels import CandidateUnits, Slices
 from thinner.structured.clusters import SliceClusters, first_with_label
 from thinner.structured.method import NEEDS, PruningHook, Structured
 from thinner.training import Run
@@ -40,7 +40,7 @@ class Centripetal(Structured):
     """By default, the gaps are closed in equal parts over the ramp instead, under any optimizer. With a
     strength, that is done after the ramp to what is left of them."""
 
-    def hook(self, channels: Channels) -> PruningHook:
+    def hook(self, channels: CandidateUnits) -> PruningHook:
         return _Centripetal(self, channels)
 
 

@@ -31,7 +31,7 @@ class Slices(NamedTuple):
         return values.view(-1, *[1] * (ndim - self.axis - 1))
 
 
-class Channels:
+class CandidateUnits:
     """The units of some channel groups, which must shrink until the model keeps `share` of its cost.
 
     A tensor with a value for each unit holds the groups one after another.

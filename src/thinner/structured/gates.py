@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from thinner.core.ties import TensorPlace, Ties
 from thinner.core.torch_private import parameter_table, tree_map_only
-from thinner.structured.channels import Channels, Slices
+from thinner.structured.channels import CandidateUnits, Slices
 from thinner.structured.readers import DenseReader, is_module, readers
 
 Draw: TypeAlias = Callable[[Tensor, int], Tensor]
@@ -16,7 +16,12 @@ Draw: TypeAlias = Callable[[Tensor, int], Tensor]
 
 
 def attach_gates(
-    channels: Channels, model: nn.Module, axes: Sequence[Slices], draw: Draw, *, per_example: bool = False
+    channels: CandidateUnits,
+    model: nn.Module,
+    axes: Sequence[Slices],
+    draw: Draw,
+    *,
+    per_example: bool = False,
 ) -> ExitStack:
     """Gate the slices until the stack is closed. A gate at zero is the same as removing its unit.
 
@@ -43,7 +48,7 @@ def attach_gates(
 class _AxisFactors:
     """Draws the factors along one axis. The positions of one unit share a draw."""
 
-    def __init__(self, channels: Channels, slices: Slices, draw: Draw) -> None:
+    def __init__(self, channels: CandidateUnits, slices: Slices, draw: Draw) -> None:
         units, self.inverse = slices.units.unique(return_inverse=True)
         self.units, self.draw = units[units < channels.count], draw
         self.ungated = len(units) - len(self.units)

@@ -13,7 +13,7 @@ from thinner.graph import Group, Member
 from thinner.optim import ISTA, owl_threshold
 from thinner.registry import register
 from thinner.strategies import StrategyContext
-from thinner.structured.channels import Channels, with_tensors
+from thinner.structured.channels import CandidateUnits, with_tensors
 from thinner.structured.clusters import SliceClusters, Tied, exemplars
 from thinner.structured.method import NEEDS, PruningHook
 from thinner.structured.penalty import Penalty, ProximalHook
@@ -37,7 +37,7 @@ class SSL(Penalty):
     filters: bool = True
     """Whether filters are penalised, besides input channels."""
 
-    def hook(self, channels: Channels) -> PruningHook:
+    def hook(self, channels: CandidateUnits) -> PruningHook:
         return _GroupLasso(self, channels)
 
 
@@ -81,7 +81,7 @@ class GrOWL(Penalty):
     preference: float = Field(default=0.6, ge=-1, le=1)
     """The similarity of a slice to itself in the clustering. A lower one gives fewer clusters."""
 
-    def hook(self, channels: Channels) -> PruningHook:
+    def hook(self, channels: CandidateUnits) -> PruningHook:
         return _Ordered(self, channels)
 
     def retrain(

@@ -20,7 +20,7 @@ from thinner.graph.layers import Layer
 from thinner.registry import Need
 from thinner.strategies import Proposal, Strategy, StrategyContext
 from thinner.strategies.offer import Offer
-from thinner.structured.channels import Channels
+from thinner.structured.channels import CandidateUnits
 from thinner.structured.readers import contributions, readers
 from thinner.training import Hook, Run
 from thinner.training.layout import takes_channels_last
@@ -36,7 +36,7 @@ class Structured(Strategy):
     ramp: float = Field(default=0.8, gt=0, le=1)
     """The share of the method's steps by which the budget is reached. In the rest, the model settles."""
 
-    def hook(self, channels: Channels) -> "PruningHook":
+    def hook(self, channels: CandidateUnits) -> "PruningHook":
         """Build the hook that applies the method to these channels."""
         raise NotImplementedError
 
@@ -46,7 +46,9 @@ class Structured(Strategy):
 
     def begin(self, offer: Offer, share: float) -> "PruningHook":
         """Build the hook for all the groups on offer that the method can work on."""
-        return self.hook(Channels(offer, [g for g in offer.whole if self.suits(offer.space.parts, g)], share))
+        return self.hook(
+            CandidateUnits(offer, [g for g in offer.whole if self.suits(offer.space.parts, g)], share)
+        )
 
     def prepare(self, model: nn.Module, protected: Collection[str]) -> None:
         """Make the cut model ready for further training, in place."""
@@ -70,7 +72,7 @@ class PruningHook(Hook):
     saved: ClassVar[tuple[str, ...]] = ("removed",)
     """The attributes that a checkpoint holds."""
 
-    def __init__(self, method: Structured, channels: Channels) -> None:
+    def __init__(self, method: Structured, channels: CandidateUnits) -> None:
         self.method, self.channels = method, channels
         self.removed: Tensor | None = None
         self.may_gain_bias: list[Layer] = []

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from thinner.calibration.consumers import consumers
 from thinner.graph.coupling import owner
 from thinner.graph.layers import find_layers
-from thinner.structured.channels import Channels, reduced
+from thinner.structured.channels import CandidateUnits, reduced
 from thinner.structured.method import PruningHook, Structured
 from thinner.structured.scales import Factors, Scales
 from thinner.training import Run
@@ -209,7 +209,7 @@ def adam(*parameters: nn.Parameter) -> Optimizer:
     return torch.optim.Adam(parameters, betas=(0.5, _BETA), eps=1e-12)
 
 
-def _norms_after(channels: Channels, model: nn.Module) -> list[list[nn.Module]]:
+def _norms_after(channels: CandidateUnits, model: nn.Module) -> list[list[nn.Module]]:
     """Find for each group the BatchNorms after the layers that read it, if all of them have one."""
     reading = consumers(channels.graph, find_layers(channels.graph))
     means = ([layer.mean or "" for layer, _ in reading.get(group, ())] for group in channels.groups)

@@ -16,7 +16,7 @@ from thinner.core.outputs import outputs_on
 from thinner.core.torch_private import child_table
 from thinner.graph import Graph
 from thinner.graph.layers import Layer, find_layers
-from thinner.structured.channels import Channels, Slices, at_positions
+from thinner.structured.channels import CandidateUnits, Slices, at_positions
 
 
 class DenseReader(NamedTuple):
@@ -31,7 +31,7 @@ class DenseReader(NamedTuple):
         return _dim(self.layer)
 
 
-def readers(channels: Channels, axes: Sequence[Slices]) -> list[DenseReader]:
+def readers(channels: CandidateUnits, axes: Sequence[Slices]) -> list[DenseReader]:
     """Pick those of the slices that belong to dense layers."""
     layers = {layer.weight: layer for layer in find_layers(channels.graph)}
     return [DenseReader(layers[slices.tensor], slices) for slices in axes if slices.tensor in layers]

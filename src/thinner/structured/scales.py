@@ -11,7 +11,7 @@ from thinner.core.weights import named_tensors
 from thinner.graph import Graph, Group, Op, Value
 from thinner.graph.layers import Layer, find_layers
 from thinner.optim.proximal import ratio
-from thinner.structured.channels import Channels, Slices, scale, with_tensors
+from thinner.structured.channels import CandidateUnits, Slices, scale, with_tensors
 from thinner.structured.gates import Draw, attach_gates
 from thinner.structured.readers import is_module
 
@@ -48,7 +48,7 @@ class Factors(Scales):
     """A gate for each unit or, in the groups that `norms` names, the gammas of these BatchNorms."""
 
     def __init__(
-        self, channels: Channels, model: nn.Module, norms: Mapping[Group, Sequence[Op]] | None = None
+        self, channels: CandidateUnits, model: nn.Module, norms: Mapping[Group, Sequence[Op]] | None = None
     ) -> None:
         self.channels, self.model, self.tensors = channels, model, named_tensors(model)
         names = {group: {op.args["weight"].name for op in ops} for group, ops in (norms or {}).items()}
@@ -100,7 +100,7 @@ class Factors(Scales):
 class Norms(Scales):
     """The L2 norm of each unit's slices of some weights, as a multiple of its group's mean at the start."""
 
-    def __init__(self, channels: Channels, model: nn.Module, slices: Sequence[Slices]) -> None:
+    def __init__(self, channels: CandidateUnits, model: nn.Module, slices: Sequence[Slices]) -> None:
         self.channels, self.parts = channels, list(with_tensors(slices, named_tensors(model)))
         self.units = torch.arange(channels.count, device=channels.device)
         norms = self._norms()
@@ -121,7 +121,7 @@ class Norms(Scales):
         return self.channels.totals((slices, w.detach().float().square()) for slices, w in self.parts).sqrt()
 
 
-def closing_norms(channels: Channels, model: nn.Module) -> tuple[dict[Group, list[Op]], list[Layer]]:
+def closing_norms(channels: CandidateUnits, model: nn.Module) -> tuple[dict[Group, list[Op]], list[Layer]]:
     """Find the groups whose units can be removed once some gammas are zero, with those BatchNorms.
 
     Such a unit is a constant, which its readers must absorb. Also return the readers that need a bias for it.

@@ -18,7 +18,7 @@ from thinner.core.weights import named_tensors
 from thinner.graph import Group
 from thinner.registry import register
 from thinner.strategies import StrategyContext
-from thinner.structured.channels import Channels
+from thinner.structured.channels import CandidateUnits
 from thinner.structured.method import NEEDS, PruningHook, Structured
 from thinner.structured.scales import Factors
 from thinner.training import Run, Terms, TrainingSummary
@@ -91,7 +91,7 @@ class Scratch(_FromScratch):
     def suits(self, parts: PrunableParts, group: Group) -> bool:
         return True
 
-    def hook(self, channels: Channels) -> PruningHook:
+    def hook(self, channels: CandidateUnits) -> PruningHook:
         return _Uniform(self, channels)
 
     def search(self, context: StrategyContext, hook: PruningHook, **options: Any) -> None:
@@ -115,7 +115,7 @@ class PruneFromScratch(_FromScratch):
     strength: float = Field(default=0.5, ge=0)
     learning_rate: float = Field(default=0.01, gt=0)
 
-    def hook(self, channels: Channels) -> PruningHook:
+    def hook(self, channels: CandidateUnits) -> PruningHook:
         return _GateSearch(self, channels)
 
     def search(self, context: StrategyContext, hook: PruningHook, **options: Any) -> None:

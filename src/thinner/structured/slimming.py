@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from thinner.graph import Op
 from thinner.optim import ISTA
 from thinner.registry import register
-from thinner.structured.channels import Channels, with_tensors
+from thinner.structured.channels import CandidateUnits, with_tensors
 from thinner.structured.method import NEEDS, PruningHook
 from thinner.structured.penalty import Penalty, PenaltyHook, ProximalHook, adam
 from thinner.structured.scales import Factors, closing_norms
@@ -31,7 +31,7 @@ class Slimming(Penalty):
     units that will stay.
     """
 
-    def hook(self, channels: Channels) -> PruningHook:
+    def hook(self, channels: CandidateUnits) -> PruningHook:
         return _Slimming(self, channels)
 
 
@@ -55,7 +55,7 @@ class BnIsta(Penalty):
     cost_power: float = Field(default=1, ge=0, le=2)
     """Here a channel's cost is its memory, and the paper's power is 1."""
 
-    def hook(self, channels: Channels) -> PruningHook:
+    def hook(self, channels: CandidateUnits) -> PruningHook:
         return _BnIsta(self, channels)
 
 

@@ -5,7 +5,7 @@ from torch.optim import Optimizer
 from thinner.optim import APG
 from thinner.optim.optimizers import SSS_PAPER
 from thinner.registry import register
-from thinner.structured.channels import Channels
+from thinner.structured.channels import CandidateUnits
 from thinner.structured.method import NEEDS, PruningHook
 from thinner.structured.penalty import Penalty, ProximalHook
 
@@ -20,7 +20,7 @@ class SSS(Penalty):
     from the units that will stay.
     """
 
-    def hook(self, channels: Channels) -> PruningHook:
+    def hook(self, channels: CandidateUnits) -> PruningHook:
         return _Selection(self, channels)
 
 

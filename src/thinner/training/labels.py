@@ -75,13 +75,13 @@ class Task:
     def __init__(self, model: nn.Module, loss: Loss | None) -> None:
         self.model, self.loss = model, loss
         # A model that takes labels knows best what they mean: a language model shifts them.
-        self.hands_over = loss is label_loss and "labels" in inspect.signature(model.forward).parameters
+        self.passes_labels = loss is label_loss and "labels" in inspect.signature(model.forward).parameters
 
     def __call__(self, batch: Batch) -> tuple[Any, Tensor | None]:
         batch = batch.map(Tensor.clone)  # a model may write into its input
         if self.loss is None or batch.labels is None:
             return batch.feed(self.model), None
-        kwargs = batch.kwargs | {"labels": batch.labels} if self.hands_over else batch.kwargs
+        kwargs = batch.kwargs | {"labels": batch.labels} if self.passes_labels else batch.kwargs
         output = self.model(*batch.args, **kwargs)
         return output, self.loss(output, batch.labels)
 
@@ -89,7 +89,7 @@ class Task:
         """Refuse labels that do not fit the output, also where the model would compute the loss itself."""
         if self.loss is label_loss and isinstance(batch.labels, Tensor):
             scores = scores_of(batch.attempt(self.model))
-            if not self.hands_over or (
+            if not self.passes_labels or (
                 batch.labels.shape == classes_last(scores).shape[:-1] and scores.shape[-1] > 1
             ):
                 label_loss(scores, batch.labels)

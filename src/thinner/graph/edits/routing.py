@@ -11,7 +11,7 @@ from thinner.core.errors import ThinnerError
 from thinner.core.state import seeded
 from thinner.core.weights import device_of, dtype_of
 from thinner.graph.edits.base import Reach, Strict
-from thinner.nn.routers import ROUTERS, Cascade, Station, check_static
+from thinner.nn.routers import ROUTERS, Cascade, RoutedModule, check_static
 
 MOST_BRANCHES = 4096
 """The limit on a router's stations, times the items of any list among its sizes, such as dilations."""
@@ -24,7 +24,7 @@ class Route(Strict):
 
     edit: Literal["route"] = "route"
     router: str
-    stations: list[Station] = Field(max_length=MOST_BRANCHES)
+    stations: list[RoutedModule] = Field(max_length=MOST_BRANCHES)
     sizes: dict[str, Reach | Annotated[list[Reach], Field(max_length=4096)]] = Field(default={})
 
     @model_validator(mode="after")

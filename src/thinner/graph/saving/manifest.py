@@ -19,7 +19,7 @@ from thinner.graph.saving.packing import Packing
 from thinner.graph.saving.probe import NoiseProbe
 from thinner.nn.switch import Subnet
 
-MANIFEST, WEIGHTS, QUANTIZED = "plan.json", "weights.safetensors", "model.int8.onnx"
+MANIFEST, WEIGHTS = "plan.json", "weights.safetensors"
 REPORT, PAGE, RECIPE, TOKENIZER = "report.json", "report.html", "recipe.toml", "tokenizer.json"
 FORMAT: Literal[4] = 4
 MOST_BYTES = 128 * 2**20

@@ -24,7 +24,7 @@ Split: TypeAlias = tuple[Tensor, Tensor]
 """A key, and the rest."""
 
 
-class Zeros(Strict):
+class ZeroMask(Strict):
     """One bit for each position, set where it is not zero, and the values there."""
 
     coding: Literal["zeros"] = "zeros"
@@ -84,8 +84,8 @@ class Repeats(Strict):
         return rest.index_select(self.axis, key)
 
 
-Coding: TypeAlias = Annotated[Zeros | Repeats, Field(discriminator="coding")]
-_CODINGS: tuple[Coding, ...] = (Repeats(axis=0), Repeats(axis=1), Zeros(), Zeros(negative=True))
+Coding: TypeAlias = Annotated[ZeroMask | Repeats, Field(discriminator="coding")]
+_CODINGS: tuple[Coding, ...] = (Repeats(axis=0), Repeats(axis=1), ZeroMask(), ZeroMask(negative=True))
 
 
 class Packing(Strict):

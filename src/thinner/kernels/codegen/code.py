@@ -66,7 +66,7 @@ class IrValue:
         return IrValue(self.code, self.code.builder.shuffle_vector(self.value, (other or self).value, picks))
 
 
-class Variable:
+class LocalVariable:
     """A value that changes in a loop or a branch. LLVM keeps it in a register."""
 
     def __init__(self, first: IrValue) -> None:
@@ -151,7 +151,7 @@ class Code:
     @contextmanager
     def loop(self, count: IrValue) -> Iterator[IrValue]:
         """Repeat the body for each index below `count`."""
-        index, builder = Variable(IrValue(self, I64(0))), self.builder
+        index, builder = LocalVariable(IrValue(self, I64(0))), self.builder
         body, end = builder.append_basic_block(), builder.append_basic_block()
         builder.cbranch((count > 0).value, body, end)
         builder.position_at_end(body)

@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 
 from thinner.kernels.codegen.activations import FORMULAS
-from thinner.kernels.codegen.code import F32, I8, I32, I64, Code, IrValue, Variable
+from thinner.kernels.codegen.code import F32, I8, I32, I64, Code, IrValue, LocalVariable
 from thinner.kernels.codegen.target import CpuTarget, load
 
 ROWS = 4
@@ -40,8 +40,8 @@ def multiply(
     """
     code, lines, width = Code(11, lanes), ROWS // run, 4 * lanes
     groups, indices, values, offsets, source, target, pitch, residual, gap, biases, scales = code.arguments
-    index, value = Variable(indices), Variable(values)
-    sums = [[Variable(code.full(0)) for _ in range(vectors)] for _ in range(ROWS)]
+    index, value = LocalVariable(indices), LocalVariable(values)
+    sums = [[LocalVariable(code.full(0)) for _ in range(vectors)] for _ in range(ROWS)]
 
     def take(count: int) -> list[IrValue]:
         """The next indices, in one load, since loads are what the loop waits for."""
@@ -49,7 +49,7 @@ def multiply(
         index.set(index.get() + 2 * count)
         return [(word >> 16 * n) & 0xFFFF for n in range(count)]
 
-    def tile(base: IrValue, pitch: IrValue) -> list[tuple[Variable, IrValue]]:
+    def tile(base: IrValue, pitch: IrValue) -> list[tuple[LocalVariable, IrValue]]:
         return [
             (sums[r][v], base + row * pitch + v * width) for r, row in enumerate(rows) for v in range(vectors)
         ]

@@ -14,7 +14,7 @@ from thinner.core.batches import MASK
 from thinner.core.errors import ThinnerError
 from thinner.core.forward import ForwardOverride
 from thinner.core.torch_private import child_table
-from thinner.nn.routers.routed import PendingCall, Station
+from thinner.nn.routers.routed import PendingCall, RoutedModule
 
 NAME = "thinner_router"
 """The attribute under which a model holds its router."""
@@ -66,7 +66,7 @@ class Router(nn.Module):
     fixed_share: ClassVar[bool] = False
     """Whether the threshold is a share of parts to skip for every input, rather than a score."""
 
-    def __init__(self, model: nn.Module, routed_modules: Sequence[Station]) -> None:
+    def __init__(self, model: nn.Module, routed_modules: Sequence[RoutedModule]) -> None:
         super().__init__()
         self.routed_modules = tuple(routed_modules)
         self.threshold = Threshold(0.0 if self.fixed_share else -FAR)
@@ -102,7 +102,7 @@ class Router(nn.Module):
         """Take over the calls of the model and of the routed modules."""
         for index, routed in enumerate(self.routed_modules):
             RoutedForward(model.get_submodule(routed.module), routed, self, index).install()
-        RoutedForward(model, Station(""), self, None).install()
+        RoutedForward(model, RoutedModule(""), self, None).install()
         model.add_module(NAME, self)
         for module in model.modules():
             if isinstance(module, nn.TransformerEncoder):  # or its layers would get rows of unequal length
@@ -127,7 +127,7 @@ class Router(nn.Module):
 class RoutedForward(ForwardOverride):
     """Hands each call of a module to a router. The whole model has no `index`."""
 
-    def __init__(self, module: nn.Module, routed: Station, router: Router, index: int | None) -> None:
+    def __init__(self, module: nn.Module, routed: RoutedModule, router: Router, index: int | None) -> None:
         super().__init__(module)
         self.routed, self.router, self.index = routed, router, index
 

@@ -6,14 +6,14 @@ from typing import Any
 from torch import nn
 
 from thinner.nn.routers.base import Router
-from thinner.nn.routers.routed import PendingCall, Station
+from thinner.nn.routers.routed import PendingCall, RoutedModule
 from thinner.nn.routers.scorer import Scorer
 
 
 class BlockGates(Router):
     """Before each block, a gate reads its input and gives the log-odds of running it."""
 
-    def __init__(self, model: nn.Module, routed_modules: Sequence[Station], width: int) -> None:
+    def __init__(self, model: nn.Module, routed_modules: Sequence[RoutedModule], width: int) -> None:
         super().__init__(model, routed_modules)
         self.gates = nn.ModuleList(Scorer(routed.reads, width, 1) for routed in routed_modules)
 
@@ -24,7 +24,7 @@ class BlockGates(Router):
 class BlockPolicy(Router):
     """One policy reads the first block's input and gives the log-odds of running each block."""
 
-    def __init__(self, model: nn.Module, routed_modules: Sequence[Station], width: int) -> None:
+    def __init__(self, model: nn.Module, routed_modules: Sequence[RoutedModule], width: int) -> None:
         super().__init__(model, routed_modules)
         self.policy = Scorer(routed_modules[0].reads, width, len(routed_modules))
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from thinner.core.batches import Batch
 from thinner.nn.routers.base import Router, count_of
 from thinner.nn.routers.exits import scores_in
-from thinner.nn.routers.routed import PendingCall, Station
+from thinner.nn.routers.routed import PendingCall, RoutedModule
 
 
 class Capacity(Router):
@@ -25,7 +25,7 @@ class Capacity(Router):
     def __init__(
         self,
         model: nn.Module,
-        routed_modules: Sequence[Station],
+        routed_modules: Sequence[RoutedModule],
         widths: Sequence[int],
         stride: int,
         grid: int,

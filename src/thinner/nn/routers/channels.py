@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from thinner.nn.routers.base import Router, count_of
-from thinner.nn.routers.routed import Features, PendingCall, Station
+from thinner.nn.routers.routed import Features, PendingCall, RoutedModule
 from thinner.nn.routers.scorer import Scorer, zeroed
 
 _MOST_WEIGHTS = 2**24
@@ -20,7 +20,7 @@ class Excitation(Router):
 
     branches, fixed_share = False, True
 
-    def __init__(self, model: nn.Module, routed_modules: Sequence[Station], reduction: int) -> None:
+    def __init__(self, model: nn.Module, routed_modules: Sequence[RoutedModule], reduction: int) -> None:
         super().__init__(model, routed_modules)
         widths: list[Any] = [model.get_submodule(routed.module).out_channels for routed in routed_modules]
         self.gates = nn.ModuleList(
@@ -37,7 +37,7 @@ class Boosting(Router):
 
     fixed_share = True
 
-    def __init__(self, model: nn.Module, routed_modules: Sequence[Station]) -> None:
+    def __init__(self, model: nn.Module, routed_modules: Sequence[RoutedModule]) -> None:
         super().__init__(model, routed_modules)
         self.gates = nn.ModuleDict()
         for index, routed in enumerate(routed_modules):

@@ -11,7 +11,7 @@ from thinner.core.errors import ThinnerError
 from thinner.core.state import clone
 from thinner.core.torch_private import tree_leaves, tree_map
 from thinner.nn.routers.base import FAR, CallState, Router
-from thinner.nn.routers.routed import PendingCall, Station
+from thinner.nn.routers.routed import PendingCall, RoutedModule
 from thinner.nn.routers.scorer import Scorer, zeroed
 
 MOST_STAGES = 4
@@ -34,7 +34,9 @@ class Exits(Router):
     code builds its usual output.
     """
 
-    def __init__(self, model: nn.Module, routed_modules: Sequence[Station], width: int, classes: int) -> None:
+    def __init__(
+        self, model: nn.Module, routed_modules: Sequence[RoutedModule], width: int, classes: int
+    ) -> None:
         super().__init__(model, routed_modules)
         self.places = [index for index, routed in enumerate(routed_modules) if routed.reads]
         self.heads: Any = nn.ModuleList(
@@ -78,7 +80,7 @@ class Cascade(Router):
     """
 
     def __init__(
-        self, model: nn.Module, routed_modules: Sequence[Station], copies: int, only: Sequence[int] = ()
+        self, model: nn.Module, routed_modules: Sequence[RoutedModule], copies: int, only: Sequence[int] = ()
     ) -> None:
         super().__init__(model, routed_modules)
         if copies > MOST_STAGES:

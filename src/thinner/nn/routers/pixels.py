@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from thinner.nn.routers.base import Router
-from thinner.nn.routers.routed import PendingCall, Station
+from thinner.nn.routers.routed import PendingCall, RoutedModule
 from thinner.nn.routers.scorer import zeroed
 
 MOST_DILATION = 64
@@ -17,7 +17,7 @@ class PixelGates(Router):
     """A 1x1 gate picks a pixel's branch: the identity, the routed convolution, or one of more dilation."""
 
     def __init__(
-        self, model: nn.Module, routed_modules: Sequence[Station], dilations: Sequence[int] = ()
+        self, model: nn.Module, routed_modules: Sequence[RoutedModule], dilations: Sequence[int] = ()
     ) -> None:
         super().__init__(model, routed_modules)
         if len(dilations) > MOST_DILATION or not all(0 < factor <= MOST_DILATION for factor in dilations):

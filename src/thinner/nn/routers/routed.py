@@ -18,7 +18,7 @@ class Features(NamedTuple):
     channels: int
 
 
-class Station(NamedTuple):
+class RoutedModule(NamedTuple):
     """What must be known of a module to run it on only some rows. A plan lists these under "stations"."""
 
     module: str
@@ -44,7 +44,7 @@ class Station(NamedTuple):
 class PendingCall(NamedTuple):
     """A call of a routed module that has not been made yet."""
 
-    routed: Station
+    routed: RoutedModule
     module: Any
     forward: Callable[..., Any]
     args: tuple[Any, ...]

@@ -19,7 +19,7 @@ _FIRST_RHO, _LAST_RHO = 0.06, 1.2
 """How strongly the dense and the sparse iterate attract each other, where the mean curvature is 1."""
 
 
-class Side(NamedTuple):
+class KroneckerFactor(NamedTuple):
     """A or G, as diag(scale) basis diag(values) basis^T diag(scale). Without a basis, only its diagonal."""
 
     scale: Tensor
@@ -43,8 +43,8 @@ class Side(NamedTuple):
 class Curvature:
     """The factors G and A. Their Kronecker product is diagonal in their eigenbases, and cheap to invert."""
 
-    outputs: Side
-    inputs: Side
+    outputs: KroneckerFactor
+    inputs: KroneckerFactor
 
     @property
     def scale(self) -> Tensor:

@@ -22,9 +22,9 @@ from thinner.graph.zeros import sparse_weights
 from thinner.pruning import Evidence
 from thinner.training.batchnorm import recalibrate_batchnorm
 from thinner.transforms.calibrator import least_damaged
-from thinner.transforms.zeros.curvature import Curvature, Side
+from thinner.transforms.zeros.curvature import Curvature, KroneckerFactor
 from thinner.transforms.zeros.pattern import Pattern
-from thinner.transforms.zeros.weights import Counts, count_at, precise, size_of
+from thinner.transforms.zeros.weights import Counts, at_least_float32, count_at, size_of
 
 Array = NDArray[np.float64]
 
@@ -108,8 +108,10 @@ class Solver:
             return self._kept[layer]
         found = self._statistics.moments[layer]
         g = found.gradients
-        outputs = Side.of(g) if len(g) <= _LONGEST else Side.diagonal(g.diagonal().sqrt())
-        known = _Known(Curvature(outputs, Side.of(found.inputs)), found.mean)
+        outputs = (
+            KroneckerFactor.of(g) if len(g) <= _LONGEST else KroneckerFactor.diagonal(g.diagonal().sqrt())
+        )
+        known = _Known(Curvature(outputs, KroneckerFactor.of(found.inputs)), found.mean)
         if self._statistics.in_memory:
             self._kept[layer] = known
         return known
@@ -122,7 +124,11 @@ class Solver:
 
     def _project(self, waiting: Counts, layer: Layer, model: nn.Module, matrix: Tensor) -> None:
         """Give the layer the sparse weight that is closest to `matrix`, and a shift for the lost mean."""
-        count, matrix, keep = waiting.get(layer, size_of(layer)), precise(matrix), partial(self._keep, layer)
+        count, matrix, keep = (
+            waiting.get(layer, size_of(layer)),
+            at_least_float32(matrix),
+            partial(self._keep, layer),
+        )
         if layer.weight in self._sparse:
             keep = partial(self._keep_among, layer.matrix(self.evidence.model) != 0, layer)
         if count >= size_of(layer):
@@ -139,12 +145,12 @@ class Solver:
 
     def _damage(self, layer: Layer, sparsities: Array) -> Array:
         """Return the sum of the removed weights' own damages, times the share of that which trials leave."""
-        curvature, weight = self._known(layer).curvature, precise(layer.matrix(self.evidence.model))
+        curvature, weight = self._known(layer).curvature, at_least_float32(layer.matrix(self.evidence.model))
         alone = self._sum_of_least(layer, weight * curvature.scale, sparsities)
         if len(weight) > _TRIAL_ROWS:
             rows = torch.arange(len(weight)).view(-1, self.pattern.rows)[:: -(-len(weight) // _TRIAL_ROWS)]
             weight, scale = weight[rows.flatten()], curvature.outputs.scale[rows.flatten()]
-            curvature = replace(curvature, outputs=Side.diagonal(scale))
+            curvature = replace(curvature, outputs=KroneckerFactor.diagonal(scale))
         counts = [count_at(weight.numel(), sparsity, self.pattern.unit) for sparsity in _TRIED]
         trials = [
             curvature.sparsest(weight, partial(self._keep, layer), n, _TRIAL_ITERATIONS) for n in counts

@@ -34,6 +34,6 @@ def count_at(size: int, sparsity: float, unit: int = 1) -> int:
     return max((size - ceil(sparsity * size - 1e-6)) // unit, 1) * unit
 
 
-def precise(tensor: Tensor) -> Tensor:
+def at_least_float32(tensor: Tensor) -> Tensor:
     """Convert a 16-bit tensor to float32."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
