@@ -6,9 +6,8 @@ from torch.testing import assert_close
 from tests.training.tiny import bert, cnn, images, sentences
 from thinner import Tap, ThinnerError
 from thinner.core.batches import as_example
-from thinner.distillation.paired import FeaturePair
-from thinner.distillation.pairing import choose_taps, named_taps
-from thinner.distillation.taps import FeatureTaps
+from thinner.distillation.method import FeaturePair
+from thinner.distillation.taps import FeatureTaps, choose_taps, named_taps
 from thinner.graph import record
 
 X = images(1)[0][0]

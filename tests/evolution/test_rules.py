@@ -20,9 +20,7 @@ from thinner.evolution import (
     SimpleES,
     SimpleGA,
 )
-from thinner.evolution.gradients import search_gradient
-from thinner.evolution.natural import adapted
-from thinner.evolution.shaping import standardised, utilities
+from thinner.evolution.gradients import adapted, search_gradient, standardised, utilities
 
 
 def bowl(points):

@@ -9,7 +9,7 @@ from torch import nn
 
 import thinner
 from tests.sparsity.nets import Loop, fresh, labelled, sparsity_of, weights
-from thinner.sparsity.hidden_units import bridge
+from thinner.sparsity.nest import bridge
 from thinner.training import Soap
 from thinner.training.optimizer import reset_state
 

@@ -14,9 +14,8 @@ from thinner.calibration.statistics import gather
 from thinner.core.batches import read_batches
 from thinner.graph import Graph
 from thinner.pruning import Evidence
-from thinner.sparsity.blockwise import Wanda, sparsegpt, wanda
-from thinner.sparsity.distribution import apportion
-from thinner.sparsity.goal import Goal, Request
+from thinner.sparsity.goal import Goal, Request, apportion
+from thinner.sparsity.one_shot import Wanda, sparsegpt, wanda
 from thinner.transforms.zeros.curvature import Curvature, KroneckerFactor
 from thinner.transforms.zeros.pattern import Pattern, read_pattern
 

@@ -15,7 +15,7 @@ from thinner.graph import Graph
 from thinner.graph.layers import find_layers
 from thinner.stochastic import KernelPrior, WeightPrior
 from thinner.stochastic.kernel_prior import kl_bound
-from thinner.stochastic.weights import GaussianWeights
+from thinner.stochastic.variables import GaussianWeights
 
 EDGE = torch.tensor([[1.0, 0, -1], [2, 0, -2], [1, 0, -1]])
 

@@ -17,7 +17,7 @@ from thinner.core.state import seeded
 from thinner.core.weights import named_tensors
 from thinner.graph.edits import plan_of
 from thinner.optim import NAG, group_threshold
-from thinner.structured.bayes import information
+from thinner.structured.factors import information
 from thinner.structured.lasso import GrOWL
 from thinner.structured.scratch import Scratch, reinitialise
 

@@ -14,11 +14,10 @@ from thinner.core.output_spec import OutputSpec
 from thinner.core.state import clone, copy_on, evaluating, modes_of, unwrap
 from thinner.core.verbs import verb
 from thinner.core.weights import check_weights, device_of, is_fresh
-from thinner.distillation.distiller import Distiller
+from thinner.distillation.distiller import Distiller, HeldOutScore
 from thinner.distillation.logits import Standardized
 from thinner.distillation.method import DistillationMethod
-from thinner.distillation.pairing import TapSpec
-from thinner.distillation.scoring import HeldOutScore
+from thinner.distillation.taps import TapSpec
 from thinner.registry import make_method
 from thinner.report.finish import finish
 from thinner.report.result import Result

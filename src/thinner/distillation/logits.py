@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from thinner.core.batches import IGNORED
 from thinner.core.errors import DataError, ThinnerError
 from thinner.distillation import losses
-from thinner.distillation.method import DistillationMethod
-from thinner.distillation.paired import PairedBatch
+from thinner.distillation.method import DistillationMethod, PairedBatch
 from thinner.registry import register
 from thinner.training import Terms
 from thinner.training.labels import class_rows, classes_last

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from torch import nn
 
 from thinner.core.outputs import Outputs, outputs_on
-from thinner.distillation.distiller import Distiller
+from thinner.distillation.distiller import Distiller, HeldOutScore
 from thinner.distillation.features import Recovery
-from thinner.distillation.scoring import HeldOutScore
 from thinner.training import Hook, Trainer, TrainingSummary
 from thinner.training.optimizer import TUNING_RATE
 

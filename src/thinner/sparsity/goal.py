@@ -1,23 +1,40 @@
-"""Reading what the caller asks for (how sparse, in which pattern) and applying it to a model's layers."""
+"""How sparse the caller wants a model, how many weights that leaves each layer, and how they are scored."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Real
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
+import numpy as np
+import torch
+from torch import Tensor
+
+from thinner.calibration.statistics import gather
+from thinner.compression.allocate import Array, Term, allocate
 from thinner.core.errors import BudgetError, ThinnerError, suggest
 from thinner.graph.layers import Layer, find_layers
 from thinner.pruning import Evidence
-from thinner.sparsity.distribution import Distribution, by_damage, by_rank, erdos_renyi
-from thinner.sparsity.scores import SCORES, Score
-from thinner.transforms.zeros.pattern import Pattern, read_pattern
+from thinner.pruning.gradients import backward
+from thinner.transforms.zeros.pattern import Pattern, highest, read_pattern
 from thinner.transforms.zeros.solver import Solver
-from thinner.transforms.zeros.weights import Counts, Scores, count_at, size_of
+from thinner.transforms.zeros.weights import (
+    Counts,
+    Scores,
+    at_least_float32,
+    count_at,
+    outputs_first,
+    size_of,
+    weight_of,
+)
 
 SparsitySpec: TypeAlias = float | Mapping[str, float] | None
 """One share for all the layers together, or a share for each name or pattern of names."""
+Distribution: TypeAlias = Literal["uniform", "erk", "global", "damage"]
+
+_DENSITIES = np.geomspace(1, 0.002, 200)
+Score: TypeAlias = Literal["magnitude", "random", "snip", "obd", "obs"]
 
 
 @dataclass(frozen=True)
@@ -152,3 +169,108 @@ def _check_tiles(pattern: Pattern, layers: list[Layer]) -> None:
             f"{len(first.inputs)} inputs{more}. Choose another pattern, or name in ignore= what is to stay "
             f"dense: {', '.join(names)}."
         )
+
+
+def apportion(total: int, claims: Mapping[Layer, float], room: Counts, unit: int) -> Counts:
+    """Divide `total` in proportion to the claims, in whole units. What a layer cannot hold, others get."""
+    limits = np.array([room[layer] // unit for layer in claims])
+    weights = np.array(list(claims.values()), float)
+    weights = np.maximum(weights, 1e-9 * weights.max() or 1)
+    exact, full = np.zeros(len(limits)), np.zeros(len(limits), bool)
+    while not full.all():
+        rest = total // unit - limits[full].sum()
+        exact = np.where(full, limits, weights * rest / weights[~full].sum())
+        if (exact <= limits).all():
+            break
+        full |= exact > limits
+    units = np.diff(np.floor(np.minimum(exact, limits).cumsum() + 1e-4), prepend=0)
+    return {layer: int(n) * unit for layer, n in zip(claims, units, strict=True)}
+
+
+def in_proportion(total: int, claims: Mapping[Layer, float], unit: int) -> Counts:
+    """Give each layer one unit, and divide the rest in proportion to the claims."""
+    room = {layer: size_of(layer) - unit for layer in claims}
+    rest = apportion(total - unit * len(room), claims, room, unit)
+    return {layer: count + unit for layer, count in rest.items()}
+
+
+def erdos_renyi(layers: Sequence[Layer], total: int, unit: int) -> Counts:
+    """Divide by the sum of each weight's sides, kernel included, so that small layers stay denser."""
+    sides = {layer: len(layer.outputs) + len(layer.inputs) + sum(layer.window.kernel) for layer in layers}
+    return in_proportion(total, sides, unit)
+
+
+def by_rank(scores: Scores, total: int, pattern: Pattern) -> Counts:
+    """Count each layer's part in the highest of all the scores."""
+    rows = [pattern.pool(layer_scores).nan_to_num() for layer_scores in scores.values()]
+    for row in rows:
+        row[row.argmax()] = torch.inf
+    kept = highest(torch.cat(rows), total // pattern.unit).split([len(row) for row in rows])
+    return {layer: int(mask.sum()) * pattern.unit for layer, mask in zip(scores, kept, strict=True)}
+
+
+def by_damage(solver: Solver, total: int) -> Counts:
+    """Divide for the least predicted damage. A layer whose damage is unknown gets the mean density."""
+    density = total / sum(map(size_of, solver.layers))
+    claims = {layer: density * size_of(layer) for layer in solver.layers}
+    if damage := solver.damage((1 - _DENSITIES).tolist()):
+        terms = [Term(partial(_kept, layer), (), layer) for layer in damage]
+        choice = allocate(damage, terms, sum(claims[layer] for layer in damage))
+        claims |= {layer: float(_kept(layer, choice)) for layer in damage}
+    return in_proportion(total, claims, solver.pattern.unit)
+
+
+def _kept(layer: Layer, choice: Mapping[Any, Any]) -> Array:
+    return _DENSITIES[choice[layer]] * size_of(layer)
+
+
+def magnitude(evidence: Evidence, layers: Sequence[Layer]) -> Scores:
+    """Score by |w|."""
+    return {layer: at_least_float32(weight_of(layer, evidence.model)).abs() for layer in layers}
+
+
+def random(evidence: Evidence, layers: Sequence[Layer]) -> Scores:
+    """Score at random."""
+    return {layer: torch.rand_like(size) for layer, size in magnitude(evidence, layers).items()}
+
+
+def snip(evidence: Evidence, layers: Sequence[Layer]) -> Scores:
+    """Score by |w dL/dw|: the slope of the loss as the weight is scaled."""
+    sizes = magnitude(evidence, layers)
+    sums = {layer: torch.zeros_like(size) for layer, size in sizes.items()}
+
+    def add(gradients: dict[str, Tensor]) -> None:
+        for layer in layers:
+            sums[layer] += outputs_first(layer, gradients[layer.weight])
+
+    names = [layer.weight for layer in layers]
+    backward(evidence.model, names, evidence.batches, lambda b: evidence.loss_on(b) * b.size, add)
+    return {layer: sums[layer].abs() * sizes[layer] for layer in layers}
+
+
+def obd(evidence: Evidence, layers: Sequence[Layer]) -> Scores:
+    """Score by w^2 H_ii, where the Hessian H is the Kronecker product of the gradient and input moments."""
+    return _curved(evidence, layers, Tensor.diagonal)
+
+
+def obs(evidence: Evidence, layers: Sequence[Layer]) -> Scores:
+    """Score by w^2 / inv(H)_ii: the damage if the other weights were to make up for it."""
+    return _curved(evidence, layers, lambda matrix: 1 / torch.linalg.inv(matrix.double()).diagonal())
+
+
+def _curved(evidence: Evidence, layers: Sequence[Layer], diagonal: Callable[[Tensor], Tensor]) -> Scores:
+    """Weigh w^2 by a curvature. A layer that calibration cannot see is scaled to the others' scores."""
+    moments = gather(evidence.model, layers, evidence.batches, evidence.outputs, seed=evidence.seed).moments
+    scores = {layer: size.square() for layer, size in magnitude(evidence, layers).items()}
+    for layer, found in moments.items():
+        curvature = diagonal(found.gradients)[:, None] * diagonal(found.inputs)
+        scores[layer] *= curvature.view(scores[layer].shape)
+    if not moments:
+        return scores
+    for layer in scores.keys() - moments.keys():
+        typical = torch.stack([scores[seen].median() for seen in moments]).median()
+        scores[layer] *= typical / scores[layer].median().clamp(min=1e-30)
+    return scores
+
+
+SCORES = {score.__name__: score for score in (magnitude, random, snip, obd, obs)}

@@ -1,6 +1,9 @@
 """The base classes of sparsity methods. A method's fields are its options; its state is in the masks."""
 
-from typing import ClassVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import cos, pi
+from typing import ClassVar, Literal, TypeAlias
 
 from pydantic import Field
 from torch import nn
@@ -9,14 +12,44 @@ from thinner.core.errors import DataError, ThinnerError
 from thinner.core.state import clone
 from thinner.pruning.evidence import PASS_DATA, PASS_LOSS
 from thinner.registry import id_of
-from thinner.sparsity.distribution import Distribution
-from thinner.sparsity.goal import Goal
+from thinner.sparsity.goal import Distribution, Goal, Score
 from thinner.sparsity.masks import Masks
-from thinner.sparsity.schedule import Curve, MaskSchedule
-from thinner.sparsity.scores import Score
 from thinner.training import Terms
 from thinner.training.options import Options
 from thinner.transforms.zeros.weights import Counts, Scores
+
+Curve: TypeAlias = Literal["cubic", "cosine", "linear", "constant"]
+
+_CURVES: dict[Curve, Callable[[float], float]] = {
+    "cubic": lambda t: (1 - t) ** 3,
+    "cosine": lambda t: (1 + cos(pi * t)) / 2,
+    "linear": lambda t: 1 - t,
+    "constant": lambda t: 1.0,
+}
+
+
+@dataclass(frozen=True)
+class MaskSchedule:
+    """Masks are updated at the step `start`, at intervals of `every`, and for the last time at `end`."""
+
+    start: int
+    end: int
+    every: int
+    curve: Curve
+
+    def latest(self, step: int) -> int:
+        """Return the step of the last update that is due by now, or -1."""
+        if step >= self.end:
+            return self.end
+        return step - (step - self.start) % self.every if step >= self.start else -1
+
+    def left(self, step: int) -> float:
+        """Return a share that falls along the curve, from 1 at the start to 0 at the end."""
+        if step >= self.end:
+            return 0.0
+        if step <= self.start:
+            return 1.0
+        return _CURVES[self.curve]((step - self.start) / (self.end - self.start))
 
 
 class SparsityMethod(Options):

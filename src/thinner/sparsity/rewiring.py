@@ -9,11 +9,9 @@ from torch import Tensor
 from thinner.core.errors import ThinnerError
 from thinner.graph.layers import Layer
 from thinner.registry import register
-from thinner.sparsity.distribution import apportion
-from thinner.sparsity.goal import Goal
+from thinner.sparsity.goal import Goal, apportion
 from thinner.sparsity.masks import Masks
-from thinner.sparsity.method import ScheduledMethod
-from thinner.sparsity.schedule import Curve
+from thinner.sparsity.method import Curve, ScheduledMethod
 from thinner.transforms.zeros.weights import Counts, Scores, at_least_float32, outputs_first, size_of
 
 _TOLERANCE = 0.1

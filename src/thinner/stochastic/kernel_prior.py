@@ -19,8 +19,7 @@ from thinner.core.weights import check_weights
 from thinner.graph import Graph
 from thinner.graph.layers import find_layers
 from thinner.registry import register
-from thinner.stochastic.gaussian import Decoder, Encoder, reparam, vae_loss
-from thinner.stochastic.weights import GaussianWeights
+from thinner.stochastic.variables import Decoder, Encoder, GaussianWeights, reparam, vae_loss
 from thinner.training import Hook, Run, Terms
 
 _BATCH, _RATE = 256, 3e-3

@@ -17,9 +17,16 @@ from thinner.graph.layers import find_layers
 from thinner.graph.trace import flatten
 from thinner.registry import register
 from thinner.strategies.offer import cost_at
-from thinner.structured.channels import CandidateUnits, scale, with_tensors
+from thinner.structured.channels import (
+    CandidateUnits,
+    DenseReader,
+    contributions,
+    is_module,
+    readers,
+    scale,
+    with_tensors,
+)
 from thinner.structured.method import NEEDS, PruningHook, Structured
-from thinner.structured.readers import DenseReader, contributions, is_module, readers
 from thinner.training import Run, Terms
 from thinner.training.stream import derive_seed
 

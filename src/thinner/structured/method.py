@@ -20,10 +20,9 @@ from thinner.graph.layers import Layer
 from thinner.registry import Need
 from thinner.strategies import Proposal, Strategy, StrategyContext
 from thinner.strategies.offer import Offer
-from thinner.structured.channels import CandidateUnits
-from thinner.structured.readers import contributions, readers
+from thinner.structured.channels import CandidateUnits, contributions, readers
 from thinner.training import Hook, Run
-from thinner.training.layout import takes_channels_last
+from thinner.training.stream import takes_channels_last
 
 NEEDS: tuple[Need, ...] = ("data", "steps")
 _AVERAGED = 128

@@ -22,8 +22,7 @@ from thinner.structured.channels import CandidateUnits
 from thinner.structured.method import NEEDS, PruningHook, Structured
 from thinner.structured.scales import Factors
 from thinner.training import Run, Terms, TrainingSummary
-from thinner.training.layout import takes_channels_last
-from thinner.training.stream import derive_seed
+from thinner.training.stream import derive_seed, takes_channels_last
 
 _USUAL_STD = 0.02
 

@@ -15,19 +15,15 @@ from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError
 from thinner.core.progress import track
 from thinner.core.resume_file import refuse_differences
-from thinner.core.state import freezing, in_mode, seeded, unwrap
-from thinner.core.weights import device_of
-from thinner.training.best import BestWeights
-from thinner.training.checkpoint import Checkpoint, uninterrupted
-from thinner.training.hooks import Hook, Run, Terms, parameters_of, total
-from thinner.training.identity import InitialModel, RunIdentity
+from thinner.core.state import drop_caches, evaluating, freezing, in_mode, seeded, unwrap
+from thinner.core.weights import device_of, named_tensors
+from thinner.training.checkpoint import Checkpoint, InitialModel, RunIdentity, uninterrupted
+from thinner.training.hooks import Hook, Run, Terms, keeping_zeros, parameters_of, total
 from thinner.training.labels import Loss, Task, label_loss
-from thinner.training.layout import channels_last
 from thinner.training.optimizer import Soap, default_rate
 from thinner.training.options import MixedPrecision, TrainingOptions, TrainingSummary
-from thinner.training.replicas import average_gradients
-from thinner.training.stream import check_repeatable, derive_seed, endless
-from thinner.training.zeros import keeping_zeros
+from thinner.training.replicas import average_gradients, copy_from_main
+from thinner.training.stream import channels_last, check_repeatable, derive_seed, endless
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -109,6 +105,45 @@ def _choose_precision(model: nn.Module, wanted: MixedPrecision) -> MixedPrecisio
     if generation < 7:
         return "no"
     return "fp16" if generation == 7 else "bf16"
+
+
+class BestWeights:
+    """Remembers the weights with the lowest score. Without a score function, the latest weights stand."""
+
+    def __init__(self, model: nn.Module, score: Callable[[nn.Module], float] | None, may_undo: bool) -> None:
+        self.model, self.score, self.may_undo = model, score, may_undo
+        self.first: float | None = None
+        self.lowest: float | None = None
+        self.step = 0
+        self.tensors: dict[str, Tensor] = {}
+
+    def consider(self, step: int) -> None:
+        """Score the model as it is after `step` steps."""
+        copy_from_main(named_tensors(self.model).values())
+        if self.score is None:
+            self.step = step
+            return
+        drop_caches(self.model)
+        with evaluating(self.model):
+            score = distributed.broadcast(float(self.score(self.model)))
+        self.first = score if self.first is None else self.first
+        if (step or self.may_undo) and (self.lowest is None or score < self.lowest):
+            tensors = {name: t.detach().to("cpu", copy=True) for name, t in named_tensors(self.model).items()}
+            self.tensors, self.lowest, self.step = tensors, score, step
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        """Put the best weights into the model."""
+        for name, tensor in named_tensors(self.model).items():
+            if name in self.tensors and self.tensors[name].shape == tensor.shape:
+                tensor.copy_(self.tensors[name])
+        drop_caches(self.model)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"first": self.first, "lowest": self.lowest, "step": self.step, "tensors": self.tensors}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
 
 class _Loop:

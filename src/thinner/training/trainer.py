@@ -18,10 +18,10 @@ from thinner.graph.cost.counts import count_macs
 from thinner.training.batchnorm import FreezeNormStats, match_batchnorm
 from thinner.training.hooks import Hook
 from thinner.training.labels import Loss
-from thinner.training.layout import takes_channels_last
 from thinner.training.loop import fit
 from thinner.training.optimizer import LONGEST_ROTATED, Soap, default_rate
 from thinner.training.options import TrainingOptions, TrainingSummary
+from thinner.training.stream import takes_channels_last
 
 _WEIGHTS_PER_ROW = 8000
 """The full learning rate needs a row of data in each batch for every so many weights."""

@@ -1,20 +1,78 @@
-"""Layers whose weights are Gaussians. The model's own parameters are the means."""
+"""Gaussian and categorical variables that gradients pass through, and layers whose weights are Gaussians.
+
+Noise comes from torch's global generator, which the training loop seeds. The categorical ones take
+log-probabilities, up to a constant, along the last axis.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributions import Distribution, Normal
 
 from thinner.calibration.taps import Taps
 from thinner.graph.layers import Layer
-from thinner.stochastic.gaussian import reparam
+from thinner.registry import register
 
+_VAE_PAPER = "Auto-Encoding Variational Bayes, Kingma 2014"
+_HEIGHT, _SHIFT, _SLOPE = 0.63576, 1.8732, 1.48695
+
+Encoder: TypeAlias = Callable[[Tensor], Normal]
+Decoder: TypeAlias = Callable[[Tensor], Distribution]
+_GUMBEL_PAPER = "Categorical Reparameterization with Gumbel-Softmax, Jang 2017"
 _FIRST_SPREAD = 0.05
 """The first standard deviation, as a share of the layer's RMS."""
 _RATE = 0.05
+
+
+@register("reparam", "stochastic", paper=_VAE_PAPER)
+def reparam(mean: Tensor, std: Tensor) -> Tensor:
+    """Draw a Gaussian sample that gradients pass through: mean + std * noise, with the two broadcast."""
+    return Normal(mean, std, validate_args=False).rsample()
+
+
+def gaussian_kl(mean: Tensor, std: Tensor, prior_std: Tensor | float = 1.0) -> Tensor:
+    """Compute KL(N(mean, std^2), N(0, prior_std^2)) for each element."""
+    ratio = (std / prior_std).square()
+    return ((mean / prior_std).square() + ratio - 1 - ratio.log()) / 2
+
+
+def log_uniform_kl(log_alpha: Tensor) -> Tensor:
+    """Approximate KL(N(mu, sigma^2), log-uniform prior) from ln(sigma^2 / mu^2), by Molchanov's fit."""
+    return _HEIGHT * (-_SHIFT - _SLOPE * log_alpha).sigmoid() + F.softplus(-log_alpha) / 2
+
+
+@register("vae", "stochastic", paper=_VAE_PAPER)
+def vae_loss(x: Tensor, encode: Encoder, decode: Decoder) -> Tensor:
+    """Compute a variational autoencoder's loss for each row of x, whose mean is an upper bound on -ln p(x).
+
+    It is -ln decode(z)(x) + KL(encode(x), N(0, I)), for one z drawn from encode(x).
+    """
+    code = encode(x)
+    parts = -decode(reparam(code.loc, code.scale)).log_prob(x), gaussian_kl(code.loc, code.scale)
+    return torch.add(*(part.reshape(len(x), -1).sum(1) for part in parts))
+
+
+@register("gumbel-max", "stochastic", paper="Statistical Theory of Extreme Values, Gumbel 1954")
+def gumbel_max(logits: Tensor) -> Tensor:
+    """Draw a class with probability p: argmax(ln p + G), where G = -ln(-ln U) for uniform U."""
+    uniform = torch.rand_like(logits, dtype=torch.float64)
+    return (logits - (-uniform.log()).log()).argmax(-1)
+
+
+@register("gumbel-softmax", "stochastic", paper=_GUMBEL_PAPER)
+def gumbel_softmax(logits: Tensor, temperature: float = 1.0) -> Tensor:
+    """Draw a soft sample, softmax((ln p + G) / temperature). Its argmax follows p at every temperature."""
+    return F.gumbel_softmax(logits, temperature)
+
+
+@register("st-gumbel", "stochastic", paper=_GUMBEL_PAPER)
+def st_gumbel(logits: Tensor, temperature: float = 1.0) -> Tensor:
+    """Draw a one-hot sample with the gradient of the soft one: onehot(argmax y) + y - detach(y)."""
+    return F.gumbel_softmax(logits, temperature, hard=True)
 
 
 class GaussianWeights:
