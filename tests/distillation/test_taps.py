@@ -76,7 +76,8 @@ def test_a_tap_can_read_what_enters_the_last_relu():
 
 def test_a_validation_pass_does_not_replace_the_features():
     model = cnn()
-    taps = FeatureTaps(model, [Tap("stem")], listening=torch.is_grad_enabled)
+    taps = FeatureTaps(model, [Tap("stem")])
+    taps.listening = torch.is_grad_enabled
     with taps.attach():
         model(X)
         with torch.no_grad():

@@ -17,7 +17,6 @@ from thinner.core.state import seeded
 from thinner.core.weights import named_tensors
 from thinner.graph.edits import plan_of
 from thinner.optim import NAG, group_threshold
-from thinner.structured.factors import information
 from thinner.structured.lasso import GrOWL
 from thinner.structured.scratch import Scratch, reinitialise
 
@@ -178,6 +177,7 @@ def test_aofp_finds_dead_filters(options):
 
 
 def test_the_penalty_of_vib():
+    information = begin(trained(), "vib")[2].penalty
     mean, std = torch.tensor([0.0, 1, -3]), torch.tensor([0.5, 1, 0.1])
     assert_close(information(mean, std), torch.tensor([0, log(2), log(901)]))
     assert_close(information(7 * mean, 7 * std), information(mean, std))

@@ -150,9 +150,8 @@ class Distiller(Hook):
             features = zip(self._student_taps.take(), self._teacher_taps.take(), strict=True)
         pairs = [FeaturePair.align(s, t.to(s), batch.mask) for s, t in features]
         student = self.student_outputs(output, batch, teacher)
-        return PairedBatch(
-            batch, self.outputs, student, teacher, pairs, self._run.progress, self.teacher_outputs
-        )
+        progress = self._run.progress
+        return PairedBatch(batch, self.outputs, student, teacher, pairs, progress, self.teacher_outputs)
 
 
 def _by_teachers_names(outputs: Outputs, output: Any) -> dict[str, Tensor]:

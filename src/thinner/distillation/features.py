@@ -13,16 +13,7 @@ from thinner.core.errors import DataError, ThinnerError
 from thinner.core.linalg import ridge_solve
 from thinner.core.outputs import relative_error
 from thinner.distillation import losses
-from thinner.distillation.method import (
-    DefaultTaps,
-    FeatureMethod,
-    FeaturePair,
-    PairedBatch,
-    check_positions,
-    perceptron,
-    pool_alike,
-    regressor,
-)
+from thinner.distillation.method import DefaultTaps, FeatureMethod, FeaturePair, PairedBatch, pool_alike
 from thinner.registry import register
 from thinner.training import Terms
 
@@ -53,17 +44,23 @@ class Recovery(FeatureMethod):
         return relative_error(pair.mapped(adapter, pair.student), pair.teacher)
 
 
+class _Positional(FeatureMethod):
+    def check(self, paired: PairedBatch) -> None:
+        if any(pair.student[0, 0].numel() == 1 for pair in paired.pairs):
+            raise ThinnerError(
+                f"{self.name} compares positions, such as pixels or tokens, and a tap has none. "
+                "Name earlier taps, or choose a method such as 'fitnet' or 'rkd'."
+            )
+
+
 @register("at", "distillation", paper="Paying More Attention to Attention (Zagoruyko and Komodakis, 2017)")
-class AttentionTransfer(FeatureMethod):
+class AttentionTransfer(_Positional):
     """Match where in the input each stage is active.
 
     The loss is the mean squared difference, as in the authors' code; the paper writes the norm.
     """
 
     weight: float = Field(default=1000.0, ge=0)
-
-    def check(self, paired: PairedBatch) -> None:
-        check_positions(self, paired)
 
     def compare(self, pair: FeaturePair, adapter: nn.Module) -> Tensor:
         return losses.at(pair.student, pair.teacher)
@@ -74,13 +71,10 @@ class AttentionTransfer(FeatureMethod):
     "distillation",
     paper="Like What You Like: Knowledge Distill via Neuron Selectivity Transfer (Huang and Wang, 2017)",
 )
-class NeuronSelectivity(FeatureMethod):
+class NeuronSelectivity(_Positional):
     """Match the distribution of the channels' activation patterns."""
 
     weight: float = Field(default=50.0, ge=0)
-
-    def check(self, paired: PairedBatch) -> None:
-        check_positions(self, paired)
 
     def compare(self, pair: FeaturePair, adapter: nn.Module) -> Tensor:
         return losses.nst(pair.student, pair.teacher)
@@ -91,7 +85,7 @@ class _GaussianPredictor(nn.Module):
 
     def __init__(self, narrow: int, wide: int) -> None:
         super().__init__()
-        self.mean = perceptron(narrow, wide, wide, wide)
+        self.mean = _perceptron(narrow, wide, wide, wide)
         self.spread = nn.Parameter(torch.full((wide,), math.log(math.expm1(5.0))))
 
 
@@ -179,6 +173,11 @@ class _Staged(FeatureMethod):
     first_stage: float = Field(default=0.25, gt=0, lt=1)
     """The share of the steps that the first stage takes."""
 
+    def adapter(self, pair: FeaturePair) -> nn.Module:
+        """Build a linear map to the teacher's width where the student's differs."""
+        narrow, wide = pair.widths
+        return nn.Identity() if narrow == wide else nn.Linear(narrow, wide)
+
     def terms(self, paired: PairedBatch, adapters: nn.ModuleList, given: Terms) -> Terms:
         if paired.progress >= self.first_stage:
             return self.output_terms(paired, given)
@@ -222,9 +221,6 @@ class ActivationBoundaries(_Staged):
 
     before_relu: ClassVar[bool] = True
 
-    def adapter(self, pair: FeaturePair) -> nn.Module:
-        return regressor(pair)
-
     def compare(self, pair: FeaturePair, adapter: nn.Module) -> Tensor:
         student, teacher = pair.rows()
         return losses.ab(adapter(student), teacher, self.margin)
@@ -241,9 +237,6 @@ class FlowOfSolution(_Staged):
     def check(self, paired: PairedBatch) -> None:
         if len(paired.pairs) < 2:
             raise ThinnerError(f"{self.name} follows features from tap to tap. Name two or more with taps=.")
-
-    def adapter(self, pair: FeaturePair) -> nn.Module:
-        return regressor(pair)
 
     def feature_loss(self, paired: PairedBatch, adapters: nn.ModuleList) -> Tensor:
         pairs = paired.pairs
@@ -275,9 +268,9 @@ class FactorTransfer(_Staged):
         narrow, wide = pair.widths
         factors = max(round(self.rate * wide), 1)
         parts = {
-            "encoder": perceptron(wide, wide, factors),
-            "decoder": perceptron(factors, wide, wide),
-            "translator": perceptron(narrow, wide, factors),
+            "encoder": _perceptron(wide, wide, factors),
+            "decoder": _perceptron(factors, wide, wide),
+            "translator": _perceptron(narrow, wide, factors),
         }
         return nn.ModuleDict(parts)
 
@@ -294,3 +287,9 @@ class FactorTransfer(_Staged):
     def _reconstruction_error(self, pair: FeaturePair, adapter: Any) -> Tensor:
         _, teacher = pair.rows()
         return F.mse_loss(adapter.decoder(adapter.encoder(teacher)), teacher)
+
+
+def _perceptron(*widths: int) -> nn.Sequential:
+    """Stack linear layers with leaky ReLUs between them. At each position, they are 1x1 convolutions."""
+    layers = [part for step in pairwise(widths) for part in (nn.Linear(*step), nn.LeakyReLU(0.1))]
+    return nn.Sequential(*layers[:-1])

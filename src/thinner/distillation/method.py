@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import ClassVar, Literal, TypeAlias
 
 import torch
@@ -12,7 +11,6 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from thinner.core.batches import Batch
-from thinner.core.errors import ThinnerError
 from thinner.core.output_spec import Kind
 from thinner.core.outputs import Outputs
 from thinner.distillation import losses
@@ -181,24 +179,3 @@ class FeatureMethod(DistillationMethod):
         """Return the terms on the outputs, which train the layers after the last tap."""
         weight = self.soft_weight if given else self.soft_weight or 1.0
         return given | {"outputs": weight * self.soft_targets(paired)} if weight else given
-
-
-def check_positions(method: DistillationMethod, paired: PairedBatch) -> None:
-    """Refuse plain vectors for a method that compares where in the input the activity is."""
-    if any(pair.student[0, 0].numel() == 1 for pair in paired.pairs):
-        raise ThinnerError(
-            f"{method.name} compares positions, such as pixels or tokens, and a tap has none. "
-            "Name earlier taps, or choose a method such as 'fitnet' or 'rkd'."
-        )
-
-
-def regressor(pair: FeaturePair) -> nn.Module:
-    """Build a linear map to the teacher's width where the student's differs."""
-    narrow, wide = pair.widths
-    return nn.Identity() if narrow == wide else nn.Linear(narrow, wide)
-
-
-def perceptron(*widths: int) -> nn.Sequential:
-    """Stack linear layers with leaky ReLUs between them. At each position, they are 1x1 convolutions."""
-    layers = [part for step in pairwise(widths) for part in (nn.Linear(*step), nn.LeakyReLU(0.1))]
-    return nn.Sequential(*layers[:-1])

@@ -21,14 +21,8 @@ def recover(
 ) -> TrainingSummary:
     """Train `model` in place to copy the trainer's original, and keep the weights with the least damage.
 
-    The damage is taken on held-out data, and labels are not used.
-
-    Args:
-        trainer: The original, the data and its sample, the options and the protected tensors.
-        model: A compressed copy of the original.
-        outputs: The outputs that count.
-        hooks: Further hooks, such as one that keeps the model's zeros.
-        soft_weight: The factor on the loss between the outputs, beside that between the last features.
+    The damage is taken on held-out data, and labels are not used. `soft_weight` is the factor on the loss
+    between the outputs, beside that between the last features.
     """
     assert trainer.sample
     distiller = imitation(trainer, outputs, soft_weight)

@@ -8,13 +8,13 @@ from functools import partial
 from itertools import accumulate, groupby
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from thinner.core.errors import ThinnerError, suggest
 from thinner.core.nests import walk
 from thinner.core.torch_private import COMPILED_CHILD
+from thinner.core.weights import at_least_float32
 from thinner.graph import Call, Trace, Value
 from thinner.graph.features import channel_axis, feature_of, has_weights, in_flight, is_activation
 from thinner.graph.trace import TRANSPARENT
@@ -46,15 +46,9 @@ TapSpec: TypeAlias = str | Sequence[str | Tap] | Mapping[str | Tap, str | Tap]
 class FeatureTaps:
     """Holds the tapped features of a model's latest forward pass for which `listening()` was true."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        taps: Sequence[Tap],
-        *,
-        before_relu: bool = False,
-        listening: Callable[[], bool] = lambda: True,
-    ) -> None:
-        self.model, self.taps, self.before_relu, self.listening = model, list(taps), before_relu, listening
+    def __init__(self, model: nn.Module, taps: Sequence[Tap], *, before_relu: bool = False) -> None:
+        self.model, self.taps, self.before_relu = model, list(taps), before_relu
+        self.listening: Callable[[], bool] = lambda: True
         self._found: dict[Tap, Tensor] = {}
         self._calls: Counter[str] = Counter()
         self._watchers: dict[str, _LastRelu] = {}
@@ -133,7 +127,7 @@ def _only(module: nn.Module, hook: Callable[..., None]) -> Callable[..., None]:
 
 
 def _channels_first(feature: Tensor, axis: int | None) -> Tensor:
-    feature = feature.to(torch.promote_types(feature.dtype, torch.float32))
+    feature = at_least_float32(feature)
     return feature.movedim(axis or 1, 1) if feature.ndim > 2 else feature.reshape(len(feature), -1, 1)
 
 

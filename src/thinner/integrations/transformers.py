@@ -49,7 +49,10 @@ class TrainerHooks(TrainerCallback):
         self._cleanup.enter_context(before)
         self._cleanup.enter_context(after)
         if state.global_step:
-            self._resume(_state_file(args, state))
+            path = _state_file(args, state)
+            if not path.exists():
+                raise ThinnerError(f"The hooks' state {path} is missing. Resume with the same output_dir.")
+            self.run.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if not self._reached:
@@ -64,11 +67,6 @@ class TrainerHooks(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._cleanup.close()
-
-    def _resume(self, path: Path) -> None:
-        if not path.exists():
-            raise ThinnerError(f"The hooks' state {path} is missing. Resume with the same output_dir.")
-        self.run.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
 
     def _mark_count(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """Make the step's count of labels differentiable, to find out later whether the model divides by it.

@@ -12,6 +12,7 @@ from sklearn.isotonic import isotonic_regression
 from torch import Tensor
 
 from thinner.core.errors import ThinnerError
+from thinner.core.weights import at_least_float32
 from thinner.registry import register
 from thinner.training.optimizer import PerParameterOptimizer
 
@@ -60,7 +61,7 @@ def ratio(new: Tensor, old: Tensor) -> Tensor:
 
 def _norms(x: Tensor, dim: int | Sequence[int]) -> Tensor:
     kept = {axis % x.ndim for axis in ([dim] if isinstance(dim, int) else dim)}
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    x = at_least_float32(x)
     others = [axis for axis in range(x.ndim) if axis not in kept]
     return torch.linalg.vector_norm(x, dim=others, keepdim=True) if others else x.abs()
 
@@ -133,8 +134,17 @@ class ISTA(PerParameterOptimizer):
         return sparse
 
 
-class _Accelerated(ISTA):
-    """ISTA with momentum. The parameters hold a point that lies ahead of the sparse iterate."""
+@register(
+    "fista",
+    "optimizer",
+    paper="A Fast Iterative Shrinkage-Thresholding Algorithm for Linear Inverse Problems, Beck 2009",
+)
+class FISTA(ISTA):
+    """`ista` from a point y that runs ahead: y = x' + (t - 1) / t' (x' - x), t' = (1 + sqrt(1 + 4 t^2)) / 2.
+
+    The parameters hold y, and `settle()` puts the sparse x in its place. The momentum tends to 1, which
+    suits exact gradients. For minibatches, take `apg`.
+    """
 
     @torch.no_grad()
     def settle(self) -> None:
@@ -150,29 +160,13 @@ class _Accelerated(ISTA):
         return sparse + self._momentum(state, group) * (sparse - last)
 
     def _momentum(self, state: dict[str, Any], group: dict[str, Any]) -> float:
-        raise NotImplementedError
-
-
-@register(
-    "fista",
-    "optimizer",
-    paper="A Fast Iterative Shrinkage-Thresholding Algorithm for Linear Inverse Problems, Beck 2009",
-)
-class FISTA(_Accelerated):
-    """`ista` from a point y that runs ahead: y = x' + (t - 1) / t' (x' - x), t' = (1 + sqrt(1 + 4 t^2)) / 2.
-
-    The parameters hold y, and `settle()` puts the sparse x in its place. The momentum tends to 1, which
-    suits exact gradients. For minibatches, take `apg`.
-    """
-
-    def _momentum(self, state: dict[str, Any], group: dict[str, Any]) -> float:
         t = state.get("t", 1.0)
         state["t"] = (1 + sqrt(1 + 4 * t * t)) / 2
         return (t - 1) / state["t"]
 
 
 @register("apg", "optimizer", paper=SSS_PAPER)
-class APG(_Accelerated):
+class APG(FISTA):
     """`fista` with a constant momentum m: z = soft_threshold(w - lr g, lr penalty), w = z + m (z - last z).
 
     The parameters hold w, and `settle()` puts the sparse z in its place. `nonnegative` clamps both at zero,

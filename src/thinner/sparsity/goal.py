@@ -14,27 +14,20 @@ from torch import Tensor
 from thinner.calibration.statistics import gather
 from thinner.compression.allocate import Array, Term, allocate
 from thinner.core.errors import BudgetError, ThinnerError, suggest
+from thinner.core.weights import at_least_float32
 from thinner.graph.layers import Layer, find_layers
 from thinner.pruning import Evidence
 from thinner.pruning.gradients import backward
 from thinner.transforms.zeros.pattern import Pattern, highest, read_pattern
 from thinner.transforms.zeros.solver import Solver
-from thinner.transforms.zeros.weights import (
-    Counts,
-    Scores,
-    at_least_float32,
-    count_at,
-    outputs_first,
-    size_of,
-    weight_of,
-)
+from thinner.transforms.zeros.weights import Counts, Scores, count_at, outputs_first, size_of, weight_of
 
 SparsitySpec: TypeAlias = float | Mapping[str, float] | None
 """One share for all the layers together, or a share for each name or pattern of names."""
 Distribution: TypeAlias = Literal["uniform", "erk", "global", "damage"]
+Score: TypeAlias = Literal["magnitude", "random", "snip", "obd", "obs"]
 
 _DENSITIES = np.geomspace(1, 0.002, 200)
-Score: TypeAlias = Literal["magnitude", "random", "snip", "obd", "obs"]
 
 
 @dataclass(frozen=True)

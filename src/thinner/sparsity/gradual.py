@@ -10,6 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from thinner.core.errors import BudgetError, ThinnerError
+from thinner.core.weights import at_least_float32
 from thinner.graph import Cut
 from thinner.graph.edits import cut_safely
 from thinner.graph.layers import Layer
@@ -21,7 +22,7 @@ from thinner.sparsity.method import Curve, ScheduledMethod, SparsityMethod
 from thinner.stochastic import log_uniform_kl
 from thinner.stochastic.variables import GaussianWeights
 from thinner.training import Terms
-from thinner.transforms.zeros.weights import Scores, at_least_float32, outputs_first
+from thinner.transforms.zeros.weights import Scores, outputs_first
 
 _SLOWER = 10
 
@@ -36,9 +37,6 @@ class Gradual(ScheduledMethod):
 
     initial: float = Field(default=0.0, ge=0, lt=1)
     """The sparsity at the first update."""
-
-    def begin(self, masks: Masks, goal: Goal) -> None:
-        self.after_update(masks, goal)
 
     def after_update(self, masks: Masks, goal: Goal) -> None:
         masks.mask_weights()
@@ -102,9 +100,6 @@ class DenseSparseDense(ScheduledMethod):
     ends_dense: bool = False
 
     span: ClassVar[tuple[float, float]] = (0.05, 0.35)
-
-    def begin(self, masks: Masks, goal: Goal) -> None:
-        self.after_update(masks, goal)
 
     def before_update(self, masks: Masks, goal: Goal) -> None:
         masks.mask_gradients()

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from thinner.core.weights import named_tensors
+from thinner.core.weights import at_least_float32, named_tensors
 from thinner.graph.layers import Layer
 from thinner.training import Hook, Run
 from thinner.training.optimizer import reset_state
 from thinner.training.replicas import copy_from_main
 from thinner.transforms.zeros.pattern import Pattern
-from thinner.transforms.zeros.weights import Counts, Scores, at_least_float32, outputs_first, size_of
+from thinner.transforms.zeros.weights import Counts, Scores, outputs_first, size_of
 
 
 class Masks:
@@ -39,9 +39,8 @@ class Masks:
     def gradient(self, layer: Layer) -> Tensor:
         """Return the layer's gradient with the outputs first, or zeros if there is none."""
         gradient = self.parameters[layer].grad
-        return at_least_float32(
-            torch.zeros_like(self.weight(layer)) if gradient is None else outputs_first(layer, gradient)
-        )
+        gradient = torch.zeros_like(self.parameters[layer]) if gradient is None else gradient
+        return at_least_float32(outputs_first(layer, gradient))
 
     def live(self, layer: Layer) -> Tensor:
         """Return the layer's mask with the outputs first."""
@@ -117,7 +116,10 @@ class Masks:
 
 
 class FixedMasks(Hook):
-    """Keeps each layer's `counts` largest weights, which in a sparse layer are its nonzero ones."""
+    """Keeps each layer's `counts` largest weights, which in a sparse layer are its nonzero ones.
+
+    Unlike under `KeepZeros`, a layer that starts at zero has weights to learn with, and the masks are saved.
+    """
 
     masks: Masks
 
@@ -125,10 +127,9 @@ class FixedMasks(Hook):
         self.counts, self.pattern = counts, pattern or Pattern()
 
     def setup(self, run: Run) -> None:
-        self.masks = masks = Masks(run, list(self.counts), self.pattern)
-        masks.select(
-            {layer: at_least_float32(masks.weight(layer)).abs() for layer in self.counts}, self.counts
-        )
+        self.masks = Masks(run, list(self.counts), self.pattern)
+        sizes = {layer: at_least_float32(self.masks.weight(layer)).abs() for layer in self.counts}
+        self.masks.select(sizes, self.counts)
 
     def after_backward(self) -> None:
         self.masks.mask_gradients()

@@ -70,8 +70,8 @@ class SparsityMethod(Options):
             raise DataError(f"score='snip' needs a loss. {PASS_LOSS}")
 
     def begin(self, masks: Masks, goal: Goal) -> None:
-        """Make the first masks."""
-        raise NotImplementedError
+        """Make the first masks, by default as after any update."""
+        self.after_update(masks, goal)
 
     def penalty(self, masks: Masks) -> Terms:
         """Return the terms to add to the loss."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from thinner.calibration.taps import Taps
 from thinner.core.errors import DataError, ThinnerError
 from thinner.core.state import in_mode, sandbox, seeded
-from thinner.core.weights import is_fresh
+from thinner.core.weights import at_least_float32, is_fresh
 from thinner.graph.layers import Layer
 from thinner.pruning import Evidence
 from thinner.pruning.evidence import PASS_LOSS
@@ -21,7 +21,7 @@ from thinner.sparsity.goal import Goal
 from thinner.sparsity.masks import Masks
 from thinner.sparsity.method import Curve, MaskSchedule, ScheduledMethod
 from thinner.training.optimizer import reset_state
-from thinner.transforms.zeros.weights import Scores, at_least_float32, outputs_first, size_of
+from thinner.transforms.zeros.weights import Scores, outputs_first, size_of
 
 _GROWING = 0.25
 """The share of the schedule in which the network grows."""
@@ -70,11 +70,8 @@ class Nest(ScheduledMethod):
             share = _DORMANT if _can_wake(goal) and is_fresh(goal.evidence.model) else 0
         if _peak_step(schedule) <= schedule.start + schedule.every:  # no update would wake them
             share = 0
-        dormant = (
-            [group.silence(masks, int(share * group.width)) for group in hidden_units_of(goal)]
-            if share
-            else []
-        )
+        groups = hidden_units_of(goal) if share else []
+        dormant = [group.silence(masks, int(share * group.width)) for group in groups]
         self.prune(masks, goal, _zeros_made(goal, self.seed_size))
         masks.memory |= {"dormant": dormant, "updated": 0}
         if not schedule.end:
@@ -178,10 +175,8 @@ class HiddenUnits:
         """Give dormant units weights: neurons by the bridging gradient, filters by trying random ones."""
         if not units:
             return
-        is_neuron = (
-            not (self.producer.window.kernel or self.consumer.window.kernel) and self.inputs.shape[1] == 1
-        )
-        gradient = self._bridging(evidence) if is_neuron else None
+        is_filter = self.producer.window.kernel or self.consumer.window.kernel or self.inputs.shape[1] > 1
+        gradient = None if is_filter else self._bridging(evidence)
         if gradient is not None:
             pairs = max(masks.counts[self.producer] // self.width, 1)
             fan_in, fan_out = map(torch.stack, zip(*(bridge(gradient, pairs) for _ in units), strict=True))
@@ -250,9 +245,8 @@ def hidden_units_of(goal: Goal) -> list[HiddenUnits]:
             producer, consumer = layers.get(producers[0].tensor), layers.get(consumers[0].layer.weight)
             if producer and consumer and producer is not consumer:
                 inputs = consumers[0].columns[:, :: consumer.area] // consumer.area
-                found.append(
-                    HiddenUnits(producer, consumer, torch.as_tensor(producers[0].positions[:, 0]), inputs)
-                )
+                rows = torch.as_tensor(producers[0].positions[:, 0])
+                found.append(HiddenUnits(producer, consumer, rows, inputs))
     return found
 
 

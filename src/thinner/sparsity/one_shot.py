@@ -15,14 +15,14 @@ from thinner.core import distributed
 from thinner.core.linalg import reversed_cholesky
 from thinner.core.progress import track
 from thinner.core.state import clone, evaluating, sandbox
-from thinner.core.weights import is_finite
+from thinner.core.weights import at_least_float32, is_finite
 from thinner.graph.layers import Layer
 from thinner.pruning import Evidence
 from thinner.registry import register
 from thinner.sparsity.goal import Distribution, Goal, Score
 from thinner.sparsity.method import OneShot
 from thinner.transforms.zeros.pattern import Pattern
-from thinner.transforms.zeros.weights import Counts, at_least_float32, weight_of
+from thinner.transforms.zeros.weights import Counts, weight_of
 
 _COLUMNS = 128
 

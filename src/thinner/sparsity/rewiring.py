@@ -7,12 +7,13 @@ from pydantic import Field
 from torch import Tensor
 
 from thinner.core.errors import ThinnerError
+from thinner.core.weights import at_least_float32
 from thinner.graph.layers import Layer
 from thinner.registry import register
 from thinner.sparsity.goal import Goal, apportion
 from thinner.sparsity.masks import Masks
 from thinner.sparsity.method import Curve, ScheduledMethod
-from thinner.transforms.zeros.weights import Counts, Scores, at_least_float32, outputs_first, size_of
+from thinner.transforms.zeros.weights import Counts, Scores, outputs_first, size_of
 
 _TOLERANCE = 0.1
 
@@ -145,15 +146,13 @@ class SparseMomentum(Rewiring):
 
     def begin(self, masks: Masks, goal: Goal) -> None:
         super().begin(masks, goal)
-        masks.tensors = {
-            layer: at_least_float32(torch.zeros_like(p)) for layer, p in masks.parameters.items()
-        }
+        for layer, parameter in masks.parameters.items():
+            masks.tensors[layer] = at_least_float32(torch.zeros_like(parameter))
 
     def before_update(self, masks: Masks, goal: Goal) -> None:
         for layer, mean in masks.tensors.items():
-            outputs_first(layer, mean).lerp_(masks.gradient(layer), 1 - self.momentum).nan_to_num_(
-                0.0, 0.0, 0.0
-            )
+            outputs_first(layer, mean).lerp_(masks.gradient(layer), 1 - self.momentum)
+            mean.nan_to_num_(0.0, 0.0, 0.0)
         masks.mask_gradients()
 
     def claims(self, masks: Masks, left: Counts) -> dict[Layer, float]:
@@ -223,11 +222,8 @@ class DeepRewiring(ScheduledMethod):
         schedule = self.schedule(masks.run.steps)
         moving = schedule.start <= masks.run.step <= schedule.end and masks.run.step % (self.every or 1) == 0
         for layer, scale in zip(masks.layers, masks.memory["scales"], strict=True):
-            weight, signs, live = (
-                masks.weight(layer),
-                outputs_first(layer, masks.tensors[layer]),
-                masks.live(layer),
-            )
+            weight, live = masks.weight(layer), masks.live(layer)
+            signs = outputs_first(layer, masks.tensors[layer])
             rate, at = rates.get(masks.parameters[layer], 0.0), live.nonzero(as_tuple=True)
             sizes = at_least_float32(weight[at] * signs[at])
             noise = torch.randn_like(sizes) * (2 * rate * self.temperature) ** 0.5
@@ -235,6 +231,5 @@ class DeepRewiring(ScheduledMethod):
             weight[at] = sizes.clamp(min=0).to(weight) * signs[at]
             if moving and (sizes < 0).any():
                 live[at] = sizes >= 0
-                masks.set(
-                    layer, masks.grown(layer, live, torch.rand_like(at_least_float32(weight)), len(sizes))
-                )
+                chances = torch.rand_like(at_least_float32(weight))
+                masks.set(layer, masks.grown(layer, live, chances, len(sizes)))

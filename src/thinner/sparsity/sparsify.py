@@ -147,7 +147,8 @@ def sparsify(
 
     notes = [f"The method was {id_of(chosen)}."]
     if tuning:
-        notes.append(tuning.note)
+        target = "the labels" if tuning.on_labels else "the original's last features and outputs"
+        notes.append(f"The {steps:,} steps trained on {target}; learn_from= chooses.")
     result = finish(context, sparse, training=summary, notes=notes)
     describe_zeros(result.report, original, sparse, goal.layers, protected)
     return result
@@ -166,12 +167,6 @@ class FineTuning:
                 raise DataError("learn_from='labels' needs labels. Pass batches of (inputs, labels).")
             with sandbox(evidence.model), evaluating(evidence.model):
                 Task(evidence.model, evidence.loss or label_loss).check(self.sample.largest_batch)
-
-    @property
-    def note(self) -> str:
-        """A sentence for the report."""
-        target = "the labels" if self.on_labels else "the original's last features and outputs"
-        return f"The {self.trainer.options.steps:,} steps trained on {target}; learn_from= chooses."
 
     def after_pruning(self, model: nn.Module, masks: Hook) -> TrainingSummary:
         """Train a model whose zeros are final. If it learns from the original, the best weights are kept."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Normal
 
 from thinner.calibration.taps import Taps
+from thinner.core.weights import at_least_float32
 from thinner.graph.layers import Layer
 from thinner.registry import register
 
@@ -117,7 +118,7 @@ class GaussianWeights:
 
 
 def _first_log_variance(mean: Tensor) -> Tensor:
-    mean = mean.detach().to(torch.promote_types(mean.dtype, torch.float32))
+    mean = at_least_float32(mean.detach())
     variance = _FIRST_SPREAD**2 * mean.square().mean() + 1e-12
     return nn.Parameter(torch.zeros_like(mean) + variance.log())
 

@@ -46,8 +46,7 @@ class CandidateUnits:
 
     def __init__(self, offer: Offer, groups: Sequence[Group], share: float) -> None:
         self.offer, self.groups, self.share = offer, list(groups), share
-        self.parts, self.cost = offer.space.parts, offer.space.cost
-        self.graph = self.parts.graph
+        self.graph, self.cost = offer.space.parts.graph, offer.space.cost
         self.reserve(0)
         self.device, self.widths = device_of(self.graph.model), [group.width for group in groups]
         *starts, self.count = accumulate(self.widths, initial=0)

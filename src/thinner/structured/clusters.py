@@ -6,6 +6,7 @@ import torch
 from sklearn.cluster import affinity_propagation
 from torch import Tensor
 
+from thinner.core.weights import at_least_float32
 from thinner.optim.proximal import ratio
 from thinner.training import Hook, Run
 
@@ -19,7 +20,7 @@ class SliceClusters:
 
     def sums(self, x: Tensor) -> Tensor:
         """Put each cluster's sum of the slices of `x` in its leader's place, and zeros elsewhere."""
-        x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
+        x = at_least_float32(x.detach())
         return torch.zeros_like(x).index_add_(self.axis, self.leaders, x)
 
     def means(self, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from thinner.graph import Op
-from thinner.optim import APG, ISTA
+from thinner.optim import APG
 from thinner.optim.proximal import SSS_PAPER
 from thinner.registry import register
 from thinner.stochastic import gaussian_kl, reparam
@@ -96,23 +96,16 @@ class _OnGammas(PenaltyHook):
 class _Slimming(_OnGammas):
     floor = 0.1
 
-    def build_optimizer(self) -> Optimizer:
-        return adam(self.values)
-
     def apply_penalty(self, gradient: Tensor, penalties: Tensor, gradient_size: Tensor) -> None:
         gradient += penalties * self.values.sign()
 
 
 class _BnIsta(_OnGammas, ProximalHook):
-    def build_optimizer(self) -> Optimizer:
-        return ISTA([self.values], 0)
-
     def weigh(self) -> Tensor:
         channels = self.channels
         slices = channels.slices(lambda group: group.with_role("produces") + group.with_role("consumes"))
-        weights = channels.totals(
-            (part, torch.ones_like(w)) for part, w in with_tensors(slices, self.tensors)
-        )
+        ones = ((part, torch.ones_like(weight)) for part, weight in with_tensors(slices, self.tensors))
+        weights = channels.totals(ones)
         maps = [sum(map(_area, self.norms.get(group, ()))) for group in channels.groups]
         memory = (weights + torch.tensor(maps).to(weights)[channels.owners]) / self.units.bincount()
         return (memory / memory.median())[self.units] ** self.method.cost_power
@@ -162,11 +155,6 @@ class Variational(Penalty):
         return _Saliency(self, channels)
 
 
-def information(mean: Tensor, std: Tensor) -> Tensor:
-    """Compute the penalty of `vib` for each gate."""
-    return (mean / std).square().log1p()
-
-
 class _GaussianGates(PenaltyHook):
     saved = (*PenaltyHook.saved, "log_std")
     floor, most_std = 0.1, inf
@@ -194,7 +182,7 @@ class _Bottleneck(_GaussianGates):
     per_example, most_std = True, 0.3
 
     def penalty(self, mean: Tensor, std: Tensor) -> Tensor:
-        return information(mean, std)
+        return (mean / std).square().log1p()
 
     def magnitudes(self) -> Tensor:
         """Return the signal's share of the gate's power, which ranks as mu^2 / sigma^2 does."""

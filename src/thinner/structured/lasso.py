@@ -56,9 +56,6 @@ class _GroupLasso(ProximalHook):
 
         return Norms(self.channels, self.model, self.channels.slices(members))
 
-    def build_optimizer(self) -> Optimizer:
-        return ISTA([self.values], 0)
-
 
 @register(
     "growl",
@@ -97,9 +94,8 @@ class GrOWL(Penalty):
         for name, axis in dict.fromkeys((member.tensor, member.axis) for member in axes):
             weight = model.get_parameter(name)
             everything = torch.ones(weight.shape[axis], dtype=torch.bool)
-            SliceClusters(weight, axis, broadcast(exemplars(weight, axis, everything, self.preference))).pull(
-                1
-            )
+            leaders = broadcast(exemplars(weight, axis, everything, self.preference))
+            SliceClusters(weight, axis, leaders).pull(1)
         return recover(model, steps, checkpoint, hooks=[Tied()])
 
 
@@ -139,13 +135,10 @@ class _Ordered(ProximalHook):
         parts = list(with_tensors(self.consumer_slices, self.tensors))
         if not self.leaders:
             kept = torch.cat([~self.choose(), self.choose().new_ones(1)])
-            self.leaders = broadcast(
-                [exemplars(w, at.axis, kept[at.units], self.method.preference) for at, w in parts]
-            )
+            found = [exemplars(w, at.axis, kept[at.units], self.method.preference) for at, w in parts]
+            self.leaders = broadcast(found)
         if not self._clusters:
-            self._clusters = [
-                SliceClusters(w, at.axis, leaders)
-                for (at, w), leaders in zip(parts, self.leaders, strict=True)
-            ]
+            for (at, weight), leaders in zip(parts, self.leaders, strict=True):
+                self._clusters.append(SliceClusters(weight, at.axis, leaders))
         for clusters in self._clusters:
             clusters.pull(1)

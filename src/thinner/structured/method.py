@@ -22,7 +22,6 @@ from thinner.strategies import Proposal, Strategy, StrategyContext
 from thinner.strategies.offer import Offer
 from thinner.structured.channels import CandidateUnits, contributions, readers
 from thinner.training import Hook, Run
-from thinner.training.stream import takes_channels_last
 
 NEEDS: tuple[Need, ...] = ("data", "steps")
 _AVERAGED = 128
@@ -45,17 +44,15 @@ class Structured(Strategy):
 
     def begin(self, offer: Offer, share: float) -> "PruningHook":
         """Build the hook for all the groups on offer that the method can work on."""
-        return self.hook(
-            CandidateUnits(offer, [g for g in offer.whole if self.suits(offer.space.parts, g)], share)
-        )
+        groups = [group for group in offer.whole if self.suits(offer.space.parts, group)]
+        return self.hook(CandidateUnits(offer, groups, share))
 
     def prepare(self, model: nn.Module, protected: Collection[str]) -> None:
         """Make the cut model ready for further training, in place."""
 
     def propose(self, context: StrategyContext, share: float) -> Proposal:
         hook, sample = self.begin(context.offer, share), context.shrinker.sample
-        faster = takes_channels_last(context.graph.model, sample.example)
-        self.search(context, hook, checkpoint=context.checkpoint, keep_checkpoint=True, channels_last=faster)
+        self.search(context, hook, checkpoint=context.checkpoint, keep_checkpoint=True, channels_last=None)
         return hook.proposal(some_of(sample.fitting, _AVERAGED))
 
     def search(self, context: StrategyContext, hook: "PruningHook", **options: Any) -> None:
@@ -108,8 +105,8 @@ class PruningHook(Hook):
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
-            if isinstance(getattr(self, name), nn.Parameter):
-                getattr(self, name).copy_(value)
+            if isinstance(getattr(self, name), Tensor) and value is not None:
+                getattr(self, name).copy_(value)  # in place, since the scales and the optimizer hold some
             elif isinstance(value, Tensor):
                 setattr(self, name, value.to(self.channels.device, copy=True))
             else:

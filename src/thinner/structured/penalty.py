@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from thinner.calibration.consumers import consumers
 from thinner.graph.coupling import owner
 from thinner.graph.layers import find_layers
+from thinner.optim import ISTA
 from thinner.structured.channels import CandidateUnits, reduced
 from thinner.structured.method import PruningHook, Structured
 from thinner.structured.scales import Factors, Scales
@@ -62,7 +63,8 @@ class PenaltyHook(PruningHook):
     def setup(self, run: Run) -> None:
         super().setup(run)
         self.scales = self.find_scales()
-        self.values, self.units = self.scales.values, self.scales.units
+        self.values, self.units, self.sizes = self.scales.values, self.scales.units, self.scales.sizes
+        self._owners = self.channels.owners[self.units]
         self.optimizer, self.weights = self.build_optimizer(), self.weigh()
         with torch.no_grad():
             self.start = max(self.channels.margin(self.scores()), 0)
@@ -77,7 +79,7 @@ class PenaltyHook(PruningHook):
 
     def build_optimizer(self) -> Optimizer:
         """Build the optimizer of the scales. Its rate is set at each step."""
-        raise NotImplementedError
+        return adam(self.values)
 
     def apply_penalty(self, gradient: Tensor, penalties: Tensor, gradient_size: Tensor) -> None:
         """Prepare the step, given the penalty's weight on each value and the usual size of its gradient."""
@@ -107,15 +109,6 @@ class PenaltyHook(PruningHook):
     @torch.no_grad()
     def scores(self) -> Tensor:
         return self._by_unit(self.magnitudes())
-
-    @property
-    def sizes(self) -> Tensor:
-        """What each value stands for when it is 1."""
-        return self.scales.sizes
-
-    @sizes.setter
-    def sizes(self, sizes: Tensor) -> None:
-        self.scales.sizes = sizes
 
     @torch.no_grad()
     def after_backward(self) -> None:
@@ -185,10 +178,6 @@ class PenaltyHook(PruningHook):
             factors = (self.mean_square / self._mean_square().clamp(min=1e-12)).sqrt()
             self.values.mul_(factors.where(torch.tensor(free, device=factors.device), 1)[self._owners])
 
-    @property
-    def _owners(self) -> Tensor:
-        return self.channels.owners[self.units]
-
     def _mean_square(self) -> Tensor:
         return reduced(self.values.square(), self._owners, len(self.channels.groups), "mean")
 
@@ -198,6 +187,9 @@ class PenaltyHook(PruningHook):
 
 class ProximalHook(PenaltyHook):
     """Applies the penalty by a proximal step. Each value has its own step size, which moves no minimum."""
+
+    def build_optimizer(self) -> Optimizer:
+        return ISTA([self.values], 0)
 
     def apply_penalty(self, gradient: Tensor, penalties: Tensor, gradient_size: Tensor) -> None:
         gradient.div_(gradient_size).clamp_(-_GRADIENT_CLIP, _GRADIENT_CLIP)

@@ -25,7 +25,7 @@ from thinner.structured.channels import (
 )
 
 Draw: TypeAlias = Callable[[Tensor, int], Tensor]
-"""Gives the factors of some units for a number of examples, of shape (examples, units) or (1, units)."""
+"""Gives the gates at some places of `values` for a number of examples, as (examples, gates) or (1, gates)."""
 
 
 class Scales:
@@ -67,9 +67,7 @@ class Factors(Scales):
         found = channels.slices(lambda group: (m for m in group.members if m.tensor in names.get(group, ())))
         self.gammas = {part.tensor: (part.units < channels.count).nonzero()[:, 0] for part in found}
         """The positions in each BatchNorm's weight that have a value. Their values come first."""
-        self._gated_slices = channels.consumer_slices(
-            group for group in channels.groups if group not in names
-        )
+        self._gated = channels.consumer_slices(group for group in channels.groups if group not in names)
         is_gated = torch.tensor([group not in names for group in channels.groups], device=channels.device)
         gated = is_gated[channels.owners].nonzero()[:, 0]
         self.units = torch.cat([*(part.units[self.gammas[part.tensor]] for part in found), gated])
@@ -83,10 +81,24 @@ class Factors(Scales):
         self.values = nn.Parameter(values / self.sizes)
 
     def attach(self, draw: Draw, *, per_example: bool) -> ExitStack:
-        def at_values(units: Tensor, examples: int) -> Tensor:
-            return draw(self.gate_of[units], examples)
+        """Gate the slices that read the units. A gate at zero is the same as removing its unit.
 
-        return attach_gates(self.channels, self.model, self._gated_slices, at_values, per_example=per_example)
+        Scaling a weight costs far less than scaling its input, so only `per_example` does the latter.
+        """
+        graph, hooks, ties = self.channels.graph, ExitStack(), Ties(self.model)
+        inputs = [r for r in readers(self.channels, self._gated) if per_example and is_module(graph, r.layer)]
+        for reader in inputs:
+            layer = self.model.get_submodule(reader.layer.name)
+            _gate_input(hooks, layer, reader, _AxisFactors(self.gate_of, reader.slices, draw))
+        for slices in self._gated:
+            if not any(slices is reader.slices for reader in inputs):
+                values = filter(None, (trace.tensors.get(slices.tensor) for trace in graph.traces))
+                users = {op.module for value in values for op in value.readers}
+                factors = _AxisFactors(self.gate_of, slices, draw)
+                for user in sorted(u for u in users if not any(_lies_in(u, other) for other in users)):
+                    places = ties.places[self.model.get_parameter(slices.tensor)]
+                    _gate_weight(hooks, self.model.get_submodule(user), places, slices, factors)
+        return hooks
 
     def read(self) -> Tensor:
         gradient = self._gradient()
@@ -99,7 +111,7 @@ class Factors(Scales):
             gamma[at] = part.to(gamma.dtype)
 
     def fold(self) -> None:
-        scale(with_tensors(self._gated_slices, self.tensors), self.values[self.gate_of])
+        scale(with_tensors(self._gated, self.tensors), self.values[self.gate_of])
         gates = self.values[self._first_gate :]
         gates.copy_(gates != 0)
 
@@ -181,46 +193,16 @@ def _takes_bias(graph: Graph, layer: Layer) -> bool:
     )
 
 
-def attach_gates(
-    channels: CandidateUnits,
-    model: nn.Module,
-    axes: Sequence[Slices],
-    draw: Draw,
-    *,
-    per_example: bool = False,
-) -> ExitStack:
-    """Gate the slices until the stack is closed. A gate at zero is the same as removing its unit.
-
-    Scaling a weight costs far less than scaling its input, so only `per_example` does the latter.
-    """
-    graph, hooks = channels.graph, ExitStack()
-    inputs = [r for r in readers(channels, axes) if per_example and is_module(graph, r.layer)]
-    for reader in inputs:
-        layer = model.get_submodule(reader.layer.name)
-        _gate_input(hooks, layer, reader, _AxisFactors(channels, reader.slices, draw))
-    ties = Ties(model)
-    for slices in axes:
-        if not any(slices is reader.slices for reader in inputs):
-            values = filter(None, (trace.tensors.get(slices.tensor) for trace in graph.traces))
-            users = {op.module for value in values for op in value.readers}
-            for user in sorted(user for user in users if not any(_lies_in(user, other) for other in users)):
-                places = ties.places[model.get_parameter(slices.tensor)]
-                _gate_weight(
-                    hooks, model.get_submodule(user), places, slices, _AxisFactors(channels, slices, draw)
-                )
-    return hooks
-
-
 class _AxisFactors:
     """Draws the factors along one axis. The positions of one unit share a draw."""
 
-    def __init__(self, channels: CandidateUnits, slices: Slices, draw: Draw) -> None:
+    def __init__(self, gate_of: Tensor, slices: Slices, draw: Draw) -> None:
         units, self.inverse = slices.units.unique(return_inverse=True)
-        self.units, self.draw = units[units < channels.count], draw
-        self.ungated = len(units) - len(self.units)
+        self.gates, self.draw = gate_of[units[units < len(gate_of)]], draw
+        self.ungated = len(units) - len(self.gates)
 
     def __call__(self, examples: int) -> Tensor:
-        factors = self.draw(self.units, examples)
+        factors = self.draw(self.gates, examples)
         return nn.functional.pad(factors, (0, self.ungated), value=1.0).index_select(1, self.inverse)
 
 

@@ -22,7 +22,7 @@ from thinner.structured.channels import CandidateUnits
 from thinner.structured.method import NEEDS, PruningHook, Structured
 from thinner.structured.scales import Factors
 from thinner.training import Run, Terms, TrainingSummary
-from thinner.training.stream import derive_seed, takes_channels_last
+from thinner.training.stream import derive_seed
 
 _USUAL_STD = 0.02
 
@@ -71,11 +71,10 @@ class _FromScratch(Structured):
         checkpoint: Path | None,
     ) -> TrainingSummary | None:
         context.steps = round(steps / context.share) if self.equal == "cost" else steps
-        faster = takes_channels_last(model, context.shrinker.sample.example)
         with seeded(derive_seed(context.shrinker.seed, "afresh")):
             self.prepare(model, context.graph.protected)
         return context.train(
-            model, context.steps, turn=1, fresh=True, checkpoint=checkpoint, channels_last=faster
+            model, context.steps, turn=1, fresh=True, checkpoint=checkpoint, channels_last=None
         )
 
 

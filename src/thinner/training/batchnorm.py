@@ -11,6 +11,7 @@ from thinner.core import distributed
 from thinner.core.batches import Batch
 from thinner.core.state import evaluating
 from thinner.core.torch_private import AnyBatchNorm
+from thinner.core.weights import at_least_float32
 from thinner.training.hooks import Hook, Run
 
 
@@ -28,7 +29,7 @@ def match_batchnorm(model: nn.Module, batches: Sequence[Batch]) -> None:
         return
 
     def accumulate(module: Any, args: tuple[Tensor, ...]) -> None:
-        inputs = args[0].to(torch.promote_types(args[0].dtype, torch.float32))
+        inputs = at_least_float32(args[0])
         variance, mean = torch.var_mean(inputs, dim=[0, *range(2, inputs.ndim)], correction=0)
         moments = torch.stack([torch.ones_like(mean), mean, variance + mean.double().square()])
         sums[module] += moments * (inputs.numel() // len(mean))
@@ -41,9 +42,8 @@ def match_batchnorm(model: nn.Module, batches: Sequence[Batch]) -> None:
         distributed.all_reduce(sums.values())
         for module, (count, first, second) in sums.items():
             if count[0] > 1:
-                _set_statistics(
-                    module, first / count, (second / count - (first / count).square()).clamp(min=0)
-                )
+                mean = first / count
+                _set_statistics(module, mean, (second / count - mean.square()).clamp(min=0))
 
 
 def _is_trainable(module: AnyBatchNorm) -> bool:

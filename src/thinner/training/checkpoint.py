@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,15 +14,17 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from thinner.core import distributed
 from thinner.core.batches import Batch
 from thinner.core.digests import digest_architecture, digest_code, digest_model, digest_of, digest_weights
-from thinner.core.resume_file import ResumeFile, changed_settings
+from thinner.core.resume_file import ResumeFile, changed_settings, refuse_differences
 from thinner.core.weights import device_of
 from thinner.training.hooks import Run
 from thinner.training.labels import Loss, label_loss
 from thinner.training.options import TrainingOptions
 from thinner.training.stream import digest_batch, digest_holdings, draws_anew
 
+_FORMAT = "thinner training checkpoint 2"
 _SKETCHED, _TOLERANCE = 256, 0.02
 """Derived weights are compared on so many values of each tensor, up to this share of their size."""
 _PROBED = 2**20
@@ -29,7 +32,6 @@ _PROBED = 2**20
 
 _interrupted: WeakKeyDictionary[nn.Module, tuple[str, "InitialModel"]] = WeakKeyDictionary()
 """For each model that an interrupted run left behind, the digest of its weights and how that run started."""
-_FORMAT = "thinner training checkpoint 2"
 
 
 @dataclass(frozen=True)
@@ -67,14 +69,12 @@ class InitialModel:
         """Tell whether another run's sketch equals this one up to rounding."""
         if [ours.shape for ours in self.sketch] != [theirs.shape for theirs in sketch]:
             return False
-        errors = [(ours - theirs).norm() for ours, theirs in zip(self.sketch, sketch, strict=True)]
-        return all(
-            e <= _TOLERANCE * (ours.norm() + 1e-3) for e, ours in zip(errors, self.sketch, strict=True)
-        )
+        pairs = zip(self.sketch, sketch, strict=True)
+        return all((ours - theirs).norm() <= _TOLERANCE * (ours.norm() + 1e-3) for ours, theirs in pairs)
 
 
-class RunIdentity:
-    """The inputs of a run so far. A run that has had the same inputs would be in the same state.
+class Checkpoint:
+    """Saves a run with a record of its inputs so far, and resumes only a run that has had the same inputs.
 
     The data and the schedule count by what they gave to the steps that are done. Data that draws on a random
     generator of its own never gives that again, so it counts by what it holds.
@@ -89,6 +89,8 @@ class RunIdentity:
         loss: Loss | None,
         options: TrainingOptions,
     ) -> None:
+        assert options.checkpoint
+        self.file, self.options = ResumeFile(options.checkpoint, "a training checkpoint"), options
         self.start, self.model, self.data, self.loss = start, run.model, data, loss
         groups = [{k: v for k, v in group.items() if k != "params"} for group in run.optimizer.param_groups]
         self.fixed = options.model_dump(include={"steps", "seed", "learning_rate", "accumulate", "clip_norm"})
@@ -122,20 +124,37 @@ class RunIdentity:
         self.read, self._pending = digest_of([self.read, *self._pending]), []
         self.schedule = digest_of([self.schedule, f"{float(factor):.6g}"])
 
-    def state_dict(self) -> dict[str, Any]:
-        names = ("fixed", "holdings", "loss_code", "read", "schedule", "probe")
-        return {name: getattr(self, name) for name in names} | {"sketch": self.start.sketch}
+    def save(self, parts: dict[str, Any]) -> None:
+        """Replace the file by the state dicts of the parts. If that fails, the earlier one stays."""
+        with uninterrupted():
+            state = {name: part.state_dict() for name, part in parts.items()}
+            names = ("fixed", "holdings", "loss_code", "read", "schedule", "probe")
+            state["identity"] = {name: getattr(self, name) for name in names} | {"sketch": self.start.sketch}
+            self.file.write(partial(write_tensors, {"format": _FORMAT, "state": state}))
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+    def resume(self, parts: dict[str, Any], batches: Iterator[object]) -> None:
+        """Load the parts from the file, if there is one, and skip the batches that its steps have used."""
+        state = self.file.read(_read_state)
+        if not state:
+            return
+        path, saved = self.file.path, state["identity"]
+        refuse_differences(path, distributed.broadcast(self._differences_at_start(saved)))
+        for step in range(state["run"]["step"]):
+            list(islice(batches, self.options.accumulate))
+            self.note_step(self.options.schedule(step, self.options.steps))
+        refuse_differences(path, distributed.on_main(partial(self._differences_so_far, saved)))
+        for name, part in parts.items():
+            if name in state:
+                part.load_state_dict(state[name])
         self.probe = saved["probe"]
 
-    def differences_at_start(self, saved: dict[str, Any]) -> list[str]:
+    def _differences_at_start(self, saved: dict[str, Any]) -> list[str]:
         """Name what differs from a saved run, as far as that shows without reading any data."""
         found = changed_settings(saved["fixed"], self.fixed)
         same_loss = saved["loss_code"] == self.loss_code or self._repeats(saved["probe"])
         return found if same_loss else [*found, "loss"]
 
-    def differences_so_far(self, saved: dict[str, Any]) -> list[str]:
+    def _differences_so_far(self, saved: dict[str, Any]) -> list[str]:
         """Name what else differs, once the saved run's steps have been noted again."""
         found = [] if saved["schedule"] == self.schedule else ["schedule"]
         same_batches, same_start = saved["read"] == self.read, self.start.resembles(saved["sketch"])
@@ -152,21 +171,6 @@ class RunIdentity:
             with suppress(Exception), torch.no_grad():
                 return torch.allclose(self.loss(output, labels), loss, rtol=1e-5, atol=0)
         return False
-
-
-class Checkpoint(ResumeFile):
-    """Holds the state dicts of the model, the optimizer and the hooks."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, "a training checkpoint")
-
-    def load(self) -> dict[str, Any] | None:
-        """Return the saved state, or None for a fresh start."""
-        return self.read(_read_state)
-
-    def save(self, state: dict[str, Any]) -> None:
-        """Replace the file. If that fails, the earlier one stays."""
-        self.write(partial(write_tensors, {"format": _FORMAT, "state": state}))
 
 
 def _read_state(path: Path) -> dict[str, Any]:

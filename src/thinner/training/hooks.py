@@ -13,7 +13,6 @@ from thinner.core.batches import Batch, read_batches
 from thinner.core.errors import ThinnerError
 from thinner.core.state import unwrap
 from thinner.core.weights import is_finite
-from thinner.graph.zeros import sparse_weights
 from thinner.training.replicas import average_gradients, copy_from_main
 
 Terms: TypeAlias = dict[str, Tensor]
@@ -94,12 +93,19 @@ class Run:
         self.step = 0
         self._forward: tuple[tuple[Any, ...], dict[str, Any], Any] | None = None
         self._in_loss = False
+
+        # A closure, so that a deep copy of the model neither copies the run nor reports to it.
+        def remember(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+            if module is self.model and self.listening:
+                self._forward = (args, kwargs, output)
+
         with ExitStack() as stack:
             for hook in self.hooks:
                 hook.setup(self)
                 stack.callback(hook.finish)
-            for handle in self._listen():
-                stack.enter_context(handle)
+            stack.enter_context(self.model.register_forward_hook(remember, with_kwargs=True))
+            stack.enter_context(self.optimizer.register_step_pre_hook(self._before_step))
+            stack.enter_context(self.optimizer.register_step_post_hook(self._after_step))
             self._cleanup = stack.pop_all()
         copy_from_main(parameters_of(*self.own_optimizers))
 
@@ -172,18 +178,6 @@ class Run:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _listen(self) -> list[Any]:
-        # A closure, so that a deep copy of the model neither copies the run nor reports to it.
-        def remember(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-            if module is self.model and self.listening:
-                self._forward = (args, kwargs, output)
-
-        return [
-            self.model.register_forward_hook(remember, with_kwargs=True),
-            self.optimizer.register_step_pre_hook(self._before_step),
-            self.optimizer.register_step_post_hook(self._after_step),
-        ]
-
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """Call `after_backward`. Under Lightning, that must wait until the step's closure has run."""
         closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -222,12 +216,6 @@ def total(terms: Terms) -> Tensor:
 def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
     """List every parameter that the optimizers update."""
     return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
-
-
-def keeping_zeros(model: nn.Module, hooks: Sequence[Hook]) -> list[Hook]:
-    """Add to the hooks one that keeps the model's zeros, if the model is sparse."""
-    names = sparse_weights(model)
-    return [*hooks, KeepZeros(sorted(names))] if names else list(hooks)
 
 
 class KeepZeros(Hook):

@@ -23,9 +23,8 @@ def label_loss(output: Any, labels: Any) -> Tensor:
     scores = scores_of(output)
     if isinstance(labels, Tensor) and labels.is_floating_point() and labels.numel() == scores.numel():
         targets = labels.to(scores.dtype).reshape(scores.shape)
-        return (
-            F.cross_entropy(scores, targets) if _are_probabilities(targets) else F.mse_loss(scores, targets)
-        )
+        criterion = F.cross_entropy if _are_probabilities(targets) else F.mse_loss
+        return criterion(scores, targets)
     rows, classes = class_rows(scores, labels)
     return F.cross_entropy(rows, classes, reduction="sum") / (classes != IGNORED).sum().clamp(min=1)
 

@@ -14,11 +14,11 @@ from thinner.core import distributed
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError
 from thinner.core.progress import track
-from thinner.core.resume_file import refuse_differences
 from thinner.core.state import drop_caches, evaluating, freezing, in_mode, seeded, unwrap
 from thinner.core.weights import device_of, named_tensors
-from thinner.training.checkpoint import Checkpoint, InitialModel, RunIdentity, uninterrupted
-from thinner.training.hooks import Hook, Run, Terms, keeping_zeros, parameters_of, total
+from thinner.graph.zeros import sparse_weights
+from thinner.training.checkpoint import Checkpoint, InitialModel, uninterrupted
+from thinner.training.hooks import Hook, KeepZeros, Run, Terms, parameters_of, total
 from thinner.training.labels import Loss, Task, label_loss
 from thinner.training.optimizer import Soap, default_rate
 from thinner.training.options import MixedPrecision, TrainingOptions, TrainingSummary
@@ -85,13 +85,13 @@ def fit(
         stack.enter_context(in_mode(model, training=train_mode))
         stack.enter_context(seeded(options.seed))
         build = options.optimizer or partial(Soap, lr=options.learning_rate or default_rate(model))
-        hooks = keeping_zeros(model, hooks)
+        sparse = sorted(sparse_weights(model))
+        hooks = [*hooks, KeepZeros(sparse)] if sparse else hooks
         run = stack.enter_context(Run(model, build(parameters), hooks, steps=options.steps))
-        identity = RunIdentity(start, run, data, held_out, loss, options) if start else None
-        batches = endless(model, data, options.seed, held_out, identity.note_batch if identity else None)
-        return _Loop(run, Task(model, loss), BestWeights(model, score, may_undo), options, identity).complete(
-            batches
-        )
+        checkpoint = Checkpoint(start, run, data, held_out, loss, options) if start else None
+        batches = endless(model, data, options.seed, held_out, checkpoint.note_batch if checkpoint else None)
+        best = BestWeights(model, score, may_undo)
+        return _Loop(run, Task(model, loss), best, options, checkpoint).complete(batches)
 
 
 def _choose_precision(model: nn.Module, wanted: MixedPrecision) -> MixedPrecision:
@@ -150,19 +150,20 @@ class _Loop:
     """One run, from its start or its checkpoint to its last step."""
 
     def __init__(
-        self, run: Run, task: Task, best: BestWeights, options: TrainingOptions, identity: RunIdentity | None
+        self, run: Run, task: Task, best: BestWeights, options: TrainingOptions, checkpoint: Checkpoint | None
     ) -> None:
-        self.run, self.task, self.best, self.options, self.identity = run, task, best, options, identity
+        self.run, self.task, self.best, self.options, self.checkpoint = run, task, best, options, checkpoint
         self.model, self.device = run.model, device_of(run.model)
         self.precision = _choose_precision(run.model, options.precision)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
-        self.checkpoint = Checkpoint(options.checkpoint) if options.checkpoint else None
         self.saved_at = time.monotonic()
         self.updating = False
 
     def complete(self, batches: Iterator[tuple[Batch, float]]) -> TrainingSummary:
         started, steps = time.monotonic(), self.options.steps
-        first = self._resume(batches)
+        if self.checkpoint:
+            self.checkpoint.resume(self._parts(), batches)
+        first = self.run.step
         self._validate(first)
         try:
             for step in track(range(first, steps), "Training"):
@@ -179,7 +180,7 @@ class _Loop:
         if self.options.keep_checkpoint:
             self._save()
         elif self.checkpoint:
-            self.checkpoint.remove()
+            self.checkpoint.file.remove()
         return TrainingSummary(
             steps=steps,
             seconds=time.monotonic() - started,
@@ -218,8 +219,8 @@ class _Loop:
         with torch.autocast(self.device.type, dtype) if dtype else nullcontext():
             output, on_labels = self.task(batch)
             terms = self.run.terms(batch, output, on_labels)
-        if self.identity:
-            self.identity.note_loss(output, batch.labels, on_labels)
+        if self.checkpoint:
+            self.checkpoint.note_loss(output, batch.labels, on_labels)
         loss = total(terms)
         if not loss.requires_grad:
             raise ThinnerError(
@@ -254,8 +255,8 @@ class _Loop:
         self.scaler.step(self.run.optimizer)
         self.scaler.update()
         self.run.step = step + 1  # also when the float16 scaler skipped the step
-        if self.identity:
-            self.identity.note_step(factor)
+        if self.checkpoint:
+            self.checkpoint.note_step(factor)
         self.updating = False
 
     def _validate(self, done: int) -> None:
@@ -266,27 +267,9 @@ class _Loop:
     def _parts(self) -> dict[str, Any]:
         """List what a checkpoint holds. Hooks come first, since they may add parameters to the rest."""
         parts = {"run": self.run, "model": self.model, "optimizer": self.run.optimizer, "best": self.best}
-        optional = {"scaler": self.scaler if self.scaler.is_enabled() else None, "identity": self.identity}
-        return parts | {name: part for name, part in optional.items() if part}
-
-    def _resume(self, batches: Iterator[tuple[Batch, float]]) -> int:
-        """Load the checkpoint if it is this run's, skip the batches that it has used, and return its step."""
-        state = self.checkpoint.load() if self.checkpoint else None
-        if not (state and self.checkpoint and self.identity):
-            return 0
-        path, saved = self.checkpoint.path, state["identity"]
-        refuse_differences(path, distributed.broadcast(self.identity.differences_at_start(saved)))
-        for step in range(state["run"]["step"]):
-            list(islice(batches, self.options.accumulate))
-            self.identity.note_step(self.options.schedule(step, self.options.steps))
-        refuse_differences(path, distributed.on_main(partial(self.identity.differences_so_far, saved)))
-        for name, part in self._parts().items():
-            if name in state:
-                part.load_state_dict(state[name])
-        return self.run.step
+        return parts | {"scaler": self.scaler} if self.scaler.is_enabled() else parts
 
     def _save(self) -> None:
         if self.checkpoint:
-            with uninterrupted():
-                self.checkpoint.save({name: part.state_dict() for name, part in self._parts().items()})
+            self.checkpoint.save(self._parts())
         self.saved_at = time.monotonic()

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from thinner.core.torch_private import tree_map_only
-from thinner.core.weights import is_fresh
+from thinner.core.weights import at_least_float32, is_fresh
+from thinner.training.hooks import parameters_of
 
 TUNING_RATE, FRESH_RATE = 0.015, 0.1
 """The default learning rates of a trained model and of a freshly initialised one."""
@@ -41,7 +42,7 @@ class PerParameterOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume, without rounding the state to the parameters' dtype as torch does."""
         super().load_state_dict(state_dict)
-        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        parameters = parameters_of(self)
         for index, state in state_dict["state"].items():
             move = methodcaller("to", parameters[index].device, copy=True)
             self.state[parameters[index]] = tree_map_only(Tensor, move, state)
@@ -83,7 +84,7 @@ class Soap(PerParameterOptimizer):
 
 
 def _initial_state(parameter: Tensor, longest: int) -> dict[str, Any]:
-    weight = parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32))
+    weight = at_least_float32(parameter.detach())
     matrix = weight.flatten(1) if weight.ndim > 1 else weight.reshape(1, -1)
     rms = float(matrix.square().mean().sqrt())
     is_matrix = min(matrix.shape) > 1
@@ -122,9 +123,8 @@ def _refresh(state: dict[str, Any]) -> None:
         jitter = torch.linspace(1e-6, 2e-6, len(covariance), device=covariance.device).diag()
         # The jitter separates the zero eigenvalues, on which the solver can fail to converge.
         scaled = covariance / covariance.max().clamp(min=1e-30) + jitter
-        basis = torch.linalg.eigh(scaled.cpu() if len(scaled) <= _LARGEST_ON_CPU else scaled).eigenvectors.to(
-            scaled
-        )
+        scaled = scaled.cpu() if len(scaled) <= _LARGEST_ON_CPU else scaled
+        basis = torch.linalg.eigh(scaled).eigenvectors.to(covariance)
         state["square"] = _rotate(state["square"], {axis: (state["bases"][axis].T @ basis).square()})
         state["bases"][axis] = basis.contiguous()
 

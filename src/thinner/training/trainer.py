@@ -93,20 +93,10 @@ class Trainer:
     ) -> TrainingSummary:
         """Train `model` in place. An optimizer or a learning rate in the options overrides the defaults.
 
-        Args:
-            model: The model to train.
-            hooks: The methods that add loss terms or act between the steps.
-            loss: The loss on the labels. None ignores the labels.
-            rate: The learning rate. By default it is high for a fresh model and low for a trained one.
-            rates: Other learning rates for some parameters, such as those of new layers.
-            longest: The longest side of a matrix that the default optimizer rotates.
-            train_mode: Whether dropout is on and BatchNorm uses each batch's statistics.
-            match_norms: Whether to begin with `match_batchnorm` on the sample.
-            imitates: Whether a hook compares the model with the original. The data is then read as the sample
-                was, for instance with the original's answers as the targets of a generator.
-            derived: Whether the model was made from the original, by which a checkpoint then knows it.
-            score: A held-out score, lower being better. The weights that score best are kept.
-            may_undo: Whether the weights before the first step compete for the best score.
+        `rates` replaces `rate` for some parameters, such as new layers'. `longest` goes to `Soap`, and
+        `match_norms` begins with `match_batchnorm`. If a hook `imitates` the original, the data is read as
+        the sample was, for instance with the original's answers as a generator's targets. A checkpoint knows
+        a `derived` model by the original. The other arguments are those of `fit`.
         """
         options, sample, data = self.options, self.sample, self.data
         rate = options.learning_rate or rate
