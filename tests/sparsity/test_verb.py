@@ -82,6 +82,21 @@ def test_a_layer_that_starts_at_zero_still_learns():
     assert result.model[2].weight.any() and result.report.sparsity >= 0.5
 
 
+def test_the_hook_takes_outputs_as_the_verb_does():
+    data = noise(32, 8)
+
+    def pruned(outputs):
+        model = mlp(8, 16, 4)
+        hook = thinner.Sparsifier(data[0], 0.5, "admm", data=data, outputs=outputs)
+        with thinner.Run(model, torch.optim.SGD(model.parameters(), 0.1), [hook], steps=1):
+            return model
+
+    whole, part = pruned({"output": "values"}), pruned(lambda output: output[:, :2])
+    assert sparsity_of(weights(whole)) >= 0.5 and not same_state(whole, part)
+    with pytest.raises(thinner.ThinnerError, match="scors"):
+        pruned("scors")
+
+
 def test_a_loss_of_the_users():
     data, calls = [(x, x[:, :4]) for x in noise(32, 8)], []
 

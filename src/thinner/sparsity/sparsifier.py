@@ -9,8 +9,9 @@ from torch import nn
 
 from thinner.calibration.sample import Sample, draw, some_of
 from thinner.core.batches import Batch, as_example
+from thinner.core.output_spec import OutputSpec
 from thinner.core.outputs import Outputs
-from thinner.core.state import clone, seeded
+from thinner.core.state import clone, sandbox, seeded
 from thinner.graph import Graph
 from thinner.pruning import Evidence
 from thinner.registry import make_method
@@ -51,7 +52,7 @@ class Sparsifier(FixedMasks):
         ignore: str | Iterable[str] = (),
         data: Iterable[Any] | Sample | None = None,
         loss: Loss | None = None,
-        outputs: Outputs | None = None,
+        outputs: OutputSpec | Outputs = None,
         seed: int = 0,
         **options: Any,
     ) -> None:
@@ -102,7 +103,11 @@ class Sparsifier(FixedMasks):
             sample = draw(shared, sample, _SAMPLES, self.seed)
         batches = some_of(sample.fitting, _SAMPLES) if sample else []
         self._buffers = list(zip(model.buffers(), shared.buffers(), strict=True)) if batches else []
-        return Evidence(graph, batches, self._outputs, self._loss, self.seed)
+        outputs = self._outputs
+        if not isinstance(outputs, Outputs | None):
+            with sandbox(shared):
+                outputs = Outputs.of(shared, batches or graph.batches, outputs)
+        return Evidence(graph, batches, outputs, self._loss, self.seed)
 
     def _seeded(self, moment: str) -> AbstractContextManager[None]:
         """Seed alike in every process and in a resumed run, apart from the caller's generators."""
