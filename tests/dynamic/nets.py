@@ -8,7 +8,7 @@ from thinner.calibration.sample import draw
 from thinner.core.outputs import Outputs
 from thinner.core.state import clone, seeded
 from thinner.dynamic.builder import RouterBuilder
-from thinner.dynamic.choose import attach, read_method
+from thinner.dynamic.make_adaptive import attach, read_method
 from thinner.graph import Graph
 from thinner.graph.edits.folding import fold_norms
 from thinner.nn.routers import router_of

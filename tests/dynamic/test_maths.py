@@ -10,13 +10,12 @@ import torch.nn.functional as F
 from tests.dynamic.nets import images, resnet, routed, stirred
 from thinner.core.batches import Batch
 from thinner.core.state import seeded
-from thinner.dynamic.aig import InferenceGraph, InferenceGraphHook
-from thinner.dynamic.blockdrop import bounded, reinforce, reward
+from thinner.dynamic.blocks import InferenceGraph, InferenceGraphHook, bounded, reinforce, reward
 from thinner.dynamic.cascade import regret
 from thinner.dynamic.channels import BoostingHook
 from thinner.dynamic.exits import ExitHook, spliced
 from thinner.dynamic.pixels import PixelHook, bernoulli_kl
-from thinner.dynamic.threshold import find_setting, with_setting
+from thinner.dynamic.tradeoff import find_setting, with_setting
 from thinner.graph.cost.counts import count_macs
 from thinner.nn.routers import router_of
 from thinner.nn.routers.exits import uncertainty

@@ -11,7 +11,7 @@ import thinner
 from tests.dynamic.nets import LOGITS, Encoder, images, resnet, routed, sentences, stirred
 from thinner.core.batches import Batch
 from thinner.core.state import seeded
-from thinner.dynamic.threshold import score_inputs, with_setting
+from thinner.dynamic.tradeoff import score_inputs, with_setting
 from thinner.nn.routers import router_of
 
 

@@ -14,7 +14,7 @@ from tests.dynamic.nets import LOGITS, images, resnet, routed, stirred
 from thinner.core.batches import Batch
 from thinner.core.digests import digest_weights
 from thinner.core.state import seeded
-from thinner.dynamic.threshold import score_inputs, with_setting
+from thinner.dynamic.tradeoff import score_inputs, with_setting
 from thinner.nn.routers import router_of
 
 IDS = [method.id for method in thinner.methods("dynamic")]

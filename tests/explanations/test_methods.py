@@ -13,8 +13,7 @@ from thinner import ThinnerError
 from thinner.core.state import seeded
 from thinner.explanations import Concepts, empirical_rf, fgvis, minimal_image, netdissect
 from thinner.explanations.classifier import log_probabilities
-from thinner.explanations.masks import Bounds, shuffled
-from thinner.explanations.minimal import segment
+from thinner.explanations.masks import Bounds, segment, shuffled
 from thinner.explanations.units import as_maps
 
 IMAGES, LABELS = batch()

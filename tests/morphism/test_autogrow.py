@@ -34,7 +34,7 @@ def test_blocks_that_start_at_zero_change_nothing_and_the_optimizer_keeps_its_st
 def test_the_gradients_of_new_blocks_are_averaged_over_processes(monkeypatch):
     model, averaged = resnet(), []
     old = set(model.parameters())
-    monkeypatch.setattr("thinner.morphism.growth_hook.average_gradients", averaged.extend)
+    monkeypatch.setattr("thinner.morphism.autogrow.average_gradients", averaged.extend)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with thinner.Run(model, optimizer, [AutoGrow(images(), lambda _: 0, every=2)], steps=100):
         for _ in range(3):

@@ -11,7 +11,7 @@ from tests.morphism.models import gap, images, labelled, lively, mixed, resnet, 
 from thinner.core.digests import digest_weights
 from thinner.core.state import modes_of
 from thinner.graph.edits import plan_of
-from thinner.morphism.wider import Net2Wider
+from thinner.morphism.exact import Net2Wider
 
 EXACT = [method.id for method in thinner.methods("morphism") if method.implementation.exact]
 

@@ -12,9 +12,9 @@ from tests.multitask.nets import X, batches, colour, net
 from thinner import Tasks
 from thinner.core.state import seeded
 from thinner.multitask.adaptation import FineTune, make_adaptation
+from thinner.multitask.adapters import Mask
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.nettailor import choose_paths, expected_cost
-from thinner.multitask.piggyback import Mask
 from thinner.multitask.wrappers import AddedPart
 
 

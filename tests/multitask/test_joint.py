@@ -19,9 +19,9 @@ from thinner.multitask import DynamicWeightAverage, Joint, cluster_tasks, decath
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.clusters import best_partition
 from thinner.multitask.cross_domain import cluster_rows
-from thinner.multitask.dwa import task_weights
-from thinner.multitask.joint import JointDesign
-from thinner.multitask.structure import shrink_rows, shrink_spectrum
+from thinner.multitask.joint_training import JointDesign
+from thinner.multitask.mtan import task_weights
+from thinner.multitask.sharing import shrink_rows, shrink_spectrum
 
 METHODS = [method.id for method in thinner.methods("multitask")]
 HEADS = {"colour": 3, "bright": 2}

@@ -11,12 +11,11 @@ from thinner.calibration.context import ModelContext
 from thinner.calibration.metrics import Score
 from thinner.core.state import seeded
 from thinner.search import Lemonade, NeuroCell
+from thinner.search.generations import TrialRunner
 from thinner.search.lemonade import rarity
 from thinner.search.neuro_cell import find_cells
 from thinner.search.report import _labels
-from thinner.search.searcher import Child
-from thinner.search.trial_runner import TrialRunner
-from thinner.search.trials import SearchTrial, Size, TrialTiming, pareto_front
+from thinner.search.searcher import Child, SearchTrial, Size, TrialTiming, pareto_front
 
 
 def trial(number, score, size, speedup=1):

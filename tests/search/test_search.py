@@ -16,7 +16,7 @@ from tests.training.test_distributed import free_port
 from tests.training.test_resuming import Noisy
 from thinner.core.digests import digest_weights
 from thinner.search import Lemonade, NeuroCell
-from thinner.search.trial_runner import TrialRunner
+from thinner.search.generations import TrialRunner
 
 pytestmark = pytest.mark.usefixtures("clock")
 

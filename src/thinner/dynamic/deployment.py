@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from thinner.backends.harness import LatencyHarness
-from thinner.backends.measure import Measurement, Speedup
+from thinner.backends.measure import Latency, Measurement, Speedup
 from thinner.backends.pytorch import Eager
 from thinner.calibration.agreement import agreements
 from thinner.calibration.context import ModelContext
@@ -25,17 +25,46 @@ from thinner.core.state import clone
 from thinner.core.timing import Times
 from thinner.core.uncertainty import Z, ratio_error
 from thinner.core.weights import device_of
-from thinner.dynamic.report import AdaptiveReport, MeanLatency, MeanMeasurement
-from thinner.dynamic.threshold import score_inputs
-from thinner.dynamic.tradeoff import Tradeoff
+from thinner.dynamic.tradeoff import Tradeoff, score_inputs
 from thinner.graph.cost.counts import count_macs
 from thinner.nn.routers import router_of
 from thinner.report import NOTICEABLE, Point, Scores
 from thinner.report.result import Result, compare
+from thinner.report.summary import Report
 from thinner.report.wording import plural
 
 _RANKED, _TYPICAL, _COMPARED = 2048, 128, 256
 """How many inputs are ranked by difficulty, are counted and timed, and give the agreement."""
+
+
+class MeanLatency(Latency):
+    """The times of many inputs."""
+
+    mean_ms: float
+
+    def __str__(self) -> str:
+        return f"mean {Latency.__str__(self.model_copy(update={'median_ms': self.mean_ms}))}"
+
+
+class MeanMeasurement(Measurement):
+    """A measurement whose `macs` are the mean over inputs, with those of gates, policies and heads."""
+
+    latency: MeanLatency
+    worst_macs: int
+    """The MACs on the example, if nothing is skipped that the input decides."""
+
+    def figures(self) -> dict[str, str]:
+        parameters, macs, *others = super().figures().items()
+        return dict([parameters, macs, ("worst-case MACs", f"{self.worst_macs:,}"), *others])
+
+
+class AdaptiveReport(Report):
+    """A report whose `speedup` is a ratio of mean times, and whose `curve` is of several thresholds."""
+
+    before: MeanMeasurement
+    after: MeanMeasurement
+    method: str | None = None
+    threshold: float
 
 
 @dataclass

@@ -1,9 +1,7 @@
 """Explanations of image classifiers: saliency masks, receptive fields and the concepts that units detect."""
 
 from thinner.explanations.concepts import Concepts
-from thinner.explanations.dissection import netdissect
-from thinner.explanations.fields import empirical_rf
-from thinner.explanations.masks import fgvis
-from thinner.explanations.minimal import minimal_image
+from thinner.explanations.masks import fgvis, minimal_image
+from thinner.explanations.units import empirical_rf, netdissect
 
 __all__ = ["Concepts", "empirical_rf", "fgvis", "minimal_image", "netdissect"]

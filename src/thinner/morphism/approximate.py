@@ -20,8 +20,7 @@ from thinner.graph.blocks import Block, find_blocks, is_sum
 from thinner.graph.cost.budgets import Counted
 from thinner.graph.edits.blocks import outermost
 from thinner.graph.layers import Layer
-from thinner.morphism.base import Morphism, MorphSite, usable
-from thinner.morphism.layerwise import factor_of, plain_layers
+from thinner.morphism.base import Morphism, MorphSite, factor_of, plain_layers, usable
 from thinner.pruning import Evidence, score_groups
 from thinner.registry import register
 from thinner.transforms.channels import removal_orders

@@ -1,4 +1,4 @@
-"""Adapters: a small matrix beside, after or over each frozen layer."""
+"""Adapters: a small matrix beside, after or over each frozen layer, or a mask of its weights."""
 
 from math import prod
 from typing import Any, ClassVar, Literal, Self
@@ -20,6 +20,7 @@ from thinner.registry import register
 
 _SHARE = 1 / 9
 """A 1x1 adapter's share of a 3x3 layer's weights. A low-rank one takes no more of its layer's."""
+START, THRESHOLD = 0.01, 0.005
 
 
 class Adapter(AddedPart):
@@ -218,3 +219,65 @@ class SeriesAdapter(AdapterMethod):
                 bias = plain.get_parameter(f"{layer.name}.bias")
                 bias.copy_(matrix @ bias.double() + shift)
         return plain
+
+
+class Mask(AddedPart):
+    """Multiplies a weight by a binary mask, which follows real-valued `scores` while it is open."""
+
+    rate = None
+    kept: Tensor
+    scores: nn.Parameter | None
+
+    def __init__(self, shape: torch.Size) -> None:
+        super().__init__()
+        self.register_buffer("kept", torch.ones(shape, dtype=torch.bool))
+        self.register_parameter("scores", None)
+
+    def open(self) -> None:
+        """Make the mask trainable."""
+        self.scores = nn.Parameter(self.kept * START)
+
+    def close(self) -> None:
+        """Keep only the bits."""
+        assert self.scores is not None
+        self.kept, self.scores = self.scores > THRESHOLD, None
+
+    def forward(self, weight: Tensor) -> Tensor:
+        if self.scores is None:
+            return weight * self.kept
+        straight_through = (self.scores > THRESHOLD) + (self.scores - self.scores.detach())
+        return weight * straight_through.to(weight.dtype)
+
+
+@register(
+    "piggyback",
+    "adaptation",
+    paper="Piggyback: Adapting a Single Network to Multiple Tasks by Learning to Mask Weights, Mallya 2018",
+    needs=("data", "labels", "steps"),
+)
+class Piggyback(LayerAdaptation):
+    """Each frozen weight is kept or zeroed: W (m > 0.005), where m starts at 0.01. Only the bits are kept.
+
+    The gradient passes the threshold as if it were the identity.
+    """
+
+    norms: bool = True
+    """Whether the task has its own norms and biases, the paper's variant for domains unlike the first."""
+
+    rate: ClassVar[float] = 0.05
+
+    @property
+    def owns_norms(self) -> bool:
+        return self.norms
+
+    def adapt(self, model: nn.Module, layer: Layer) -> None:
+        parametrize_weight(model, layer, Mask(model.get_parameter(layer.weight).shape))
+
+    def train(self, model: nn.Module, outputs: int | None, staged: StagedTraining) -> Self:
+        masks = [module for module in model.modules() if isinstance(module, Mask)]
+        for mask in masks:
+            mask.open()
+        self.run(model, outputs, staged)
+        for mask in masks:
+            mask.close()
+        return self

@@ -28,8 +28,7 @@ from thinner.graph.edits.primitives import MOST_OUTPUTS, NewHead
 from thinner.graph.edits.replaceable import replaceable
 from thinner.graph.features import Link, channel_axis, find_links, is_activation
 from thinner.graph.layers import VIEWS, Layer, Window, find_layers, read_product
-from thinner.multitask.handlers import allow_handlers
-from thinner.multitask.wrappers import Headed, Rewired
+from thinner.multitask.wrappers import Headed, Rewired, allow_handlers
 from thinner.nn import Factorized
 from thinner.training.layout import takes_channels_last
 from thinner.training.optimizer import TUNING_RATE, default_rate

@@ -14,9 +14,8 @@ from thinner.core.errors import ThinnerError
 from thinner.core.forward import SignatureOf
 from thinner.graph.features import Link
 from thinner.multitask.backbone import Backbone, Head
-from thinner.multitask.handlers import allow_handlers, handling
 from thinner.multitask.sharing import NEEDS, JointMethod
-from thinner.multitask.wrappers import AddedPart, Rewired
+from thinner.multitask.wrappers import AddedPart, Rewired, allow_handlers, handling
 from thinner.registry import register
 
 _PLACES = 4

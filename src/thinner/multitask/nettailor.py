@@ -17,9 +17,8 @@ from thinner.core.state import evaluating
 from thinner.graph.features import Link
 from thinner.multitask.adaptation import Adaptation
 from thinner.multitask.backbone import Backbone
-from thinner.multitask.handlers import allow_handlers, handling
 from thinner.multitask.staged_training import StagedTraining
-from thinner.multitask.wrappers import AddedPart, Rewired, conv_norm, pool
+from thinner.multitask.wrappers import AddedPart, Rewired, allow_handlers, conv_norm, handling, pool
 from thinner.registry import register
 from thinner.training import Hook, Run, Terms
 

@@ -1,7 +1,7 @@
-"""Tasks that are added, one by one, to a frozen backbone."""
+"""Tasks that are added, one by one, to a frozen backbone, and the score that sums up their errors."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from thinner.core import distributed
 from thinner.core.digests import digest_tensors
-from thinner.core.errors import ThinnerError, check_count
+from thinner.core.errors import ThinnerError, check_count, suggest
 from thinner.core.files import write_file
 from thinner.core.forward import SignatureOf
 from thinner.core.state import seeded
@@ -19,11 +19,13 @@ from thinner.core.verbs import verb
 from thinner.graph.saving.manifest import damaged
 from thinner.multitask.adaptation import Adaptation, adaptation_id, make_adaptation
 from thinner.multitask.backbone import Backbone
-from thinner.multitask.names import check_new, index_of
 from thinner.multitask.staged_training import StagedTraining, check_labels, labelled_sample
 from thinner.multitask.task_file import TaskEntry, TaskFile, encode, pack, unpack
+from thinner.registry import register
 from thinner.training import TrainingOptions, TrainingSummary
 from thinner.training.labels import Loss, label_loss
+
+LONGEST = 200
 
 
 class Tasks(nn.Module):
@@ -191,3 +193,37 @@ class Tasks(nn.Module):
 
 def _adaptation_of(entry: TaskEntry) -> Adaptation:
     return make_adaptation(entry.method, entry.options)
+
+
+def check_new(name: str, taken: Sequence[str]) -> None:
+    """Refuse a name that is not valid for a task, or that is taken."""
+    if not isinstance(name, str) or not 0 < len(name) <= LONGEST:
+        raise ThinnerError(f"A task's name is text of 1 to {LONGEST} characters; got {name!r}.")
+    if name in taken:
+        raise ThinnerError(f"There already is a task {name!r}. Choose another name, or remove that one.")
+
+
+def index_of(name: str, names: Sequence[str]) -> int:
+    """Return a task's place among the names, and refuse an unknown one."""
+    if name not in names:
+        raise ThinnerError(f"There is no task {name!r}.{suggest(str(name), names) or ' Add one first.'}")
+    return names.index(name)
+
+
+@register("decathlon", "score", paper="Learning Multiple Visual Domains with Residual Adapters, Rebuffi 2017")
+def decathlon(errors: Mapping[str, float], baseline: Mapping[str, float]) -> float:
+    """The sum over tasks of 1000 [1 - error / (2 baseline error)]+^2. The baseline itself earns 250 a task.
+
+    Where the baseline makes no error, none earns 250 and any earns nothing.
+    """
+    if errors.keys() != baseline.keys():
+        raise ThinnerError(f"The errors are of {sorted(errors)} and the baseline's of {sorted(baseline)}.")
+    if not all(error >= 0 for error in (*errors.values(), *baseline.values())):
+        raise ThinnerError("An error rate is a number of at least 0.")
+    return sum(_points(error, baseline[task]) for task, error in errors.items())
+
+
+def _points(error: float, baseline: float) -> float:
+    if not baseline:
+        return 0.0 if error else 250.0
+    return 1000 * max(1 - error / (2 * baseline), 0) ** 2

@@ -1,13 +1,25 @@
-"""Modules that go around a user's model, and the parts that methods add to it."""
+"""What methods add to a user's model: modules around it, parts within it, and handlers of its calls.
 
-from typing import Any, ClassVar, Self
+Unlike a hook, a handler can skip the call, and is seen only by the thread that set it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, ClassVar, Self, TypeAlias
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from thinner.core.forward import SignatureOf
+from thinner.core.forward import ForwardOverride, SignatureOf
 from thinner.core.weights import device_of, dtype_of
 from thinner.training.optimizer import FRESH_RATE
+
+Handler: TypeAlias = Callable[..., Any]
+"""Takes the function that does the call, then the call's arguments, and returns the output."""
+
+_handlers: ContextVar[tuple[Mapping[nn.Module, Handler], ...]] = ContextVar("handlers", default=())
 
 
 class Headed(nn.Module):
@@ -49,3 +61,37 @@ def conv_norm(dims: int, inputs: int, outputs: int, kernel: int = 1) -> nn.Seque
 def pool(maps: Tensor, size: tuple[int, ...]) -> Tensor:
     """Average (samples, channels, *positions) down to `size`."""
     return maps if maps.shape[2:] == size else F.interpolate(maps, size, mode="area")
+
+
+class HandledForward(ForwardOverride):
+    """Passes a module's calls through the handlers that are set for it. Without any it changes nothing."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        proceed = self.__wrapped__
+        for handlers in _handlers.get():
+            if handler := handlers.get(self.module):
+                proceed = partial(handler, proceed)
+        return proceed(*args, **kwargs)
+
+
+def allow_handlers(module: nn.Module) -> None:
+    """Open a module's calls to handlers."""
+    if not HandledForward.find(module):
+        HandledForward(module).install()
+
+
+def disallow_handlers(model: nn.Module) -> None:
+    """Undo `allow_handlers` throughout a model."""
+    for module in model.modules():
+        if found := HandledForward.find(module):
+            found.remove()
+
+
+@contextmanager
+def handling(handlers: Mapping[nn.Module, Handler]) -> Iterator[None]:
+    """Hand these modules' calls to their handlers, which proceed to those that were set before."""
+    token = _handlers.set((*_handlers.get(), handlers))
+    try:
+        yield
+    finally:
+        _handlers.reset(token)

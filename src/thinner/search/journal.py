@@ -13,7 +13,7 @@ from thinner.core import distributed
 from thinner.core.errors import OutputExistsError, ThinnerError
 from thinner.core.resume_file import ResumeFile, changed_settings, check_same_run
 from thinner.graph.saving import store
-from thinner.search.trials import ChildProposal, SearchTrial, TrialTiming
+from thinner.search.searcher import ChildProposal, SearchTrial, TrialTiming
 
 RECORD, TIMES = "search.json", "times.json"
 _Times = dict[str, TrialTiming]

@@ -12,11 +12,18 @@ from torch import nn
 
 from thinner.morphism.approximate import LEMONADE, ApproxMorph
 from thinner.morphism.base import Morphism, MorphSite
-from thinner.morphism.deeper import InsertSkip, Net2Deeper
-from thinner.morphism.wider import Net2Wider
+from thinner.morphism.exact import InsertSkip, Net2Deeper, Net2Wider
 from thinner.registry import register
-from thinner.search.searcher import Child, Searcher, Sizes, children_of
-from thinner.search.trials import ChildProposal, SearchTrial, Size, pareto_front
+from thinner.search.searcher import (
+    Child,
+    ChildProposal,
+    Searcher,
+    SearchTrial,
+    Size,
+    Sizes,
+    children_of,
+    pareto_front,
+)
 
 _NARROWEST = 0.05
 """The least bandwidth. Sizes within about this share of each other are neighbours."""

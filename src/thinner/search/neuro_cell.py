@@ -11,12 +11,9 @@ from torch import nn
 
 from thinner.core.errors import ThinnerError
 from thinner.morphism.base import MorphSite
-from thinner.morphism.deeper import NEURO_CELL, InsertSkip, Net2Deeper
-from thinner.morphism.filters import SplitInBranches, WidenKernel
-from thinner.morphism.wider import Net2Wider
+from thinner.morphism.exact import NEURO_CELL, InsertSkip, Net2Deeper, Net2Wider, SplitInBranches, WidenKernel
 from thinner.registry import register
-from thinner.search.searcher import Child, Searcher, Sizes, children_of
-from thinner.search.trials import ChildProposal, SearchTrial
+from thinner.search.searcher import Child, ChildProposal, Searcher, SearchTrial, Sizes, children_of
 
 
 @register("neuro-cell", "search", paper=NEURO_CELL, needs=("data", "labels", "steps"))

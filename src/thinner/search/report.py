@@ -12,7 +12,7 @@ from thinner.report.chart import Axis
 from thinner.report.command import current_command
 from thinner.report.page import templates_of
 from thinner.report.wording import plural
-from thinner.search.trials import SearchTrial, pareto_front
+from thinner.search.searcher import SearchTrial, pareto_front
 
 _PAGES = templates_of("thinner.search")
 _LINE = 5.5

@@ -32,12 +32,10 @@ from thinner.graph.saving import store
 from thinner.graph.saving.manifest import PAGE, REPORT
 from thinner.graph.saving.paths import without_home
 from thinner.registry import entry_of, make_method
-from thinner.search.generations import Generations
+from thinner.search.generations import Generations, TrialRunner, reseeded
 from thinner.search.journal import SearchJournal
 from thinner.search.report import FrontReport
-from thinner.search.searcher import Searcher
-from thinner.search.trial_runner import TrialRunner, reseeded
-from thinner.search.trials import SearchTrial, pareto_front
+from thinner.search.searcher import Searcher, SearchTrial, pareto_front
 from thinner.training import TrainingOptions, check_repeatable
 from thinner.training.labels import Loss, label_loss
 from thinner.training.stream import digest_batch, digest_holdings, draws_anew
