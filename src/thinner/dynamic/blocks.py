@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from thinner.core.batches import Batch
 from thinner.core.state import evaluating
 from thinner.dynamic.builder import RouterBuilder
-from thinner.dynamic.method import HIGH_RATES, SOFT_WEIGHT, AdaptiveMethod, GateHook, RouterTraining, blend
+from thinner.dynamic.method import SOFT_WEIGHT, AdaptiveMethod, GateHook, RouterTraining, blend
 from thinner.nn.routers.blocks import BlockGates, BlockPolicy
 from thinner.nn.routers.exits import scores_in
 from thinner.nn.routers.routed import PendingCall
@@ -51,7 +51,7 @@ class InferenceGraph(AdaptiveMethod):
 
     def train(self, training: RouterTraining) -> TrainingSummary:
         fresh = training.router.parameters()
-        return training.distill(InferenceGraphHook(self, training), fresh=fresh, rates=HIGH_RATES)
+        return training.distill(InferenceGraphHook(self, training), fresh=fresh, boldly=True)
 
 
 class InferenceGraphHook(GateHook):
@@ -103,9 +103,7 @@ class BlockDrop(AdaptiveMethod):
         builder.standardize({first.module: policy})
 
     def train(self, training: RouterTraining) -> TrainingSummary:
-        return training.distill(
-            PolicyHook(self, training), fresh=training.router.parameters(), rates=HIGH_RATES
-        )
+        return training.distill(PolicyHook(self, training), fresh=training.router.parameters(), boldly=True)
 
 
 def bounded(logits: Tensor) -> Tensor:
@@ -149,15 +147,12 @@ class PolicyHook(GateHook):
         self.kept = chances.detach().bernoulli()
         self.kept[:, :fixed] = 1
         self.sampling = True
-        with evaluating(self.training.trainer.original):
-            want, sampled = (
-                scores_in(batch.run(model)) for model in (self.training.trainer.original, self.run.model)
-            )
+        with evaluating(self.training.trainer.original) as original:
+            want = scores_in(batch.run(original)).argmax(1)
+            sampled = scores_in(batch.run(self.run.model)).argmax(1)
         self.sampling = False
-        earned, baseline = (
-            reward(kept, got.argmax(1) == want.argmax(1), self.method.penalty)
-            for kept, got in ((self.kept, sampled), (greedy, scores_in(output)))
-        )
+        earned = reward(self.kept, sampled == want, self.method.penalty)
+        baseline = reward(greedy, scores_in(output).argmax(1) == want, self.method.penalty)
         policy = SOFT_WEIGHT * reinforce(chances[:, fixed:], self.kept[:, fixed:], earned - baseline)
         return {"policy": policy} if self.frozen else terms | {"policy": policy}
 

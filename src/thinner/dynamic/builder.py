@@ -1,6 +1,6 @@
 """Finding the places in a model where a router can act, and installing one."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -79,14 +79,30 @@ class RouterBuilder:
     @cached_property
     def calls(self) -> dict[str, Call]:
         """The modules that run once, in the order in which they start."""
-        runs = Counter(call.module for call in self.trace.calls)
+        runs = self.trace.call_counts
         return {call.module: call for call in self.trace.calls if call.module and runs[call.module] == 1}
 
     @cached_property
     def routed_modules(self) -> dict[str, RoutedModule]:
-        """The modules that run once and can be run on only some rows of a batch."""
-        batches = [self.batch.rows([0, -1, 0][:rows]) for rows in (2, 3)]
-        return find_routable(self.model, self.calls, batches)
+        """The modules that run once, map features to features row by row, and are given no cache.
+
+        Each is set to give zeros for a row that it skips.
+        """
+        seen: dict[str, list[RoutedModule | None]] = defaultdict(list)
+
+        def record(rows: int, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+            seen[name].append(_describe(name, rows, dict(enumerate(args)) | kwargs, output))
+
+        batches = [self.batch.rows([0, -1]), self.batch.rows([0, -1, 0])]  # two sizes reveal the batch axis
+        for batch in batches:
+            observe(self.model, self.calls, batch, partial(record, batch.size))
+        routed_modules = {}
+        for name, calls in seen.items():
+            found = [call for call in calls if call]
+            if len(found) == len(calls) == len(batches):
+                shared = dict.fromkeys(key for routed in found for key in routed.shared)
+                routed_modules[name] = found[0]._replace(shared=tuple(shared))
+        return routed_modules
 
     @cached_property
     def spent(self) -> list[int]:
@@ -95,7 +111,6 @@ class RouterBuilder:
         return [0, *accumulate(sum(n * prod(map(len, axes)) for n, axes in macs) for macs in each)]
 
     def macs(self, name: str) -> int:
-        """Return the MACs of one module."""
         call = self.calls[name]
         return self.spent[call.stop] - self.spent[call.start]
 
@@ -107,9 +122,8 @@ class RouterBuilder:
     @cached_property
     def blocks(self) -> list[Block]:
         """The residual blocks that the model can do without. A model with none is refused."""
-        blocks = droppable(
-            self.graph, [block for block in self.residual if block.name in self.routed_modules]
-        )
+        routable = [block for block in self.residual if block.name in self.routed_modules]
+        blocks = droppable(self.graph, routable)
         if not blocks:
             raise NoPlaceError(
                 "The model has no block to skip: no module adds a residual branch to its input, keeps its "
@@ -144,9 +158,8 @@ class RouterBuilder:
             routed = self.routed_modules[block.name]._replace(reads=self.features(block.name))
             routed_modules.append(routed._replace(zeros=None) if block.passes else routed)
         sequences = any(routed.reads and routed.reads.layout != "map" for routed in routed_modules)
-        if sequences and any(
-            value.ndim == 3 and value.dtype.is_floating_point for value in self.trace.outputs
-        ):
+        by_position = any(value.ndim == 3 and value.dtype.is_floating_point for value in self.trace.outputs)
+        if sequences and by_position:
             raise NoPlaceError(
                 "The model gives an output for each position, and a gate that looks at the whole sequence "
                 "could let one see those after it.",
@@ -228,29 +241,6 @@ def next_convolution(op: Op, through: Collection[str]) -> Op | None:
         reader = sole_reader(reader.outputs[0])
     same = reader and reader.name == "conv2d" and reader.inputs[0].shape[:2] == op.outputs[0].shape[:2]
     return reader if same else None
-
-
-def find_routable(
-    model: nn.Module, names: Collection[str], batches: Sequence[Batch]
-) -> dict[str, RoutedModule]:
-    """Find the modules that run once, map features to features row by row, and are given no cache.
-
-    Each is set to give zeros for a row that it skips. The batches must differ in their number of rows.
-    """
-    seen: dict[str, list[RoutedModule | None]] = defaultdict(list)
-
-    def record(rows: int, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        seen[name].append(_describe(name, rows, dict(enumerate(args)) | kwargs, output))
-
-    for batch in batches:
-        observe(model, names, batch, partial(record, batch.size))
-    routed_modules = {}
-    for name, calls in seen.items():
-        found = [call for call in calls if call]
-        if len(found) == len(calls) == len(batches):
-            shared = dict.fromkeys(key for routed in found for key in routed.shared)
-            routed_modules[name] = found[0]._replace(shared=tuple(shared))
-    return routed_modules
 
 
 def _describe(name: str, rows: int, arguments: dict[Any, Any], output: Any) -> RoutedModule | None:

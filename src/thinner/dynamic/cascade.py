@@ -115,7 +115,6 @@ class CascadeStages:
         return load(folder, self.model)
 
     def remove(self) -> None:
-        """Delete the copies that were kept."""
         for folder in set(self._kept) if is_main() else ():
             shutil.rmtree(folder)
 

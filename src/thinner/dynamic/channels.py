@@ -9,7 +9,7 @@ from torch import Tensor
 from thinner.core.batches import Batch
 from thinner.distillation.scoring import HeldOutScore
 from thinner.dynamic.builder import KEEP_ZEROS, NoPlaceError, RouterBuilder, next_convolution
-from thinner.dynamic.method import HIGH_RATES, AdaptiveMethod, GateHook, RouterTraining
+from thinner.dynamic.method import AdaptiveMethod, GateHook, RouterTraining
 from thinner.graph import Op
 from thinner.graph.layers import sole_reader
 from thinner.nn.routers import Features, RoutedModule
@@ -96,7 +96,7 @@ class FeatureBoosting(AdaptiveMethod):
                 parameter.detach().div_(gain.view(-1, *[1] * (parameter.ndim - 1)))
 
     def train(self, training: RouterTraining) -> TrainingSummary:
-        return training.distill(BoostingHook(self, training), rates=HIGH_RATES)
+        return training.distill(BoostingHook(self, training), boldly=True)
 
 
 class BoostingHook(GateHook):

@@ -43,9 +43,8 @@ class DynamicCapacity(AdaptiveMethod):
             )
         x, y = row[0].inputs[0].shape, row[-1].outputs[0].shape
         sizes = {"stride": _stride(row), "grid": self.grid, "margin": self.margin}
-        builder.route(
-            Capacity, [RoutedModule(call.module) for call in row], widths=[x[1], self.width, y[1]], **sizes
-        )
+        routed_modules = [RoutedModule(call.module) for call in row]
+        builder.route(Capacity, routed_modules, widths=[x[1], self.width, y[1]], **sizes)
 
     def train(self, training: RouterTraining) -> TrainingSummary:
         return training.distill(HintHook(self, training), method="kd", fresh=training.router.parameters())

@@ -53,9 +53,8 @@ class MultiExit(AdaptiveMethod):
     """Whether the model's own weights stay as they are. By default they do if it reads tokens."""
 
     def attach(self, builder: RouterBuilder) -> None:
-        router = builder.route(
-            Exits, exit_modules(builder, self.exits), width=self.width, classes=builder.classes()
-        )
+        routed_modules = exit_modules(builder, self.exits)
+        router = builder.route(Exits, routed_modules, width=self.width, classes=builder.classes())
         builder.standardize(_heads_by_module(router), on_output=True)
 
     def train(self, training: RouterTraining) -> TrainingSummary:
@@ -69,9 +68,8 @@ class MultiExit(AdaptiveMethod):
 
     def _train_heads(self, training: RouterTraining) -> TrainingSummary:
         heads = _Heads(training.router)
-        fitting, held_out = (
-            _features(training, part) for part in (training.sample.fitting, training.sample.held_out)
-        )
+        fitting = _features(training, training.sample.fitting)
+        held_out = _features(training, training.sample.held_out)
         trainer = Trainer(_Shuffled(fitting), training.trainer.options, heads)
         if "validations" not in trainer.options.model_fields_set:
             trainer = trainer.with_options(validations=_VALIDATIONS)

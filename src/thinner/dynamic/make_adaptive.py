@@ -99,7 +99,11 @@ def make_adaptive(
     settings = TrainingOptions(steps=max(steps, 1), seed=seed, **training)
     chosen = read_method(method, options, steps)
     given = {"speedup": speedup, "macs": macs, "max_drop": max_drop}
-    budget = _no_budget(given, chosen) if chosen and not chosen.skips else _budget(given)
+    skips = chosen is None or chosen.skips
+    names = [name for name, value in given.items() if value is not None]
+    if names and not skips:
+        raise BudgetError(f"method={id_of(chosen)!r} skips nothing, so it meets no budget. Drop {names[0]}.")
+    budget = _budget(given) if skips else None
     backend, device = _backend(runtime, threads), training_device(train_on)
     evaluator = _evaluator(budget, eval_data, metric, higher_is_better)
     check_repeatable(data, steps)
@@ -219,12 +223,6 @@ def _budget(given: dict[str, Any]) -> Budget:
     return budget
 
 
-def _no_budget(given: dict[str, Any], method: AdaptiveMethod) -> Budget | None:
-    if names := [name for name, value in given.items() if value is not None]:
-        raise BudgetError(f"method={id_of(method)!r} skips nothing, so it meets no budget. Drop {names[0]}.")
-    return None
-
-
 def _backend(runtime: RuntimeSpec, threads: int | None) -> Eager:
     backend = read_backend(runtime, threads)
     if not isinstance(backend, Eager) or isinstance(backend, TorchCompile):
@@ -284,18 +282,16 @@ def _verify(builder: RouterBuilder, original: nn.Module, name: str) -> None:
     """Check that the model runs with all skipped, and equals the original in every row that skips nothing."""
     batches = [*builder.graph.batches, builder.batch.rows([0, -1, 0])]
     want = outputs_on(original, batches)
+    problem = f"The model's code does not work with method={name!r}"
     try:
         outputs_on(with_setting(builder.model, 1), batches)
-        sound = same_outputs(outputs_on(builder.model, batches), want) and _spares_first_row(
-            builder.model, batches[-1], want[-1]
-        )
+        unchanged = same_outputs(outputs_on(builder.model, batches), want)
+        if unchanged and _spares_first_row(builder.model, batches[-1], want[-1]):
+            return
         why = "its output changes"
     except Exception as error:
-        sound, why = False, brief(error)
-    if not sound:
-        raise ThinnerError(
-            f"The model's code does not work with method={name!r} ({why}). Choose another, or use compress."
-        )
+        why = brief(error)
+    raise ThinnerError(f"{problem} ({why}). Choose another, or use compress.")
 
 
 def _spares_first_row(model: nn.Module, batch: Batch, want: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -25,18 +25,6 @@ SOFT_WEIGHT = 0.03
 """The factor on a loss between logits, beside the relative error of the last features."""
 
 _RAMP, _SETTLED, _LEAST_NOISE = 0.3, 0.7, 0.05
-
-
-class LearningRates(NamedTuple):
-    """The learning rates of the model's own weights, and of a router's new ones."""
-
-    own: float
-    fresh: float
-
-
-USUAL_RATES = LearningRates(TUNING_RATE, FRESH_RATE)
-HIGH_RATES = LearningRates(2 * TUNING_RATE, 3 * TUNING_RATE)
-"""For a model that has to learn to do without whole blocks or channels, while its gates change slowly."""
 
 
 class AdaptiveMethod(Options):
@@ -70,7 +58,6 @@ class RouterTraining:
 
     @property
     def router(self) -> Any:
-        """The model's router."""
         return router_of(self.model)
 
     @property
@@ -89,19 +76,21 @@ class RouterTraining:
         *hooks: Hook,
         method: Any = None,
         fresh: Iterable[nn.Parameter] = (),
-        rates: LearningRates = USUAL_RATES,
+        boldly: bool = False,
     ) -> TrainingSummary:
         """Train the model to copy the original, with dropout off and its own rate for the `fresh` parameters.
 
         Under `hooks` the last weights are kept, since the first score best only because they skip nothing.
+        `boldly` suits a model that must learn to do without whole blocks or channels as gates change slowly.
         """
         trainer, distiller = self.trainer, self.distiller(method)
+        own, new = (2 * TUNING_RATE, 3 * TUNING_RATE) if boldly else (TUNING_RATE, FRESH_RATE)
         given = trainer.options.learning_rate
         return trainer.train(
             self.model,
             [distiller, *hooks],
-            rate=rates.own * trainer.scale.share,
-            rates=dict.fromkeys(fresh, given * rates.fresh / rates.own if given else rates.fresh),
+            rate=own * trainer.scale.share,
+            rates=dict.fromkeys(fresh, given * new / own if given else new),
             longest=trainer.scale.longest,
             score=None if hooks else HeldOutScore(distiller, self.sample.held_out),
         )
@@ -118,7 +107,7 @@ class GateHook(Hook):
 
     def relaxed(self, index: int, call: PendingCall) -> Any:
         """Answer a call of one routed module in a training pass."""
-        return self.router.run_module(index, call)
+        raise NotImplementedError
 
     @property
     def active(self) -> bool:

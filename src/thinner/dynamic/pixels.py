@@ -80,10 +80,7 @@ class PixelHook(GateHook):
 
 
 def bernoulli_kl(target: float, density: Tensor) -> Tensor:
-    """Return KL(target
-
-    density), with both moved a little off 0 and 1.
-    """
+    """Return KL(target || density), with both moved a little off 0 and 1."""
     p, q = 0.001 + 0.998 * target, 0.001 + 0.998 * density
     return p * (p / q).log() + (1 - p) * ((1 - p) / (1 - q)).log()
 

@@ -125,7 +125,6 @@ class Tradeoff:
     _macs: dict[float, float] = field(default_factory=dict, init=False)
 
     def at(self, setting: float) -> nn.Module:
-        """Return the model at a setting."""
         return with_setting(self.model, setting, self.scores)
 
     def beside_original(self, setting: float) -> nn.Module:
@@ -186,7 +185,8 @@ class Tradeoff:
     def within(self, budget: Budget, start: float) -> float:
         """Find the setting for a budget in time or MACs. A speed out of reach is taken to mean MACs."""
         if budget.name != "speedup" or not self.reaches(budget.value):
-            return self._within_macs(share_for(budget), start)
+            share, ends = share_for(budget), (self.share(0), self.share(1))
+            return find_setting(self.share, ends, (_CLOSE * share, share), start, _COUNTS)
 
         def cost(setting: float) -> float:
             before, after = self.time_pair(setting).sum(1)
@@ -211,11 +211,6 @@ class Tradeoff:
                 f"original's {before}. Allow a larger drop, train for more steps, or choose 'cascade'."
             )
         return low
-
-    def _within_macs(self, share: float, start: float) -> float:
-        return find_setting(
-            self.share, (self.share(0), self.share(1)), (_CLOSE * share, share), start, _COUNTS
-        )
 
     def _mean_macs(self, model: nn.Module) -> float:
         varies = (router := router_of(model)) and not router.fixed_share

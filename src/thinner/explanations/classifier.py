@@ -1,7 +1,7 @@
 """Running an image classifier for an explanation: checking its inputs and reading its scores."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,12 +27,8 @@ def inspecting(model: nn.Module) -> Iterator[nn.Module]:
 
 def as_images(model: nn.Module, images: Any) -> Tensor:
     """Check a tensor (images, colours, height, width), and copy it to the model's device and dtype."""
-    if (
-        not isinstance(images, Tensor)
-        or images.ndim != 4
-        or not images.is_floating_point()
-        or not len(images)
-    ):
+    is_batch = isinstance(images, Tensor) and images.ndim == 4 and len(images) > 0
+    if not (is_batch and images.is_floating_point()):
         got = f"{images.dtype}{list(images.shape)}" if isinstance(images, Tensor) else type(images).__name__
         raise DataError(
             f"Explanations are pictures, of a model that takes a float tensor (images, colours, height, "
@@ -40,18 +36,6 @@ def as_images(model: nn.Module, images: Any) -> Tensor:
         )
     Batch((images,)).check_finite("An image")
     return images.detach().to(device_of(model), dtype_of(model), copy=True)
-
-
-def as_background(reference: float | Tensor, images: Tensor) -> Tensor:
-    """Expand what pixels fade to (one value, one for each colour, or an image) to the images' shape."""
-    given = torch.as_tensor(reference).to(images)
-    try:
-        return (given[:, None, None] if given.ndim == 1 else given).expand_as(images)
-    except RuntimeError as error:
-        raise DataError(
-            f"The reference {list(given.shape)} does not fit {list(images.shape)}. "
-            "Pass one value, one for each colour, or an image."
-        ) from error
 
 
 def rows_for(image: Tensor) -> int:
@@ -69,15 +53,6 @@ def log_probabilities(model: nn.Module, images: Tensor) -> Tensor:
     if (scores >= 0).all() and ((scores.sum(1) - 1).abs() < rounding).all():
         scores = scores.clamp(min=1e-30).log()
     return scores.log_softmax(1)
-
-
-def has_gradients(model: nn.Module, image: Tensor) -> bool:
-    """Tell whether gradients reach the image. Compiled and quantized layers pass none."""
-    with suppress(RuntimeError, ThinnerError), torch.enable_grad():
-        x = image[None].clone().requires_grad_()
-        torch.autograd.grad(log_probabilities(model, x)[0, 0], x)
-        return True
-    return False
 
 
 def choose_classes(scores: Tensor, classes: int | Sequence[int] | Tensor | None) -> Tensor:

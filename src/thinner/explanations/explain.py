@@ -11,16 +11,10 @@ from torch import Tensor, nn
 from thinner.core.batches import IGNORED, read_batches
 from thinner.core.errors import ThinnerError, check_count, require, suggest
 from thinner.core.verbs import verb
-from thinner.explanations.classifier import (
-    as_images,
-    choose_classes,
-    has_gradients,
-    inspecting,
-    log_probabilities,
-)
+from thinner.explanations.classifier import as_images, choose_classes, inspecting, log_probabilities
 from thinner.explanations.concepts import Concepts
 from thinner.explanations.galleries import Galleries
-from thinner.explanations.masks import check_gradients
+from thinner.explanations.masks import check_gradients, has_gradients
 from thinner.explanations.predictions import Predictions, classify, images_of
 from thinner.explanations.report import Change, ClassChange, Explanation, Strip
 from thinner.explanations.units import check_unit, choose_layer, map_layers, unit_maps
@@ -79,7 +73,8 @@ def explain(
             "netdissect needs concepts=, a folder of masks, and the transform= for its images."
         )
     require("PIL.Image", "vision")
-    given = [model] if compressed is None else [model, _module(compressed)]
+    other: Any = compressed if isinstance(compressed, nn.Module) else getattr(compressed, "model", compressed)
+    given = [model] if compressed is None else [model, other]
     with ExitStack() as stack:
         models = [stack.enter_context(inspecting(each)) for each in given]
         model, batches = models[0], read_batches(models[0], data)
@@ -105,22 +100,17 @@ def explain(
         titles = [f"Image {n}" for n in range(len(found.labels))] if titles is None else [*map(str, titles)]
         if len(titles) != len(found.labels):
             raise ThinnerError(f"titles= names {len(titles)} images, but the data has {len(found.labels)}.")
-        galleries, known = Galleries(found, names, titles, chosen, steps, seed), found.labels != IGNORED
+        galleries = Galleries(found, names, titles, chosen, steps, seed)
+        right = (found.answers[0] == found.labels)[found.labels != IGNORED]
         return Explanation(
             images=len(found.labels),
-            accuracy=float((found.answers[0] == found.labels)[known].double().mean())
-            if known.any()
-            else None,
+            accuracy=float(right.double().mean()) if len(right) else None,
             change=_change(found, names, galleries.flips(*models)) if len(models) > 1 else None,
             examples=galleries.examples(model, index),
             layer=layer,
             fields=galleries.fields(model, layer, units) if layer and "empirical-rf" in chosen else [],
             matches=galleries.matches(model, layer, folder) if layer and folder else None,
         )
-
-
-def _module(compressed: Any) -> nn.Module:
-    return compressed if isinstance(compressed, nn.Module) else getattr(compressed, "model", compressed)
 
 
 def _asked(methods: Collection[str] | None, has_concepts: bool) -> set[str]:

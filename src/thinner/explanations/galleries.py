@@ -13,8 +13,8 @@ from thinner.core.batches import IGNORED
 from thinner.core.errors import require
 from thinner.core.progress import track
 from thinner.explanations import Concepts, empirical_rf, fgvis, minimal_image, netdissect
-from thinner.explanations.classifier import as_images, choose_classes, has_gradients, log_probabilities
-from thinner.explanations.masks import DELETED, Game, shuffled
+from thinner.explanations.classifier import as_images, choose_classes, log_probabilities
+from thinner.explanations.masks import DELETED, Game, has_gradients, shuffled
 from thinner.explanations.predictions import Predictions, Selection
 from thinner.explanations.report import Match, Matches, Picture, Strip
 from thinner.explanations.units import enlarged, unit_maps
@@ -29,9 +29,8 @@ class Renderer:
     """Renders inputs. It undoes their normalisation by stretching each colour's range over `images`."""
 
     def __init__(self, images: Tensor) -> None:
-        self.low, self.high = (
-            bound[:, None, None] for bound in images.float().transpose(0, 1).flatten(1).aminmax(dim=1)
-        )
+        self.low = images.float().amin((0, 2, 3))[:, None, None]
+        self.high = images.float().amax((0, 2, 3))[:, None, None]
 
     def photo(self, image: Tensor) -> str:
         """Render an input as it would look."""
@@ -40,9 +39,8 @@ class Renderer:
     def spotlight(self, image: Tensor, where: Tensor) -> str:
         """Render an input dark where a mask of pixels is zero, and fully lit where it is highest."""
         colours = self._colours(image)
-        return _encoded(
-            torch.lerp(_DIM * colours.mean(0), _DIM / 2 + (1 - _DIM / 2) * colours, _strength(where))
-        )
+        dark, lit = _DIM * colours.mean(0), _DIM / 2 + (1 - _DIM / 2) * colours
+        return _encoded(torch.lerp(dark, lit, _strength(where)))
 
     def heat(self, values: Tensor, image: Tensor | None = None) -> str:
         """Render non-negative values as a heat map, over a dark copy of an image or over black."""
@@ -123,9 +121,8 @@ class Galleries:
         places, images = self.predictions.pool.places, as_images(model, self.predictions.pool.images)
         peaks = torch.cat([unit_maps(model, layer, part).amax((2, 3)) for part in images.split(16)])
         strongest, top_rows = peaks.topk(min(_TOP_IMAGES, len(peaks)), dim=0)
-        chosen = (
-            strongest.mean(0).argsort(descending=True)[:units].tolist() if isinstance(units, int) else units
-        )
+        ranked = strongest.mean(0).argsort(descending=True).tolist()
+        chosen = ranked[:units] if isinstance(units, int) else units
         stride, strips = -(-max(images.shape[2:]) // (_OCCLUDERS_ACROSS + 1)), []
         for unit in track(chosen, "Occluding"):
             rows = top_rows[:, unit].tolist()
@@ -137,11 +134,8 @@ class Galleries:
             for index, peak, located in zip(field.images, field.peaks, field.located, strict=True):
                 title = self._title(int(places[rows[index]]))
                 source = self.renderer.spotlight(images[rows[index]], located)
-                pictures.append(
-                    Picture(
-                        title=title, caption=f"Activation {peak:.3g}", figures={"peak": peak}, source=source
-                    )
-                )
+                caption = f"Activation {peak:.3g}"
+                pictures.append(Picture(title=title, caption=caption, figures={"peak": peak}, source=source))
             strips.append(Strip(title=f"Unit {unit}", pictures=pictures))
         return strips
 
@@ -154,12 +148,11 @@ class Galleries:
             index, name = int(found.best_images[unit, concept]), concepts.names[concept]
             image = concepts.image(index)
             maps = unit_maps(model, layer, as_images(model, image[None]))[:, unit]
+            fires = enlarged(maps, image)[0] >= found.levels[unit]
             sources = {
                 concepts.files[index].name: self.renderer.photo(image),
                 "The concept's mask": self.renderer.spotlight(image, concepts.masks(index)[concept]),
-                "Where the unit fires": self.renderer.spotlight(
-                    image, enlarged(maps, image)[0] >= found.levels[unit]
-                ),
+                "Where the unit fires": self.renderer.spotlight(image, fires),
             }
             pictures = [Picture(title=title, source=source) for title, source in sources.items()]
             strips[concept] = Strip(title=f"{name}: unit {unit}, IoU {iou:.3f}", pictures=pictures)
@@ -216,9 +209,8 @@ class Galleries:
 
     def _title(self, place: int) -> str:
         label = int(self.predictions.labels[place])
-        return self.image_titles[place] + (
-            "" if label == IGNORED else f", labelled {self.class_names[label]}"
-        )
+        title = self.image_titles[place]
+        return title if label == IGNORED else f"{title}, labelled {self.class_names[label]}"
 
 
 def _probabilities(model: nn.Module, images: Tensor, classes: Tensor) -> list[float]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
@@ -13,15 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from thinner.core.errors import DataError, ThinnerError, check_count
 from thinner.core.progress import track
-from thinner.explanations.classifier import (
-    as_background,
-    as_images,
-    choose_classes,
-    has_gradients,
-    inspecting,
-    log_probabilities,
-    rows_for,
-)
+from thinner.explanations.classifier import as_images, choose_classes, inspecting, log_probabilities, rows_for
 from thinner.registry import register
 
 Game: TypeAlias = Literal["deletion", "preservation"]
@@ -105,15 +98,36 @@ def fgvis(
         images = as_images(model, images)
         chosen, rows = choose_classes(log_probabilities(model, images), classes), rows_for(images[0])
         check_gradients(model, images[0])
-        backgrounds = as_background(reference, images)
+        backgrounds = _background(reference, images)
         parts = zip(images.split(rows), backgrounds.split(rows), chosen.split(rows), strict=True)
         return torch.cat([_optimize_masks(model, *part, game == "deletion", steps) for part in parts])
+
+
+def has_gradients(model: nn.Module, image: Tensor) -> bool:
+    """Tell whether gradients reach the image. Compiled and quantized layers pass none."""
+    with suppress(RuntimeError, ThinnerError), torch.enable_grad():
+        x = image[None].clone().requires_grad_()
+        torch.autograd.grad(log_probabilities(model, x)[0, 0], x)
+        return True
+    return False
 
 
 def check_gradients(model: nn.Module, image: Tensor) -> None:
     """Refuse a model on which no mask can be found."""
     if not has_gradients(model, image):
         raise ThinnerError("fgvis needs gradients, and none reach this model's input. Use 'minimal-image'.")
+
+
+def _background(reference: float | Tensor, images: Tensor) -> Tensor:
+    """Expand what pixels fade to (one value, one for each colour, or an image) to the images' shape."""
+    given = torch.as_tensor(reference).to(images)
+    try:
+        return (given[:, None, None] if given.ndim == 1 else given).expand_as(images)
+    except RuntimeError as error:
+        raise DataError(
+            f"The reference {list(given.shape)} does not fit {list(images.shape)}. "
+            "Pass one value, one for each colour, or an image."
+        ) from error
 
 
 def _optimize_masks(
@@ -207,7 +221,7 @@ def minimal_image(
         regions = (segments if isinstance(segments, Tensor) else segment(image, segments)).to(image.device)
         if regions.shape != image.shape[1:]:
             raise DataError(f"The segments are {list(regions.shape)} and the image {list(image.shape[1:])}.")
-        background = as_background(reference, image)
+        background = _background(reference, image)
         left, removed, kept = regions.unique().tolist(), [], torch.ones_like(regions, dtype=torch.bool)
         score = scores[0, target]
         while len(left) > 1:

@@ -66,17 +66,10 @@ class Change(BaseModel):
     @property
     def table(self) -> PrintedTable:
         """The classes that lost most."""
-        rows = (
-            [
-                c.name,
-                c.images,
-                f"{c.before / c.images:.1%}",
-                f"{c.after / c.images:.1%}",
-                c.before - c.after,
-                c.taken_for,
-            ]
-            for c in self.classes[:_LISTED]
-        )
+        rows = []
+        for each in self.classes[:_LISTED]:
+            before, after = f"{each.before / each.images:.1%}", f"{each.after / each.images:.1%}"
+            rows.append([each.name, each.images, before, after, each.before - each.after, each.taken_for])
         return PrintedTable(["class", ">images", ">before", ">after", ">lost", "now mostly taken for"], rows)
 
 
@@ -103,7 +96,7 @@ class Matches(BaseModel):
         found: dict[str, list[Match]] = {}
         for match in self.detectors:
             found.setdefault(match.concept, []).append(match)
-        rows = ([name, len(all), all[0].unit, f"{all[0].iou:.3f}"] for name, all in found.items())
+        rows = ([name, len(ranked), ranked[0].unit, f"{ranked[0].iou:.3f}"] for name, ranked in found.items())
         return PrintedTable(["concept", ">detectors", ">best unit", ">its IoU"], rows)
 
 

@@ -60,7 +60,6 @@ def choose_layer(model: nn.Module, image: Tensor, layer: str | None) -> str:
 
 
 def check_unit(unit: int, count: int, layer: str) -> None:
-    """Refuse a unit that a layer does not have."""
     if not isinstance(unit, Integral) or not 0 <= int(unit) < count:
         raise ThinnerError(f"The unit {unit!r} is out of range: {layer!r} has 0 to {count - 1}.")
 
@@ -143,14 +142,15 @@ def empirical_rf(
         images = as_images(model, images)
         layer = choose_layer(model, images[0], layer)
         check_unit(unit, unit_maps(model, layer, images[:1]).shape[1], layer)
-        maps = torch.cat(
-            [unit_maps(model, layer, x)[:, unit].clone() for x in images.split(rows_for(images[0]))]
-        )
+        parts = images.split(rows_for(images[0]))
+        maps = torch.cat([unit_maps(model, layer, part)[:, unit].clone() for part in parts])
         peaks, best = maps.amax((1, 2)).topk(min(top, len(maps)))
+        starts = [sorted({*range(0, n - occluder, stride), max(n - occluder, 0)}) for n in images.shape[2:]]
+        patches = [(slice(y, y + occluder), slice(x, x + occluder)) for y, x in product(*starts)]
         generator, fields = torch.Generator().manual_seed(seed), []
         for index in best.tolist():
             place = divmod(int(maps[index].argmax()), maps.shape[2])
-            drops = _drops(model, layer, images[index], (unit, *place), occluder, stride, generator)
+            drops = _drops(model, layer, images[index], (unit, *place), patches, generator)
             fields.append(_recentred(drops, place, maps.shape[1:]))
         located = enlarged(maps[best], images) > _LOCATING * peaks[:, None, None].abs()
         return Field(torch.stack(fields).mean(0), best.tolist(), peaks.tolist(), located)
@@ -161,13 +161,10 @@ def _drops(
     layer: str,
     image: Tensor,
     response: tuple[int, ...],
-    occluder: int,
-    stride: int,
+    patches: list[tuple[slice, slice]],
     generator: torch.Generator,
 ) -> Tensor:
-    """Return, for each pixel, the mean drop of one response over the occluders that cover it."""
-    starts = [sorted({*range(0, n - occluder, stride), max(n - occluder, 0)}) for n in image.shape[1:]]
-    patches = [(slice(y, y + occluder), slice(x, x + occluder)) for y, x in product(*starts)]
+    """Return, for each pixel, the mean drop of one response over the patches that cover it."""
     low, high = image.aminmax()
     before = unit_maps(model, layer, image[None])[0][response]
     totals = before.new_zeros(2, *image.shape[1:])

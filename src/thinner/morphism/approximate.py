@@ -73,9 +73,8 @@ class ApproxMorph(Morphism):
         return PrunableParts(graph).mock(self._sliced(graph, sites, lambda group: torch.arange(group.width)))
 
     def fit(self, graph: Graph, sites: Sequence[MorphSite], sample: Sample, outputs: Outputs) -> nn.Module:
-        parts = PrunableParts(
-            graph, {way: list(chosen) for way, chosen in self._config(sites).options.items()}
-        )
+        offered = {way: list(chosen) for way, chosen in self._config(sites).options.items()}
+        parts = PrunableParts(graph, offered)
         shrinker = Shrinker(parts, Counted(graph, "params"), sample, outputs, shims=self.shims)
         calibrated = {part for found in shrinker.calibrated(parts).found.values() for part in found}
         for site in usable(sites):
@@ -87,9 +86,8 @@ class ApproxMorph(Morphism):
     def _config(self, sites: Sequence[MorphSite]) -> CompressionConfig:
         parts = [site.part for site in usable(sites)]
         if self.how == "prune":
-            return CompressionConfig(
-                {"channels": {g: g.width - max(1, int(self.share * g.width)) for g in parts}}
-            )
+            widths = {group: group.width - max(1, int(self.share * group.width)) for group in parts}
+            return CompressionConfig({"channels": widths})
         if self.how == "remove":
             blocks = outermost([block for block in parts if not block.frozen])
             return CompressionConfig({"blocks": dict.fromkeys(blocks, True)})
@@ -129,18 +127,16 @@ def _removable(graph: Graph) -> list[MorphSite]:
     sites = {block.name: MorphSite([block.name], block) for block in find_blocks(graph)}
     for layer, refusal in plain_layers(graph).items():
         block = Block(layer.name, passes=True, ops=range(layer.ops[0].index, layer.ops[0].index + 1))
-        sites.setdefault(
-            layer.name, MorphSite([layer.name], block, refusal or _why_needed(layer), risky=True)
-        )
+        if layer.name not in sites:
+            sites[layer.name] = MorphSite([layer.name], block, refusal or _why_needed(layer), risky=True)
     return list(sites.values())
 
 
 def _why_needed(layer: Layer) -> str:
     if any(op.inputs[0].shape != op.outputs[0].shape for op in layer.ops):
         return "its output has another shape than its input"
-    overwritten = any(
-        schema_of(reader.function).is_mutable for op in layer.ops for reader in op.outputs[0].readers
-    )
+    readers = [reader for op in layer.ops for reader in op.outputs[0].readers]
+    overwritten = any(schema_of(reader.function).is_mutable for reader in readers)
     return "an in-place op would then overwrite its input" if overwritten else ""
 
 

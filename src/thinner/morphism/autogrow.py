@@ -1,7 +1,6 @@
 """AutoGrow, which finds a residual network's depth by growing it while it trains: the hook and the verb."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -39,6 +38,12 @@ from thinner.training.stream import derive_seed
 GROWING_SHARE = 0.75
 """No block is added after this share of the steps, so that the rest can fine-tune."""
 _GROWTHS, _PATIENCE = 15, 4
+_INITS: dict[str, Callable[[Any], Any]] = {
+    "gaussian": nn.init.normal_,
+    "uniform": nn.init.uniform_,
+    "zero": nn.init.zeros_,
+    "adam": nn.init.ones_,
+}
 _SAMPLES = 256
 
 
@@ -219,14 +224,6 @@ class AutoGrow(Hook):
         return next(alike, groups[0])
 
 
-_INITS: dict[str, Callable[[Any], Any]] = {
-    "gaussian": nn.init.normal_,
-    "uniform": nn.init.uniform_,
-    "zero": nn.init.zeros_,
-    "adam": nn.init.ones_,
-}
-
-
 @verb
 def autogrow(
     model: nn.Module,
@@ -280,11 +277,13 @@ def autogrow(
     score, grown = context.evaluator.score, clone(model)
     before = score(context.original)
     hook = AutoGrow(context.example, lambda model: -score(model).drop_from(before), **dict(policy))
-    summary = Trainer(data, settings, context.original).train(
-        grown, [hook], loss=loss, train_mode=True, derived=False
-    )
+    trainer = Trainer(data, settings, context.original)
+    summary = trainer.train(grown, [hook], loss=loss, train_mode=True, derived=False)
     outcome = f"The model grew by {plural(len(hook.grown), 'block')}"
-    return finish(context, grown, outcome=outcome, training=summary, notes=_notes(hook))
+    counts = ", ".join(f"{hook.grown.count(name)} to {name or 'the model'}" for name in hook.stages)
+    ended = "The steps ran out before every stage had stopped." if hook.growing else "Every stage stopped."
+    notes = [f"Blocks added: {counts}. {ended}", "eval_data decided when to stop, so its score may flatter."]
+    return finish(context, grown, outcome=outcome, training=summary, notes=notes)
 
 
 def _plateau(step: int, steps: int) -> float:
@@ -292,10 +291,3 @@ def _plateau(step: int, steps: int) -> float:
     if step <= steps // 20:
         return warm_up_and_decay(step, steps)
     return min(1.0, (1 - step / steps) / (1 - GROWING_SHARE))
-
-
-def _notes(hook: AutoGrow) -> list[str]:
-    added = Counter(hook.grown)
-    counts = ", ".join(f"{added[name]} to {name or 'the model'}" for name in hook.stages)
-    ended = "The steps ran out before every stage had stopped." if hook.growing else "Every stage stopped."
-    return [f"Blocks added: {counts}. {ended}", "eval_data decided when to stop, so its score may flatter."]

@@ -46,7 +46,6 @@ class MorphSite:
 
     @property
     def name(self) -> str:
-        """The name by which messages refer to the site."""
         return self.modules[0]
 
     def matches(self, pattern: str) -> bool:

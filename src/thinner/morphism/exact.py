@@ -11,7 +11,7 @@ from torch import nn
 
 from thinner.core.batches import Batch
 from thinner.core.torch_private import AnyBatchNorm
-from thinner.graph import Graph, Group, Growth, Op, Value
+from thinner.graph import Graph, Group, Growth, Value
 from thinner.graph.edits import Factor, cut_safely
 from thinner.graph.edits.growing import Branch, Enlarge, Insert, Row
 from thinner.graph.layers import VIEWS, Layer, read_product
@@ -146,15 +146,11 @@ def _not_rectified(value: Value) -> str:
     """Name what stands between a value and a ReLU before it, or return "" if nothing does."""
     if not (op := value.producer):
         return "the model's input"
-    if _is_relu(op):
+    if op.name in ("relu", "relu6") or (op.name == "hardtanh" and op.args["min_val"] == 0):
         return ""
     if op.name not in _KEEPS_SIGN and "pool" not in op.name:
         return op.name
     return next(filter(None, map(_not_rectified, op.inputs if op.name == "cat" else op.inputs[:1])), "")
-
-
-def _is_relu(op: Op) -> bool:
-    return op.name in ("relu", "relu6") or (op.name == "hardtanh" and op.args["min_val"] == 0)
 
 
 @register("widen-kernel", "morphism", paper=NEURO_CELL)

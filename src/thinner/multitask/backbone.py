@@ -58,8 +58,8 @@ class Backbone:
         trace, lengths = graph.traces[0], _lengths(self.model, batch)
         reads_tensor = head or lengths.get(self.head, 0) is None
         self.new_head = describe_head(self.model, trace, self.head) if reads_tensor else None
-        runs = Counter(call.module for call in trace.calls)
-        self.spans = {c.module: range(c.start, c.stop) for c in trace.calls if runs[c.module] == 1}
+        once = [call for call in trace.calls if trace.call_counts[call.module] == 1]
+        self.spans = {call.module: range(call.start, call.stop) for call in once}
         """The ops of each module that runs once."""
         self.first_uses = {name: v.readers[0].index for name, v in trace.tensors.items() if v.readers}
         ties = Ties(self.model)
@@ -88,16 +88,11 @@ class Backbone:
         return other
 
     def head_in(self, network: nn.Module) -> nn.Module:
-        """Return the head of a task's network."""
         return (network.model if isinstance(network, Rewired) else network).get_submodule(self.head)
-
-    def is_in_head(self, name: str) -> bool:
-        """Tell whether a tensor or a module is a part of the backbone's own head."""
-        return f"{name}.".startswith(f"{self.head}.")
 
     def choose_layers(self, patterns: Collection[str] | None) -> list[Layer]:
         """List the layers outside the head whose weight or module matches a pattern. None matches all."""
-        layers = [layer for layer in self.layers if not self.is_in_head(layer.weight)]
+        layers = [layer for layer in self.layers if not layer.weight.startswith(f"{self.head}.")]
         for pattern in patterns or ():
             if not any(_matches(layer, pattern) for layer in layers):
                 names = [layer.name for layer in layers]
@@ -120,11 +115,8 @@ class Backbone:
     def view(self, head: Head, own: Collection[str] = ()) -> nn.Module:
         """Build a network with a new head that shares the backbone's parameters, except those in `own`."""
         model = clone(self.model, share_weights=True)
-        copies = {
-            p: nn.Parameter(p.detach().clone(), p.requires_grad)
-            for name, p in model.named_parameters()
-            if name in own
-        }
+        private = [p for name, p in model.named_parameters() if name in own]
+        copies = {p: nn.Parameter(p.detach().clone(), p.requires_grad) for p in private}
         for module in model.modules():
             table = parameter_table(module)
             table.update({name: copies[p] for name, p in table.items() if p in copies})

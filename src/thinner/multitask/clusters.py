@@ -56,10 +56,9 @@ def cluster_tasks(tasks: Mapping[str, Examples], count: int) -> TaskClusters:
             raise DataError(f"task-cluster needs one class a sample, and the task {name!r} has other labels.")
         if not 1 < len(classes.unique()) < len(classes):
             raise DataError(f"The task {name!r} needs two classes, and two samples of one. Pass more data.")
-    spread = torch.cat([features.detach().cpu().float() for features, _ in tasks.values()]).std(0) + 1e-12
-    scaled = [
-        (features.detach().cpu().float() / spread, classes.cpu()) for features, classes in tasks.values()
-    ]
+    given = [(features.detach().cpu().float(), classes.cpu()) for features, classes in tasks.values()]
+    spread = torch.cat([features for features, _ in given]).std(0) + 1e-12
+    scaled = [(features / spread, classes) for features, classes in given]
     metrics = [learn_metric([task]) for task in scaled]
     transfer = torch.tensor([[neighbour_accuracy(task, metric) for metric in metrics] for task in scaled])
     groups, names = best_partition(transfer, count), list(tasks)
@@ -154,9 +153,8 @@ class TaskCluster(JointMethod):
         if self.groups:
             return self
         tasks = {name: _examples(backbone, batches, name) for name, batches in samples.items()}
-        return self.model_copy(
-            update={"groups": tuple(map(tuple, cluster_tasks(tasks, self.clusters).groups))}
-        )
+        groups = cluster_tasks(tasks, self.clusters).groups
+        return self.model_copy(update={"groups": tuple(map(tuple, groups))})
 
     def build(self, backbone: Backbone, heads: Mapping[str, Head]) -> list[nn.Module]:
         groups, nets = self.groups or (), dict[str, nn.Module]()

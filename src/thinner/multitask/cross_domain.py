@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 
 from thinner.core.batches import Batch
 from thinner.core.torch_private import child_table, parameter_table
+from thinner.core.weights import at_least_float32
 from thinner.graph.layers import Layer
 from thinner.multitask.backbone import Backbone, Head
 from thinner.multitask.sharing import NEEDS, JointMethod, TrainStage
@@ -26,7 +27,7 @@ def channels_of(nets: list[nn.Module], layer: Layer) -> Tensor:
     """Return a row for each input channel of a layer in each network, with the weights that read it."""
     weights = [net.get_parameter(layer.weight) for net in nets]
     rows = torch.cat([(w if layer.transposed else w.transpose(0, 1)).flatten(1) for w in weights])
-    return rows.to(torch.promote_types(rows.dtype, torch.float32))
+    return at_least_float32(rows)
 
 
 def cluster_rows(rows: Tensor, count: int) -> Tensor:
@@ -42,7 +43,7 @@ def cluster_rows(rows: Tensor, count: int) -> Tensor:
 def centres_of(rows: Tensor, clusters: Tensor, count: int) -> Tensor:
     """Return the mean of each cluster."""
     sums = rows.new_zeros(count, rows.shape[1]).index_add(0, clusters, rows)
-    return sums / rows.new_zeros(count).index_add(0, clusters, rows.new_ones(len(rows)))[:, None]
+    return sums / clusters.bincount(minlength=count)[:, None]
 
 
 class SelectChannels(nn.Module):
@@ -89,9 +90,8 @@ class _ClusterPenalty(Hook):
             rows = channels_of(self.nets, layer)
             clusters = clusters.to(rows.device)
             centres = centres_of(rows.detach(), clusters, count)
-            scatters.append(
-                (rows - centres[clusters]).square().sum() / (rows.detach().square().sum() + 1e-30)
-            )
+            scatter = (rows - centres[clusters]).square().sum()
+            scatters.append(scatter / (rows.detach().square().sum() + 1e-30))
         if not scatters:
             return terms
         return terms | {"scatter of channels": self.strength * torch.stack(scatters).sum()}
@@ -133,7 +133,7 @@ class CrossDomainShare(JointMethod):
 
     def train(self, nets: list[nn.Module], backbone: Backbone, stage: TrainStage) -> None:
         counts = self._counts(backbone, len(nets))
-        stage([_ClusterPenalty(nets, counts, self.strength)], (0, 0.5))
+        stage(hooks=[_ClusterPenalty(nets, counts, self.strength)], during=(0, 0.5))
         for layer, count in counts.items():
             tie(nets, layer, cluster_rows(channels_of(nets, layer), count), count)
         stage(during=(0.5, 1))

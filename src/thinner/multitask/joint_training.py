@@ -24,7 +24,7 @@ from thinner.multitask.backbone import Backbone, Head
 from thinner.multitask.sharing import JointMethod
 from thinner.multitask.staged_training import StagedTraining, check_labels, labelled_sample
 from thinner.multitask.tasks import check_new, index_of
-from thinner.multitask.wrappers import HandledForward, Rewired, disallow_handlers, handling
+from thinner.multitask.wrappers import HandledForward, Rewired, handling
 from thinner.registry import id_of, make_method
 from thinner.training import Hook, Terms, TrainingOptions, TrainingSummary
 from thinner.training.labels import Loss, label_loss
@@ -43,7 +43,6 @@ class JointDesign(Strict):
 
     @property
     def joint_method(self) -> JointMethod:
-        """The method with its options."""
         return make_method(self.method, JointMethod, "multitask", options=self.options)
 
 
@@ -91,7 +90,8 @@ class Joint(nn.Module):
                 "Use joint[name] as it is, or train with 'mtl-baselines'."
             )
         plain = clone(self[name]).eval()
-        disallow_handlers(plain)
+        for forward in filter(None, map(HandledForward.find, plain.modules())):
+            forward.remove()
         self.design.joint_method.make_plain(plain)
         return plain
 
@@ -121,14 +121,6 @@ class Joint(nn.Module):
             design.joint_method.reshape(list(joint.networks), base)
         loaded: Any = store.load(folder, joint)
         return loaded
-
-
-def check_heads(heads: Mapping[str, Head]) -> None:
-    """Refuse anything but at least two named heads."""
-    if not isinstance(heads, Mapping) or len(heads) < 2:
-        raise ThinnerError("heads must map two or more task names to a number of outputs or a module each.")
-    for name in heads:
-        check_new(name, ())
 
 
 def make_backbone(model: nn.Module, heads: Mapping[str, Head], example: Any, head: str | None) -> Backbone:
@@ -178,7 +170,10 @@ def train_jointly(
     """
     settings = TrainingOptions(steps=steps, seed=seed, **training)
     chosen = make_method(method, JointMethod, "multitask", options=options)
-    check_heads(heads)
+    if not isinstance(heads, Mapping) or len(heads) < 2:
+        raise ThinnerError("heads must map two or more task names to a number of outputs or a module each.")
+    for name in heads:
+        check_new(name, ())
     names = list(heads)
     for name in losses or ():
         index_of(name, names)
@@ -196,13 +191,9 @@ def train_jointly(
     owners = [joint[name] for name in names if heads[name] is not None]
     new_heads = [base.head_in(net) for net in owners]
     stream = _TaskBatches(joint, data, seed) if isinstance(data, Mapping) else data
-    model, staged = _SeparateInputs(joint) if domains else joint, StagedTraining(base, stream, settings, None)
-    for_every_stage = [task_losses, *hooks]
-
-    def stage(hooks: Sequence[Hook] = (), during: tuple[float, float] = (0, 1)) -> None:
-        staged.run(model, new_heads, hooks=[*for_every_stage, *hooks], during=during)
-
-    design.joint_method.train(list(joint.networks), base, stage)
+    model = _SeparateInputs(joint) if domains else joint
+    staged = StagedTraining(base, stream, settings, None, [task_losses, *hooks])
+    design.joint_method.train(list(joint.networks), base, partial(staged.run, model, new_heads))
     joint.summary = staged.summary
     return joint.eval()
 
@@ -274,9 +265,8 @@ class _TaskBatches:
         streams = [endless(self.joint[name], self.data[name], derive_seed(self.seed, name)) for name in names]
         for weighted in zip(*streams, strict=True):
             calls = [(batch.args, batch.kwargs) for batch, _ in weighted]
-            yield Batch(
-                (calls,), {}, {n: batch.labels for n, (batch, _) in zip(names, weighted, strict=True)}
-            )
+            labels = {name: batch.labels for name, (batch, _) in zip(names, weighted, strict=True)}
+            yield Batch((calls,), {}, labels)
 
 
 class _SeparateInputs(nn.Module):

@@ -135,9 +135,8 @@ class DynamicWeightAverage(Hook):
         means = {name: (total / count).cpu() for name, (total, count) in self.sums.items()}
         if names := [name for name in means if name in self.means]:
             earlier, later = (torch.stack([part[name] for name in names]) for part in (self.means, means))
-            self.weights = dict(
-                zip(names, task_weights(earlier, later, self.temperature).tolist(), strict=True)
-            )
+            weights = task_weights(earlier, later, self.temperature)
+            self.weights = dict(zip(names, weights.tolist(), strict=True))
         self.means, self.sums = means, {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -165,4 +164,4 @@ class WeightedSharing(HardSharing):
     """The number of steps between two updates of the weights."""
 
     def train(self, nets: list[nn.Module], backbone: Backbone, stage: TrainStage) -> None:
-        stage([DynamicWeightAverage(self.temperature, self.period)])
+        stage(hooks=[DynamicWeightAverage(self.temperature, self.period)])

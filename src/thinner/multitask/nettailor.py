@@ -46,12 +46,9 @@ class Mixture(AddedPart):
         super().__init__()
         self.link, self.before = link, earlier[-1]
         self.shares, self.paths = Shares(len(earlier)), tuple(range(len(earlier) + 1))
-        self.proxies = nn.ModuleDict(
-            {
-                str(n): conv_norm(link.dims, source.width, link.width)
-                for n, source in enumerate(earlier[::-1], 1)
-            }
-        )
+        self.proxies = nn.ModuleDict()
+        for distance, source in enumerate(reversed(earlier), 1):
+            self.proxies[str(distance)] = conv_norm(link.dims, source.width, link.width)
 
     def keep(self, paths: tuple[int, ...]) -> None:
         """Remove the other paths. The weights of those that stay do not change."""
@@ -63,9 +60,8 @@ class Mixture(AddedPart):
         shares, last = self.shares(), earlier[-1]
         if block is None:
             scales = zip(last.shape[2:], self.link.size or (1,), self.before.size or (1,), strict=True)
-            block = last.new_zeros(
-                len(last), self.link.width, *(-(-n * new // old) for n, new, old in scales)
-            )
+            size = [-(-n * new // old) for n, new, old in scales]
+            block = last.new_zeros(len(last), self.link.width, *size)
         total = shares[0] * block
         for key, proxy in self.proxies.items():
             total = total + shares[int(key)] * proxy(pool(earlier[-int(key)], block.shape[2:]))
@@ -99,7 +95,6 @@ class Tailored(Rewired):
             return self.model(*args, **kwargs)
 
     def keep(self, paths: Paths) -> None:
-        """Remove all paths but these."""
         if len(paths) != len(self.mixtures):
             raise ThinnerError(f"paths has {len(paths)} entries, for {len(self.mixtures)} blocks.")
         for mixture, kept in zip(self.mixtures, paths, strict=True):
@@ -169,10 +164,9 @@ class _TailoringLoss(Hook):
     def loss(self, batch: Batch, output: Any, terms: Terms) -> Terms:
         with evaluating(self.teacher):
             batch.run(self.teacher)
-        pairs = [
-            [self.maps.pop((m, link)) for m in (self.student.model, self.teacher)] for link in self.links
-        ]
-        errors = torch.stack([relative_error(ours.float(), theirs.float()) for ours, theirs in pairs])
+        ours = [self.maps.pop((self.student.model, link)).float() for link in self.links]
+        theirs = [self.maps.pop((self.teacher, link)).float() for link in self.links]
+        errors = torch.stack(list(map(relative_error, ours, theirs)))
         terms = terms | {"teacher": self.imitation * errors.mean()}
         return terms | {"complexity": self.strength * self.student.complexity()} if self.strength else terms
 

@@ -1,7 +1,7 @@
 """The interface of a method that trains tasks together, and hard parameter sharing, plain or penalised."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal, Protocol, Self, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import torch
 from pydantic import Field
@@ -10,21 +10,18 @@ from torch.optim import Optimizer
 
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, suggest
+from thinner.core.weights import at_least_float32
 from thinner.multitask.backbone import Backbone, Head
 from thinner.registry import register
 from thinner.training import Hook, Run
 from thinner.training.options import Options
 
 NEEDS: Any = ("data", "labels", "steps")
+TrainStage: TypeAlias = Callable[..., None]
+"""Trains all the tasks. It takes the keywords of `StagedTraining.run`, such as `hooks` and `during`."""
 Prox: TypeAlias = Callable[[Tensor, Any], Tensor]
 
 _RATE, _MOMENTUM, _MEMORY = 0.3, 0.7, 0.99
-
-
-class TrainStage(Protocol):
-    """Trains all the tasks from one share of the steps to another."""
-
-    def __call__(self, hooks: Sequence[Hook] = (), during: tuple[float, float] = (0, 1)) -> None: ...
 
 
 class JointMethod(Options):
@@ -101,7 +98,6 @@ class ProximalDescent(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        """Update the weights."""
         (group,) = self.param_groups
         weights, state = group["params"], self.state[group["params"][0]]
         gradient = _stacked([torch.zeros_like(w) if w.grad is None else w.grad for w in weights])
@@ -115,8 +111,7 @@ class ProximalDescent(Optimizer):
 
 
 def _stacked(weights: list[Tensor]) -> Tensor:
-    matrix = torch.cat([weight.flatten(1) for weight in weights]).T
-    return matrix.to(torch.promote_types(matrix.dtype, torch.float32))
+    return at_least_float32(torch.cat([weight.flatten(1) for weight in weights]).T)
 
 
 class _SeparateOptimizer(Hook):
@@ -149,10 +144,5 @@ class SharedStructure(HardSharing):
         if any(weight is None for weight in weights) or len({weight[0].numel() for weight in weights}) > 1:
             raise ThinnerError("mtl-structure needs heads that each begin with a layer on the same features.")
         prox = shrink_rows if self.penalty == "rows" else shrink_spectrum
-        stage(
-            [
-                _SeparateOptimizer(
-                    ProximalDescent(weights, _RATE / weights[0][0].numel() ** 0.5, prox, self.strength)
-                )
-            ]
-        )
+        rate = _RATE / weights[0][0].numel() ** 0.5
+        stage(hooks=[_SeparateOptimizer(ProximalDescent(weights, rate, prox, self.strength))])

@@ -32,6 +32,8 @@ class StagedTraining:
     data: Iterable[Any]
     settings: TrainingOptions
     loss: Loss | None
+    hooks: Sequence[Hook] = ()
+    """The hooks of every stage."""
     stages: list[TrainingSummary] = field(default_factory=list)
 
     def run(
@@ -60,6 +62,7 @@ class StagedTraining:
             stage["checkpoint"] = settings.checkpoint.with_name(f"{settings.checkpoint.name}.{first}")
         if last > first:
             trainer = Trainer(self.data, settings, self.backbone.model).with_options(**stage)
+            hooks = [*self.hooks, *hooks]
             with _faster_norm_statistics(model, settings.steps):
                 summary = trainer.train(
                     model, hooks, loss=self.loss, rate=rate, rates=rates, train_mode=train_mode

@@ -80,13 +80,6 @@ def allow_handlers(module: nn.Module) -> None:
         HandledForward(module).install()
 
 
-def disallow_handlers(model: nn.Module) -> None:
-    """Undo `allow_handlers` throughout a model."""
-    for module in model.modules():
-        if found := HandledForward.find(module):
-            found.remove()
-
-
 @contextmanager
 def handling(handlers: Mapping[nn.Module, Handler]) -> Iterator[None]:
     """Hand these modules' calls to their handlers, which proceed to those that were set before."""

@@ -56,15 +56,14 @@ class TrialRunner:
 
     def build(self, parent: nn.Module, seed: int, *, sketch: bool = False) -> Child:
         """Build an untrained child. In a `sketch`, only the architecture is right."""
+        context = self.context
 
         def apply_morphism(operator: Morphism, graph: Graph, sites: list[MorphSite]) -> nn.Module:
             if sketch:
-                return operator.sketch(graph, sites, [self.context.sample.example])
-            return operator.fit(graph, sites, self.context.sample, self.context.outputs)
+                return operator.sketch(graph, sites, [context.sample.example])
+            return operator.fit(graph, sites, context.sample, context.outputs)
 
-        analyze = partial(
-            Graph, example=self.context.example, ignore=self.context.ignore, extra=self.context.extra
-        )
+        analyze = partial(Graph, example=context.example, ignore=context.ignore, extra=context.extra)
         child = Child(parent, analyze, apply_morphism)
         with seeded(seed), torch.no_grad():
             self.searcher.mutate(child, self.harness.model)

@@ -41,11 +41,16 @@ class SearchJournal:
     def begin(self, settings: dict[str, Any]) -> dict[int, SearchTrial]:
         """Start or resume, and return the trials so far. If all of them failed, they will be tried again."""
         self._record = self._saved or _Record(settings=settings)
-        if changed_settings(self._record.settings, settings) and self._only_failed():
-            self._forget(settings)  # the new settings may fix what made the trials fail
+        entries = (self._entry(number).read_json(SearchTrial) for number in range(len(self.proposals) + 1))
+        trials = {number: trial for number, trial in enumerate(entries) if trial}
+        errors = [trial.error for number, trial in trials.items() if number]
+        if errors and all(errors) and changed_settings(self._record.settings, settings):
+            for number in trials:  # the new settings may fix what made them fail
+                self._entry(number).remove()
+            trials.clear()
+            self._record = _Record(settings=settings)
         check_same_run(self.folder, self._record.settings, settings)
         self.extend([])
-        trials = self._trials()
         if not all(distributed.spread(Path.is_file, [self.file.path] * distributed.world()[1])):
             raise ThinnerError(f"Not every process sees {self.folder}. Choose a folder that they all share.")
         sound = {n: trial for n, trial in trials.items() if not trial.error}
@@ -70,7 +75,6 @@ class SearchJournal:
         self._entry(trial.number).write(trial.model_dump_json(indent=1).encode())
 
     def record_time(self, architecture: str, timing: TrialTiming) -> None:
-        """Add an architecture's time to the table."""
         self.times[architecture] = timing
         self.times_file.write(TypeAdapter(_Times).dump_json(self.times, indent=1))
 
@@ -81,19 +85,6 @@ class SearchJournal:
     def load(self, number: int, start: nn.Module) -> nn.Module:
         """Load a trial's model, given the one that the search started with."""
         return store.load(self.path(number), start)
-
-    def _trials(self) -> dict[int, SearchTrial]:
-        entries = (self._entry(number).read_json(SearchTrial) for number in range(len(self.proposals) + 1))
-        return {number: trial for number, trial in enumerate(entries) if trial}
-
-    def _only_failed(self) -> bool:
-        errors = [trial.error for number, trial in self._trials().items() if number]
-        return bool(errors) and all(errors)
-
-    def _forget(self, settings: dict[str, Any]) -> None:
-        for number in self._trials():
-            self._entry(number).remove()
-        self._record = _Record(settings=settings)
 
     def _entry(self, number: int) -> ResumeFile:
         return _file(self.path(number).with_suffix(".json"))

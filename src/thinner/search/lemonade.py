@@ -55,9 +55,8 @@ class Lemonade(Searcher):
     ) -> list[ChildProposal]:
         front = pareto_front(trials)
         known = [trial.size for trial in front]
-        drawn = generator.choice(
-            len(front), max(self.proposals, self.children), p=softmax(rarity(known, known))
-        )
+        chances = softmax(rarity(known, known))
+        drawn = generator.choice(len(front), max(self.proposals, self.children), p=chances)
         proposed = children_of([front[index] for index in drawn], generator)
         most = self.largest * np.array(trials[0].size)
         sized = zip(proposed, sizes(proposed), strict=True)

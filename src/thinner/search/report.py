@@ -70,33 +70,22 @@ class FrontReport(Printable):
     def table(self) -> PrintedTable:
         """Tabulate the trials on the front."""
         original = self.trials[0]
-        rows = [
-            [
-                trial.number or "original",
-                trial.score.figure,
-                f"{trial.size.parameters:,}",
-                f"{trial.size.macs / max(original.size.macs, 1):.1%}",
-                f"{timing.speedup:.2f}x"
-                + (f" ({timing.low:.2f} to {timing.high:.2f})" if trial.number else ""),
-            ]
-            for trial in pareto_front(self.trials)
-            if (timing := trial.timing)
-        ]
-        return PrintedTable(
-            ["trial", f">{original.score.name}", ">parameters", ">MACs", ">measured speed"], rows
-        )
+        rows = []
+        for trial in pareto_front(self.trials):
+            if timing := trial.timing:
+                name, parameters = trial.number or "original", f"{trial.size.parameters:,}"
+                macs = f"{trial.size.macs / max(original.size.macs, 1):.1%}"
+                interval = f" ({timing.low:.2f} to {timing.high:.2f})" if trial.number else ""
+                rows.append([name, trial.score.figure, parameters, macs, f"{timing.speedup:.2f}x{interval}"])
+        headers = ["trial", f">{original.score.name}", ">parameters", ">MACs", ">measured speed"]
+        return PrintedTable(headers, rows)
 
     def history(self) -> PrintedTable:
         """Tabulate where each trial came from, and what became of it."""
-        rows = [
-            [
-                trial.number,
-                trial.parent,
-                "; ".join(trial.changes),
-                trial.error or trial.score.figure.replace(" ", "\N{NO-BREAK SPACE}"),
-            ]
-            for trial in self.trials[1:]
-        ]
+        rows = []
+        for trial in self.trials[1:]:
+            outcome = trial.error or trial.score.figure.replace(" ", "\N{NO-BREAK SPACE}")
+            rows.append([trial.number, trial.parent, "; ".join(trial.changes), outcome])
         return PrintedTable(["trial", "parent", "changes", f">{self.trials[0].score.name}"], rows)
 
     def plots(self) -> list[Plot]:

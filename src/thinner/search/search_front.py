@@ -157,10 +157,16 @@ def search_front(
     searcher.check(original)
     evaluator, by_damage = _completed(evaluator, context)
     loss = None if by_damage or sample.largest_batch.labels is None else loss
-    _check_needs(searcher, loss)
+    entry = entry_of(searcher)
+    if entry and "labels" in entry.needs and loss is None:
+        raise DataError(
+            f"{entry.id!r} looks for a model that beats yours, so data and eval_data both need labels. "
+            "Pass batches of (inputs, labels), or choose method='lemonade'."
+        )
     harness = LatencyHarness(backend, original, example)
     harness.check()
     score = evaluator.score(original)
+    loss_name = getattr(loss, "__name__", type(loss).__name__)
     settings = {  # a search resumes only if all of these are unchanged
         "method": repr(searcher),
         "steps": steps,
@@ -170,9 +176,7 @@ def search_front(
         "samples": samples,
         "eval_data": _digest_data(original, evaluator.data, whole=True),
         "metric": f"{score.name} {digest_of(metric)}, higher is better: {score.higher_is_better}",
-        "loss": None
-        if loss is None
-        else f"{getattr(loss, '__name__', type(loss).__name__)} {digest_of(loss)}",
+        "loss": None if loss is None else f"{loss_name} {digest_of(loss)}",
         "training": digest_of(training) if training else None,
         "runtime": f"{backend.name} on {backend.device(original)}, threads: {backend.threads}",
         "timer": digest_code(runtime) if callable(runtime) else None,
@@ -183,9 +187,8 @@ def search_front(
     }
     runner = TrialRunner(searcher, harness, context, data, loss, steps, training)
     save = save or partial(store.save, overwrite=True)
-    tried = Generations(runner, evaluator, journal, journal.begin(settings), save, seed).run(
-        trials or math.inf, deadline
-    )
+    generations = Generations(runner, evaluator, journal, journal.begin(settings), save, seed)
+    tried = generations.run(trials or math.inf, deadline)
     report = FrontReport(settings=settings, folder=str(folder), trials=tried)
     if distributed.is_main():
         for name, text in ((REPORT, report.to_json()), (PAGE, report.to_html())):
@@ -200,15 +203,6 @@ def _deadline(trials: Any, minutes: Any) -> float:
     if minutes is not None and not (isinstance(minutes, Real) and 0 < float(minutes) < math.inf):
         raise BudgetError(f"minutes must be a number above 0; got {minutes!r}.")
     return time.monotonic() + 60 * float(minutes or math.inf)
-
-
-def _check_needs(searcher: Searcher, loss: Loss | None) -> None:
-    entry = entry_of(searcher)
-    if entry and "labels" in entry.needs and loss is None:
-        raise DataError(
-            f"{entry.id!r} looks for a model that beats yours, so data and eval_data both need labels. "
-            "Pass batches of (inputs, labels), or choose method='lemonade'."
-        )
 
 
 def _completed(evaluator: Evaluator, context: ModelContext) -> tuple[Evaluator, bool]:
