@@ -18,8 +18,8 @@ from thinner.nn.routers.routed import PendingCall
 from thinner.registry import register
 from thinner.training import Terms, TrainingSummary
 
-_STIFFNESS = 20.0
-_BOUND = 0.8
+_BUDGET_WEIGHT = 20.0
+_MOST_CHANCE = 0.8
 
 
 @register(
@@ -67,7 +67,7 @@ class InferenceGraphHook(GateHook):
         costs = excess.new_tensor([self.training.costs[index] for index in self.seen])
         return terms | {
             "rates": self.method.evenness * excess.square().mean(),
-            "budget": _STIFFNESS * ((excess * costs).sum() / costs.sum()).square(),
+            "budget": _BUDGET_WEIGHT * ((excess * costs).sum() / costs.sum()).square(),
         }
 
 
@@ -109,7 +109,7 @@ class BlockDrop(AdaptiveMethod):
 def bounded(logits: Tensor) -> Tensor:
     """Return the chance of keeping each block, bounded so that neither choice is ruled out."""
     p = logits.sigmoid()
-    return _BOUND * p + (1 - _BOUND) * (1 - p)
+    return _MOST_CHANCE * p + (1 - _MOST_CHANCE) * (1 - p)
 
 
 def reward(kept: Tensor, right: Tensor, penalty: float) -> Tensor:

@@ -13,9 +13,8 @@ from thinner.core.errors import ThinnerError, check_count, require, suggest
 from thinner.core.verbs import verb
 from thinner.explanations.classifier import as_images, choose_classes, inspecting, log_probabilities
 from thinner.explanations.concepts import Concepts
-from thinner.explanations.galleries import Galleries
+from thinner.explanations.galleries import Galleries, Predictions, classify, images_of
 from thinner.explanations.masks import check_gradients, has_gradients
-from thinner.explanations.predictions import Predictions, classify, images_of
 from thinner.explanations.report import Change, ClassChange, Explanation, Strip
 from thinner.explanations.units import check_unit, choose_layer, map_layers, unit_maps
 from thinner.graph.saving.store import Reported

@@ -31,9 +31,9 @@ _NONLINEARITIES = frozenset(
     "relu relu6 hardtanh leaky_relu prelu elu selu celu gelu silu mish hardswish softplus "  # noqa: SIM905
     "tanh sigmoid hardsigmoid".split()
 )
-PAPER = "Object Detectors Emerge in Deep Scene CNNs, Zhou 2015"
+OBJECT_DETECTORS = "Object Detectors Emerge in Deep Scene CNNs, Zhou 2015"
 
-_SIDE, _COMPACTNESS = 56, 3.0
+_SEGMENTED_SIDE, _COMPACTNESS = 56, 3.0
 
 
 class Bounds(TorchFunctionMode):
@@ -191,7 +191,7 @@ def segment(image: Tensor, count: int = 16) -> Tensor:
     from sklearn.feature_extraction.image import grid_to_graph
 
     check_count("The number of segments", count, 2)
-    size = [min(side, _SIDE) for side in image.shape[1:]]
+    size = [min(side, _SEGMENTED_SIDE) for side in image.shape[1:]]
     colours = F.adaptive_avg_pool2d(image.detach().cpu().float(), size)  # type: ignore[arg-type]
     places = torch.stack(torch.meshgrid(*(torch.linspace(0, _COMPACTNESS, n) for n in size), indexing="ij"))
     pixels = torch.cat([colours / (colours.std() + 1e-12), places]).flatten(1).T
@@ -200,7 +200,7 @@ def segment(image: Tensor, count: int = 16) -> Tensor:
     return F.interpolate(labels.float(), image.shape[1:], mode="nearest-exact")[0, 0].long()
 
 
-@register("minimal-image", "explanation", paper=PAPER, needs=("data",))
+@register("minimal-image", "explanation", paper=OBJECT_DETECTORS, needs=("data",))
 def minimal_image(
     model: nn.Module,
     image: Tensor,

@@ -19,7 +19,7 @@ from thinner.core.nests import walk
 from thinner.core.progress import track
 from thinner.explanations.classifier import as_images, inspecting, rows_for
 from thinner.explanations.concepts import Concepts
-from thinner.explanations.masks import PAPER
+from thinner.explanations.masks import OBJECT_DETECTORS
 from thinner.graph import record
 from thinner.graph.features import feature_of, is_activation
 from thinner.registry import register
@@ -119,7 +119,7 @@ class Field:
     """For each of those images, True where the unit fires."""
 
 
-@register("empirical-rf", "explanation", paper=PAPER, needs=("data",))
+@register("empirical-rf", "explanation", paper=OBJECT_DETECTORS, needs=("data",))
 def empirical_rf(
     model: nn.Module,
     images: Tensor,

@@ -134,8 +134,12 @@ class Layerwise(Morphism):
     def _changed(self, graph: Graph, layers: list[Layer], batches: Sequence[Batch]) -> nn.Module:
         model = clone(graph.model)
         norms = _norms(model)
-        normed = {layer for layer in layers if batches and norms and _has_channels_second(layer)}
-        apply_edits(model, [self.edit(layer, factor_of(graph, layer), layer in normed) for layer in layers])
+        edits = []
+        for layer in layers:
+            channels_second = all(x.ndim == 2 + len(layer.window.kernel) for x in layer.reads)
+            norm = bool(batches and norms and channels_second)
+            edits.append(self.edit(layer, factor_of(graph, layer), norm))
+        apply_edits(model, edits)
         with torch.no_grad():
             for layer in layers:
                 self.initialise(model.get_submodule(layer.name), graph.model.get_submodule(layer.name))
@@ -179,7 +183,3 @@ def centred(
 
 def _norms(model: nn.Module) -> dict[nn.Module, str]:
     return {module: name for name, module in model.named_modules() if isinstance(module, AnyBatchNorm)}
-
-
-def _has_channels_second(layer: Layer) -> bool:
-    return all(x.ndim == 2 + len(layer.window.kernel) for x in layer.reads)

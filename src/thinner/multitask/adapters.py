@@ -1,5 +1,9 @@
-"""Adapters: a small matrix beside, after or over each frozen layer, or a mask of its weights."""
+"""Adapters: a small matrix beside, after or over each frozen layer, or a mask of its weights.
 
+The Visual Decathlon score, by which their papers compare them, is here too.
+"""
+
+from collections.abc import Mapping
 from math import prod
 from typing import Any, ClassVar, Literal, Self
 
@@ -8,6 +12,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
+from thinner.core.errors import ThinnerError
 from thinner.core.state import in_mode
 from thinner.graph.edits.plan import apply_edits
 from thinner.graph.edits.primitives import AddBias
@@ -18,9 +23,11 @@ from thinner.multitask.staged_training import StagedTraining
 from thinner.multitask.wrappers import AddedPart
 from thinner.registry import register
 
+_RESIDUAL_ADAPTERS = "Learning Multiple Visual Domains with Residual Adapters, Rebuffi 2017"
+
 _SHARE = 1 / 9
 """A 1x1 adapter's share of a 3x3 layer's weights. A low-rank one takes no more of its layer's."""
-START, THRESHOLD = 0.01, 0.005
+_MASK_START, _MASK_THRESHOLD = 0.01, 0.005
 
 
 class Adapter(AddedPart):
@@ -184,12 +191,7 @@ def _through_adapter(module: Any, args: Any, output: Tensor) -> Tensor:
     return module.series_adapter(output)
 
 
-@register(
-    "series-adapter",
-    "adaptation",
-    paper="Learning Multiple Visual Domains with Residual Adapters, Rebuffi 2017",
-    needs=("data", "labels", "steps"),
-)
+@register("series-adapter", "adaptation", paper=_RESIDUAL_ADAPTERS, needs=("data", "labels", "steps"))
 class SeriesAdapter(AdapterMethod):
     """A residual 1x1 convolution after each frozen layer: BN(y + A BN(y)), with A and both BNs the task's.
 
@@ -221,6 +223,25 @@ class SeriesAdapter(AdapterMethod):
         return plain
 
 
+@register("decathlon", "score", paper=_RESIDUAL_ADAPTERS)
+def decathlon(errors: Mapping[str, float], baseline: Mapping[str, float]) -> float:
+    """The sum over tasks of 1000 [1 - error / (2 baseline error)]+^2. The baseline itself earns 250 a task.
+
+    Where the baseline makes no error, none earns 250 and any earns nothing.
+    """
+    if errors.keys() != baseline.keys():
+        raise ThinnerError(f"The errors are of {sorted(errors)} and the baseline's of {sorted(baseline)}.")
+    if not all(error >= 0 for error in (*errors.values(), *baseline.values())):
+        raise ThinnerError("An error rate is a number of at least 0.")
+    return sum(_points(error, baseline[task]) for task, error in errors.items())
+
+
+def _points(error: float, baseline: float) -> float:
+    if not baseline:
+        return 0.0 if error else 250.0
+    return 1000 * max(1 - error / (2 * baseline), 0) ** 2
+
+
 class Mask(AddedPart):
     """Multiplies a weight by a binary mask, which follows real-valued `scores` while it is open."""
 
@@ -235,17 +256,17 @@ class Mask(AddedPart):
 
     def open(self) -> None:
         """Make the mask trainable."""
-        self.scores = nn.Parameter(self.kept * START)
+        self.scores = nn.Parameter(self.kept * _MASK_START)
 
     def close(self) -> None:
         """Keep only the bits."""
         assert self.scores is not None
-        self.kept, self.scores = self.scores > THRESHOLD, None
+        self.kept, self.scores = self.scores > _MASK_THRESHOLD, None
 
     def forward(self, weight: Tensor) -> Tensor:
         if self.scores is None:
             return weight * self.kept
-        straight_through = (self.scores > THRESHOLD) + (self.scores - self.scores.detach())
+        straight_through = (self.scores > _MASK_THRESHOLD) + (self.scores - self.scores.detach())
         return weight * straight_through.to(weight.dtype)
 
 

@@ -19,7 +19,7 @@ from thinner.multitask.wrappers import AddedPart, Rewired, conv_norm, handling, 
 from thinner.registry import register
 from thinner.training import Hook, Run, Terms
 
-PAPER = "End-to-End Multi-Task Learning with Attention, Liu 2019"
+_PAPER = "End-to-End Multi-Task Learning with Attention, Liu 2019"
 _PERIODS = 10
 
 
@@ -80,7 +80,7 @@ class Attending(Rewired):
             return self.model(*args, **kwargs)
 
 
-@register("mtan", "multitask", paper=PAPER, needs=NEEDS)
+@register("mtan", "multitask", paper=_PAPER, needs=NEEDS)
 class MultiTaskAttention(JointMethod):
     """In each stage of one shared network, a task multiplies the stage's output by its own sigmoid mask.
 
@@ -150,7 +150,7 @@ class DynamicWeightAverage(Hook):
         return f"DynamicWeightAverage({self.temperature}, {self.period})"
 
 
-@register("dwa", "multitask", paper=PAPER, needs=NEEDS)
+@register("dwa", "multitask", paper=_PAPER, needs=NEEDS)
 class WeightedSharing(HardSharing):
     """Hard sharing with the losses weighted by K softmax(r / T), where r = L(t-1) / L(t-2) for each task.
 

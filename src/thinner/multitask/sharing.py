@@ -21,7 +21,7 @@ TrainStage: TypeAlias = Callable[..., None]
 """Trains all the tasks. It takes the keywords of `StagedTraining.run`, such as `hooks` and `during`."""
 Prox: TypeAlias = Callable[[Tensor, Any], Tensor]
 
-_RATE, _MOMENTUM, _MEMORY = 0.3, 0.7, 0.99
+_PROX_RATE, _MOMENTUM, _MEMORY = 0.3, 0.7, 0.99
 
 
 class JointMethod(Options):
@@ -144,5 +144,5 @@ class SharedStructure(HardSharing):
         if any(weight is None for weight in weights) or len({weight[0].numel() for weight in weights}) > 1:
             raise ThinnerError("mtl-structure needs heads that each begin with a layer on the same features.")
         prox = shrink_rows if self.penalty == "rows" else shrink_spectrum
-        rate = _RATE / weights[0][0].numel() ** 0.5
+        rate = _PROX_RATE / weights[0][0].numel() ** 0.5
         stage(hooks=[_SeparateOptimizer(ProximalDescent(weights, rate, prox, self.strength))])

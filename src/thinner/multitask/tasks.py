@@ -1,31 +1,126 @@
-"""Tasks that are added, one by one, to a frozen backbone, and the score that sums up their errors."""
+"""Tasks that are added, one by one, to a frozen backbone, and the file in which each is saved.
+
+That is one safetensors file of data, with the task's description as JSON in its header. `values` holds the
+task's floating-point tensors end to end, in the order of their names, and `bits` its masks, eight to a byte.
+A header entry for each of them would outweigh the adapters of a small backbone.
+"""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeAlias
 
+import numpy as np
 import torch
+from pydantic import PositiveInt, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from thinner.core import distributed
-from thinner.core.digests import digest_tensors
-from thinner.core.errors import ThinnerError, check_count, suggest
+from thinner.core.digests import digest_bytes, digest_tensors
+from thinner.core.errors import ThinnerError, brief, check_count, first_problem, suggest
 from thinner.core.files import write_file
 from thinner.core.forward import SignatureOf
 from thinner.core.state import seeded
 from thinner.core.verbs import verb
+from thinner.graph.edits.base import Strict
 from thinner.graph.saving.manifest import damaged
 from thinner.multitask.adaptation import Adaptation, adaptation_id, make_adaptation
 from thinner.multitask.backbone import Backbone
 from thinner.multitask.staged_training import StagedTraining, check_labels, labelled_sample
-from thinner.multitask.task_file import TaskEntry, TaskFile, encode, pack, unpack
-from thinner.registry import register
 from thinner.training import TrainingOptions, TrainingSummary
 from thinner.training.labels import Loss, label_loss
 
-LONGEST = 200
+_LONGEST_NAME = 200
+Packed: TypeAlias = dict[str, Tensor]
+
+_HEADER_KEY = "thinner task"
+
+
+class TaskEntry(Strict):
+    """The description of a task: all that its file holds but the tensors."""
+
+    format: Literal[1] = 1
+    name: str
+    backbone: str
+    """The digest of the backbone's weights."""
+    head: str
+    outputs: PositiveInt | None
+    method: str
+    options: dict[str, Any]
+
+    @property
+    def adaptation(self) -> Adaptation:
+        return make_adaptation(self.method, self.options)
+
+
+class _Header(Strict):
+    task: TaskEntry
+    layout: str
+    """The digest of the tensors' names and shapes."""
+    content: str
+    """The digest of their values."""
+
+
+def pack(tensors: Mapping[str, Tensor]) -> Packed:
+    """Lay the tensors end to end, as `values` and `bits`."""
+    values, masks = ([t.detach().cpu().flatten() for t in part] for part in _parts(tensors))
+    bits = np.packbits(torch.cat([torch.zeros(0, dtype=torch.bool), *masks]).numpy())
+    return {"values": torch.cat(values) if values else torch.zeros(0), "bits": torch.from_numpy(bits)}
+
+
+@torch.no_grad()
+def unpack(packed: Packed, tensors: Mapping[str, Tensor]) -> None:
+    """Fill in tensors like those that were packed."""
+    values, masks = _parts(tensors)
+    bits = np.unpackbits(packed["bits"].numpy(), count=sum(mask.numel() for mask in masks))
+    for part, flat in ((values, packed["values"]), (masks, torch.from_numpy(bits))):
+        for tensor, piece in zip(part, flat.split([tensor.numel() for tensor in part]), strict=False):
+            tensor.copy_(piece.view(tensor.shape))
+
+
+class TaskFile:
+    """A task's file that has been read and checked against its digests."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise ThinnerError(f"There is no file {path}. Name one that Tasks.save wrote.")
+        try:
+            with safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+                if _HEADER_KEY not in metadata:
+                    raise ThinnerError(f"{path} holds no task. Name a file that Tasks.save wrote.")
+                header = _Header.model_validate_json(metadata[_HEADER_KEY])
+                self.packed = {name: file.get_tensor(name) for name in ("values", "bits")}
+        except ValidationError as error:
+            raise damaged(path, f"{first_problem(error)}, or it is from a newer thinner") from error
+        except (OSError, SafetensorError) as error:
+            raise damaged(path, brief(error)) from error
+        values, bits = self.packed.values()
+        is_flat = (values.ndim, bits.ndim, bits.dtype) == (1, 1, torch.uint8)
+        if not is_flat or digest_tensors([values, bits]) != header.content:
+            raise damaged(path, "its values have changed")
+        self.path, self.entry, self.layout = path, header.task, header.layout
+
+    def fill(self, tensors: Mapping[str, Tensor]) -> None:
+        """Put the values into the tensors of a network that was built from `entry`."""
+        values, masks = (sum(tensor.numel() for tensor in part) for part in _parts(tensors))
+        lengths = [len(flat) for flat in self.packed.values()]
+        if _layout(tensors) != self.layout or lengths != [values, -(-masks // 8)]:
+            raise damaged(self.path, "its tensors are not those that its description builds")
+        unpack(self.packed, tensors)
+
+
+def _parts(tensors: Mapping[str, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    values = [tensor for tensor in tensors.values() if tensor.dtype != torch.bool]
+    masks = [tensor for tensor in tensors.values() if tensor.dtype == torch.bool]
+    return values, masks
+
+
+def _layout(tensors: Mapping[str, Tensor]) -> str:
+    return digest_bytes(repr([(name, *tensor.shape) for name, tensor in tensors.items()]), 64)
 
 
 class Tasks(nn.Module):
@@ -78,7 +173,7 @@ class Tasks(nn.Module):
         super().train(mode)
         self.backbone.eval()
         for entry, network in zip(self._entries, self.networks, strict=True):
-            network.train(mode and _adaptation_of(entry).owns_norms)
+            network.train(mode and entry.adaptation.owns_norms)
         return self
 
     def use(self, name: str | None) -> Self:
@@ -148,7 +243,10 @@ class Tasks(nn.Module):
     def save(self, name: str, file: str | os.PathLike[str], *, overwrite: bool = False) -> int:
         """Write one task to a safetensors file, without the backbone, and return the file's size."""
         entry = self._entries[index_of(name, self.names)]
-        content = encode(entry, _adaptation_of(entry).own_tensors(self[name], self._backbone))
+        tensors = entry.adaptation.own_tensors(self[name], self._backbone)
+        packed = pack(tensors)
+        header = _Header(task=entry, layout=_layout(tensors), content=digest_tensors(packed.values()))
+        content = save(packed, {_HEADER_KEY: header.model_dump_json()})
         if distributed.is_main():
             write_file(Path(file), content, overwrite=overwrite)
         return len(content)
@@ -178,12 +276,12 @@ class Tasks(nn.Module):
     def fuse(self, name: str) -> nn.Module:
         """Return one task as a plain model of the backbone's class, in eval mode."""
         entry = self._entries[index_of(name, self.names)]
-        return _adaptation_of(entry).fuse(self[name], self._backbone, entry.outputs).eval()
+        return entry.adaptation.fuse(self[name], self._backbone, entry.outputs).eval()
 
     def _build(self, entry: TaskEntry) -> tuple[nn.Module, dict[str, Tensor]]:
         with seeded(0):
-            network = _adaptation_of(entry).build(self._backbone, entry.outputs)
-        return network, _adaptation_of(entry).own_tensors(network, self._backbone)
+            network = entry.adaptation.build(self._backbone, entry.outputs)
+        return network, entry.adaptation.own_tensors(network, self._backbone)
 
     def _enter(self, entry: TaskEntry, network: nn.Module) -> None:
         self.networks.append(network)
@@ -191,14 +289,10 @@ class Tasks(nn.Module):
         self.train(self.training)
 
 
-def _adaptation_of(entry: TaskEntry) -> Adaptation:
-    return make_adaptation(entry.method, entry.options)
-
-
 def check_new(name: str, taken: Sequence[str]) -> None:
     """Refuse a name that is not valid for a task, or that is taken."""
-    if not isinstance(name, str) or not 0 < len(name) <= LONGEST:
-        raise ThinnerError(f"A task's name is text of 1 to {LONGEST} characters; got {name!r}.")
+    if not isinstance(name, str) or not 0 < len(name) <= _LONGEST_NAME:
+        raise ThinnerError(f"A task's name is text of 1 to {_LONGEST_NAME} characters; got {name!r}.")
     if name in taken:
         raise ThinnerError(f"There already is a task {name!r}. Choose another name, or remove that one.")
 
@@ -208,22 +302,3 @@ def index_of(name: str, names: Sequence[str]) -> int:
     if name not in names:
         raise ThinnerError(f"There is no task {name!r}.{suggest(str(name), names) or ' Add one first.'}")
     return names.index(name)
-
-
-@register("decathlon", "score", paper="Learning Multiple Visual Domains with Residual Adapters, Rebuffi 2017")
-def decathlon(errors: Mapping[str, float], baseline: Mapping[str, float]) -> float:
-    """The sum over tasks of 1000 [1 - error / (2 baseline error)]+^2. The baseline itself earns 250 a task.
-
-    Where the baseline makes no error, none earns 250 and any earns nothing.
-    """
-    if errors.keys() != baseline.keys():
-        raise ThinnerError(f"The errors are of {sorted(errors)} and the baseline's of {sorted(baseline)}.")
-    if not all(error >= 0 for error in (*errors.values(), *baseline.values())):
-        raise ThinnerError("An error rate is a number of at least 0.")
-    return sum(_points(error, baseline[task]) for task, error in errors.items())
-
-
-def _points(error: float, baseline: float) -> float:
-    if not baseline:
-        return 0.0 if error else 250.0
-    return 1000 * max(1 - error / (2 * baseline), 0) ** 2
