@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from thinner.kernels import KERNELS, DenseSparse, SparseConv, SparseLayer, Winograd
-from thinner.kernels.codegen import driver, memory, micro, target, tiling
-from thinner.kernels.dsc import altered, in_runs
-from thinner.kernels.layer import ACTIVATIONS
-from thinner.kernels.native import engine
-from thinner.kernels.native.engine import Engine
+from thinner.kernels import KERNELS
+from thinner.kernels.codegen import driver, micro, schedule, tables, target
+from thinner.kernels.convolutions import DenseSparse, SparseConv, Winograd, altered, in_runs
+from thinner.kernels.layer import ACTIVATIONS, SparseLayer
+from thinner.kernels.native import ops
+from thinner.kernels.native.ops import Engine
 from thinner.nn.sparse import Choice, Program, Step
 
 PROPERTY = settings(
@@ -28,7 +28,7 @@ PROPERTY = settings(
 
 @pytest.fixture(autouse=True)
 def only_kernels(monkeypatch):
-    monkeypatch.setattr(engine, "run_dense", lambda *_: pytest.fail("torch did the work"))
+    monkeypatch.setattr(ops, "run_dense", lambda *_: pytest.fail("torch did the work"))
     torch.manual_seed(0)
 
 
@@ -51,8 +51,8 @@ def fenced(size, at_end=True):
 @pytest.fixture
 def fences(monkeypatch):
     if sys.platform != "win32":
-        monkeypatch.setattr(memory, "arena", lambda size: fenced(size + memory.MARGIN))
-        monkeypatch.setattr(memory, "lend", fenced)
+        monkeypatch.setattr(schedule, "arena", lambda size: fenced(size + schedule.MARGIN))
+        monkeypatch.setattr(schedule, "lend", fenced)
 
 
 def laid_out(x, form, at_end):
@@ -166,7 +166,7 @@ def test_winograd_multiplies_sixteen_times_a_tile():
 def test_direct_convolution_multiplies_once_for_each_non_zero_and_place():
     layer, weight = layer_of(0.1, inputs=64, outputs=256, kernel=(3, 3))
     matrix = SparseConv(layer).matrix
-    tiling.divide(matrix, target.current(), 8, 1, True)
+    tables.divide(matrix, target.current(), 8, 1, True)
     (packed,) = matrix.packs.values()
     assert np.array_equal(np.sort(packed.values[packed.values != 0]), np.sort(weight[weight != 0]))
     assert packed.values.size < 1.1 * layer.step.nonzeros
@@ -206,7 +206,7 @@ def test_eight_bit_weights_give_what_their_rounding_gives(any_width, run_):
 @pytest.mark.parametrize("name", [*ACTIVATIONS, "leaky_relu"])
 def test_activations_match_torch_and_keep_nan(name):
     x = torch.cat([torch.linspace(-12, 12, 997), torch.tensor([-1e30, -200, 200, 1e30, torch.nan])])
-    layer = SparseLayer.identity(1, activation=name, slope=0.2)
+    layer = SparseLayer.identity(1).changed(activation=name, slope=0.2)
     got, want = run(layer, x.view(1, 1, 1, -1)).flatten().double(), layer.activate(x.double())
     assert ((got - want).abs() <= 5e-7 * x.abs().clamp(min=1))[:-1].all()
     assert got[-1].isnan()

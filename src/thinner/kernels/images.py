@@ -42,11 +42,8 @@ class Grid(NamedTuple):
     @property
     def step(self) -> int | None:
         """The stride from each place to the next, if there is just one."""
-        steps = {
-            a / b
-            for a, b, n in zip(self.strides, Grid.flat(self.shape).strides, self.shape, strict=True)
-            if n > 1
-        }
+        axes = zip(self.shape, self.strides, Grid.flat(self.shape).strides, strict=True)
+        steps = {stride / flat for length, stride, flat in axes if length > 1}
         step = min(steps, default=1.0)
         return None if len(steps) > 1 or step % 1 else int(step)
 
@@ -104,7 +101,6 @@ class StepWindow(NamedTuple):
 
     @classmethod
     def of(cls, step: Step) -> "StepWindow":
-        """Return the geometry of a step."""
         return cls(step.kernel, step.stride, step.dilation, step.padding, step.border)
 
     @property

@@ -1,8 +1,9 @@
-"""A step with its weights: read from a compiled module's tensors, written to them, or applied by torch."""
+"""A step with its weights: as a compiled module holds them, as a matrix, or applied by torch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from math import prod
 from typing import Any, Self
 
 import numpy as np
@@ -39,18 +40,21 @@ class SparseLayer:
         kept = flat != 0
         step = step.model_copy(update={"nonzeros": int(kept.sum())})
         bias = torch.zeros(step.outputs, dtype=torch.float32) if bias is None else bias.detach()
-        return cls(
-            step, torch.from_numpy(np.packbits(kept)), torch.from_numpy(flat.compress(kept)), bias, scales
-        )
+        mask, values = torch.from_numpy(np.packbits(kept)), torch.from_numpy(flat.compress(kept))
+        return cls(step, mask, values, bias, scales)
 
     @classmethod
-    def identity(cls, channels: int, bias: Tensor | None = None, **fields: Any) -> Self:
+    def identity(cls, channels: int, bias: Tensor | None = None) -> Self:
         """Make a step with weights of one, for the sake of its bias, residual or activation."""
-        step = Step(inputs=channels, outputs=channels, groups=channels, **fields)
+        step = Step(inputs=channels, outputs=channels, groups=channels)
         return cls.of(step, torch.ones(step.shape, dtype=torch.float32), bias)
 
+    def ending(self, bias: Tensor | None = None) -> Self:
+        """Return a step that only adds a bias and applies this one's activation."""
+        step = self.step
+        return self.identity(step.outputs, bias).changed(activation=step.activation, slope=step.slope)
+
     def changed(self, **fields: Any) -> Self:
-        """Return the same weights in a step with some fields changed."""
         return replace(self, step=self.step.model_copy(update=fields))
 
     @property
@@ -80,7 +84,6 @@ class SparseLayer:
         return weight if self.scales is None else weight * self.scales[:, None, None, None]
 
     def activate(self, y: Tensor) -> Tensor:
-        """Apply the step's activation in torch."""
         leaky = self.step.activation == "leaky_relu"
         return F.leaky_relu(y, self.step.slope) if leaky else ACTIVATIONS[self.step.activation](y)
 
@@ -101,7 +104,6 @@ def layers_of(program: Program, mask: Tensor, values: Tensor, affine: Tensor) ->
 
 
 def fill(module: Compiled, layers: Sequence[SparseLayer]) -> None:
-    """Put the layers' weights into a compiled module."""
     module.mask.copy_(torch.cat([layer.mask for layer in layers]))
     module.values.detach().copy_(torch.cat([layer.values for layer in layers]))
     module.affine.detach()[0] = torch.cat([layer.bias for layer in layers])
@@ -119,10 +121,47 @@ def run_dense(program: Program, layers: Sequence[SparseLayer], inputs: Sequence[
         elif not step.layer:
             y = x
         elif program.spatial:
-            y = F.conv2d(
-                layer.padded(x), layer.weight(), layer.bias, step.stride, 0, step.dilation, step.groups
-            )
+            x = layer.padded(x)
+            y = F.conv2d(x, layer.weight(), layer.bias, step.stride, 0, step.dilation, step.groups)
         else:
             y = F.linear(x, layer.weight().flatten(1), layer.bias)
         operands.append(layer.activate(y if step.residual is None else y + operands[step.residual]))
     return operands[-1]
+
+
+@dataclass(eq=False)
+class Matrix:
+    """A sparse matrix with `taps` columns for each channel, and what follows its product."""
+
+    values: Callable[[], sparse.csr_array]
+    """Only called to pack them, so that no second copy stays."""
+    biases: np.ndarray
+    channels: int
+    taps: int = 1
+    footprint: float = 1
+    """How many tiles' worth of memory the taps of one channel read."""
+    run: int = 1
+    chunk: int = 1024
+    """The most rows that take their turn on one tile of the input."""
+    scales: np.ndarray | None = None
+    pools: bool = False
+    activation: str = "identity"
+    slope: float = 0.0
+    packs: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(cls, layer: SparseLayer, footprint: float) -> Self:
+        """Return the matrix of a layer's weights."""
+        step = layer.step
+        return cls(
+            layer.matrix,
+            np.full(step.outputs, -np.inf, np.float32) if step.pools else layer.bias.contiguous().numpy(),
+            step.inputs,
+            prod(step.kernel),
+            footprint,
+            step.choice.run,
+            scales=None if layer.scales is None else layer.scales.contiguous().numpy(),
+            pools=step.pools,
+            activation=step.activation,
+            slope=step.slope,
+        )

@@ -23,7 +23,6 @@ class IrValue:
 
     @property
     def is_float(self) -> bool:
-        """Whether it is a float, or a vector of them."""
         return getattr(self.value.type, "element", self.value.type) == F32
 
     def like(self, other: "IrValue | float") -> Any:
@@ -50,9 +49,8 @@ class IrValue:
 
     def choose(self, chosen: "IrValue | float", otherwise: "IrValue") -> "IrValue":
         """Select one value or the other, lane by lane, by this truth value."""
-        return IrValue(
-            self.code, self.code.builder.select(self.value, otherwise.like(chosen), otherwise.value)
-        )
+        selected = self.code.builder.select(self.value, otherwise.like(chosen), otherwise.value)
+        return IrValue(self.code, selected)
 
     def cast(self, how: str, kind: ir.Type) -> "IrValue":
         """Convert each lane to another type, by the LLVM instruction `how`."""
@@ -76,11 +74,9 @@ class LocalVariable:
         self.set(first)
 
     def get(self) -> IrValue:
-        """Load the variable."""
         return IrValue(self.code, self.code.builder.load(self.slot))
 
     def set(self, term: IrValue) -> None:
-        """Store a value in the variable."""
         self.code.builder.store(term.value, self.slot)
 
 
@@ -97,20 +93,16 @@ class Code:
         self.arguments = [IrValue(self, argument) for argument in function.args]
 
     def finish(self) -> str:
-        """End the function, and return it as text."""
         self.builder.ret_void()
         return str(self.module)
 
     def integers(self, numbers: Sequence[int], kind: ir.Type = I32) -> IrValue:
-        """A constant vector."""
         return IrValue(self, ir.VectorType(kind, len(numbers))(list(numbers)))
 
     def full(self, number: float) -> IrValue:
-        """A constant vector of floats."""
         return IrValue(self, self.vector([number] * self.lanes))
 
     def vector_of(self, scalars: Sequence[IrValue]) -> IrValue:
-        """Make a vector with a lane for each scalar."""
         vector = ir.VectorType(scalars[0].value.type, len(scalars))(None)
         for lane, scalar in enumerate(scalars):
             vector = self.builder.insert_element(vector, scalar.value, I32(lane))
@@ -125,7 +117,6 @@ class Code:
         return IrValue(self, self.builder.load(self._pointer(address, kind or self.vector), align=1))
 
     def store(self, address: IrValue, vector: IrValue) -> None:
-        """Write a vector."""
         self.builder.store(vector.value, self._pointer(address, self.vector), align=1)
 
     def load_some(self, address: IrValue, mask: IrValue) -> IrValue:
@@ -161,7 +152,6 @@ class Code:
         builder.position_at_end(end)
 
     def when(self, condition: IrValue) -> Any:
-        """Return the context of a body that runs on a condition."""
         return self.builder.if_then(condition.value)
 
     def either(self, condition: IrValue) -> Any:

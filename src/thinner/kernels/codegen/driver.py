@@ -1,17 +1,18 @@
 """Running a list of jobs in one call, on the threads of torch's own OpenMP pool."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
+from llvmlite import ir
 from numba import carray, cfunc, njit, types
+from numba.extending import intrinsic
 
 from thinner.core.torch_private import EXTENSION_FILE
-from thinner.kernels.codegen.jit import cached, call, pointer
 
 PRODUCT, GATHER, TRANSPOSE = range(3)
 
@@ -29,6 +30,41 @@ _JOBS, _COUNT, _PANELS, _PANEL, _RANK, _TEAM, _BARRIER, _SLOTS = range(8)
 """The start of a frame, which is all that a call passes. The address of each slot follows."""
 _CHANNELS = 16
 """A gather copies so many channels at a time, so that what one piece fetches is still near for the next."""
+
+
+def cached(decorator: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Give one of Numba's decorators a cache on disk, wherever there is a folder to write to."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        try:
+            return decorator(cache=True, error_model="numpy")(function)
+        except RuntimeError:
+            return decorator(error_model="numpy")(function)
+
+    return decorate
+
+
+def _call(typing: Any, address: Any, arguments: Any) -> Any:
+    """Call the machine code at an address on a tuple of 64-bit integers. It may return a C int."""
+
+    def write(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        values = [builder.extract_value(given[1], index) for index in range(len(arguments))]
+        kind = ir.FunctionType(ir.IntType(32), [ir.IntType(64)] * len(values))
+        return builder.call(builder.inttoptr(given[0], kind.as_pointer()), values)
+
+    return types.int32(types.int64, arguments), write
+
+
+def _pointer(typing: Any, address: Any) -> Any:
+    def write(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return builder.inttoptr(given[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(types.int64), write
+
+
+call: Any = intrinsic(_call)
+pointer: Any = intrinsic(_pointer)
+jit = cached(partial(njit, nogil=True))
 
 
 @njit(inline="always")

@@ -1,6 +1,10 @@
 """The jobs that run a program on inputs of one shape, and the memory between them."""
 
+import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import groupby
 from math import prod
@@ -10,12 +14,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinner.kernels.codegen import driver, memory, micro
-from thinner.kernels.codegen.tables import pieces_of
+from thinner.kernels.codegen import driver, micro
+from thinner.kernels.codegen.tables import divide, pieces_of
 from thinner.kernels.codegen.target import CpuTarget
-from thinner.kernels.codegen.tiling import divide
 from thinner.kernels.images import POINTWISE, Buffer, Grid, Image, Reading, Shape, UnsupportedInput, windows
-from thinner.kernels.matrix import Matrix
+from thinner.kernels.layer import Matrix
+
+MARGIN = 128
+"""Floats at both ends of the arena, so that a gather can always load whole vectors there."""
+_LENT = range(2**15, 2**24)
+"""The sizes of the results that are worth keeping, and not too large to keep."""
+_arenas = threading.local()
+_returned: deque[Tensor] = deque(maxlen=6)
 
 
 class _Job(NamedTuple):
@@ -53,9 +63,8 @@ class JobSchedule:
         if (x, "planar") not in self._forms:
             if x.is_channels_last:
                 y = self.planes(x.channels, x.grid.shape)
-                self._transpose(
-                    x, y, (x.places, x.channels), (x.grid.step, y.pitch), self._vectors(y) * self.lanes
-                )
+                fill = self._vectors(y) * self.lanes
+                self._transpose(x, y, (x.places, x.channels), (x.grid.step, y.pitch), fill)
             else:
                 y = self.gather(x, Reading(windows, (x.grid, POINTWISE)), x.grid.shape)
             self._forms[x, "planar"] = y
@@ -80,13 +89,8 @@ class JobSchedule:
         """Copy, for each channel, the planes that a reading lists."""
         fields = self._pieces(reading)
         y = self.planes(x.channels * fields["planes"], shape)
-        self._add(
-            {"source": x, "target": y},
-            fields,
-            kind=driver.GATHER,
-            channels=x.channels,
-            vectors=self._vectors(y),
-        )
+        operands = {"source": x, "target": y}
+        self._add(operands, fields, kind=driver.GATHER, channels=x.channels, vectors=self._vectors(y))
         return y
 
     def product(
@@ -107,8 +111,8 @@ class JobSchedule:
             self._forms.pop((residual, "last"), None)
             y = residual
         else:
-            y = self.planes(matrix.rows, shape)
-        assert (x.channels, y.channels, y.grid.shape) == (matrix.channels, matrix.rows, shape)
+            y = self.planes(len(matrix.biases), shape)
+        assert (x.channels, y.channels, y.grid.shape) == (matrix.channels, len(matrix.biases), shape)
         listed = not isinstance(taps, Reading) and list(taps) != [0]
         fields = divide(matrix, self.target, self._vectors(y), self.threads, listed)
         if isinstance(taps, Reading):
@@ -135,7 +139,7 @@ class JobSchedule:
         self._result, self._fresh = result, not result.buffer.slot
         if self._fresh:
             self._in_slot(result.buffer)
-        self._size = memory.lay_out([[x.buffer for x in job.operands.values()] for job in self._jobs])
+        self._size = _lay_out([[x.buffer for x in job.operands.values()] for job in self._jobs])
         self._panel += -self._panel % 16
         self._parts: list[Callable[[list[Any]], None]] = []
         self._table = np.zeros(len(self._jobs), driver.JOB)
@@ -150,10 +154,10 @@ class JobSchedule:
 
     def __call__(self, inputs: Sequence[Tensor]) -> Tensor:
         """Run the jobs, and return the result as (batch, channels, height, width)."""
-        arena = memory.arena(self._size + self.threads * self._panel)
-        tensors: list[Any] = [arena, *inputs, *[None] * (self._slots - 1 - len(inputs))]
+        scratch = arena(self._size + self.threads * self._panel)
+        tensors: list[Any] = [scratch, *inputs, *[None] * (self._slots - 1 - len(inputs))]
         if self._fresh:
-            tensors[-1] = memory.lend(self._result.buffer.size)
+            tensors[-1] = lend(self._result.buffer.size)
         for part in self._parts:
             part(tensors)
         return _view(self._result, tensors)
@@ -167,7 +171,7 @@ class JobSchedule:
             record[name], record[f"{name}_slot"] = 4 * x.buffer.offset, x.buffer.slot
             record[f"{name}_pitch"] = 4 * x.pitch
         source = job.operands["source"].buffer
-        record["extent"] = 4 * (source.size if source.slot else self._size + memory.MARGIN)
+        record["extent"] = 4 * (source.size if source.slot else self._size + MARGIN)
         for name, value in job.fields.items():
             record[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
 
@@ -216,3 +220,53 @@ def _in_torch(job: Any, tensors: list[Any]) -> None:
     *inputs, y = job.operands.values()
     result = job.call(*(_view(x, tensors) for x in inputs))
     tensors[y.buffer.slot] = result.contiguous(memory_format=torch.channels_last)
+
+
+def _lay_out(uses: list[list[Buffer]]) -> int:
+    """Give each of the arena's buffers the first gap that is free from its first job to its last."""
+    last = {buffer: number for number, buffers in enumerate(uses) for buffer in buffers if not buffer.slot}
+    live: list[Buffer] = []
+    size = MARGIN
+    for number, buffers in enumerate(uses):
+        for buffer in buffers:
+            if buffer in last and buffer not in live:
+                buffer.offset = MARGIN
+                for other in sorted(live, key=lambda other: other.offset):
+                    if other.offset < buffer.offset + buffer.size:
+                        buffer.offset = other.offset + other.size + -other.size % 16
+                live.append(buffer)
+                size = max(size, buffer.offset + buffer.size + -buffer.size % 16)
+        live = [buffer for buffer in live if last[buffer] > number]
+    return size
+
+
+def arena(size: int) -> Tensor:
+    """Return this thread's scratch memory, which all schedules share. Fresh pages are slow to touch."""
+    tensor = getattr(_arenas, "tensor", None)
+    if tensor is None or tensor.numel() < size + MARGIN:
+        tensor = _arenas.tensor = _empty(size + MARGIN).zero_()
+    return tensor
+
+
+def lend(size: int) -> Tensor:
+    """Return memory for a result, which is taken back once no tensor refers to it."""
+    if size not in _LENT:
+        return torch.empty(size, dtype=torch.float32, device="cpu")
+    block = _take(size)
+    array = block.numpy()
+    weakref.finalize(array, _returned.append, block)
+    return torch.from_numpy(array)
+
+
+def _take(size: int) -> Tensor:
+    with suppress(IndexError):  # another thread took the last
+        for _ in range(len(_returned)):
+            if (block := _returned.pop()).numel() == size:
+                return block
+            _returned.appendleft(block)
+    return _empty(size)
+
+
+def _empty(size: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(size, dtype=torch.float32, device="cpu")

@@ -32,7 +32,6 @@ class CpuTarget:
     registers: int
 
     def machine(self) -> llvm.TargetMachine:
-        """Return LLVM's code generator for this instruction set."""
         target = llvm.Target.from_triple(self.triple)
         return target.create_target_machine(self.cpu, self.features, opt=3, codemodel="jitdefault", jit=True)
 

@@ -15,13 +15,14 @@ from thinner.kernels import KERNELS
 from thinner.kernels.codegen import driver
 from thinner.kernels.codegen.schedule import JobSchedule, pitch_for
 from thinner.kernels.codegen.target import current
-from thinner.kernels.dsc import are_dense
+from thinner.kernels.convolutions import are_dense
 from thinner.kernels.images import Grid, Shape, StepWindow
 from thinner.kernels.layer import SparseLayer
-from thinner.kernels.native.engine import Engine
+from thinner.kernels.native.ops import Engine
 from thinner.nn.sparse import Choice, KernelName, Program, Step
 
 CPU = torch.device("cpu")
+_IN_TORCH: tuple[KernelName, ...] = ("dense", "dense-onednn")
 
 
 class StepTiming(NamedTuple):
@@ -46,7 +47,8 @@ class Tuner:
     def time(self, layer: SparseLayer, shape: Shape) -> StepTiming:
         """Time a layer's candidate kernels on a batch of images of this shape."""
         if (key := (likeness(layer), shape)) not in self._timings:
-            ours, dense = list(self._candidates(layer)), _dense_candidates(layer)
+            ours = list(self._candidates(layer))
+            dense = [Choice(kernel=name) for name in _IN_TORCH if KERNELS[name].takes(layer.step)]
             works = [alone(layer, choice, shape) for choice in ours + dense]
             seconds = dict(zip(ours + dense, quickest(works, CPU, rounds=6), strict=True))
             best, rival = (min(choices, key=seconds.__getitem__, default=None) for choices in (ours, dense))
@@ -97,14 +99,9 @@ class Tuner:
 def likeness(layer: SparseLayer) -> Any:
     """Return a key that is equal for layers of the same speed."""
     step = layer.step
-    blank = {
-        "layer": "",
-        "choice": None,
-        "source": 0,
-        "residual": step.residual is not None,
-        "nonzeros": round(20 * np.log(layer.density + 1e-3)),
-    }
-    return step.model_copy(update=blank), tuple(_promising_runs(layer)), layer.scales is None
+    density = round(20 * np.log(layer.density + 1e-3))
+    blank = layer.changed(layer="", choice=None, source=0, residual=step.residual is None, nonzeros=density)
+    return blank.step, tuple(_promising_runs(layer)), layer.scales is None
 
 
 def _promising_runs(layer: SparseLayer) -> list[int]:
@@ -117,14 +114,9 @@ def _promising_runs(layer: SparseLayer) -> list[int]:
     return [run for run in promising if promising[run]]
 
 
-def _dense_candidates(layer: SparseLayer) -> list[Choice]:
-    names: tuple[KernelName, ...] = "dense", "dense-onednn"
-    return [Choice(kernel=name) for name in names if KERNELS[name].takes(layer.step)]
-
-
 def alone(layer: SparseLayer, choice: Choice, shape: Shape) -> Callable[[], Any]:
     """Return a function that runs one step alone, on operands in its own layout."""
-    last, adds = choice.kernel.startswith("dense"), layer.step.residual is not None
+    last, adds = choice.kernel in _IN_TORCH, layer.step.residual is not None
     layer = layer.changed(choice=choice, source=0, residual=1 if adds else None)
     inputs = [_image(each, last) for each in (shape, _made(layer.step, shape))[: 1 + adds]]
     program = Program(
