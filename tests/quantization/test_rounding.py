@@ -5,9 +5,8 @@ from torch import nn
 import thinner
 from thinner.nn import Factorized
 from thinner.quantization import Precision
-from thinner.quantization.equalize import equalize
 from thinner.quantization.int8 import INT8
-from thinner.quantization.rounding import round_with_feedback
+from thinner.quantization.rounding import equalize, round_with_feedback
 
 
 def test_rounding_stays_on_the_grid_and_beats_the_nearest_step():

@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from thinner.backends.contention import Contention
-from thinner.backends.export import Written
 from thinner.backends.export.verb import Exported, export_with
 from thinner.backends.workload import Workload
 from thinner.calibration.sample import Sample
@@ -114,21 +113,20 @@ class Backend:
     def check_file(self, content: bytes, path: Path) -> None:
         """Raise a ThinnerError for a file, read from `path`, that is not safe to open."""
 
-    def describe_file(self, content: bytes) -> Written:
+    def describe_file(self, content: bytes) -> Exported:
         """Return the inputs and outputs of a file, if its format names them."""
-        return Written({}, [], [], 0.0)
+        return Exported()
 
     def export_file(self, content: bytes, path: Path, *, overwrite: bool = False, **options: Any) -> Exported:
         """Write a file as it is. A back end that converts files, or takes options, overrides this."""
-        if path.suffix.lower() != self.suffix or any(
-            value for key, value in options.items() if key != "data"
-        ):
+        options.pop("data", None)
+        if path.suffix.lower() != self.suffix or any(options.values()):
             raise ThinnerError(
                 f"This result exports the very {self.suffix} file that was timed and scored, so it takes no "
                 "other format, opset, axes or names. For those, export its float model with thinner.export."
             )
 
-        def write(draft: Path) -> Written:
+        def write(draft: Path) -> Exported:
             draft.write_bytes(content)
             return self.describe_file(content)
 
@@ -149,9 +147,8 @@ class Backend:
         calls = []
         for inputs, outputs in sizes:
             groups = inputs if kernel.depthwise else 1
-            layer = Factor(inputs=inputs, outputs=outputs, groups=groups, **kernel.window._asdict()).build(
-                **where
-            )
+            factor = Factor(inputs=inputs, outputs=outputs, groups=groups, **kernel.window._asdict())
+            layer = factor.build(**where)
             nn.init.constant_(layer.get_parameter("weight"), 0.01)
             calls.append(partial(layer, torch.ones(kernel.shape(inputs), **where)))
         with self.running():

@@ -54,11 +54,10 @@ class Contention:
 
     def notes(self) -> list[str]:
         """Return what the report should say of it."""
-        if not (self.single_thread or self.sharing_threads):
+        if self.single_thread:
+            how = "so one thread was timed"
+        elif self.sharing_threads:
+            how = "which disturbs the timing of several threads"
+        else:
             return []
-        how = (
-            "so one thread was timed"
-            if self.single_thread
-            else "which disturbs the timing of several threads"
-        )
         return [f"Other work held the cores, {how}, and the speed's interval is wider for that."]

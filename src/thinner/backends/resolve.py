@@ -10,10 +10,10 @@ from torch import nn
 
 from thinner.backends.backend import BACKENDS, Backend
 from thinner.backends.contention import Contention
-from thinner.backends.onnxruntime import PROVIDER_SUFFIX, OnnxRuntime
+from thinner.backends.onnxruntime.backend import PROVIDER_SUFFIX, OnnxRuntime
 from thinner.backends.pytorch import Eager, UserTimer
 from thinner.backends.table import LatencyTable
-from thinner.backends.workload import Generate, WorkloadSpec, read_workload
+from thinner.backends.workload import Generate, WorkloadSpec
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, check_count, suggest
 from thinner.quantization import PRECISIONS, Precision
@@ -52,7 +52,12 @@ def read_target(
         precision, threads = table.precision, table.threads
     backend = _with_threads(_backend_of(_default_for(precision) if runtime is None else runtime), threads)
     if workload is not None:
-        backend = backend.replace(workload=read_workload(workload))
+        if workload != "generate" and not callable(workload):
+            raise ThinnerError(
+                f"There is no workload {workload!r}.{suggest(str(workload), ['generate'])} "
+                "It can also be a function (model, example)."
+            )
+        backend.workload = workload if callable(workload) else Generate()
         kind = "generate" if isinstance(backend.workload, Generate) else "function"
         if table or kind not in backend.workloads:
             raise ThinnerError("This workload is timed in eager PyTorch. Leave out runtime and precision.")

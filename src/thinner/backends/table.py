@@ -124,14 +124,10 @@ class KernelTimes:
 
 def machine_of(device: torch.device) -> str:
     """Describe the processor, and the accelerator if the device is one."""
-    processor = platform.processor()
+    processor = platform.processor() or platform.machine()
     with suppress(OSError, IndexError):
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    parts = [
-        processor or platform.machine(),
-        torch.backends.cpu.get_cpu_capability(),
-        f"{os.cpu_count()} cores",
-    ]
+    parts = [processor, torch.backends.cpu.get_cpu_capability(), f"{os.cpu_count()} cores"]
     if device.type != "cpu":
         parts.append(torch.cuda.get_device_name(device) if device.type == "cuda" else device.type)
     return ", ".join(parts)

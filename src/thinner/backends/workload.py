@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 
 from thinner.core.batches import Batch
-from thinner.core.errors import ThinnerError, brief, check_count, suggest
+from thinner.core.errors import ThinnerError, brief, check_count
 from thinner.core.nests import tensors_in
 from thinner.core.state import evaluating, sandbox, seeded
 
@@ -38,18 +38,6 @@ class Generate:
 
     def __call__(self, model: Any, example: Batch) -> Any:
         return example.generate(model, self.tokens)
-
-
-def read_workload(spec: WorkloadSpec) -> Workload | None:
-    """Return the workload that a name or a function stands for."""
-    if spec is None or callable(spec):
-        return spec
-    if spec != "generate":
-        raise ThinnerError(
-            f"There is no workload {spec!r}.{suggest(str(spec), ['generate'])} "
-            "It can also be a function (model, example)."
-        )
-    return Generate()
 
 
 def count_calls(model: nn.Module, example: Batch, workload: Workload) -> CallCounts:

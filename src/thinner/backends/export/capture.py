@@ -1,37 +1,27 @@
-"""Capturing a model as a program of tensors in and tensors out."""
+"""Capturing a model as a program of tensors in and tensors out, with stand-ins for what cannot be traced."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import sympy
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.overrides import TorchFunctionMode
 
-from thinner.backends.export.axes import Axes
+from thinner.backends.export.guards import Axes
 from thinner.backends.export.recurrent import whole_sequences
-from thinner.backends.export.stand_ins import FourAxisAttention, branchless_nms
-from thinner.backends.export.values import resampled
 from thinner.core.batches import Batch
-from thinner.core.nests import walk
+from thinner.core.nests import tensors_in
 from thinner.core.state import sandbox
 from thinner.core.torch_private import tree_flatten, tree_unflatten
 
 _MOST_TERMS = 300
 """The most terms that the distinct formulas of a model's sizes may have between them."""
-
-
-@dataclass(frozen=True)
-class Captured:
-    """A program, with a name for each of its inputs and outputs."""
-
-    program: ExportedProgram
-    inputs: list[str]
-    outputs: list[str]
 
 
 class FlatModel(nn.Module):
@@ -50,7 +40,7 @@ class FlatModel(nn.Module):
         return Batch(*tree_unflatten(leaves, self.structure))
 
     def forward(self, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
-        outputs = tuple(tensor for _, tensor in walk(self.batch_of(tensors).feed(self.model)))
+        outputs = tuple(tensors_in(self.batch_of(tensors).feed(self.model)))
         return outputs[0] if len(outputs) == 1 else outputs
 
 
@@ -68,19 +58,25 @@ def capture(model: nn.Module, batch: Batch, free: Axes, *, limited: bool) -> Exp
         shapes.append(dict.fromkeys(axes, Dim.AUTO))
     traced = _Traced(model, batch)
     traced.limited = limited
-    with sandbox(model), branchless_nms():
+    with sandbox(model), _branchless_nms():
         return torch.export.export(traced.eval(), tuple(tensors), dynamic_shapes=(tuple(shapes),))
+
+
+def resampled(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Stretch a tensor to another shape, keeping both ends of each axis."""
+    for axis, (old, new) in enumerate(zip(tensor.shape, shape, strict=True)):
+        if new != old:
+            index = torch.arange(new, device=tensor.device) * (old - 1) // max(new - 1, 1)
+            tensor = tensor.index_select(axis, index)
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 class _Traced(FlatModel):
     limited = True
 
     def forward(self, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
-        with (
-            _SizeLimit() if self.limited else nullcontext(),
-            FourAxisAttention(),
-            whole_sequences(self.model),
-        ):
+        limit = _SizeLimit() if self.limited else nullcontext()
+        with limit, _FourAxisAttention(), whole_sequences(self.model):
             return super().forward(*tensors)
 
 
@@ -116,6 +112,56 @@ def input_names(model: nn.Module, batch: Batch) -> list[str]:
     return names + [found for name, value in batch.kwargs.items() for found in _names_in(name, value)]
 
 
+def named_inputs(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+    return dict(zip(input_names(model, batch), batch.tensors, strict=True))
+
+
 def _names_in(name: str, value: object) -> list[str]:
     count = len(Batch((value,)).tensors)
     return [name] if count == 1 else [f"{name}_{index}" for index in range(count)]
+
+
+class _FourAxisAttention(TorchFunctionMode):
+    """Gives `scaled_dot_product_attention` the four axes that the ONNX exporter insists on."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        call = _attend if func is F.scaled_dot_product_attention else func
+        return call(*args, **(kwargs or {}))
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    if query.ndim == 4 or not query.ndim == key.ndim == value.ndim:
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+    leading = query.shape[:-3]
+
+    def merged(tensor: Tensor) -> Tensor:
+        tensor = tensor[(None,) * (max(query.ndim, 4) - tensor.ndim)]
+        return tensor.expand(*leading, -1, -1, -1).flatten(0, -4) if leading else tensor
+
+    mask = None if attn_mask is None else merged(attn_mask)
+    output = F.scaled_dot_product_attention(merged(query), merged(key), merged(value), mask, *args, **kwargs)
+    return output.unflatten(0, leading) if leading else output[(0,) * (4 - query.ndim)]
+
+
+@contextmanager
+def _branchless_nms() -> Iterator[None]:
+    """Have torchvision's `batched_nms`, if it is in use, take one path for any number of boxes."""
+    owners = list(filter(None, map(sys.modules.get, ("torchvision.ops", "torchvision.ops.boxes"))))
+    originals = [owner.batched_nms for owner in owners]
+    try:
+        for owner in owners:
+            vars(owner)["batched_nms"] = _batched_nms
+        yield
+    finally:
+        for owner, original in zip(owners, originals, strict=True):
+            vars(owner)["batched_nms"] = original
+
+
+def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    """Move each class's boxes to a place of their own, so that classes do not suppress each other."""
+    extent = torch.cat([boxes.flatten(), boxes.new_zeros(1)]).max() + 1
+    return torch.ops.torchvision.nms(boxes + (idxs.to(boxes) * extent)[:, None], scores, iou_threshold)

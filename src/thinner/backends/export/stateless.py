@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError
-from thinner.core.nests import walk
+from thinner.core.nests import tensors_in
 from thinner.core.outputs import relative_error
 from thinner.core.state import clone, seeded
 
@@ -50,7 +50,7 @@ def check_stateless(model: nn.Module, first: Batch, second: Batch) -> None:
 
 def _outputs(model: nn.Module, batch: Batch) -> list[Tensor]:
     with seeded(0):
-        return [tensor.clone() for _, tensor in walk(batch.run(model))]
+        return [tensor.clone() for tensor in tensors_in(batch.run(model))]
 
 
 def _same(got: Tensor, want: Tensor) -> bool:

@@ -1,5 +1,3 @@
 """ONNX Runtime as a back end, in float and in int8."""
 
-from thinner.backends.onnxruntime.backend import PROVIDER_SUFFIX, OnnxRuntime
-
-__all__ = ["PROVIDER_SUFFIX", "OnnxRuntime"]
+from thinner.backends.onnxruntime.backend import OnnxRuntime as OnnxRuntime

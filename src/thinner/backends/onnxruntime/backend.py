@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from thinner.backends.backend import BACKENDS, Artifact, Backend, BuildOptions
-from thinner.backends.export import Written, write
-from thinner.backends.export.formats import CPU, conditions_of, input_shapes, open_session
+from thinner.backends.export.formats import CONDITIONS, CPU, input_shapes, open_session
+from thinner.backends.export.verb import Exported, Writer
 from thinner.backends.onnxruntime.module import OnnxModule
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, brief, require
@@ -90,10 +90,11 @@ class OnnxRuntime(Backend):
                 if field.message_type:
                     parts += [value] if isinstance(value, protobuf.Message) else value
 
-    def describe_file(self, content: bytes) -> Written:
+    def describe_file(self, content: bytes) -> Exported:
         session = open_session(content)
         outputs = [output.name for output in session.get_outputs()]
-        return Written(input_shapes(session), outputs, [], 0.0, conditions_of(session))
+        conditions = session.get_modelmeta().custom_metadata_map.get(CONDITIONS, "").splitlines()
+        return Exported(inputs=input_shapes(session), conditions=conditions, outputs=outputs)
 
     def stopwatch(self, model: Any, example: Batch) -> Stopwatch:
         return model.stopwatch(example)
@@ -112,12 +113,15 @@ class OnnxRuntime(Backend):
 
     def _write(
         self, model: nn.Module, example: Batch, path: Path, *, check: bool, samples: Sequence[Batch] = ()
-    ) -> Written:
+    ) -> Exported:
         """Export a model, with the same axes fixed as before, since finding them takes many traces."""
         known = self._fixed_axes.get(example.shapes)
-        written = write(model, example, path, samples=samples, fixed_axes=known, check=check)
-        if check:
-            self._fixed_axes.setdefault(example.shapes, written.fixed_axes)
+        written = Writer(model, example, samples, fixed_axes=known, check=check).write(path)
+        if check and known is None:
+            self._fixed_axes[example.shapes] = {
+                name: [axis for axis, size in enumerate(shape) if size is not None]
+                for name, shape in written.inputs.items()
+            }
         return written
 
 

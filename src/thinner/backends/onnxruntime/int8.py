@@ -16,8 +16,8 @@ import numpy as np
 import onnx
 from onnxruntime import quantization
 
-from thinner.backends.export.checked import quiet
 from thinner.backends.export.formats import open_session
+from thinner.backends.export.verb import quiet
 from thinner.backends.onnxruntime import rewrites
 from thinner.backends.onnxruntime.module import run_on
 from thinner.core.errors import ThinnerError, brief
@@ -26,18 +26,8 @@ from thinner.quantization.int8 import INT8
 Feed: TypeAlias = dict[str, np.ndarray]
 Range: TypeAlias = tuple[np.ndarray, np.ndarray]
 
-_BETWEEN = {
-    "Add",
-    "Mul",
-    "Relu",
-    "Clip",
-    "Sigmoid",
-    "LeakyRelu",
-    "MaxPool",
-    "AveragePool",
-    "Concat",
-    "Resize",
-}
+_ELEMENTWISE = {"Add", "Mul", "Relu", "Clip", "Sigmoid", "LeakyRelu"}
+_BETWEEN = {*_ELEMENTWISE, "MaxPool", "AveragePool", "Concat", "Resize"}
 _PRODUCTS = {"MatMul", "Gemm"}
 _WEIGHTED = {*_PRODUCTS, "Conv", "ConvTranspose", "Einsum", "Gather"}
 _RECURRENT = {"LSTM", "GRU", "RNN"}
@@ -48,13 +38,9 @@ _POWER = 2.4
 
 
 class Int8Graph:
-    """A float graph, and the choice of its nodes that will run in int8.
+    """A float graph, and the choice of its nodes that will run in int8, with ranges taken from `feeds`.
 
-    Args:
-        path: The exported model.
-        feeds: The inputs from which the fixed ranges are taken.
-        floats: Modules whose nodes stay in float.
-        exact: Tensors that are not to be rounded, so that the nodes which make or read them stay in float.
+    The modules in `floats` stay in float, and so do the nodes that make or read the tensors in `exact`.
     """
 
     def __init__(
@@ -87,9 +73,8 @@ class Int8Graph:
         rectified = _rectified(self.model)
         layers = [node for node in self.static if node.op_type == "Conv"]
         made = [node for node in layers if rectified.get(node.output[0], node.output[0]) in tensors]
-        return {_module_of(node) for node in [*layers, *self.dynamic] if node.input[0] in tensors} | {
-            _module_of(node) for node in made
-        }
+        reading = [node for node in [*layers, *self.dynamic] if node.input[0] in tensors]
+        return {_module_of(node) for node in made + reading}
 
     def quantized(self, *, by_row: bool = False) -> onnx.ModelProto:
         """Return the int8 model. With `by_row`, each row that a linear layer reads has its own range."""

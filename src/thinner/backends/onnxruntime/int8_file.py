@@ -4,21 +4,25 @@ A file that is far off is made again with the tensors whose rounding does the da
 does not help either, there is no int8 file.
 """
 
+import copy
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
+import onnx
+from onnx import helper
 from torch import nn
 
 from thinner.backends.backend import Artifact, Backend, BuildOptions, Calibration
-from thinner.backends.export import Written
-from thinner.backends.onnxruntime.int8 import Int8Graph, float_layers
+from thinner.backends.export.formats import open_session
+from thinner.backends.export.verb import Exported
+from thinner.backends.onnxruntime.int8 import Feed, Int8Graph, Range, float_layers
 from thinner.backends.onnxruntime.module import OnnxModule, feeds_of
-from thinner.backends.onnxruntime.sensitivity import RoundingSession
+from thinner.backends.onnxruntime.rewrites import add_constants, replace_nodes
 from thinner.calibration.agreement import Agreement, agreements
 from thinner.calibration.sample import rows_are_independent, some_of
 from thinner.core.batches import Batch
@@ -26,9 +30,8 @@ from thinner.core.errors import PrecisionError
 from thinner.core.progress import track
 from thinner.core.state import clone
 from thinner.graph.edits.folding import fold_norms
-from thinner.quantization.equalize import equalize
 from thinner.quantization.int8 import INT8
-from thinner.quantization.rounding import round_model
+from thinner.quantization.rounding import equalize, round_model
 
 _WEIGHT_SAMPLES, _RANGE_SAMPLES, _TRIAL_SAMPLES = 256, 64, 16
 """The samples that fit the rounded weights, set the ranges of activations, and test rounding one tensor."""
@@ -46,7 +49,7 @@ class Int8Builder:
     """The attempts at one model's int8 file. `write` exports a float model."""
 
     backend: Backend
-    write: Callable[..., Written]
+    write: Callable[..., Exported]
     model: nn.Module
     example: Batch
     options: BuildOptions
@@ -105,11 +108,8 @@ class Int8Builder:
         """
         batches = data.sample.held_out
         found = agreements(self.model, [artifact.model], batches, data.outputs)[0]
-        if (
-            _excess(found, self.options.damage) <= 1
-            and data.sample.unseen
-            and (found.top1 is None or found.one_sided)
-        ):
+        may_miss = data.sample.unseen and (found.top1 is None or found.one_sided)
+        if may_miss and _excess(found, self.options.damage) <= 1:
             batches = data.sample.fitting
             found = agreements(self.model, [artifact.model], batches, data.outputs)[0]
         return found, batches
@@ -130,15 +130,14 @@ class Int8Builder:
 
     def _harmful(self, graph: Int8Graph, batches: list[Batch], excess: float, data: Calibration) -> list[str]:
         """Return the fewest tensors to leave unrounded for the file to pass, and at least as many as now."""
-        simulation = RoundingSession(graph)
+        simulation = _RoundingSession(graph)
         trial = OnnxModule(simulation, self.model, self.example)
         select = data.outputs.select
         wanted, damage = [select(batch.run(trial), batch) for batch in batches], dict[str, float]()
         for name in track(simulation.tensors, "Finding what int8 hurts"):
             simulation.rounded = name
-            each = (
-                data.outputs.damage(select(b.run(trial), b), w) for b, w in zip(batches, wanted, strict=True)
-            )
+            got = (select(batch.run(trial), batch) for batch in batches)
+            each = map(data.outputs.damage, got, wanted)
             damage[name] = float(sum(value.nan_to_num(1e30, 1e30) for value in each))
         order = sorted(damage, key=lambda name: -damage[name])
         to_remove = sum(damage.values()) * (1 - _MARGIN / excess)
@@ -172,3 +171,55 @@ def _refusal(found: Agreement, artifact: Artifact) -> PrecisionError:
         f"int8 does not keep this model's answers: against its float form, {figure}, "
         f"with {len(artifact.unquantized)} layers left in float."
     )
+
+
+class _RoundingSession:
+    """A session of the float graph, in which only the tensor that `rounded` names is rounded as in int8."""
+
+    def __init__(self, graph: Int8Graph) -> None:
+        products = {node.name for node in graph.dynamic}
+        self.tensors = list(dict.fromkeys([*graph.ranges, *(node.input[0] for node in graph.dynamic)]))
+        self.rounded: str | None = None
+        model = copy.deepcopy(graph.model)
+        nodes, done = list[onnx.NodeProto](), set[str]()
+        for node in model.graph.node:
+            for index, x in enumerate(node.input):
+                if (x in graph.ranges and x not in done) or (node.name in products and not index):
+                    node.input[index] = f"{x}_{len(nodes)}"
+                    nodes += _switch(model, x, x, node.input[index], graph.ranges.get(x))
+            nodes.append(node)
+            if (y := node.output[0]) in graph.ranges:
+                done.add(y)
+                node.output[0] = f"{y}_exact"
+                nodes += _switch(model, y, node.output[0], y, graph.ranges[y])
+        replace_nodes(model, nodes)
+        for name in self.tensors:  # an input with a default, which callers do not see
+            add_constants(model, {_flag(name): np.array(False)})
+            model.graph.input.append(helper.make_tensor_value_info(_flag(name), onnx.TensorProto.BOOL, []))
+        self.session = open_session(model.SerializeToString())
+        self.get_inputs = self.session.get_inputs
+
+    def run(self, outputs: Any, feed: Feed) -> Any:
+        """Run the graph, as an ONNX Runtime session does."""
+        flags = {_flag(self.rounded): np.array(True)} if self.rounded else {}
+        return self.session.run(outputs, feed | flags)
+
+
+def _flag(tensor: str) -> str:
+    return f"round_{tensor}"
+
+
+def _switch(model: onnx.ModelProto, tensor: str, x: str, y: str, ends: Range | None) -> list[onnx.NodeProto]:
+    """Return nodes that copy x to y, rounded if the tensor's flag is set: within `ends`, or x's own range."""
+    steps, scale, zero, rounded = (f"{y}_{part}" for part in ("steps", "scale", "zero", "rounded"))
+    if ends is None:
+        first = helper.make_node("DynamicQuantizeLinear", [x], [steps, scale, zero])
+    else:
+        size = np.array(max((ends[1] - ends[0]) / INT8.activation_steps, 1e-30), np.float32)
+        add_constants(model, {scale: size, zero: np.array((-ends[0] / size).round(), np.uint8)})
+        first = helper.make_node("QuantizeLinear", [x, scale, zero], [steps])
+    return [
+        first,
+        helper.make_node("DequantizeLinear", [steps, scale, zero], [rounded]),
+        helper.make_node("Where", [_flag(tensor), rounded, x], [y]),
+    ]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from thinner.backends.export.capture import input_names
+from thinner.backends.export.capture import named_inputs
 from thinner.backends.export.formats import input_shapes
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, brief
@@ -44,9 +44,7 @@ class OnnxModule(nn.Module):
 
 def feeds_of(model: nn.Module, batch: Batch, inputs: dict[str, list[int | None]]) -> list[dict[str, Any]]:
     """Convert a batch to a file's inputs: in one piece, or in as many as a fixed batch size asks for."""
-    arrays = {
-        n: t.detach().cpu().numpy() for n, t in zip(input_names(model, batch), batch.tensors, strict=True)
-    }
+    arrays = {name: tensor.numpy(force=True) for name, tensor in named_inputs(model, batch).items()}
     if arrays.keys() != inputs.keys():
         raise DataError(
             f"The exported model takes {list(inputs)}, but a batch has {list(arrays)}. "

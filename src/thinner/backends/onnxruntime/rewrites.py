@@ -30,7 +30,7 @@ def pad_stems(model: onnx.ModelProto, skipped: Collection[str]) -> None:
                 pads[1, 1] = extra
                 wider = np.pad(numpy_helper.to_array(weight), pads.T)
                 x, w, amounts = (f"{node.output[0]}_{part}" for part in ("x", "w", "pads"))
-                graph.initializer.extend(map(numpy_helper.from_array, (wider, pads.ravel()), (w, amounts)))
+                add_constants(model, {w: wider, amounts: pads.ravel()})
                 pad = helper.make_node("Pad", [node.input[0], amounts], [x], f"{node.name}_pad")
                 node.input[:2] = x, w
                 graph.node.insert(index, pad)
@@ -55,9 +55,7 @@ def unshare_gemm_weights(model: onnx.ModelProto) -> None:
         if node.op_type == "Gemm" and (name := node.input[1]) in weights and readers[name] > 1:
             readers[name] -= 1
             node.input[1] = f"{node.output[0]}_w"
-            graph.initializer.append(
-                numpy_helper.from_array(numpy_helper.to_array(weights[name]), node.input[1])
-            )
+            add_constants(model, {node.input[1]: numpy_helper.to_array(weights[name])})
 
 
 def keep_in_float(model: onnx.ModelProto, names: Collection[str]) -> None:
@@ -66,11 +64,8 @@ def keep_in_float(model: onnx.ModelProto, names: Collection[str]) -> None:
     dequantized = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
     for index, node in reversed(list(enumerate(graph.node))):
         if node.name in names and node.op_type in ("Conv", "ConvTranspose") and node.input[0] in dequantized:
-            copied = helper.make_node(
-                "Sum", [node.input[0]], [f"{node.output[0]}_float"], f"{node.name}_float"
-            )
-            node.input[0] = copied.output[0]
-            graph.node.insert(index, copied)
+            x, node.input[0] = node.input[0], f"{node.output[0]}_float"
+            graph.node.insert(index, helper.make_node("Sum", [x], [node.input[0]], f"{node.name}_float"))
 
 
 def scale_rows(model: onnx.ModelProto) -> None:
@@ -79,12 +74,7 @@ def scale_rows(model: onnx.ModelProto) -> None:
     The product finds one range for all of its input, in which a small sample is lost beside a large one.
     """
     graph, nodes = model.graph, list[onnx.NodeProto]()
-    graph.initializer.extend(
-        [
-            numpy_helper.from_array(np.array([-1], np.int64), "last_axis"),
-            numpy_helper.from_array(np.array(1e-30, np.float32), "least_peak"),
-        ]
-    )
+    add_constants(model, {"last_axis": np.array([-1], np.int64), "least_peak": np.array(1e-30, np.float32)})
     peaks: dict[str, str] = {}  # for each tensor on the way from the rounding to the rescaled product
     for node in graph.node:
         nodes.append(node)
@@ -103,6 +93,10 @@ def scale_rows(model: onnx.ModelProto) -> None:
             y, node.output[0] = node.output[0], f"{node.output[0]}_by_row"
             nodes.append(helper.make_node("Mul", [node.output[0], peaks[node.input[0]]], [y]))
     replace_nodes(model, nodes)
+
+
+def add_constants(model: onnx.ModelProto, arrays: dict[str, np.ndarray]) -> None:
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in arrays.items())
 
 
 def replace_nodes(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> None:

@@ -1,14 +1,25 @@
-"""Writing guards into an ONNX graph, so that the file fails at sizes for which it is not right."""
+"""Making an ONNX graph of a program: the ops that torch's exporter does not know, and the guards."""
 
-from collections.abc import Sequence
+import ast
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
 import onnx_ir as ir
 import sympy
+import torch
+from onnxscript import INT64, opset18
+from onnxscript.function_libs.torch_lib.tensor_typing import TFloat, TInt
+from torch.export import ExportedProgram
 
 from thinner.backends.export.guards import Guards
+from thinner.graph.edits.folding import NEGLIGIBLE
 
+op: Any = opset18
+"""Its annotations leave out the plain numbers that it takes while a graph is built."""
+
+_GATES = {"lstm": [0, 3, 1, 2], "gru": [1, 0, 2], "rnn_tanh": [0], "rnn_relu": [0]}
+"""Where torch keeps each of ONNX's gates."""
 _FOLDED = ("Add", "Mul", "Max", "Min", "And", "Or")
 _RELATIONS = {"==": "Equal", "<": "Less", "<=": "LessOrEqual", ">": "Greater", ">=": "GreaterOrEqual"}
 _REAL = {"IntTrueDiv": "Div", "FloatTrueDiv": "Div", "FloatPow": "Pow", "OpaqueUnaryFn_sqrt": "Sqrt"}
@@ -22,8 +33,93 @@ _ROUNDED = {
 _LONG, _DOUBLE = ir.DataType.INT64, ir.DataType.DOUBLE
 
 
+def convert(program: ExportedProgram, inputs: list[str], outputs: list[str], opset: int | None) -> Any:
+    """Return torch's ONNX form of a program, with each node named after its module."""
+    translations: dict[Any, Callable[..., Any]] = {torch.ops.thinner.recurrent.default: _recurrent}
+    if hasattr(torch.ops.transformers, "grouped_mm_fallback"):
+        translations[torch.ops.transformers.grouped_mm_fallback.default] = _grouped_product
+    converted = torch.onnx.export(
+        program,
+        input_names=inputs,
+        output_names=outputs,
+        opset_version=opset,
+        custom_translation_table=translations,
+        verbose=False,
+    )
+    assert converted, "without a file name, the exporter returns its program"
+    made = converted.model.opset_imports[""]
+    if opset and made != opset:
+        raise ValueError(f"its ops cannot be expressed in opset {opset}, but can in {made}")
+    for node in converted.model.graph.all_nodes():
+        if module := _module_of(node):
+            node.name = f"{module}/{node.name}"
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    for value in converted.model.graph.initializers.values():
+        _zero_negligible(value)
+    return converted
+
+
+def _module_of(node: Any) -> str:
+    """Return the innermost module that a node came from. Its scopes run from `FlatModel` down to the op."""
+    scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+    return scopes[-2].removeprefix("model").removeprefix(".") if len(scopes) > 1 else ""
+
+
+def _zero_negligible(value: Any) -> None:
+    """Zero the negligible weights that folding a silenced channel's BatchNorm leaves."""
+    if value.dtype == ir.DataType.FLOAT and len(value.shape):
+        array = value.const_value.numpy()
+        tiny = (abs(array) < NEGLIGIBLE) & (array != 0)
+        if tiny.any():
+            value.const_value = ir.tensor(array * ~tiny, name=value.name)
+
+
+def _recurrent(
+    x: TFloat,
+    states: Sequence[TFloat],
+    weights: Sequence[TFloat],
+    kind: str,
+    biased: bool,
+    layers: int,
+    both: bool,
+) -> Sequence[TFloat]:
+    directions, count = 2 if both else 1, 4 if biased else 2
+    if len(weights) != layers * directions * count:
+        raise NotImplementedError("ONNX has no LSTM with proj_size. Export it as .pt2.")
+    width = weights[1].shape[1]  # type: ignore[index]
+    rows = op.Constant(value_ints=[gate * width + row for gate in _GATES[kind] for row in range(width)])
+    options: dict[str, Any] = {"hidden_size": width, "direction": "bidirectional" if both else "forward"}
+    if kind == "gru":
+        options["linear_before_reset"] = 1
+    elif kind != "lstm":
+        options["activations"] = [kind.removeprefix("rnn_").title()] * directions
+    run, lasts = {"lstm": op.LSTM, "gru": op.GRU}.get(kind, op.RNN), []
+    for start in range(0, layers * directions, directions):
+        own = [op.Gather(w, rows) for w in weights[start * count : (start + directions) * count]]
+        w, r, *biases = (
+            op.Concat(*(op.Unsqueeze(t, [0]) for t in own[i::count]), axis=0) for i in range(count)
+        )
+        first = [op.Slice(state, [start], [start + directions], [0]) for state in states]
+        y, *last = run(x, w, r, op.Concat(*biases, axis=1) if biased else None, None, *first, **options)
+        x = op.Reshape(op.Transpose(y, perm=[0, 2, 1, 3]), [0, 0, directions * width])
+        lasts.append(last)
+    return [x, *(op.Concat(*parts, axis=0) for parts in zip(*lasts, strict=True))]
+
+
+def _grouped_product(x: TFloat, weights: TFloat, ends: TInt) -> TFloat:
+    """Multiply each run of rows by the matrix of its expert. Rows past the last run give zeros."""
+    ends = op.Cast(ends, to=INT64.dtype)
+    start, parts = op.Constant(value_ints=[0]), []
+    for expert in range(weights.shape[0]):  # type: ignore[index]
+        end = op.Gather(ends, [expert])
+        parts.append(op.MatMul(op.Slice(x, start, end, [0]), op.Gather(weights, expert)))
+        start = end
+    rest = op.Mul(op.Sub(op.Shape(x, end=1), start), op.Constant(value_ints=[0, 0, 1, 0]))
+    return op.Pad(op.Concat(*parts, axis=0), rest)
+
+
 def add_guards(graph: Any, guards: Guards, names: Sequence[str]) -> None:
-    """Fix the fixed axes, and have every output wait for a test of the free ones.
+    """Have the file fail at sizes for which it is not right: every output waits for a test of the free axes.
 
     ONNX has no assertion. Each test reshapes a single 1 to two values if it fails, which no runtime can do,
     in a node that is named after the condition. Each output is then expanded by the ones, which changes
@@ -87,12 +183,10 @@ class _Builder:
 
     def _build(self, formula: Any) -> ir.Value:
         kind, args = type(formula).__name__, formula.args
+        if formula.is_Integer:
+            return self.constant([int(formula)])
         if formula.is_Number:
-            return (
-                self.constant([int(formula)])
-                if formula.is_Integer
-                else self.constant([float(formula)], _DOUBLE)
-            )
+            return self.constant([float(formula)], _DOUBLE)
         if formula.is_Relational:
             if formula.rel_op == "!=":
                 return self.node("Not", self.node("Equal", *self._alike(args)))
