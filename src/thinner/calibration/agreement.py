@@ -3,7 +3,6 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from thinner.core.batches import Batch
 from thinner.core.output_weights import Spread
 from thinner.core.outputs import Outputs
 from thinner.core.progress import track
-from thinner.core.state import evaluating, sandbox, seeded
+from thinner.core.state import observing, seeded
 from thinner.core.uncertainty import Interval, around, rank_correlation, ratio_error, wilson
 
 _WORST = 3
@@ -82,10 +81,7 @@ def agreements(
     """Return each model's agreement with the original, from one pass of each over the batches."""
     tallies = [{name: _Tally() for name in outputs.kinds} for _ in models]
     temperatures: dict[str, float] = {}
-    with ExitStack() as stack:
-        for model in (original, *models):
-            stack.enter_context(sandbox(model))
-            stack.enter_context(evaluating(model))
+    with observing(original, *models):
         for batch in track(batches, "Comparing"):
             want = _run(original, batch, outputs)
             temperatures = temperatures or {
@@ -149,7 +145,6 @@ class _Tally:
         return sum(self.sizes) or 1.0
 
     def agreement(self) -> Agreement:
-        """Return the agreement on this output alone."""
         damage = sum(self.errors) / self.total
         found = Agreement(
             damage=max(damage, 0.0) if damage < math.inf else math.inf,

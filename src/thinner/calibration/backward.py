@@ -1,8 +1,8 @@
 """Taking gradients through models that were written for inference, or to train only in part."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import allow_mutation_on_saved_tensors
 from torch.overrides import TorchFunctionMode
 
-from thinner.calibration.taps import Tap, Taps
+from thinner.calibration.taps import Taps
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, brief
 from thinner.core.outputs import Outputs
@@ -29,16 +29,28 @@ class Backward:
     def gradients(
         self,
         batch: Batch,
-        tap: Tap,
         objective: Callable[[dict[str, Tensor]], Tensor],
-        inputs: Sequence[Tensor],
+        watch: Callable[[Layer, Tensor, Tensor], None] | None = None,
+        weights: Collection[Tensor] = (),
     ) -> Sequence[Tensor | None]:
-        """Differentiate `objective(selected outputs)` by `inputs`, with the layers going through `tap`."""
+        """Differentiate `objective(selected outputs)` by `weights`, and then by a shift of each layer.
+
+        `watch(layer, x, y)` sees each layer's input and output, on which it may register a hook.
+        """
+        shifts = {layer: torch.zeros((), requires_grad=True) for layer in self.layers}
+
+        def tap(layer: Layer, x: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+            # The sum leads backward to the shift, and is no view, whose hook an in-place op would lose.
+            y = compute() + shifts[layer]
+            if watch and y.numel():
+                watch(layer, x, y)
+            return y
+
         with torch.enable_grad(), allow_mutation_on_saved_tensors() if self.forced else nullcontext():
             with Taps(self.model, self.layers, tap), _IgnoreDetach() if self.forced else nullcontext():
                 output = batch.attempt(self.model)
             value = objective(self.outputs.select(output, batch))
-            return torch.autograd.grad(value, inputs, allow_unused=True)
+            return torch.autograd.grad(value, [*weights, *shifts.values()], allow_unused=True)
 
     @classmethod
     def suited(cls, model: nn.Module, layers: Sequence[Layer], outputs: Outputs, batch: Batch) -> Self:
@@ -58,19 +70,12 @@ class Backward:
             ) from error
         return forced
 
-    def through(self, layers: Sequence[Layer]) -> Self:
-        """Return a copy that taps other layers."""
-        return replace(self, layers=layers)
-
     def _reaches_all(self, batch: Batch) -> bool:
-        anchors = {layer: torch.zeros((), requires_grad=True) for layer in self.layers}
+        weights = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         found = self.gradients(
-            batch,
-            lambda layer, x, compute: compute() + anchors[layer],
-            lambda selected: torch.stack([tensor.sum() for tensor in selected.values()]).sum(),
-            [*anchors.values(), *(p for p in self.model.parameters() if p.requires_grad)],
+            batch, lambda ys: torch.stack([y.sum() for y in ys.values()]).sum(), weights=weights
         )
-        return all(gradient is not None for gradient in found[: len(anchors)])
+        return all(gradient is not None for gradient in found[len(weights) :])
 
 
 class _IgnoreDetach(TorchFunctionMode):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from thinner.calibration.input_scale import check_scale
-from thinner.calibration.metrics import Evaluator, Score, is_meaningful
-from thinner.calibration.metrics.classes import Confusion
+from thinner.calibration.metrics import Evaluator, Score
+from thinner.calibration.metrics.classes import Confusion, is_meaningful
 from thinner.calibration.metrics.dense import VOID
 from thinner.calibration.metrics.score import PERPLEXITY, TOP1
 from thinner.calibration.sample import Sample, some_of
@@ -52,21 +52,19 @@ def check_data(original: nn.Module, sample: Sample, outputs: Outputs, *, learns:
             _check_chance(score, "data")
 
 
-def check_labels(
-    evaluator: Evaluator, outputs: Outputs, *, learns: bool = False, steers: bool = False
-) -> None:
+def check_labels(evaluator: Evaluator, outputs: Outputs, *, steers: bool, learns: bool = False) -> None:
     """Refuse `eval_data` if the original's score on it shows that its labels are not the model's.
 
     A score that `steers` the choice of a model must be over chance on however few samples.
     """
-    if evaluator.original is None:
-        return
-    score = evaluator.score(evaluator.original)
+    original = evaluator.original
+    assert original is not None
+    score = evaluator.score(original)
     if score.is_agreement:
         return
     samples = score.samples or 0
     is_flipped = score.name == TOP1 and (score.skill or 0) < -3 * score.skill_error
-    is_dry_run = samples < _DRY_RUN and not is_flipped and is_fresh(evaluator.original)
+    is_dry_run = samples < _DRY_RUN and not is_flipped and is_fresh(original)
     strict = not is_dry_run and (steers or (not learns and samples >= _FEWEST))
     if not _is_about_the_output(score, outputs):
         if strict:
@@ -76,9 +74,7 @@ def check_labels(
                 "metric(model, data), or declare the output as 'logits' in outputs."
             )
         return
-    by_class = (
-        score if score.name in (TOP1, PERPLEXITY) else _top1(evaluator.original, evaluator.data, outputs)
-    )
+    by_class = score if score.name in (TOP1, PERPLEXITY) else _top1(original, evaluator.data, outputs)
     if by_class:
         _check_order(by_class, "eval_data")
     if strict:
@@ -117,12 +113,13 @@ def _top1(original: nn.Module, data: Iterable[object], outputs: Outputs) -> Scor
 def _check_chance(score: Score, source: str) -> None:
     if score.skill is None or score.skill + 2 * score.skill_error >= _SOME_SKILL:
         return
+    way_out = "For an output that this metric does not suit, pass another or your own metric(model, data)."
     if score.is_at_chance or score.skill < _NO_SKILL:
         raise DataError(
             f"The original scores at or under chance on the labels of {source}: {score}, where guessing "
             f"gives {score.chance:.3g}. So the labels, the preprocessing or the weights are not the model's. "
             "Check the order of the classes, the scale of the inputs and that the checkpoint was loaded. "
-            f"{_way_out(source)}"
+            f"{'Or pass the inputs without labels.' if source == 'data' else way_out}"
         )
 
 
@@ -138,9 +135,3 @@ def _check_order(score: Score, source: str) -> None:
         f"the class that {{{listed}{', ...' if len(order) > _SHOWN else ''}}} gives. Renumber the labels so "
         "or, for data files, list the classes in the model's order with --classes."
     )
-
-
-def _way_out(source: str) -> str:
-    if source == "data":
-        return "Or pass the inputs without labels."
-    return "For an output that this metric does not suit, pass another or your own metric(model, data)."

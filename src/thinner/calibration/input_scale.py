@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError
-from thinner.core.state import evaluating, sandbox
+from thinner.core.state import observing
 
 _SAMPLES, _FEWEST_VALUES, _MOST_VALUES = 64, 16, 16_384
 """The samples to run, the fewest values that a channel needs, and the most to keep of one batch."""
@@ -69,7 +69,7 @@ def _first_norm_input(model: nn.Module, batches: Sequence[Batch]) -> tuple[str, 
             some = torch.randperm(channels.shape[1], generator=generator)[:_MOST_VALUES]
             seen.setdefault(norm, []).append(channels[:, some].double().cpu())
 
-    with sandbox(model), evaluating(model), ExitStack() as hooks:
+    with observing(model), ExitStack() as hooks:
         for norm in names:
             hooks.enter_context(norm.register_forward_pre_hook(watch))
         count = 0

@@ -100,7 +100,8 @@ class _Decisions(TorchFunctionMode):
             return result
         given = next(self.given, None)
         if given is None or given.shape != x.shape:
-            given = _Decision(tree_map_only(Tensor, _copied, result), x.shape, _as_scores(name, x))
+            copied = tree_map_only(Tensor, lambda t: t.detach().clone(), result)
+            given = _Decision(copied, x.shape, _as_scores(name, x))
             self.taken.append(given)
         elif isinstance(result, tuple):
             pairs = zip(result, given.result, strict=True)
@@ -110,10 +111,6 @@ class _Decisions(TorchFunctionMode):
         if given.as_scores:
             self.scores.append(given.as_scores(x).flatten())
         return result
-
-
-def _copied(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()
 
 
 def _as_scores(function: str, x: Tensor) -> Callable[[Tensor], Tensor] | None:

@@ -26,7 +26,7 @@ from thinner.calibration.decoder_targets import (
 from thinner.calibration.pinned_decisions import PinnedBatch
 from thinner.core.batches import Batch, read_batches
 from thinner.core.distributed import broadcast
-from thinner.core.errors import DataError, ThinnerError
+from thinner.core.errors import DataError
 from thinner.core.nests import tensors_in, walk
 from thinner.core.outputs import are_close
 from thinner.core.progress import track
@@ -43,19 +43,15 @@ _VALUES, _TOKENS, _ROWS = 2_500_000, 1024, 64
 
 @dataclass(frozen=True)
 class Sample:
-    """Batches to fit on and batches to check on, all on the model's device.
-
-    If the data is too small to split, `held_out` is the list `fitting` itself.
-    """
+    """Batches to fit on and batches to check on, all on the model's device."""
 
     fitting: list[Batch]
-    held_out: list[Batch]
+    unseen: list[Batch]
+    """The batches that were really held out. There are none if the data is too small to split."""
     capped: bool
     """Whether the data holds more than was drawn."""
     example: Batch
     """The largest single input."""
-    pinned: bool = False
-    """Whether the batches are `PinnedBatch`es, on which every model decides as the original does."""
     stopped_at: int | None = None
     """If the data did not end, the number of samples that were read."""
     positions: list[int] = field(default_factory=list)
@@ -63,18 +59,11 @@ class Sample:
 
     def pinned_to(self, original: nn.Module) -> "Sample":
         """Return the sample with its batches pinned to the decisions of `original`, such as its top-k."""
-        pin = partial(PinnedBatch.to_match, original)
-        fitting: list[Batch] = list(map(pin, self.fitting))
-        held_out: list[Batch] = list(map(pin, self.unseen))
-        return replace(
-            self, fitting=fitting, held_out=held_out or fitting, example=pin(self.example), pinned=True
-        )
+        return self._map(partial(PinnedBatch.to_match, original))
 
     def on_device_of(self, original: nn.Module) -> "Sample":
         """Return the sample for a copy of the original that is on another device."""
-        device = device_of(original)
-        fitting, held_out = ([batch.to(device) for batch in part] for part in (self.fitting, self.unseen))
-        moved = replace(self, fitting=fitting, held_out=held_out or fitting, example=self.example.to(device))
+        moved = self._map(lambda batch: batch.to(device_of(original)))
         return moved.pinned_to(original) if self.pinned else moved
 
     def prepare(self, original: nn.Module, data: Iterable[Any]) -> Iterable[Any]:
@@ -83,10 +72,19 @@ class Sample:
             return _Prepared(original, data, PinnedBatch.to_match)
         return _Prepared(original, data, with_targets) if generates(original) else data
 
+    def _map(self, change: Callable[[Batch], Batch]) -> "Sample":
+        fitting, unseen = list(map(change, self.fitting)), list(map(change, self.unseen))
+        return replace(self, fitting=fitting, unseen=unseen, example=change(self.example))
+
     @property
-    def unseen(self) -> list[Batch]:
-        """The batches that were really held out. There are none if the data could not be split."""
-        return [] if self.held_out is self.fitting else self.held_out
+    def pinned(self) -> bool:
+        """Whether every model decides on the batches as the original does."""
+        return isinstance(self.example, PinnedBatch)
+
+    @property
+    def held_out(self) -> list[Batch]:
+        """The batches to check on: the unseen ones or, without any, the fitting ones."""
+        return self.unseen or self.fitting
 
     @property
     def largest_batch(self) -> Batch:
@@ -96,8 +94,7 @@ class Sample:
     @property
     def sizes(self) -> tuple[int, int]:
         """The numbers of fitting samples and of samples that were really held out."""
-        fitting, held_out = (sum(batch.size for batch in part) for part in (self.fitting, self.unseen))
-        return fitting, held_out
+        return sum(batch.size for batch in self.fitting), sum(batch.size for batch in self.unseen)
 
 
 @dataclass(frozen=True)
@@ -123,8 +120,6 @@ def draw(model: nn.Module, data: Iterable[Any], samples: int = 1024, seed: int =
     Where the rows of a batch are independent, single rows are drawn, trimmed of padding and joined into new
     batches. Otherwise whole batches are drawn. An eighth is held out. All processes get the same sample.
     """
-    if samples < 2:
-        raise ThinnerError(f"samples must be at least 2, one to fit and one to hold out; got {samples}.")
     random, device = np.random.default_rng(seed), device_of(model)
     check_device(device)
     with seeded(seed), evaluating(model):
@@ -156,8 +151,7 @@ def draw(model: nn.Module, data: Iterable[Any], samples: int = 1024, seed: int =
         if needs_targets:
             example = with_generated_targets(model, example)
             fitting, held_out = _with_targets(model, fitting), _with_targets(model, held_out)
-    capped = capped or narrowed
-    return Sample(fitting, held_out or fitting, capped, example, stopped_at=stopped_at, positions=positions)
+    return Sample(fitting, held_out, capped or narrowed, example, stopped_at, positions)
 
 
 def _with_targets(model: nn.Module, batches: list[Batch]) -> list[Batch]:
@@ -306,7 +300,6 @@ def has_row_labels(batch: Batch) -> bool:
 
 
 def _by_shape(rows: list[Batch]) -> list[list[int]]:
-    """Return the rows' indices, grouped by shape."""
     alike = defaultdict(list)
     for index, row in enumerate(rows):
         leaves, structure = tree_flatten((row.args, row.kwargs, row.labels))

@@ -12,7 +12,7 @@ its gradient, which also stresses the positions and samples that matter.
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
@@ -33,7 +33,7 @@ from thinner.core.linalg import damp, definite
 from thinner.core.memory import free_memory
 from thinner.core.outputs import Outputs
 from thinner.core.progress import track
-from thinner.core.state import differentiating, evaluating, sandbox, seeded
+from thinner.core.state import differentiating, observing, seeded
 from thinner.core.weights import at_least_float32, device_of, is_finite
 from thinner.graph import Group, Member
 from thinner.graph.layers import Layer, Table
@@ -88,12 +88,7 @@ def gather(
     """Calibrate a model in eval mode, and leave it as it was. Several processes share the batches.
 
     A large model takes one pass for each run of layers that fits in memory, and its moments go to disk.
-
-    Args:
-        layers: The layers and tables whose moments are wanted.
-        outputs: The outputs on which damage is measured.
-        gated: Groups that are read by more than plain layers, for which `Statistics.gates` is wanted.
-        backward: How to take gradients, if the caller has found that out already.
+    The `gated` groups are read by more than plain layers, and get an entry in `Statistics.gates`.
     """
     if not (layers or gated):
         return Statistics({}, {}, {})
@@ -101,13 +96,13 @@ def gather(
     on_disk = sum(_bytes_of([layer]) for part in parts for layer in part)  # there, no two share their A
     moments: Any = DiskMoments(on_disk, device_of(model)) if len(parts) > 1 else {}
     tables = [layer for layer in layers if isinstance(layer, Table)]
-    with sandbox(model), evaluating(model), differentiating(model, ()), torch.inference_mode(False):
+    with observing(model), differentiating(model, ()), torch.inference_mode(False):
         backward = backward or Backward.suited(model, layers, outputs, batches[0])
-        first = _one_pass(backward, parts[0], batches, outputs, seed, gated, tables)
+        first = _one_pass(backward, parts[0], batches, seed, gated, tables)
         moments.update(first.moments)
         first = replace(first, moments=moments)
         for part in parts[1:]:
-            moments.update(_one_pass(backward, part, batches, outputs, seed).moments)
+            moments.update(_one_pass(backward, part, batches, seed).moments)
     return first
 
 
@@ -115,35 +110,31 @@ def _one_pass(
     backward: Backward,
     layers: Sequence[Layer],
     batches: Sequence[Batch],
-    outputs: Outputs,
     seed: int,
     gated: Sequence[Group] = (),
     tables: Sequence[Layer] = (),
 ) -> Statistics:
-    model, samples = backward.model, sum(batch.size for batch in batches)
+    model, outputs, samples = backward.model, backward.outputs, sum(batch.size for batch in batches)
     with torch.no_grad():
         selected = outputs.select(batches[0].attempt(model), batches[0])
     probe, logits = Probe(outputs, selected), selected.get(outputs.logits or "")
     is_dense = logits is not None and logits[..., 0].numel() > 4 * batches[0].size
     sums = _LayerSums(model, layers, samples, _PLAIN_IF_DENSE if is_dense else _PLAIN)
     gates, tokens = _GateSums(model, gated, samples), _TableSums(model, tables, samples)
-    backward, anchor = backward.through([*layers, *tables]), torch.zeros((), requires_grad=True)
+    backward = replace(backward, layers=[*layers, *tables])
 
-    def tap(layer: Layer, x: Tensor, compute: Callable[[], Tensor]) -> Tensor:
-        # The sum leads backward to the anchor, and is no view, whose hook an in-place op would lose.
-        y = compute() + anchor
-        if y.numel() and y.requires_grad:
+    def watch(layer: Layer, x: Tensor, y: Tensor) -> None:
+        if y.requires_grad:
             observe = tokens.observe if isinstance(layer, Table) else partial(sums.observe, batch, generator)
             # The model may go on to overwrite x, as in x += layer(x).
             y.register_hook(partial(observe, layer, x.detach().clone()))
-        return y
 
     with differentiating(model, gates.weights):
         for index, batch in track(share(batches), "Calibrating"):
             generator = torch.Generator().manual_seed(seed + index)
             project = partial(probe.project, generator=generator)
             with seeded(seed + index):
-                gates.add(backward.gradients(batch, tap, project, [anchor, *gates.weights.values()])[1:])
+                gates.add(backward.gradients(batch, project, watch, gates.weights.values()))
     return Statistics(sums.finish(), gates.finish(), tokens.finish())
 
 
@@ -175,8 +166,6 @@ def _bytes_of(layers: Sequence[Layer]) -> int:
 
 
 class _LayerSums:
-    """The running sums from which each layer's A and G are made."""
-
     def __init__(self, model: nn.Module, layers: Sequence[Layer], samples: int, plain: float) -> None:
         self.samples, self.plain = samples, plain
         # Layers that read the same tensor, as queries, keys and values do, share the first one's A.
@@ -260,7 +249,7 @@ class _GateSums:
         self.totals = {g: torch.zeros(g.width, dtype=torch.float64, device=device_of(model)) for g in groups}
 
     def add(self, gradients: Sequence[Tensor | None]) -> None:
-        pairs = zip(self.weights.items(), gradients, strict=True)
+        pairs = zip(self.weights.items(), gradients, strict=False)  # those of the weights come first
         products = {name: weight.detach().float() * g for (name, weight), g in pairs if g is not None}
         for group, members in self.members.items():
             slopes = sum(_by_unit(products[m.tensor], m) for m in members if m.tensor in products)

@@ -16,7 +16,7 @@ from thinner.core.distributed import broadcast
 from thinner.core.nests import tensors_in
 from thinner.core.outputs import Outputs
 from thinner.core.progress import track
-from thinner.core.state import differentiating, evaluating, sandbox, seeded
+from thinner.core.state import differentiating, evaluating, observing, seeded
 
 K = TypeVar("K", bound=Hashable)
 
@@ -39,7 +39,7 @@ def try_out(
     model, outputs, batches = backward.model, backward.outputs, some_of(batches, _SAMPLES)
     totals = [0.0] * len(trials)
     changed: dict[int, Tensor] = {}
-    anchor, generator = torch.zeros((), requires_grad=True), torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
 
     def enter(index: int, trial: Trial, module: nn.Module, args: Any, kwargs: Any) -> None:
         changed[index] = trial.output(tensors_in((args, kwargs))[0].detach().clone()).detach()
@@ -52,7 +52,7 @@ def try_out(
     def weigh(index: int, change: Tensor, gradient: Tensor) -> None:
         totals[index] += float(_by_sample(change.float() * gradient, size).square().sum())
 
-    with sandbox(model), evaluating(model), differentiating(model, ()), seeded(seed), ExitStack() as hooks:
+    with observing(model), differentiating(model, ()), seeded(seed), ExitStack() as hooks:
         probe = Probe(outputs, outputs.select(batches[0].run(model), batches[0]))
         for index, trial in enumerate(trials.values()):
             module = model.get_submodule(trial.module)
@@ -60,8 +60,8 @@ def try_out(
             hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(partial(leave, index)))
         for batch in track(batches if trials else [], "Trying changes"):
-            size, project = batch.size, partial(probe.project, generator=generator)
-            backward.gradients(batch, lambda layer, x, compute: compute() + anchor, project, [anchor])
+            size = batch.size
+            backward.gradients(batch, partial(probe.project, generator=generator))
     samples = sum(batch.size for batch in batches)
     return {key: total / samples for key, total in zip(trials, broadcast(totals), strict=True)}
 
@@ -72,7 +72,7 @@ def measure_damage(
     """Run a changed model on a few samples, and return its damage in the unit of `Moments.damage`."""
     batches, generator = some_of(batches, _SAMPLES), torch.Generator().manual_seed(seed)
     total, probe = 0.0, None
-    with sandbox(original), evaluating(original), evaluating(changed), seeded(seed):
+    with observing(original), evaluating(changed), seeded(seed):
         for batch in batches:
             want, got = (outputs.select(batch.run(model), batch) for model in (original, changed))
             probe = probe or Probe(outputs, want)

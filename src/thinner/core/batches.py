@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from thinner.core.errors import DataError, brief
 from thinner.core.nests import tensors_in
-from thinner.core.state import evaluating, sandbox, seeded, unwrap, without_logged_warnings
+from thinner.core.state import observing, seeded, unwrap, without_logged_warnings
 from thinner.core.streams import one_pass
 from thinner.core.torch_private import tree_leaves, tree_map_only
 from thinner.core.weights import device_of, is_finite
@@ -326,7 +326,7 @@ def _changes_output(model: nn.Module, inputs: Any, item: Any) -> bool:
     """Return whether the model takes `item` as its second argument, and makes more of it than a loss."""
 
     def outputs(*args: Any) -> list[Tensor] | None:
-        with suppress(Exception), sandbox(model), evaluating(model), seeded(0):
+        with suppress(Exception), observing(model), seeded(0):
             output = Batch(args).to(device_of(model)).run(model)
             return [t.nan_to_num() for t in tensors_in([output, getattr(output, "__dict__", ())]) if t.ndim]
         return None

@@ -8,6 +8,7 @@ import random
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from enum import Enum
 from functools import cache, lru_cache, partial
 from hashlib import sha256
@@ -174,10 +175,11 @@ class _Digester:
     def _read_by(self, function: FunctionType) -> dict[str, Any]:
         """Return a function's defaults, and the outer variables that it reads but does not change."""
         code, namespace = function.__code__, function.__globals__
-        names = {ins.argval: ins.opname for ins in _instructions(code) if ins.opname == "LOAD_GLOBAL"}
+        names = {ins.argval for ins in _instructions(code) if ins.opname == "LOAD_GLOBAL"}
         found = {name: namespace[name] for name in names if name in namespace}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            found[name] = _content(cell)
+            with suppress(ValueError):  # a variable that is yet to be assigned
+                found[name] = cell.cell_contents
         attributes = {ins.argval for ins in _instructions(code) if ins.opname in ("LOAD_ATTR", "LOAD_METHOD")}
         for name, module in list(found.items()):
             file = getattr(module, "__file__", None) if isinstance(module, ModuleType) else None
@@ -193,13 +195,6 @@ class _Digester:
 def _digest_file(file: Path, *stamp: int) -> str:
     """Digest a file. The cache has it read again only if its `stamp` has changed."""
     return sha256_of(file)[:_LENGTH]
-
-
-def _content(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # a variable that is yet to be assigned
-        return None
 
 
 def _users_methods(kind: type) -> dict[str, FunctionType]:

@@ -1,7 +1,7 @@
 """The option `outputs=`, and the guesses that stand in for it: which outputs count, and of what kind."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -43,15 +43,6 @@ def chosen_names(found: dict[str, Tensor], spec: OutputSpec) -> list[str]:
         if name not in found:
             raise ThinnerError(f"The model has no output {name!r}.{suggest(name, found)}")
     return names
-
-
-def stated_kinds(spec: Mapping[str, Kind]) -> dict[str, Kind]:
-    """Check the kinds that the user stated, and return them."""
-    if set(spec.values()) - set(get_args(Kind)):
-        raise ThinnerError(
-            f"An output's kind is 'logits' or 'values', or else 'scores' or 'boxes'; got {dict(spec)}."
-        )
-    return dict(spec)
 
 
 def infer_kinds(tensors: dict[str, Tensor], batch: Batch) -> tuple[dict[str, Kind], bool]:

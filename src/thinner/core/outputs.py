@@ -6,7 +6,7 @@ logits, or 1 - R² against its values.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, get_args
 
 import torch
 import torch.nn.functional as F
@@ -23,10 +23,9 @@ from thinner.core.output_spec import (
     chosen_names,
     infer_kinds,
     is_map,
-    stated_kinds,
 )
 from thinner.core.output_weights import Spread, box_weights, confidence_of, row_weights, score_weight
-from thinner.core.state import evaluating, sandbox, seeded
+from thinner.core.state import observing, seeded
 from thinner.core.weights import at_least_float32, is_finite
 
 _BEFORE_SELECTION = "Wrap the model so that it returns its scores before any threshold, top-k or NMS."
@@ -89,9 +88,11 @@ class Outputs:
         found = dict(walk(transform(output) if transform else output))
         found = {name: t.detach() for name, t in found.items() if t.is_floating_point() and name != "loss"}
         chosen = {name: found[name] for name in chosen_names(found, spec)}
-        kinds, guessed = (
-            (stated_kinds(spec), False) if isinstance(spec, Mapping) else infer_kinds(chosen, batch)
-        )
+        kinds, guessed = (dict(spec), False) if isinstance(spec, Mapping) else infer_kinds(chosen, batch)
+        if set(kinds.values()) - set(get_args(Kind)):
+            raise ThinnerError(
+                f"An output's kind is 'logits' or 'values', or else 'scores' or 'boxes'; got {kinds}."
+            )
         maps = (n for n, t in chosen.items() if kinds[n] == "logits" and is_map(t, batch))
         unbounded = (n for n, t in chosen.items() if kinds[n] == "scores" and (t != t.clamp(0, 1)).any())
         outputs = cls(kinds, guessed, transform, frozenset(maps), frozenset(unbounded))
@@ -195,7 +196,7 @@ def relative_error(got: Tensor, want: Tensor) -> Tensor:
 
 def outputs_on(model: nn.Module, batches: Iterable[Batch]) -> list[Any]:
     """Return the model's output for each batch, in eval mode. The model is left as it was."""
-    with sandbox(model), evaluating(model), seeded(0):
+    with observing(model), seeded(0):
         return [batch.run(model) for batch in batches]
 
 

@@ -5,7 +5,7 @@ import logging
 import random
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -115,6 +115,16 @@ def sandbox(model: nn.Module, *, keep_buffers: bool = False) -> Iterator[nn.Modu
             refill(content)
         for buffer, value in buffers:
             buffer.data = value
+
+
+@contextmanager
+def observing(*models: nn.Module) -> Iterator[None]:
+    """Put each model in a `sandbox`, in eval mode and with gradients off."""
+    with ExitStack() as stack:
+        for model in dict.fromkeys(models):
+            stack.enter_context(sandbox(model))
+            stack.enter_context(evaluating(model))
+        yield
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from thinner.calibration.statistics import Statistics
 from thinner.core.progress import track
 from thinner.graph import Graph, Group
 from thinner.graph.layers import Layer
-from thinner.pruning import surgeon
+from thinner.pruning.surgeon import GroupReader, greedy, in_order, invert
 
 
 class RemovalOrder(NamedTuple):
@@ -38,13 +38,13 @@ def removal_orders(
     uses = Counter(layer for group in groups for layer, _ in readers.get(group, ()))
     inverses: dict[Layer, Tensor] = {}
 
-    def view(layer: Layer, columns: Tensor) -> surgeon.GroupReader:
+    def view(layer: Layer, columns: Tensor) -> GroupReader:
         moments, inverse = statistics.moments[layer], inverses.pop(layer, None)
-        inverse = surgeon.invert(moments) if inverse is None else inverse
+        inverse = invert(moments) if inverse is None else inverse
         uses[layer] -= 1
         if uses[layer]:
             inverses[layer] = inverse
-        return surgeon.GroupReader.of(layer.matrix(graph.model), moments, inverse, columns)
+        return GroupReader.of(layer.matrix(graph.model), moments, inverse, columns)
 
     found = {}
     for group in track(groups, "Ranking channels"):
@@ -55,9 +55,9 @@ def removal_orders(
             found[group] = RemovalOrder(order, gates[order])
         elif group in readers:
             if order is None:
-                order, damage = surgeon.greedy([view(*consumer) for consumer in readers[group]])
+                order, damage = greedy([view(*consumer) for consumer in readers[group]])
             elif repaired:
-                damage = surgeon.in_order([view(*consumer) for consumer in readers[group]], order)
+                damage = in_order([view(*consumer) for consumer in readers[group]], order)
             if not repaired:
                 each = [_unrepaired(graph, statistics, consumer, order) for consumer in readers[group]]
                 damage = torch.stack(each).sum(0)

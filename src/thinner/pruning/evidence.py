@@ -12,7 +12,7 @@ from thinner.calibration.statistics import Statistics, gather
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, ThinnerError, brief
 from thinner.core.outputs import Outputs
-from thinner.core.state import evaluating, sandbox, seeded
+from thinner.core.state import observing, seeded
 from thinner.core.torch_private import tree_leaves
 from thinner.core.weights import named_tensors
 from thinner.graph import Graph, Group
@@ -70,14 +70,8 @@ class Evidence:
         """The outputs that count."""
         if self._outputs:
             return self._outputs
-        with sandbox(self.model), evaluating(self.model), seeded(self.seed):
+        with observing(self.model), seeded(self.seed):
             return Outputs.of(self.model, self.batches)
-
-    @property
-    def first_output(self) -> Any:
-        """What the model returns for the first batch."""
-        with sandbox(self.model), evaluating(self.model), seeded(self.seed):
-            return self.batches[0].attempt(self.model)
 
     def weights(self, group: Group) -> Tensor:
         """Return the filters that make each unit, side by side, in the shape (width, n)."""

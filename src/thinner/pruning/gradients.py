@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError
 from thinner.core.progress import track
-from thinner.core.state import differentiating, evaluating, sandbox, seeded
+from thinner.core.state import differentiating, observing, seeded
 from thinner.core.weights import at_least_float32, is_finite, named_tensors
 from thinner.graph import Group, Member
 from thinner.pruning.units import along
@@ -29,13 +29,7 @@ def backward(
     """Hand `take` each batch's gradients of the named tensors. The model is left as it was."""
     tensors = named_tensors(model)
     wanted = {name: tensors[name] for name in names}
-    with (
-        torch.inference_mode(False),
-        sandbox(model),
-        evaluating(model),
-        seeded(0),
-        differentiating(model, names),
-    ):
+    with torch.inference_mode(False), observing(model), seeded(0), differentiating(model, names):
         for batch in track(batches, "Taking gradients"):
             take(_gradients(objective, batch, wanted))
 

@@ -14,16 +14,16 @@ from thinner.core.batches import Batch, as_example, as_examples
 from thinner.core.errors import BudgetError, ThinnerError, check_count
 from thinner.core.output_spec import OutputSpec
 from thinner.core.outputs import Outputs
-from thinner.core.state import clone, evaluating, sandbox
+from thinner.core.state import clone, observing
 from thinner.core.verbs import verb
 from thinner.core.weights import check_weights
 from thinner.graph import Graph
 from thinner.graph.edits import cut_safely
-from thinner.pruning import Criterion, Evidence, check_criterion, score_groups
-from thinner.pruning.evidence import are_labelled
+from thinner.pruning.evidence import Evidence
 from thinner.pruning.normed import absorb_gains, keep_scales
 from thinner.pruning.ranking import Quota, Ranking
-from thinner.pruning.scoring import may_read_data
+from thinner.pruning.scoring import Criterion, check_criterion, may_read_data, score_groups
+from thinner.report.analysis import first_few
 from thinner.training.labels import Loss
 
 _REASONS_SHOWN = 8
@@ -81,11 +81,9 @@ def prune(
     counted = None
     if data is not None and may_read_data(criterion):
         batches, counted = _sample(model, data, outputs, samples, seed)
-        check_criterion(criterion, has_data=True, has_labels=are_labelled(batches), has_loss=bool(loss))
 
-    analyze = partial(
-        Graph, example=example, ignore=[ignore] if isinstance(ignore, str) else list(ignore), extra=extra
-    )
+    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+    analyze = partial(Graph, example=example, ignore=ignore, extra=extra)
     first = graph = analyze(model)
     absorb_gains(model, first.protected)
     quota = Quota(first, ranking, round_to)
@@ -117,7 +115,7 @@ def _sample(
     model: nn.Module, data: Iterable[Any], outputs: OutputSpec, samples: int, seed: int
 ) -> tuple[list[Batch], Outputs]:
     """Return the batches to score on, with none held out, and the outputs that count."""
-    with sandbox(model), evaluating(model):
+    with observing(model):
         sample = draw(model, data, samples, seed)
         batches = sample.fitting + sample.unseen
         counted = Outputs.of(model, batches, outputs)
@@ -137,10 +135,7 @@ def _nothing_cut(graph: Graph, ratio: float, round_to: int) -> ThinnerError:
     names = defaultdict(list)
     for group in graph.groups:
         names[str(group.frozen)].append(group.name)
-    lines = [
-        f"  {', '.join(row[:3])}{f' and {len(row) - 3} more' if len(row) > 3 else ''}: {reason}"
-        for reason, row in list(names.items())[:_REASONS_SHOWN]
-    ]
+    lines = [f"  {first_few(row)}: {reason}" for reason, row in list(names.items())[:_REASONS_SHOWN]]
     return ThinnerError(
         "\n".join(["Nothing can be cut, as every group of channels is frozen:", *lines])
         + "\nOnly channels between two layers can go. Give an op that has no rule one with thinner.op_rule, "

@@ -31,7 +31,6 @@ class Quota:
         return Cut(graph, {group: orders[group][: self._rounded(group, n)] for group, n in counts.items()})
 
     def spend(self, cut: Cut) -> None:
-        """Note a cut that was made."""
         self.lost.update({_identity(group): len(units) for group, units in cut.removed.items()})
 
     def _by_group(self, scores: Mapping[Group, Tensor], ratio: float) -> dict[Group, int]:

@@ -66,14 +66,14 @@ class GroupReader:
         return (units[:, None] * self.k + torch.arange(self.k, device=units.device)).flatten()
 
 
-def greedy(readers: Sequence[GroupReader], rounds: int = _ROUNDS) -> tuple[Tensor, Tensor]:
+def greedy(readers: Sequence[GroupReader]) -> tuple[Tensor, Tensor]:
     """Return the order in which to remove units, cheapest first, and the damage that each removal adds.
 
     A wide group goes in blocks. Each block is picked from a shortlist by the same procedure, so that two
     units that stand in for each other are not both taken as cheap.
     """
     width = len(readers[0].inverse) // readers[0].k
-    return _greedy(readers, width, ceil(width / rounds))
+    return _greedy(readers, width, ceil(width / _ROUNDS))
 
 
 def _greedy(readers: Sequence[GroupReader], count: int, block: int) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,7 @@
 """What the verbs tell the user: plain data that prints as tables and converts to JSON."""
 
+# ruff: noqa: F401
 from thinner.report.analysis import Analysis, GroupInfo
 from thinner.report.findings import Figure, Part, Point, Scores
 from thinner.report.summary import Report
 from thinner.report.verdict import NOTICEABLE, SHORTFALL
-
-__all__ = ["NOTICEABLE", "SHORTFALL", "Analysis", "Figure", "GroupInfo", "Part", "Point", "Report", "Scores"]

@@ -50,21 +50,8 @@ class Analysis(Printable):
             style="bold",
         )
         if self.groups:
-            yield PrintedTable(
-                ["group", ">width", ">step", ">MACs", ">params", "cut", "members"],
-                (
-                    [
-                        g.name,
-                        g.width,
-                        g.step,
-                        f"{g.macs:.1%}",
-                        f"{g.params:.1%}",
-                        "exact" if g.exact else "renorm",
-                        _some(_modules(g)),
-                    ]
-                    for g in self.groups
-                ),
-            )
+            headers = ["group", ">width", ">step", ">MACs", ">params", "cut", "members"]
+            yield PrintedTable(headers, map(_row, self.groups))
         yield from frozen_table(self.frozen)
         yield from map(Text, self.notes)
 
@@ -73,23 +60,29 @@ def frozen_table(groups: Sequence[GroupInfo]) -> Iterator[PrintedTable]:
     """Yield a table with one row for each kind of reason, or nothing if no group is frozen."""
     alike = defaultdict(list)
     for group in groups:
-        if group.frozen:
-            alike[group.frozen.why, group.frozen.op].append(
-                (f"{group.name} ({group.width * group.step})", group.frozen.module)
-            )
+        if reason := group.frozen:
+            alike[reason.why, reason.op].append((f"{group.name} ({group.width * group.step})", reason.module))
     rows = [
-        [_some([name for name, _ in found]), why, op, _some([module for _, module in found if module])]
+        [
+            first_few([name for name, _ in found]),
+            why,
+            op,
+            first_few([module for _, module in found if module]),
+        ]
         for (why, op), found in alike.items()
     ]
     if rows:
         yield PrintedTable(["frozen", "why", "op", "module"], rows)
 
 
-def _modules(group: GroupInfo) -> list[str]:
-    return [member.rpartition(".")[0] or member for member in group.members]
+def _row(group: GroupInfo) -> list[object]:
+    modules = first_few([member.rpartition(".")[0] or member for member in group.members])
+    cut = "exact" if group.exact else "renorm"
+    return [group.name, group.width, group.step, f"{group.macs:.1%}", f"{group.params:.1%}", cut, modules]
 
 
-def _some(names: list[str]) -> str:
+def first_few(names: list[str]) -> str:
+    """List the first distinct names, and count the rest."""
     names = list(dict.fromkeys(names))
     more = len(names) - _LISTED
     return ", ".join(names[:_LISTED]) + (f" and {more} more" if more > 0 else "")

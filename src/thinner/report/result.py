@@ -18,7 +18,8 @@ from thinner.backends.measure import Speedup, latency_of, size_of
 from thinner.backends.saved import artifact_files
 from thinner.calibration.agreement import Agreement, agreements
 from thinner.calibration.data_check import are_placeholders
-from thinner.calibration.metrics import Evaluator, is_meaningful
+from thinner.calibration.metrics import Evaluator
+from thinner.calibration.metrics.classes import is_meaningful
 from thinner.calibration.metrics.score import TOP1
 from thinner.calibration.sample import Sample
 from thinner.core.batches import Batch
@@ -147,12 +148,9 @@ def compare(
     )
     names = set(input_names(small, example))
     batches = [batch.plain for batch in sample.held_out[:2] if names <= set(input_names(small, batch))]
-    return Result(small, report, example, file, [_few_of(batch, sample) for batch in batches])
-
-
-def _few_of(batch: Batch, sample: Sample) -> Batch:
-    """Cut a batch down to a few samples, if its rows are samples (which then have their positions)."""
-    return batch.rows(slice(_CHECKED)).map(torch.clone) if sample.positions else batch
+    if sample.positions:  # the rows are samples
+        batches = [batch.rows(slice(_CHECKED)).map(torch.clone) for batch in batches]
+    return Result(small, report, example, file, batches)
 
 
 def _add_generation(latency: Any, first_ms: float, workload: Any) -> None:

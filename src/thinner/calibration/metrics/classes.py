@@ -47,7 +47,8 @@ def score_classes(
         logits = _class_scores(output, outputs)
         if original is not None:
             theirs = logits if original is model else _class_scores(batch.attempt(original), outputs)
-            logits, labels, suggested = *_unpadded(logits, _winners(theirs), batch), TOP1
+            logits, labels = _paired(logits, theirs.argmax(1 if theirs.ndim > 3 else -1))
+            labels, suggested = labels.masked_fill(_padding(batch, labels), IGNORED), TOP1
         else:
             logits, labels, suggested = _aligned(logits, batch, name)
         name, classes = name or suggested, logits.shape[-1]
@@ -92,15 +93,6 @@ def _class_scores(output: Any, outputs: Outputs) -> Tensor:
     return found[names[0]]
 
 
-def _winners(logits: Tensor) -> Tensor:
-    return logits.argmax(1 if logits.ndim > 3 else -1)
-
-
-def _unpadded(logits: Tensor, labels: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-    logits, labels = _paired(logits, labels)
-    return logits, labels.masked_fill(_padding(batch, labels), IGNORED)
-
-
 def _padding(batch: Batch, labels: Tensor) -> Tensor:
     mask = batch.output_mask
     return ~mask if mask is not None and mask.shape == labels.shape else torch.zeros_like(labels).bool()
@@ -124,12 +116,8 @@ def _aligned(logits: Tensor, batch: Batch, name: str | None) -> tuple[Tensor, Te
 
 
 def _paired(logits: Tensor, labels: Any) -> tuple[Tensor, Tensor]:
-    if (
-        logits.ndim < 2
-        or logits[0].numel() == 1
-        or not isinstance(labels, Tensor)
-        or labels.is_floating_point()
-    ):
+    are_classes = isinstance(labels, Tensor) and not labels.is_floating_point()
+    if logits.ndim < 2 or logits[0].numel() == 1 or not are_classes:
         raise DataError(
             "Top-1 and perplexity need class scores and integer labels. Pass batches of (inputs, labels), "
             "metric='perplexity' for a language model without labels, another metric (r2, spearman, map, "
@@ -157,7 +145,6 @@ class Confusion:
     counts: dict[tuple[int, int], int] = field(default_factory=dict)
 
     def add(self, labels: Tensor, answers: Tensor) -> None:
-        """Count some more predictions."""
         pairs, counts = (labels << 32 | answers).unique(return_counts=True)
         for pair, count in zip(pairs.tolist(), counts.tolist(), strict=True):
             key = divmod(pair, 2**32)
@@ -165,18 +152,12 @@ class Confusion:
 
     @property
     def total(self) -> int:
-        """The number of predictions."""
         return sum(self.counts.values())
-
-    @property
-    def labels(self) -> list[int]:
-        """The labels that occur, in order."""
-        return sorted({label for label, _ in self.counts})
 
     @property
     def answers_are_labels(self) -> bool:
         """Whether no answer lies beyond the labels, as the largest entry of an embedding mostly does."""
-        return max(answer for _, answer in self.counts) <= max(self.labels)
+        return max(answer for _, answer in self.counts) <= max(label for label, _ in self.counts)
 
     @property
     def chance(self) -> float:
@@ -200,7 +181,8 @@ class Confusion:
         """
         from scipy.optimize import linear_sum_assignment
 
-        labels, answers = self.labels, sorted({index for pair in self.counts for index in pair})
+        labels = sorted({label for label, _ in self.counts})
+        answers = sorted({index for pair in self.counts for index in pair})
         if len(answers) > _MOST_CLASSES:
             return {}
         table = np.zeros((len(labels), len(answers)))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import length_hint
@@ -16,7 +16,7 @@ from thinner.calibration.metrics.classes import score_classes
 from thinner.calibration.metrics.dense import MeanIoU, PeakSignalNoiseRatio
 from thinner.calibration.metrics.detection import MeanAveragePrecision, holds_boxes
 from thinner.calibration.metrics.metric import Metric
-from thinner.calibration.metrics.regression import Cosine, RankCorrelation, RSquared, are_quantities
+from thinner.calibration.metrics.regression import ByColumn, Cosine, are_quantities, r_squared
 from thinner.calibration.metrics.score import AGREEMENT, PERPLEXITY, TOP1, Score
 from thinner.calibration.metrics.words import WordErrorRate, are_texts
 from thinner.core.batches import Batch, read_batches
@@ -25,9 +25,9 @@ from thinner.core.errors import DataError, ThinnerError, suggest
 from thinner.core.output_spec import OutputSpec
 from thinner.core.outputs import Outputs
 from thinner.core.progress import track
-from thinner.core.state import evaluating, sandbox, seeded, unwrap
+from thinner.core.state import observing, seeded, unwrap
 from thinner.core.streams import repeatable
-from thinner.core.uncertainty import ratio_error
+from thinner.core.uncertainty import rank_correlation, ratio_error
 from thinner.core.weights import device_of
 
 MetricSpec: TypeAlias = str | Metric | Callable[[nn.Module, Any], float] | None
@@ -37,8 +37,8 @@ METRICS: dict[str, Metric] = {
     "map": MeanAveragePrecision(),
     "miou": MeanIoU(),
     "psnr": PeakSignalNoiseRatio(),
-    "r2": RSquared(),
-    "spearman": RankCorrelation(),
+    "r2": ByColumn("r2", r_squared),
+    "spearman": ByColumn("spearman", rank_correlation),
     "wer": WordErrorRate(),
 }
 _FOLDS = 8
@@ -98,10 +98,7 @@ class Evaluator:
         return self._baseline
 
     def _measure(self, model: nn.Module) -> Score:
-        with seeded(0), ExitStack() as stack:
-            for each in {model, model if self.original is None else self.original}:
-                stack.enter_context(sandbox(each))
-                stack.enter_context(evaluating(each))
+        with seeded(0), observing(model, model if self.original is None else self.original):
             return self._by_function(model, self.metric) if callable(self.metric) else self._by_name(model)
 
     def with_error(self, model: nn.Module, score: Score) -> Score:

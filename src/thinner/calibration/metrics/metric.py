@@ -20,17 +20,13 @@ _GROUPS = 10
 class Metric(ABC):
     """A metric in two steps: each prediction and its target give a record, and the records give the value."""
 
+    name: str
     higher_is_better: ClassVar[bool] = True
     chance: ClassVar[float | None] = None
     """What a model scores that knows nothing."""
     perfect: ClassVar[float | None] = None
     bulky: ClassVar[bool] = False
     """Whether predictions are too large to keep for all the data."""
-
-    @property
-    @abstractmethod
-    def name(self) -> str:
-        """The name under which the score is reported."""
 
     @abstractmethod
     def predict(self, model: nn.Module, batch: Batch, outputs: Outputs | OutputSpec) -> list[Any]:

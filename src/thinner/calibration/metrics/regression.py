@@ -1,5 +1,6 @@
 """The metrics of a model that returns quantities or embeddings: R², rank correlation and cosine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -12,14 +13,17 @@ from thinner.core.batches import Batch
 from thinner.core.errors import DataError
 from thinner.core.output_spec import OutputSpec, are_probabilities
 from thinner.core.outputs import Outputs
-from thinner.core.uncertainty import rank_correlation
 from thinner.core.weights import check_finite_output, is_finite
 
 _Rows = tuple[np.ndarray, np.ndarray]
 
 
-class _ByColumn(Metric):
-    """The mean over the columns of the first output. Columns whose targets are constant do not count."""
+@dataclass(frozen=True)
+class ByColumn(Metric):
+    """The mean of `of_column(got, want)` over the first output's columns, unless a target is constant."""
+
+    name: str
+    of_column: Callable[[np.ndarray, np.ndarray], float]
 
     chance, perfect = 0.0, 1.0
 
@@ -51,29 +55,10 @@ class _ByColumn(Metric):
             raise DataError(f"Every target is the same, so there is no {self.name}. Pass more samples.")
         return float(np.mean(values))
 
-    def of_column(self, got: np.ndarray, want: np.ndarray) -> float:
-        """Return the metric on one column."""
-        raise NotImplementedError
 
-
-@dataclass(frozen=True)
-class RSquared(_ByColumn):
-    """One less the squared error as a share of the targets' variance. Answering with their mean gives 0."""
-
-    name = "r2"
-
-    def of_column(self, got: np.ndarray, want: np.ndarray) -> float:
-        return float(1 - np.square(got - want).mean() / want.var())
-
-
-@dataclass(frozen=True)
-class RankCorrelation(_ByColumn):
-    """Spearman's correlation, for scores of which only the order matters."""
-
-    name = "spearman"
-
-    def of_column(self, got: np.ndarray, want: np.ndarray) -> float:
-        return rank_correlation(got, want)
+def r_squared(got: np.ndarray, want: np.ndarray) -> float:
+    """Return one less the squared error as a share of the targets' variance. Their mean scores 0."""
+    return float(1 - np.square(got - want).mean() / want.var())
 
 
 def are_quantities(labels: Tensor) -> bool:

@@ -41,7 +41,7 @@ class WordErrorRate(Metric):
     chance, perfect = 100.0, 0.0
 
     @property
-    def name(self) -> str:
+    def name(self) -> str:  # type: ignore[override]
         return "token error rate" if self.tokenizer is None else "wer"
 
     def predict(self, model: nn.Module, batch: Batch, outputs: Outputs | OutputSpec) -> list[str]:

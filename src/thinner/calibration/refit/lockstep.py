@@ -4,9 +4,9 @@ Every batch runs up to a layer and pauses there. The layer is fitted on all of t
 layer is fitted on the inputs that it will really get.
 """
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from thinner.calibration.statistics import rows_wanted
 from thinner.calibration.taps import Taps, choose_rows, input_rows, output_rows, positions
 from thinner.core.batches import Batch
 from thinner.core.progress import track
-from thinner.core.state import differentiating, evaluating, sandbox, seeded
+from thinner.core.state import differentiating, evaluating, observing, sandbox, seeded
 from thinner.core.torch_private import tree_leaves
 from thinner.core.weights import named_tensors
 from thinner.graph import Op, Trace, Value
@@ -156,27 +156,23 @@ def _targets(
     pair_of, samples = {pair.original: pair for pair in after}, sum(batch.size for batch in batches)
     most_rows = _TARGET_VALUES // max(1, sum(len(pair.kept) for pair in after))
     targets: list[dict[Pair, _Target]] = [{} for _ in batches]
-    anchor = torch.zeros((), requires_grad=True)
 
-    def tap(
-        batch: Batch, found: dict[Pair, _Target], layer: Layer, x: Tensor, compute: Callable[[], Tensor]
-    ) -> Tensor:
-        y, pair = compute() + anchor, pair_of[layer]
-        if count := positions(layer, y):
-            wanted = min(rows_wanted(pair.small), most_rows) * batch.size / samples
-            rows = choose_rows(count, wanted, batch.mask, generator)
-            values = _outcome(model, layer, after[pair], y, skips.pop((getcurrent(), pair), None), rows)
-            found[pair] = _Target(count, rows, values[:, pair.kept], torch.ones_like(values[:, 0]))
-            if y.requires_grad:
-                y.register_hook(partial(_weigh, layer, found[pair]))
-        return y
+    def watch(batch: Batch, found: dict[Pair, _Target], layer: Layer, x: Tensor, y: Tensor) -> None:
+        pair = pair_of[layer]
+        count, wanted = positions(layer, y), min(rows_wanted(pair.small), most_rows) * batch.size / samples
+        rows = choose_rows(count, wanted, batch.mask, generator)
+        values = _outcome(model, layer, after[pair], y, skips.pop((getcurrent(), pair), None), rows)
+        found[pair] = _Target(count, rows, values[:, pair.kept], torch.ones_like(values[:, 0]))
+        if y.requires_grad:
+            y.register_hook(partial(_weigh, layer, found[pair]))
 
-    with sandbox(model), evaluating(model), differentiating(model, ()), _watch_skips(model, after) as skips:
+    with observing(model), differentiating(model, ()), _watch_skips(model, after) as skips:
         probe = Probe(outputs, outputs.select(batches[0].run(model), batches[0]))
-        backward = backward.through(list(pair_of))
+        backward = replace(backward, layers=list(pair_of))
         for batch, found in zip(track(batches, "Recording targets"), targets, strict=True):
-            project = partial(probe.project, generator=generator)
-            backward.gradients(batch, partial(tap, batch, found), project, [anchor])
+            backward.gradients(
+                batch, partial(probe.project, generator=generator), partial(watch, batch, found)
+            )
     return targets
 
 
@@ -218,8 +214,9 @@ def _fit(
             for pair in track(after, "Refitting layers"):
                 if waiting := [run for run, state in paused.items() if state and state[0] is pair]:
                     columns = zip(*(paused.pop(run)[1:] for run in waiting), strict=True)
-                    live = pair.small.matrix(model) != 0 if pair.small.weight in sparse else None
-                    _correct(model, pair.small, after[pair], live, *map(torch.cat, columns))
+                    _correct(
+                        model, pair.small, after[pair], map(torch.cat, columns), pair.small.weight in sparse
+                    )
                     paused |= {run: run.switch() for run in waiting if pair is not last}
         finally:
             for unfinished in filter(None, runs):
@@ -227,14 +224,10 @@ def _fit(
 
 
 def _correct(
-    model: nn.Module,
-    layer: Layer,
-    after: NormAndResidual,
-    live: Tensor | None,
-    x: Tensor,
-    miss: Tensor,
-    weights: Tensor,
+    model: nn.Module, layer: Layer, after: NormAndResidual, rows: Iterable[Tensor], is_sparse: bool
 ) -> None:
+    x, miss, weights = rows
+    live = layer.matrix(model) != 0 if is_sparse else None
     change, shift = correction(x, miss, weights, shiftable=layer.shiftable, live=live)
     scale, _ = after.affine(model, miss)
     # Undo the norm, except in channels that it all but silences.
@@ -262,9 +255,7 @@ def _watch_skips(
     """Keep, for each running batch, the tensor that will be added to each layer's output."""
     skips = {}
 
-    def hold(
-        pair: Pair, entering: bool, module: nn.Module, args: Any, kwargs: Any, output: Any = None
-    ) -> None:
+    def hold(pair: Pair, entering: bool, _: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
         leaves = tree_leaves((args, kwargs) if entering else output)
         skips[getcurrent(), pair] = next(leaf for leaf in leaves if isinstance(leaf, Tensor))
 

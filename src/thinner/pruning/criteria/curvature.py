@@ -9,6 +9,7 @@ from torch import Tensor
 
 from thinner.calibration.probe import Probe
 from thinner.core.batches import Batch
+from thinner.core.state import observing, seeded
 from thinner.graph import Group
 from thinner.pruning.evidence import Evidence
 from thinner.pruning.gradients import weighted_gradients
@@ -28,7 +29,8 @@ def obd(group: Group, evidence: Evidence) -> Tensor:
 
 def _saliencies(evidence: Evidence) -> dict[Group, Tensor]:
     model, outputs, batches = evidence.model, evidence.outputs, evidence.batches
-    probe = Probe(outputs, outputs.select(evidence.first_output, batches[0]))
+    with observing(model), seeded(evidence.seed):
+        probe = Probe(outputs, outputs.select(batches[0].attempt(model), batches[0]))
     generator = torch.Generator().manual_seed(evidence.seed)
 
     def projection(batch: Batch) -> Tensor:

@@ -47,7 +47,11 @@ def infinite_selection(features: Tensor) -> Tensor:
 
 def _propagate(evidence: Evidence) -> dict[Group, Tensor]:
     graph, trace = evidence.graph, evidence.graph.traces[0]
-    arguments, final, totals = _Arguments.of(graph), _final_importance(evidence), _GroupImportance(evidence)
+    arguments, final, totals = (
+        _Arguments(graph).given,
+        _final_importance(evidence),
+        _GroupImportance(evidence),
+    )
     where: dict[str, Any] = {"dtype": torch.float64, "device": device_of(graph.model)}
     importance = {value: torch.ones(value.shape, **where) for value in trace.outputs if _carries(value)}
     for op in reversed(trace.ops):
@@ -74,13 +78,13 @@ class _GroupImportance:
 
     def note(self, value: Value, importance: Tensor) -> Tensor:
         """Credit the groups on a value. Returns its importance without the units now known to go."""
-        for group, (site, positions) in self.places[value]:
-            units, count = along(importance, site.dim).cpu()[positions].sum(1), len(self.read[group])
+        for group, (site, at) in self.places[value]:
+            units, count = along(importance, site.dim).cpu()[at].sum(1), len(self.read[group])
             self.scores[group] += units / (float(units.mean()) or 1.0) / count
             self.met[group] += 1
             if self.met[group] == count:
                 lost = min(round(self.ratio * group.width), group.width - 1)
-                gone = positions[self.scores[group].argsort(stable=True)[:lost]]
+                gone = at[self.scores[group].argsort(stable=True)[:lost]]
                 importance = importance.index_fill(site.dim, gone.flatten().to(importance.device), 0)
         return importance
 
@@ -92,9 +96,8 @@ def _final_importance(evidence: Evidence) -> dict[tuple[Op, Value], Tensor]:
     for op in reversed(graph.traces[0].ops):
         facts, feeds = graph.facts[op], not feeding.isdisjoint(op.outputs)
         if facts.macs and not feeds:
-            sites += [
-                ActivationSite(op, sink.value, sink.dim) for sink in facts.sinks if _carries(sink.value)
-            ]
+            sinks = [sink for sink in facts.sinks if _carries(sink.value)]
+            sites += [ActivationSite(op, sink.value, sink.dim) for sink in sinks]
         if facts.macs or feeds:
             feeding.update(op.inputs)
     return {
@@ -147,14 +150,10 @@ def _carries(value: Value) -> bool:
 class _Arguments(Replay):
     """A replay that keeps what each op of the example's run was given, in the order of its inputs."""
 
-    given: dict[Op, dict[str, Any]]
-
-    @classmethod
-    def of(cls, graph: Graph) -> dict[Op, dict[str, Any]]:
-        replay = cls(graph.traces[0], Cut(graph, {}))
-        replay.given = {}
-        replay.play(graph.model)
-        return replay.given
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph.traces[0], Cut(graph, {}))
+        self.given: dict[Op, dict[str, Any]] = {}
+        self.play(graph.model)
 
     def step(self, op: Op, args: dict[str, Any]) -> Any:
         self.given[op] = {name: args[name] for name in defaults(op.function) if name in args}

@@ -16,7 +16,7 @@ from thinner.calibration.statistics import rows_wanted
 from thinner.calibration.taps import Taps, choose_rows, input_rows, positions
 from thinner.core.batches import Batch
 from thinner.core.progress import track
-from thinner.core.state import evaluating, sandbox
+from thinner.core.state import observing
 from thinner.graph import Group
 from thinner.graph.layers import Layer
 from thinner.pruning.criteria.curvature import obd
@@ -108,7 +108,7 @@ def _second_moments(evidence: Evidence) -> dict[Layer, Tensor]:
             grams[layer].add(input_rows(layer, x, rows), share / len(rows))
         return y
 
-    with sandbox(model), evaluating(model):
+    with observing(model):
         for batch in track(evidence.batches, "Sampling inputs"):
             with Taps(model, grams, partial(tap, batch)):
                 batch.attempt(model)

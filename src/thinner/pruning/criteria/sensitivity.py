@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from thinner.core.batches import Batch
-from thinner.core.state import evaluating, sandbox
+from thinner.core.state import observing
 from thinner.graph import Group
 from thinner.graph.cost.counts import Count, counts, total
 from thinner.pruning.evidence import Evidence, examples
@@ -119,7 +119,7 @@ def oracle(group: Group, evidence: Evidence, *, samples: int = 128) -> Tensor:
         weighted = sum(float(evidence.loss_on(batch.map(Tensor.clone))) * batch.size for batch in batches)
         return weighted / sum(batch.size for batch in batches)
 
-    with sandbox(evidence.model), evaluating(evidence.model):
+    with observing(evidence.model):
         whole, rises = mean_loss(), []
         for unit in range(group.width):
             with _silenced(evidence, group, unit):
