@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from thinner.core.ties import Ties
+from thinner.core.weights import Ties
 
 
 def test_a_tied_weight_is_shared_but_a_module_used_twice_is_not():

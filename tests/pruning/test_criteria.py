@@ -15,7 +15,7 @@ from tests.pruning.models import cnn, evidence_of, labelled_images, mlp, scores
 from thinner.graph import Cut
 from thinner.graph.edits import cut_safely
 from thinner.pruning import criteria
-from thinner.pruning.surgeon import compensate
+from thinner.pruning.channels import compensate
 
 
 def column(*values):

@@ -8,9 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from tests.pruning.models import cnn, evidence_of, labelled_images, mlp, scores
-from thinner.pruning.criteria.propagation import infinite_selection
-from thinner.pruning.criteria.reconstruction import contributions, lasso_path
-from thinner.pruning.surgeon import compensate
+from thinner.pruning.channels import compensate
+from thinner.pruning.criteria.reconstruction import contributions, infinite_selection, lasso_path
 
 
 def shares_of_output(model, x):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from thinner.calibration.moments import Gram, Moments
-from thinner.pruning import surgeon
+from thinner.pruning import channels
 
 
 def problem(seed, units, k):
@@ -28,7 +28,7 @@ def problem(seed, units, k):
         x,
         weight,
         moments,
-        surgeon.GroupReader.of(weight, moments, surgeon.invert(moments), columns),
+        channels.GroupReader.of(weight, moments, channels.invert(moments), columns),
         damage,
     )
 
@@ -36,17 +36,17 @@ def problem(seed, units, k):
 @pytest.mark.parametrize(("seed", "k"), [(0, 1), (1, 1), (2, 3)])
 def test_each_pick_equals_enumeration(seed, k):
     *_, reader, damage = problem(seed, 6, k)
-    order, added = surgeon.greedy([reader])
+    order, added = channels.greedy([reader])
     for step in range(5):
         gone = order[:step].tolist()
         assert order[step] == min(set(range(6)) - set(gone), key=lambda unit: damage([*gone, unit]))
         assert added[: step + 1].sum() == pytest.approx(damage(order[: step + 1].tolist()))
-    assert torch.allclose(surgeon.in_order([reader], order), added)
+    assert torch.allclose(channels.in_order([reader], order), added)
 
 
 def test_blocks_predict_their_damage_exactly():
     *_, reader, damage = problem(3, 120, 1)
-    order, added = surgeon.greedy([reader])
+    order, added = channels.greedy([reader])
     assert sorted(order.tolist()) == list(range(120))
     assert added[:47].sum() == pytest.approx(damage(order[:47].tolist()), rel=1e-5)
 
@@ -55,7 +55,7 @@ def test_compensation_is_the_least_squares_refit():
     x, weight, moments, *_ = problem(4, 8, 1)
     kept = torch.tensor([0, 2, 3, 7])
     refit = torch.linalg.lstsq(x[:, kept], x @ weight.T).solution.T
-    assert torch.allclose(surgeon.compensate(weight, moments.inputs, kept), refit)
+    assert torch.allclose(channels.compensate(weight, moments.inputs, kept), refit)
 
 
 def test_a_streamed_covariance_equals_the_whole():

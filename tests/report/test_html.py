@@ -6,7 +6,7 @@ import pytest
 
 from tests.report.samples import HOSTILE, SAMPLES, agreement, bare, curve, point, resnet, score, speedup
 from thinner.report import Part, Report, Scores
-from thinner.report.chart import Axis, Chart
+from thinner.report.page import Axis, Chart
 
 
 class Page(HTMLParser):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
-from thinner.calibration.probe import temperature
+from thinner.calibration.backward import temperature
 from thinner.core.batches import Batch
 from thinner.core.output_weights import Spread
 from thinner.core.outputs import Outputs

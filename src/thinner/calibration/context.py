@@ -14,8 +14,7 @@ from thinner.calibration.pinned_decisions import picks_outputs
 from thinner.calibration.sample import Sample, draw
 from thinner.core.batches import Batch, as_example, as_examples
 from thinner.core.errors import ThinnerError
-from thinner.core.output_spec import OutputSpec
-from thinner.core.outputs import Outputs
+from thinner.core.outputs import Outputs, OutputSpec
 from thinner.core.state import clone, modes_of, unwrap
 from thinner.core.streams import repeatable
 from thinner.core.weights import check_weights

@@ -3,8 +3,9 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping
+from collections import UserDict
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -76,7 +77,7 @@ class Moments:
         return float(((self.gradients @ change) * (change @ self.inputs)).sum())
 
 
-class DiskMoments(Mapping[Layer, Moments]):
+class DiskMoments(UserDict[Layer, Any]):
     """A large model's moments, read from disk whenever asked for. The file has no name, so none is left."""
 
     def __init__(self, size: int, device: torch.device) -> None:
@@ -87,26 +88,15 @@ class DiskMoments(Mapping[Layer, Moments]):
                 f"has {decimal(free)}. Set TMPDIR to a folder with more room."
             )
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._offsets: dict[Layer, int] = {}
+        self.data = {}  # where in the file each layer's moments start
         self._device = device
         weakref.finalize(self, self._file.close)
 
-    def update(self, moments: Mapping[Layer, Moments]) -> None:
-        """Write the moments of more layers to the file."""
-        for layer, found in moments.items():
-            self._offsets[layer] = self._file.seek(0, 2)
-            for tensor in (found.mean, found.inputs, found.gradients):
-                np.save(self._file, tensor.cpu().numpy())
+    def __setitem__(self, layer: Layer, moments: Moments) -> None:
+        self.data[layer] = self._file.seek(0, 2)
+        for tensor in (moments.mean, moments.inputs, moments.gradients):
+            np.save(self._file, tensor.cpu().numpy())
 
     def __getitem__(self, layer: Layer) -> Moments:
-        self._file.seek(self._offsets[layer])
+        self._file.seek(self.data[layer])
         return Moments(*(torch.from_numpy(np.load(self._file)).to(self._device) for _ in range(3)))
-
-    def __contains__(self, layer: object) -> bool:
-        return layer in self._offsets
-
-    def __iter__(self) -> Iterator[Layer]:
-        return iter(self._offsets)
-
-    def __len__(self) -> int:
-        return len(self._offsets)

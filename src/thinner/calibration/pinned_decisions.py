@@ -14,8 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from thinner.core.batches import Batch
 from thinner.core.nests import walk
-from thinner.core.output_spec import CANDIDATES
-from thinner.core.outputs import joined
+from thinner.core.outputs import CANDIDATES, joined
 from thinner.core.torch_private import tree_map_only
 from thinner.graph import Trace, Value
 from thinner.graph.trace import flatten, is_templated

@@ -150,12 +150,9 @@ def draw(model: nn.Module, data: Iterable[Any], samples: int = 1024, seed: int =
             fitting, held_out = _merge(fitting), _merge(held_out)
         if needs_targets:
             example = with_generated_targets(model, example)
-            fitting, held_out = _with_targets(model, fitting), _with_targets(model, held_out)
+            fitting = [with_generated_targets(model, b) for b in track(fitting, "Generating targets")]
+            held_out = [with_generated_targets(model, b) for b in track(held_out, "Generating targets")]
     return Sample(fitting, held_out, capped or narrowed, example, stopped_at, positions)
-
-
-def _with_targets(model: nn.Module, batches: list[Batch]) -> list[Batch]:
-    return [with_generated_targets(model, batch) for batch in track(batches, "Generating targets")]
 
 
 def some_of(batches: Sequence[Batch], count: int) -> list[Batch]:
@@ -277,7 +274,6 @@ def _positions(drawn: list[_Drawn], indices: list[Any]) -> list[int]:
 
 
 def _piece(batch: Batch, row: int | None) -> Batch:
-    """Return a copy of one row, or of the whole batch."""
     if row is not None:
         # Labels that are not one to a row serve no metric of ours.
         batch = batch if has_row_labels(batch) else Batch(batch.args, batch.kwargs)

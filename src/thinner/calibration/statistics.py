@@ -22,9 +22,8 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor, nn
 
-from thinner.calibration.backward import Backward
+from thinner.calibration.backward import Backward, Probe
 from thinner.calibration.moments import DiskMoments, Gram, Moments
-from thinner.calibration.probe import Probe
 from thinner.calibration.taps import choose_rows, input_rows, output_rows, pooled_rows, positions
 from thinner.core.batches import Batch
 from thinner.core.distributed import all_reduce, share
@@ -94,7 +93,7 @@ def gather(
         return Statistics({}, {}, {})
     parts = _split_for_memory(model, [layer for layer in layers if not isinstance(layer, Table)])
     on_disk = sum(_bytes_of([layer]) for part in parts for layer in part)  # there, no two share their A
-    moments: Any = DiskMoments(on_disk, device_of(model)) if len(parts) > 1 else {}
+    moments = DiskMoments(on_disk, device_of(model)) if len(parts) > 1 else dict[Layer, Moments]()
     tables = [layer for layer in layers if isinstance(layer, Table)]
     with observing(model), differentiating(model, ()), torch.inference_mode(False):
         backward = backward or Backward.suited(model, layers, outputs, batches[0])
@@ -134,7 +133,7 @@ def _one_pass(
             generator = torch.Generator().manual_seed(seed + index)
             project = partial(probe.project, generator=generator)
             with seeded(seed + index):
-                gates.add(backward.gradients(batch, project, watch, gates.weights.values()))
+                gates.add(backward.gradients(batch, project, gates.weights.values(), watch))
     return Statistics(sums.finish(), gates.finish(), tokens.finish())
 
 

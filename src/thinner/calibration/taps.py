@@ -1,8 +1,8 @@
-"""Looking at what goes into and comes out of layers, wherever the model's code calls them."""
+"""Looking at what layers read and make, wherever the model's code calls them, and which read a group."""
 
 from collections.abc import Callable, Iterable
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 from torch.overrides import TorchFunctionMode
 
 from thinner.core.weights import at_least_float32
+from thinner.graph import Graph, Group
 from thinner.graph.layers import Layer
 
 Tap: TypeAlias = Callable[[Layer, Tensor, Callable[[], Tensor]], Tensor]
@@ -99,3 +100,31 @@ def _gather(x: Tensor, rows: Tensor, spatial: int) -> Tensor:
     else:
         picked = x.reshape(-1, x.shape[-1])[rows]
     return at_least_float32(picked)
+
+
+class Consumer(NamedTuple):
+    """A layer that reads a group."""
+
+    layer: Layer
+    columns: Tensor
+    """Shape (width, k): the columns of the layer's matrix that each unit feeds."""
+
+
+def consumers(graph: Graph, layers: Iterable[Layer]) -> dict[Group, list[Consumer]]:
+    """Return the consumers of each free group whose channels, in eval mode, reach nothing but `layers`."""
+    layer_of = {op: layer for layer in layers for op in layer.ops}
+    evaluated = set(graph.traces[0].ops)
+    found = {}
+    for group in graph.free:
+        readers = list(dict.fromkeys(layer_of.get(op) for op, _ in group.sinks if op in evaluated))
+        places = {layer: graph.positions(group, layer.inputs) for layer in readers if layer}
+        if readers and None not in readers and all(at is not None for at in places.values()):
+            found[group] = [
+                Consumer(layer, columns_of(layer, torch.as_tensor(at))) for layer, at in places.items()
+            ]
+    return found
+
+
+def columns_of(layer: Layer, channels: Tensor) -> Tensor:
+    """Spread input channels, along the last axis, to the matrix columns that they feed."""
+    return (channels[..., None] * layer.area + torch.arange(layer.area)).flatten(-2)

@@ -198,7 +198,6 @@ def _digest_file(file: Path, *stamp: int) -> str:
 
 
 def _users_methods(kind: type) -> dict[str, FunctionType]:
-    """Return the methods of a class that the user wrote."""
     files = {base: getattr(sys.modules.get(base.__module__), "__file__", None) for base in kind.__mro__}
     bases = [base for base, file in reversed(files.items()) if not (file and is_library(file))]
     members = {name: member for base in bases for name, member in vars(base).items()}

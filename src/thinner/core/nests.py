@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,10 +51,7 @@ def encode(value: Any, describe: Callable[[Tensor], Any], depth: int = 0) -> Any
     """
     if depth > MOST_DEPTH:
         raise TypeError(f"it is nested more than {MOST_DEPTH} deep")
-
-    def inner(item: Any) -> Any:
-        return encode(item, describe, depth + 1)
-
+    inner = partial(encode, describe=describe, depth=depth + 1)
     if isinstance(value, Tensor):
         return {"tensor": describe(value)}
     if isinstance(value, np.ndarray | np.generic):

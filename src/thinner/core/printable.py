@@ -2,12 +2,12 @@
 
 import io
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, cast
 
 import rich.table
 from pydantic import BaseModel
 from rich import box
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, Group, JustifyMethod, RenderableType
 from rich.text import Text
 
 
@@ -38,26 +38,17 @@ class Printable(BaseModel):
         printer.text(str(self))
 
 
-class Column(NamedTuple):
-    """The head of a column."""
-
-    title: str
-    align: Literal["left", "right"]
-
-
 class PrintedTable:
     """A table of plain text, for a terminal or a page. A header that starts with ">" aligns to the right."""
 
     def __init__(self, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-        self.columns = [
-            Column(h.removeprefix(">"), "right" if h.startswith(">") else "left") for h in headers
-        ]
+        self.columns = [(h.removeprefix(">"), "right" if h.startswith(">") else "left") for h in headers]
         self.rows = [[str(cell) for cell in row] for row in rows]
 
     def __rich__(self) -> RenderableType:
         made = rich.table.Table(box=box.SIMPLE_HEAD, pad_edge=False)
-        for column in self.columns:
-            made.add_column(Text(column.title), justify=column.align, overflow="fold")
+        for title, align in self.columns:
+            made.add_column(Text(title), justify=cast(JustifyMethod, align), overflow="fold")
         for row in self.rows:
             made.add_row(*map(Text, row))
         return made

@@ -23,13 +23,6 @@ MOST_VALUES, FEWEST_SAMPLES = 2**33, 2**15
 class EndlessDataError(DataError):
     """The data has gone on for longer than a stream may."""
 
-    def __init__(self, samples: int) -> None:
-        super().__init__(
-            f"The data has not ended after {samples:,} samples, so it is taken to be endless. Pass a part of "
-            "it, such as list(itertools.islice(data, 100)), or give it a __len__."
-        )
-        self.samples = samples
-
 
 def one_pass(data: Iterable[Any]) -> Iterator[Any]:
     """Yield the data's batches, or one turn of an `itertools.cycle`. Raise if the data seems endless."""
@@ -40,7 +33,10 @@ def one_pass(data: Iterable[Any]) -> Iterator[Any]:
             or (samples >= MOST_SAMPLES and index >= FEWEST_BATCHES)
             or (values >= MOST_VALUES and samples >= FEWEST_SAMPLES)
         ):
-            raise EndlessDataError(samples)
+            raise EndlessDataError(
+                f"The data has not ended after {samples:,} samples, so it is taken to be endless. Pass a "
+                "part of it, such as list(itertools.islice(data, 100)), or give it a __len__."
+            )
         tensors = tensors_in(item)
         lengths = {tensor.shape[0] for tensor in tensors if tensor.ndim}
         samples += lengths.pop() if len(lengths) == 1 else 1

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
-from torch.nn.modules.conv import _ConvNd
-from torch.nn.modules.dropout import _DropoutNd
-from torch.nn.utils.parametrizations import _SpectralNorm, _WeightNorm
+from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
+from torch.nn.modules.batchnorm import _NormBase as AnyRunningNorm
+from torch.nn.modules.conv import _ConvNd as AnyConv
+from torch.nn.modules.dropout import _DropoutNd as AnyDropout
+from torch.nn.utils.parametrizations import _SpectralNorm as SpectralNormParametrization
+from torch.nn.utils.parametrizations import _WeightNorm as WeightNormParametrization
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import (
     keystr,
@@ -23,13 +25,6 @@ from torch.utils._pytree import (
     tree_map_with_path,
     tree_unflatten,
 )
-
-AnyBatchNorm = _BatchNorm
-AnyRunningNorm = _NormBase
-AnyConv = _ConvNd
-AnyDropout = _DropoutNd
-SpectralNormParametrization = _SpectralNorm
-WeightNormParametrization = _WeightNorm
 
 COMPILED_CHILD = "_orig_mod"
 """The name under which the wrapper of `torch.compile` holds the model."""
@@ -112,7 +107,7 @@ def set_conv_padding(conv: AnyConv, sides: list[int]) -> None:
         conv.padding = tuple(sides[::-2])
 
 
-def spectral_estimate(norm: _SpectralNorm, weight: Tensor) -> tuple[Tensor, Tensor]:
+def spectral_estimate(norm: SpectralNormParametrization, weight: Tensor) -> tuple[Tensor, Tensor]:
     """Return the left singular vector that a parametrization holds, and its estimate of the weight's norm."""
     return norm._u, norm._u @ norm._reshape_weight_to_matrix(weight) @ norm._v
 

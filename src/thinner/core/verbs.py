@@ -46,7 +46,10 @@ def verb(function: Callable[P, R]) -> Callable[P, R]:
             bound = signature.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{function.__name__}() {error}") from None
-        _read_counts(bound)
+        for name, value in bound.arguments.items():
+            if name in _COUNTS and value is not signature.parameters[name].default:
+                check_count(name, value, _COUNTS[name])
+                bound.arguments[name] = int(value)
         token = current_call.set(VerbCall(function.__name__, bound))
         try:
             with seeded(bound.arguments.get("seed", 0)), torch.inference_mode(False):
@@ -55,13 +58,6 @@ def verb(function: Callable[P, R]) -> Callable[P, R]:
             current_call.reset(token)
 
     return opened
-
-
-def _read_counts(bound: inspect.BoundArguments) -> None:
-    for name, value in bound.arguments.items():
-        if name in _COUNTS and value is not bound.signature.parameters[name].default:
-            check_count(name, value, _COUNTS[name])
-            bound.arguments[name] = int(value)
 
 
 def training_device(name: str | None) -> torch.device | None:

@@ -1,31 +1,36 @@
-"""What criteria can know about a model. Each piece is computed when first asked for, and kept."""
+"""Running a pruning criterion, and the evidence that it can ask for, which is computed once."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from thinner.calibration.consumers import Consumer, consumers
 from thinner.calibration.statistics import Statistics, gather
+from thinner.calibration.taps import Consumer, consumers
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, ThinnerError, brief
 from thinner.core.outputs import Outputs
-from thinner.core.state import observing, seeded
+from thinner.core.progress import track
+from thinner.core.state import differentiating, observing, seeded
 from thinner.core.torch_private import tree_leaves
-from thinner.core.weights import named_tensors
-from thinner.graph import Graph, Group
+from thinner.core.weights import at_least_float32, is_finite, named_tensors
+from thinner.graph import Graph, Group, Member
 from thinner.graph.layers import Layer, find_layers
-from thinner.pruning.activations import Readings, places_active, watch
-from thinner.pruning.gradients import Objective, backward, weighted_gradients
-from thinner.pruning.units import filters, outlets, unit_rows
+from thinner.pruning.units import Readings, along, filters, outlets, places_active, unit_rows, watch
+from thinner.registry import Method, lookup
 from thinner.training.labels import Loss, Task, label_loss
 
 T = TypeVar("T")
 
 PASS_DATA = "Pass data=, a list or DataLoader of batches."
 PASS_LOSS = "Pass batches of (inputs, labels), or loss=lambda output, labels: ..."
+Objective: TypeAlias = Callable[[Batch], Tensor]
+"""Runs the model on a batch and returns one number."""
+Criterion: TypeAlias = Callable[[Group, "Evidence"], Any]
+"""Gives each unit of a group a score, as a tensor, array or list. The lowest goes first."""
 
 
 class Evidence:
@@ -123,7 +128,7 @@ class Evidence:
     def loss_on(self, batch: Batch) -> Tensor:
         """Run the model and return the caller's loss or, without one, the loss that the labels give."""
         if self.loss:
-            return _checked(self.loss, batch.attempt(self.model), batch.labels)
+            return _checked_loss(self.loss, batch.attempt(self.model), batch.labels)
         if batch.labels is None:
             raise DataError(f"The criterion needs a loss. {PASS_LOSS}")
         own = self._task(batch)[1] if self._task.passes_labels else None
@@ -184,7 +189,7 @@ def examples(batch: Batch) -> list[Batch]:
     return [batch]
 
 
-def _checked(loss: Loss, output: Any, labels: Any) -> Tensor:
+def _checked_loss(loss: Loss, output: Any, labels: Any) -> Tensor:
     try:
         value = loss(output, labels)
     except Exception as error:
@@ -193,3 +198,111 @@ def _checked(loss: Loss, output: Any, labels: Any) -> Tensor:
     if not isinstance(value, Tensor) or value.numel() != 1:
         raise ThinnerError("loss(output, labels) must return a tensor with one number, such as a mean.")
     return value.reshape(())
+
+
+def backward(
+    model: nn.Module,
+    names: Collection[str],
+    batches: Sequence[Batch],
+    objective: Objective,
+    take: Callable[[dict[str, Tensor]], None],
+) -> None:
+    """Hand `take` each batch's gradients of the named tensors. The model is left as it was."""
+    tensors = named_tensors(model)
+    wanted = {name: tensors[name] for name in names}
+    with torch.inference_mode(False), observing(model), seeded(0), differentiating(model, names):
+        for batch in track(batches, "Taking gradients"):
+            take(_gradients(objective, batch, wanted))
+
+
+def _gradients(objective: Objective, batch: Batch, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    with torch.enable_grad():
+        value = objective(batch.map(Tensor.clone))
+    if not is_finite(value):
+        raise DataError("The loss is NaN or infinite on some samples. Check the loss, or remove them.")
+    if not value.requires_grad:
+        raise DataError("No gradient reaches the loss. Remove no_grad or detach from it and from forward.")
+    gradients = torch.autograd.grad(value, list(tensors.values()), materialize_grads=True)
+    return dict(zip(tensors, gradients, strict=True))
+
+
+def weighted_gradients(
+    model: nn.Module,
+    members: Mapping[Group, list[Member]],
+    batches: Sequence[Batch],
+    objective: Objective,
+    each: Callable[[Tensor], Tensor] = lambda product: product,
+) -> dict[Group, Tensor]:
+    """Sum `each(weight * gradient)` over every unit's part of `members`, in the shape (batches, width)."""
+    tensors = named_tensors(model)
+    axes = {(member.tensor, member.axis) for row in members.values() for member in row}
+    sums = defaultdict(list)
+
+    def take(gradients: dict[str, Tensor]) -> None:
+        for name, axis in axes:
+            product = at_least_float32(tensors[name].detach()) * gradients[name]
+            sums[name, axis].append(along(each(product), axis))
+
+    backward(model, {name for name, _ in axes}, batches, objective, take)
+    tables = {key: torch.stack(rows).cpu().double() for key, rows in sums.items()}
+
+    def by_unit(member: Member) -> Tensor:
+        return tables[member.tensor, member.axis][:, torch.as_tensor(member.positions)].sum(2)
+
+    return {group: torch.stack(list(map(by_unit, row))).sum(0) for group, row in members.items()}
+
+
+def check_criterion(
+    criterion: str | Criterion, *, has_data: bool, has_labels: bool = True, has_loss: bool = True
+) -> Criterion:
+    """Return the function behind a criterion, or refuse if it lacks the data, labels or loss it needs."""
+    if callable(criterion):
+        return criterion
+    method = _method(criterion)
+    if "data" in method.needs and not has_data:
+        raise DataError(f"{method.id!r} needs data. {PASS_DATA} Or choose 'l1-norm', which needs none.")
+    instead = "Or choose 'obd', which needs only inputs."
+    if "labels" in method.needs and not has_labels:
+        raise DataError(f"{method.id!r} needs labels. Pass batches of (inputs, labels). {instead}")
+    if "loss" in method.needs and not (has_labels or has_loss):
+        raise DataError(f"{method.id!r} needs a loss, and the data has no labels. {PASS_LOSS} {instead}")
+    return method.implementation
+
+
+def may_read_data(criterion: str | Criterion) -> bool:
+    """Return whether data could be of any use to the criterion."""
+    return callable(criterion) or "data" in _method(criterion).needs
+
+
+def score_groups(
+    criterion: str | Criterion, evidence: Evidence, groups: Iterable[Group]
+) -> dict[Group, Tensor]:
+    """Return the scores of each group's units, in float64 on the CPU. The lowest goes first."""
+    function = check_criterion(
+        criterion, has_data=evidence.has_data, has_labels=evidence.has_labels, has_loss=bool(evidence.loss)
+    )
+    groups = track(list(groups), "Scoring")
+    with seeded(evidence.seed):
+        return {group: _checked_scores(function(group, evidence), group) for group in groups}
+
+
+def _method(criterion: Any) -> Method:
+    if not isinstance(criterion, str):
+        raise ThinnerError(
+            f"A criterion is an id such as 'l1-norm' or a function (group, evidence) -> scores, "
+            f"not a {type(criterion).__name__}."
+        )
+    return lookup(criterion, "criterion", "reconstruction")
+
+
+def _checked_scores(result: Any, group: Group) -> Tensor:
+    wanted = f"It must return one score for each of the {group.width} units of {group.name!r}."
+    try:
+        scores = torch.as_tensor(result, dtype=torch.float64, device="cpu").detach()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ThinnerError(f"The criterion returned a {type(result).__name__}. {wanted}") from error
+    if scores.shape != (group.width,):
+        raise ThinnerError(f"The criterion returned shape {list(scores.shape)}. {wanted}")
+    if scores.isnan().any():
+        raise ThinnerError(f"The criterion returned NaN for {group.name!r}. Check it, and the data's scale.")
+    return scores

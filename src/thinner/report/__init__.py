@@ -3,5 +3,4 @@
 # ruff: noqa: F401
 from thinner.report.analysis import Analysis, GroupInfo
 from thinner.report.findings import Figure, Part, Point, Scores
-from thinner.report.summary import Report
-from thinner.report.verdict import NOTICEABLE, SHORTFALL
+from thinner.report.summary import NOTICEABLE, SHORTFALL, Report

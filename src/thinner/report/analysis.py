@@ -1,7 +1,7 @@
 """The report of `analyze`: which channels can be cut, and why others are frozen. A Report lists those too."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pydantic import BaseModel
 from rich.console import RenderableType
@@ -62,15 +62,10 @@ def frozen_table(groups: Sequence[GroupInfo]) -> Iterator[PrintedTable]:
     for group in groups:
         if reason := group.frozen:
             alike[reason.why, reason.op].append((f"{group.name} ({group.width * group.step})", reason.module))
-    rows = [
-        [
-            first_few([name for name, _ in found]),
-            why,
-            op,
-            first_few([module for _, module in found if module]),
-        ]
-        for (why, op), found in alike.items()
-    ]
+    rows = []
+    for (why, op), found in alike.items():
+        names, modules = zip(*found, strict=True)
+        rows.append([first_few(names), why, op, first_few(filter(None, modules))])
     if rows:
         yield PrintedTable(["frozen", "why", "op", "module"], rows)
 
@@ -81,7 +76,7 @@ def _row(group: GroupInfo) -> list[object]:
     return [group.name, group.width, group.step, f"{group.macs:.1%}", f"{group.params:.1%}", cut, modules]
 
 
-def first_few(names: list[str]) -> str:
+def first_few(names: Iterable[str]) -> str:
     """List the first distinct names, and count the rest."""
     names = list(dict.fromkeys(names))
     more = len(names) - _LISTED

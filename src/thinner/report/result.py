@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinner.backends import Artifact, Backend
+from thinner.backends import Artifact, Backend, read_backend
 from thinner.backends.export.capture import input_names
 from thinner.backends.export.verb import Exported, export
 from thinner.backends.harness import LatencyHarness
 from thinner.backends.measure import Speedup, latency_of, size_of
 from thinner.backends.saved import artifact_files
 from thinner.calibration.agreement import Agreement, agreements
+from thinner.calibration.context import ModelContext
 from thinner.calibration.data_check import are_placeholders
 from thinner.calibration.metrics import Evaluator
 from thinner.calibration.metrics.classes import is_meaningful
@@ -25,6 +26,7 @@ from thinner.calibration.sample import Sample
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, MissingExtraError, ThinnerError
 from thinner.core.outputs import Outputs
+from thinner.core.state import set_modes
 from thinner.core.timing import Times, ratio_of
 from thinner.graph.saving import store
 from thinner.graph.saving.companions import Companions, has_config
@@ -159,14 +161,12 @@ def _add_generation(latency: Any, first_ms: float, workload: Any) -> None:
     latency.tokens_per_second = 1000 * (workload.tokens - 1) / rest if rest > 0 else None
 
 
-def _held_out_scores(
-    original: nn.Module, small: nn.Module, sample: Sample, outputs: Outputs
-) -> Scores | None:
-    if sample.example.labels is None or not sample.sizes[1] or are_placeholders(sample):
+def _held_out_scores(original: nn.Module, new: nn.Module, sample: Sample, outputs: Outputs) -> Scores | None:
+    if sample.example.labels is None or not sample.unseen or are_placeholders(sample):
         return None
     evaluator = Evaluator([batch.plain for batch in sample.held_out], outputs=outputs)
     try:
-        scores = Scores(before=evaluator.score(original), after=evaluator.score(small), on="held-out samples")
+        scores = Scores(before=evaluator.score(original), after=evaluator.score(new), on="held-out samples")
     except (DataError, MissingExtraError):  # labels that suit no metric at hand
         return None
     guesses = all(score.is_at_chance or score.skill is None for score in (scores.before, scores.after))
@@ -211,3 +211,17 @@ def _sample_note(sample: Sample) -> str:
         )
     cap = " The data holds more: the sample was capped, and samples= raises the cap." if sample.capped else ""
     return f"Of the data, {fitting:,} samples were drawn for fitting and {held_out:,} were held out.{cap}"
+
+
+def finish(context: ModelContext, model: nn.Module, **fields: Any) -> Result:
+    """Time and score a model in eager PyTorch, and hand it over in the modes that the caller's model had.
+
+    `fields` are further fields of the Report, such as `training` and `notes`.
+    """
+    if evaluator := context.evaluator:
+        before, after = evaluator.score(context.original), evaluator.score(model)
+        fields["metric"] = Scores(before=before, after=after, on="eval_data")
+    harness = LatencyHarness(read_backend(), context.original, context.example)
+    result = compare(harness, model, context.sample, context.outputs, **fields)
+    set_modes(model, context.modes)
+    return result

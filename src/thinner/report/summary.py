@@ -1,19 +1,31 @@
-"""The report on a new model, as it is printed, shown in a notebook and saved."""
+"""The report on a new model, with its answer to "can I ship this?": quality beside speed, bad news first."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from pydantic import SerializerFunctionWrapHandler, computed_field, model_serializer
 from rich.console import RenderableType
 from rich.text import Text
 
+from thinner.calibration.agreement import Agreement
 from thinner.core.printable import Printable
 from thinner.report import wording
 from thinner.report.analysis import frozen_table
-from thinner.report.chart import Chart
-from thinner.report.findings import Findings
-from thinner.report.page import templates_of
-from thinner.report.verdict import Quality, quality, verdict
+from thinner.report.findings import Findings, Scores
+from thinner.report.page import Chart, templates_of
+from thinner.report.wording import kept, likeness
+
+Quality: TypeAlias = Literal["kept", "much lost", "mostly gone"]
+
+NOTICEABLE = 1.05
+"""A smaller speed-up counts as none."""
+SHORTFALL = 0.97
+"""A requested speed-up counts as met from this share of it, as timings do not repeat more closely."""
+_MOST, _NEXT_TO_NOTHING = 0.5, 0.2
+"""Agreement under the second share is believed whatever the metric says, unless that has improved."""
+_MUCH_OF_METRIC, _MUCH_OF_AGREEMENT = 0.9, 0.75
+"""Agreement falls faster than a metric, since the answers that change first were often wrong anyway."""
+_LEADS = {"mostly gone": "Most of the quality is gone", "much lost": "Much of the quality is lost"}
 
 
 class Report(Findings, Printable):
@@ -64,3 +76,135 @@ class Report(Findings, Printable):
         return template.render(
             report=self, wording=wording, verdict=verdict(self), chart=chart, frozen=frozen
         )
+
+
+class Verdict(NamedTuple):
+    """The outcome in a few sentences."""
+
+    text: str
+    slow: bool
+    """Whether the speed is bad news."""
+    lossy: bool
+
+
+def quality(report: Findings) -> Quality:
+    """Grade how much is left of the original's lead over guessing, by the labels or else by agreement."""
+    share, much = _share_left(report)
+    return "mostly gone" if share < _MOST else "much lost" if share < much else "kept"
+
+
+def _share_left(report: Findings) -> tuple[float, float]:
+    """Return the share of that lead which is left, and the share under which much counts as lost."""
+    metric, agreement = report.metric, report.agreement.kept
+    if not metric or _hides_a_loss(report.agreement):
+        return agreement, _MUCH_OF_AGREEMENT
+    before, after = metric.before, metric.after
+    # A caller's own metric may be upside down, so without training its rise excuses nothing.
+    if _has_improved(metric) and (before.chance is not None or report.training):
+        return 1.0, _MUCH_OF_METRIC
+    if (by_metric := after.kept_of(before)) is not None and agreement >= _NEXT_TO_NOTHING:
+        return by_metric, _MUCH_OF_AGREEMENT if after.is_agreement else _MUCH_OF_METRIC
+    if before.chance is None and after.higher_is_better and before.value > 0 and not after.is_agreement:
+        return min(agreement, after.value / before.value), _MUCH_OF_AGREEMENT
+    return agreement, _MUCH_OF_AGREEMENT
+
+
+def _has_improved(metric: Scores) -> bool:
+    """Tell whether the new model is surely the better, as one that was trained may be."""
+    if not metric.interval or metric.after.higher_is_better is None:
+        return False
+    return metric.interval[0] > 0 if metric.after.higher_is_better else metric.interval[1] < 0
+
+
+def _hides_a_loss(agreement: Agreement) -> bool:
+    """Tell whether one of several outputs or columns is ruined, which a metric may not see."""
+    return bool(agreement.output or agreement.worst_column) and agreement.kept < _MOST
+
+
+def verdict(report: Findings) -> Verdict:
+    """Sum a report up. Lost quality comes first, and then a speed that was not delivered."""
+    lead, speed, slow = _speed(report)
+    size = (
+        f"The model keeps {kept(report, 'macs'):.1%} of the MACs and {kept(report, 'parameters'):.1%} of the "
+        "parameters."
+    )
+    if report.instead_of_int8:
+        size += f" It is in float, since {report.instead_of_int8}"
+    answers, worst = _answers(report), _worst(report.agreement)
+    if loss := _LEADS.get(quality(report)):
+        rest = f"{lead}. " if lead else ""
+        return Verdict(f"{loss}: {answers}{worst}, while {speed}. {rest}{size}", slow, lossy=True)
+    first = f"{lead}: {speed}" if lead else speed[0].upper() + speed[1:]
+    return Verdict(f"{first}, and {answers}{worst}.{'' if report.outcome else ' ' + size}", slow, lossy=False)
+
+
+def _speed(report: Findings) -> tuple[str, str, bool]:
+    """Return what to say first (or ""), the measured speed in words, and whether that is bad news."""
+    speedup, requested = report.speedup, report.requested
+    speed = f"the measured speed is {speedup} the original's{_where(report)}"
+    if report.outcome:
+        return report.outcome, speed, False
+    if predicted := report.predicted:
+        lead = f"The table predicts {predicted:.2f}x on its machine"
+        return lead, f"here {speed}", predicted < SHORTFALL * (requested or 0)
+    if requested and speedup.median < SHORTFALL * requested:
+        return f"The request of {requested:g}x was missed", speed, True
+    if speedup.median < min(NOTICEABLE, SHORTFALL * (requested or 2)):
+        lead = "Fewer MACs bought no time" if report.after.macs < report.before.macs else "No time was saved"
+        return lead, speed, True
+    if speedup.low <= 1:
+        return "The timing was too noisy to show a gain", speed, True
+    return "", speed, False
+
+
+def _where(report: Findings) -> str:
+    runtime = report.after.latency.runtime if report.after.latency else "eager"
+    if runtime == "sparse":
+        return " with the sparse kernels"
+    if runtime == "eager":
+        return ""
+    return f" in {runtime} with {report.precision}" if report.precision else f" in {runtime}"
+
+
+def _answers(report: Findings) -> str:
+    """Describe the task's metric, and the agreement unless the metric says it all."""
+    metric, agreement = report.metric, report.agreement
+    if not metric:
+        return _agreement(agreement)
+    tells = metric.interval and metric.after.kept_of(metric.before) is not None
+    if tells and agreement.kept >= _MOST:
+        return _metric(metric)
+    return f"{_metric(metric)} and {_agreement(agreement)}"
+
+
+def _metric(metric: Scores) -> str:
+    before, after, digits = metric.before, metric.after, metric.before.digits
+    start = f"{before.value:.{digits}f}{', which is chance,' if before.is_at_chance else ''}"
+    text = f"{before.name} goes from {start} to {after.value:.{digits}f}"
+    if not metric.interval:
+        return text
+    low, high = metric.interval
+    return f"{text} (a change of {low:+.{digits}f} to {high:+.{digits}f})"
+
+
+def _agreement(agreement: Agreement) -> str:
+    where = f" in {agreement.output!r}" if agreement.output else ""
+    alike = likeness(agreement)
+    figure = f"{alike.figure} ({alike.interval or 'too few samples to judge'})"
+    if agreement.top1 is not None:
+        rare = ", but few of the rarer ones" if agreement.kept < _MOST and agreement.top1 > 80 else ""
+        return f"{figure} of the predictions{where} stay the same{rare}"
+    text = f"R² against the original{where} is {figure}"
+    if agreement.worst_column:
+        column, r2 = agreement.worst_column
+        return f"{text} but {r2:.4f} in column {column}"
+    if agreement.rank_correlation is not None:
+        return f"{text}, with a rank correlation of {agreement.rank_correlation:.4f}"
+    return text if agreement.cosine is None else f"{text}, with a mean cosine of {agreement.cosine:.4f}"
+
+
+def _worst(agreement: Agreement) -> str:
+    if not agreement.worst:
+        return ""
+    *others, last = (str(one.sample) for one in agreement.worst)
+    return f", worst on samples {', '.join(others)} and {last}" if others else f", worst on sample {last}"

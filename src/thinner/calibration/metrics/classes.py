@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from thinner.calibration.metrics.score import PERPLEXITY, TOP1, Score
 from thinner.core.batches import IGNORED, Batch
 from thinner.core.errors import DataError
-from thinner.core.output_spec import OutputSpec
-from thinner.core.outputs import Outputs
+from thinner.core.outputs import Outputs, OutputSpec
 from thinner.core.uncertainty import ratio_error
 from thinner.core.weights import check_finite_output
 

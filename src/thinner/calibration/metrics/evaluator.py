@@ -13,17 +13,19 @@ import torch
 from torch import Tensor, nn
 
 from thinner.calibration.metrics.classes import score_classes
-from thinner.calibration.metrics.dense import MeanIoU, PeakSignalNoiseRatio
-from thinner.calibration.metrics.detection import MeanAveragePrecision, holds_boxes
-from thinner.calibration.metrics.metric import Metric
 from thinner.calibration.metrics.regression import ByColumn, Cosine, are_quantities, r_squared
-from thinner.calibration.metrics.score import AGREEMENT, PERPLEXITY, TOP1, Score
+from thinner.calibration.metrics.score import AGREEMENT, PERPLEXITY, TOP1, Metric, Score
+from thinner.calibration.metrics.vision import (
+    MeanAveragePrecision,
+    MeanIoU,
+    PeakSignalNoiseRatio,
+    holds_boxes,
+)
 from thinner.calibration.metrics.words import WordErrorRate, are_texts
 from thinner.core.batches import Batch, read_batches
 from thinner.core.digests import digest_tensors
 from thinner.core.errors import DataError, ThinnerError, suggest
-from thinner.core.output_spec import OutputSpec
-from thinner.core.outputs import Outputs
+from thinner.core.outputs import Outputs, OutputSpec
 from thinner.core.progress import track
 from thinner.core.state import observing, seeded, unwrap
 from thinner.core.streams import repeatable

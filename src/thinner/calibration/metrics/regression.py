@@ -8,11 +8,10 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from thinner.calibration.metrics.metric import Metric, counted_outputs
+from thinner.calibration.metrics.score import Metric, counted_outputs
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError
-from thinner.core.output_spec import OutputSpec, are_probabilities
-from thinner.core.outputs import Outputs
+from thinner.core.outputs import Outputs, OutputSpec, are_probabilities
 from thinner.core.weights import check_finite_output, is_finite
 
 _Rows = tuple[np.ndarray, np.ndarray]

@@ -1,15 +1,24 @@
-"""A metric's value with its uncertainty, and how two such values compare."""
+"""A metric's value with its uncertainty, and the base class of the metrics that go sample by sample."""
 
 import math
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from types import ModuleType
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import BaseModel, Field
+from torch import Tensor, nn
 
+from thinner.core.batches import Batch
+from thinner.core.errors import DataError, require
+from thinner.core.outputs import Outputs, OutputSpec
 from thinner.core.uncertainty import Interval, Z, around, jackknife_error
 
 TOP1, PERPLEXITY = "top-1", "perplexity"
 AGREEMENT = "agreement"
 """Ends the name of a score that was taken against the original's predictions."""
+_GROUPS = 10
 
 
 class Score(BaseModel):
@@ -101,3 +110,65 @@ class Score(BaseModel):
 
     def __str__(self) -> str:
         return f"{self.name} {self.figure}" + (f" on {self.samples:,} samples" if self.samples else "")
+
+
+class Metric(ABC):
+    """A metric in two steps: each prediction and its target give a record, and the records give the value."""
+
+    name: str
+    higher_is_better: ClassVar[bool] = True
+    chance: ClassVar[float | None] = None
+    """What a model scores that knows nothing."""
+    perfect: ClassVar[float | None] = None
+    bulky: ClassVar[bool] = False
+    """Whether predictions are too large to keep for all the data."""
+
+    @abstractmethod
+    def predict(self, model: nn.Module, batch: Batch, outputs: Outputs | OutputSpec) -> list[Any]:
+        """Return the model's answer to each sample."""
+
+    @abstractmethod
+    def targets(self, batch: Batch) -> list[Any]:
+        """Return each sample's label."""
+
+    def as_target(self, prediction: Any) -> Any:
+        """Return the label that a prediction of the original stands for."""
+        return prediction
+
+    @abstractmethod
+    def record(self, prediction: Any, target: Any) -> Any:
+        """Reduce one sample to the little that `value` needs to know of it."""
+
+    @abstractmethod
+    def value(self, records: list[Any]) -> float:
+        """Compute the metric on these samples, or raise a `DataError` if they hold nothing to score."""
+
+    def score(self, records: list[Any]) -> Score:
+        """Compute the value, and its standard error by a jackknife over groups of samples."""
+        value, replicates, groups = self.value(records), [], min(_GROUPS, len(records))
+        if groups > 1:
+            with suppress(DataError):
+                rests = ([r for i, r in enumerate(records) if i % groups != out] for out in range(groups))
+                replicates = [self.value(rest) for rest in rests]
+        return Score(
+            name=self.name,
+            value=value,
+            standard_error=jackknife_error(replicates) if replicates else None,
+            higher_is_better=self.higher_is_better,
+            samples=len(records),
+            chance=self.chance,
+            perfect=self.perfect,
+            replicates=replicates,
+        )
+
+
+def counted_outputs(model: nn.Module, batch: Batch, outputs: Outputs | OutputSpec) -> dict[str, Tensor]:
+    """Run the model, and keep the tensors that count."""
+    output = batch.attempt(model)
+    outputs = outputs if isinstance(outputs, Outputs) else Outputs.infer(output, batch, outputs)
+    return outputs.counted(output)
+
+
+def torchmetrics(part: str) -> ModuleType:
+    """Import a module of torchmetrics, which is an optional dependency."""
+    return require(f"torchmetrics.{part}", "metrics")

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinner.calibration.metrics.metric import Metric, torchmetrics
+from thinner.calibration.metrics.score import Metric, torchmetrics
 from thinner.core.batches import IGNORED, MASK, Batch
 from thinner.core.errors import DataError
 from thinner.core.nests import walk
-from thinner.core.output_spec import OutputSpec
-from thinner.core.outputs import Outputs
+from thinner.core.outputs import Outputs, OutputSpec
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,126 @@
-"""Criteria that ask how the loss changes without a unit.
+"""Criteria that score a unit by its weights, by its activations, or by how a loss changes without it.
 
-Most use the slope of the loss in a gate that scales the unit wherever it is read. That slope is the
-sum of a dL/da over the unit's positions and, with a ReLU between, gamma dL/dgamma + beta dL/dbeta.
+The loss of `obd` and `obs` is the damage: the distance from the model's own outputs. It needs no labels, and
+the model sits exactly at its minimum, as both papers assume.
+
+Most criteria that need labels use the slope of the loss in a gate that scales the unit wherever it is read.
+That is the sum of a dL/da over the unit's positions and, with a ReLU, gamma dL/dgamma + beta dL/dbeta.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from thinner.calibration.backward import Probe
 from thinner.core.batches import Batch
-from thinner.core.state import observing
+from thinner.core.state import observing, seeded
 from thinner.graph import Group
 from thinner.graph.cost.counts import Count, counts, total
-from thinner.pruning.evidence import Evidence, examples
-from thinner.pruning.gradients import weighted_gradients
+from thinner.pruning.channels import GroupReader, greedy, invert
+from thinner.pruning.evidence import Evidence, examples, weighted_gradients
 from thinner.pruning.units import filters, outlets
 from thinner.registry import Need, register
 from thinner.training.labels import IGNORED, class_rows
 
 _LOSS: tuple[Need, ...] = ("data", "loss")
+
+
+@register("l1-norm", "criterion", paper="Pruning Filters for Efficient ConvNets, Li 2017")
+def l1_norm(group: Group, evidence: Evidence) -> Tensor:
+    """The sum of the absolute weights of a unit's filters."""
+    return evidence.weights(group).abs().sum(1)
+
+
+@register("fpgm", "criterion", paper="Filter Pruning via Geometric Median, He 2019")
+def fpgm(group: Group, evidence: Evidence) -> Tensor:
+    """The sum of a filter's distances to all others, so that those nearest the geometric median go."""
+    weights = evidence.weights(group)
+    return torch.cdist(weights, weights).sum(1)
+
+
+@register("random", "criterion", paper="Recovering from Random Pruning, Mittal 2018")
+def random(group: Group, evidence: Evidence) -> Tensor:
+    """Uniform random scores: the baseline that a criterion has to beat."""
+    generator = np.random.default_rng([evidence.seed % 2**64, group.start, group.width])
+    return torch.as_tensor(generator.random(group.width))
+
+
+@register("apoz", "criterion", paper="Network Trimming, Hu 2016", needs=("data",))
+def apoz(group: Group, evidence: Evidence) -> Tensor:
+    """One minus the share of zeros after a unit's ReLU, over all examples and positions.
+
+    Negative values count as zeros, which extends the paper to GELU, SiLU and groups with no activation.
+    """
+    return evidence.activity(group)
+
+
+@register("entropy", "criterion", paper="An Entropy-based Pruning Method, Luo 2017", needs=("data",))
+def entropy(group: Group, evidence: Evidence, *, bins: int = 32) -> Tensor:
+    """The entropy, across examples, of a unit's mean activation.
+
+    The bins span each unit's own range. A group that is active in several places gets their mean.
+    """
+    return torch.stack([_entropy(means, bins) for means in evidence.activations(group)]).mean(0)
+
+
+def _entropy(values: Tensor, bins: int) -> Tensor:
+    low, high = values.aminmax(dim=0)
+    span = high - low
+    varies = span > 16 * torch.finfo(values.dtype).eps * high.abs()  # by more than rounding
+    index = torch.where(varies, (values - low) / span * bins, 0).long().clamp(0, bins - 1)
+    counts = torch.zeros(bins, values.shape[1]).double()
+    counts.scatter_add_(0, index, torch.ones_like(index).double())
+    return torch.special.entr(counts / len(values)).sum(0)
+
+
+@register("obd", "criterion", paper="Optimal Brain Damage, LeCun 1990", needs=("data",))
+def obd(group: Group, evidence: Evidence) -> Tensor:
+    """The sum of H_ii w_i^2 / 2 over the weights that read a unit, with H the Hessian of the damage.
+
+    The diagonal is estimated from one random projection of the outputs for each batch.
+    """
+    return evidence.once(_saliencies)[group]
+
+
+def _saliencies(evidence: Evidence) -> dict[Group, Tensor]:
+    model, outputs, batches = evidence.model, evidence.outputs, evidence.batches
+    with observing(model), seeded(evidence.seed):
+        probe = Probe(outputs, outputs.select(batches[0].attempt(model), batches[0]))
+    generator = torch.Generator().manual_seed(evidence.seed)
+
+    def projection(batch: Batch) -> Tensor:
+        return probe.project(outputs.select(batch.attempt(model), batch), generator)
+
+    members = {group: outlets(evidence.graph, group) for group in evidence.graph.free}
+    squares = weighted_gradients(model, members, batches, projection, Tensor.square)
+    return {group: rows.sum(0) / sum(batch.size for batch in batches) for group, rows in squares.items()}
+
+
+@register("obs", "criterion", paper="Optimal Brain Surgeon, Hassibi 1993", needs=("data",))
+def obs(group: Group, evidence: Evidence) -> Tensor:
+    """The damage that a unit's removal leaves once the layers that read it have made up for it.
+
+    Units are removed greedily, and each scores the most that it or any before it added. The Hessian is
+    taken layer by layer, as a Kronecker product. A group that is read by anything but dense layers gets
+    the damage of silencing each unit alone.
+    """
+    moments, gates = evidence.statistics.moments, evidence.statistics.gates
+    if group in gates:
+        return gates[group]
+    readers = [
+        GroupReader.of(layer.matrix(evidence.model), moments[layer], invert(moments[layer]), columns)
+        for layer, columns in evidence.consumers[group]
+        if layer in moments
+    ]
+    if not readers:
+        return torch.zeros(group.width)  # no output that counts depends on the group
+    order, added = greedy(readers)
+    rising = added.cummax(0).values * (1 + 1e-12 * torch.arange(len(added)).to(added))  # ties keep the order
+    return rising[order.argsort()]
 
 
 @register(
