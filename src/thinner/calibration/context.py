@@ -96,7 +96,7 @@ class ModelContext:
 
         The check is stricter if the score `steers` the choice of a model.
         """
-        # An evaluator makes plain calls, which lack the outputs that a held call adds.
+        # An evaluator makes plain calls, which lack the outputs that a pinned call adds.
         outputs = self.stated if self.sample.pinned else self.outputs
         evaluator = replace(evaluator, outputs=outputs, original=self.original)
         check_labels(evaluator, self.outputs, learns=self.learns, steers=steers)

@@ -115,8 +115,6 @@ def _settings(module: nn.Module) -> list[Any]:
 
 
 class _Digester:
-    """A digester of values that may refer to each other."""
-
     def __init__(self, *, ordered: bool = True, variables: bool = True) -> None:
         self.ordered, self.variables = ordered, variables
         self._seen: dict[int, tuple[Any, str]] = {}
@@ -145,7 +143,6 @@ class _Digester:
         return f"{shape} {array.dtype} {sha256(array.tobytes()).hexdigest()}"
 
     def _parts(self, value: Any) -> Any:
-        """Return the values from whose digests that of `value` is made."""
         if isinstance(value, list):
             return list.__iter__(value)  # iterating over a subclass, which may be a loader, would use it
         if isinstance(value, tuple | set | frozenset):

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from thinner.core import distributed
 from thinner.core.errors import OutputExistsError, brief, first_problem
-from thinner.core.files import check_writable, publish, write_file
+from thinner.core.files import check_writable, publish
 
 T = TypeVar("T")
 
@@ -56,12 +56,9 @@ class ResumeFile:
 
     def write(self, content: bytes | Callable[[Path], object]) -> None:
         """Replace the file atomically, with bytes or with what a function writes to the path it is given."""
-        if not distributed.is_main():
-            return
-        if isinstance(content, bytes):
-            write_file(self.path, content, overwrite=True)
-        else:
-            publish(self.path, content, overwrite=True)
+        if distributed.is_main():
+            write = content if callable(content) else lambda draft: draft.write_bytes(content)
+            publish(self.path, write, overwrite=True)
 
     def remove(self) -> None:
         """Delete the file, once the work is done."""

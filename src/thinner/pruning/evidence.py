@@ -20,11 +20,12 @@ from thinner.core.weights import at_least_float32, is_finite, named_tensors
 from thinner.graph import Graph, Group, Member
 from thinner.graph.layers import Layer, find_layers
 from thinner.pruning.units import Readings, along, filters, outlets, places_active, unit_rows, watch
-from thinner.registry import Method, lookup
+from thinner.registry import Kind, lookup
 from thinner.training.labels import Loss, Task, label_loss
 
 T = TypeVar("T")
 
+CRITERION_KINDS: tuple[Kind, ...] = ("criterion", "reconstruction")
 PASS_DATA = "Pass data=, a list or DataLoader of batches."
 PASS_LOSS = "Pass batches of (inputs, labels), or loss=lambda output, labels: ..."
 Objective: TypeAlias = Callable[[Batch], Tensor]
@@ -258,7 +259,12 @@ def check_criterion(
     """Return the function behind a criterion, or refuse if it lacks the data, labels or loss it needs."""
     if callable(criterion):
         return criterion
-    method = _method(criterion)
+    if not isinstance(criterion, str):
+        raise ThinnerError(
+            f"A criterion is an id such as 'l1-norm' or a function (group, evidence) -> scores, "
+            f"not a {type(criterion).__name__}."
+        )
+    method = lookup(criterion, *CRITERION_KINDS)
     if "data" in method.needs and not has_data:
         raise DataError(f"{method.id!r} needs data. {PASS_DATA} Or choose 'l1-norm', which needs none.")
     instead = "Or choose 'obd', which needs only inputs."
@@ -267,11 +273,6 @@ def check_criterion(
     if "loss" in method.needs and not (has_labels or has_loss):
         raise DataError(f"{method.id!r} needs a loss, and the data has no labels. {PASS_LOSS} {instead}")
     return method.implementation
-
-
-def may_read_data(criterion: str | Criterion) -> bool:
-    """Return whether data could be of any use to the criterion."""
-    return callable(criterion) or "data" in _method(criterion).needs
 
 
 def score_groups(
@@ -284,15 +285,6 @@ def score_groups(
     groups = track(list(groups), "Scoring")
     with seeded(evidence.seed):
         return {group: _checked_scores(function(group, evidence), group) for group in groups}
-
-
-def _method(criterion: Any) -> Method:
-    if not isinstance(criterion, str):
-        raise ThinnerError(
-            f"A criterion is an id such as 'l1-norm' or a function (group, evidence) -> scores, "
-            f"not a {type(criterion).__name__}."
-        )
-    return lookup(criterion, "criterion", "reconstruction")
 
 
 def _checked_scores(result: Any, group: Group) -> Tensor:

@@ -29,9 +29,10 @@ from thinner.core.verbs import verb
 from thinner.core.weights import check_weights
 from thinner.graph import Cut, Graph, Group
 from thinner.graph.edits import cut_safely
-from thinner.pruning.evidence import Criterion, Evidence, check_criterion, may_read_data, score_groups
+from thinner.pruning.evidence import CRITERION_KINDS, Criterion, Evidence, check_criterion, score_groups
 from thinner.pruning.units import places_read
-from thinner.report.analysis import first_few
+from thinner.registry import lookup
+from thinner.report.wording import first_few
 from thinner.training.labels import Loss
 
 _REASONS_SHOWN = 8
@@ -88,7 +89,7 @@ def prune(
     example, extra = as_example(model, example), as_examples(model, extra_examples)
     batches: list[Batch] = []
     counted = None
-    if data is not None and may_read_data(criterion):
+    if data is not None and (callable(criterion) or "data" in lookup(criterion, *CRITERION_KINDS).needs):
         batches, counted = _sample(model, data, outputs, samples, seed)
 
     ignore = [ignore] if isinstance(ignore, str) else list(ignore)

@@ -10,8 +10,8 @@ from thinner.calibration.agreement import Agreement
 from thinner.calibration.metrics import Score
 from thinner.core.uncertainty import Interval
 from thinner.core.verbs import current_call
+from thinner.graph import Reason
 from thinner.graph.saving.paths import short_path
-from thinner.report.analysis import GroupInfo
 from thinner.training import TrainingSummary
 
 _MOST_ITEMS = 50
@@ -49,6 +49,23 @@ def _is_literal(value: Any) -> bool:
         value = [*value, *value.values()]
     items = value if type(value) in (list, tuple) else [value]
     return len(items) < _MOST_ITEMS and all(type(item) in (bool, int, float, str) for item in items)
+
+
+class GroupInfo(BaseModel):
+    """Channels that can be removed only together."""
+
+    name: str
+    width: int
+    """The number of units, each of `step` channels."""
+    step: int
+    members: list[str]
+    """Each sliced tensor, as "name[axis]"."""
+    macs: float
+    """The share of the model's MACs that scales with this width."""
+    params: float
+    exact: bool
+    """False where a norm takes its statistic over the channels."""
+    frozen: Reason | None = None
 
 
 class Part(BaseModel):

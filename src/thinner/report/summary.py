@@ -1,4 +1,4 @@
-"""The report on a new model, with its answer to "can I ship this?": quality beside speed, bad news first."""
+"""The reports that verbs return. That on a new model opens with a verdict, which puts bad news first."""
 
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -10,8 +10,7 @@ from rich.text import Text
 from thinner.calibration.agreement import Agreement
 from thinner.core.printable import Printable
 from thinner.report import wording
-from thinner.report.analysis import frozen_table
-from thinner.report.findings import Findings, Scores
+from thinner.report.findings import Findings, GroupInfo, Scores
 from thinner.report.page import Chart, templates_of
 from thinner.report.wording import kept, likeness
 
@@ -26,6 +25,31 @@ _MOST, _NEXT_TO_NOTHING = 0.5, 0.2
 _MUCH_OF_METRIC, _MUCH_OF_AGREEMENT = 0.9, 0.75
 """Agreement falls faster than a metric, since the answers that change first were often wrong anyway."""
 _LEADS = {"mostly gone": "Most of the quality is gone", "much lost": "Much of the quality is lost"}
+
+
+class Analysis(Printable):
+    """The groups of channels in a model, and the smallest size that it can reach."""
+
+    groups: list[GroupInfo]
+    """The groups that can be cut."""
+    frozen: list[GroupInfo]
+    smallest: dict[str, float]
+    """The least share of "macs" and of "params" that `compress` can reach."""
+    unknown_ops: dict[str, str]
+    """Each op without a rule, with a module that runs it."""
+    notes: list[str]
+
+    def sections(self) -> Iterator[RenderableType]:
+        macs, params = self.smallest["macs"], self.smallest["params"]
+        yield Text(
+            f"{len(self.groups)} groups can be cut and {len(self.frozen)} are frozen. "
+            f"The smallest reachable model keeps {macs:.1%} of the MACs or {params:.1%} of the parameters.",
+            style="bold",
+        )
+        if self.groups:
+            yield wording.groups_table(self.groups)
+        yield from wording.frozen_table(self.frozen)
+        yield from map(Text, self.notes)
 
 
 class Report(Findings, Printable):
@@ -60,7 +84,7 @@ class Report(Findings, Printable):
             yield self.compilation.table()
         if self.unquantized:
             yield Text(f"{wording.LEFT_IN_FLOAT}: {', '.join(self.unquantized)}.")
-        yield from frozen_table(self.frozen)
+        yield from wording.frozen_table(self.frozen)
         yield from map(Text, self.notes)
 
     def to_html(self) -> str:
@@ -72,7 +96,7 @@ class Report(Findings, Printable):
 
     def _render(self, name: str) -> str:
         template = templates_of("thinner.report").get_template(name)
-        chart, frozen = Chart(self) if self.curve else None, list(frozen_table(self.frozen))
+        chart, frozen = Chart(self) if self.curve else None, list(wording.frozen_table(self.frozen))
         return template.render(
             report=self, wording=wording, verdict=verdict(self), chart=chart, frozen=frozen
         )
@@ -96,7 +120,8 @@ def quality(report: Findings) -> Quality:
 def _share_left(report: Findings) -> tuple[float, float]:
     """Return the share of that lead which is left, and the share under which much counts as lost."""
     metric, agreement = report.metric, report.agreement.kept
-    if not metric or _hides_a_loss(report.agreement):
+    # A metric may not see that one of several outputs or columns is ruined.
+    if not metric or (agreement < _MOST and (report.agreement.output or report.agreement.worst_column)):
         return agreement, _MUCH_OF_AGREEMENT
     before, after = metric.before, metric.after
     # A caller's own metric may be upside down, so without training its rise excuses nothing.
@@ -114,11 +139,6 @@ def _has_improved(metric: Scores) -> bool:
     if not metric.interval or metric.after.higher_is_better is None:
         return False
     return metric.interval[0] > 0 if metric.after.higher_is_better else metric.interval[1] < 0
-
-
-def _hides_a_loss(agreement: Agreement) -> bool:
-    """Tell whether one of several outputs or columns is ruined, which a metric may not see."""
-    return bool(agreement.output or agreement.worst_column) and agreement.kept < _MOST
 
 
 def verdict(report: Findings) -> Verdict:

@@ -1,15 +1,17 @@
 """The sentences and tables of a report, as plain text that the terminal and the page share."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from rich.filesize import decimal
 
 from thinner.calibration.agreement import Agreement
 from thinner.core.printable import PrintedTable
-from thinner.report.findings import Findings, Part, Scores
+from thinner.report.findings import Findings, GroupInfo, Part, Scores
 
 LEFT_IN_FLOAT = "Left in float"
+_LISTED = 3
 _FLATTERS = "If the original was trained on them, that flatters: pass other data as eval_data to confirm it."
 
 
@@ -26,6 +28,13 @@ class Likeness(NamedTuple):
 def plural(count: int, noun: str) -> str:
     """Write a count with its noun, as in "1 thread" and "2 threads"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def first_few(names: Iterable[str]) -> str:
+    """List the first distinct names, and count the rest."""
+    names = list(dict.fromkeys(names))
+    more = len(names) - _LISTED
+    return ", ".join(names[:_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def kept(report: Findings, figure: str) -> float:
@@ -113,3 +122,27 @@ def parts(report: Findings) -> PrintedTable:
 def damage(part: Part) -> str:
     """Write a part's share of the damage."""
     return "" if part.damage is None else f"{part.damage:.1%}"
+
+
+def groups_table(groups: Sequence[GroupInfo]) -> PrintedTable:
+    """Tabulate the groups that can be cut."""
+    rows = []
+    for g in groups:
+        modules = first_few(member.rpartition(".")[0] or member for member in g.members)
+        cut = "exact" if g.exact else "renorm"
+        rows.append([g.name, g.width, g.step, f"{g.macs:.1%}", f"{g.params:.1%}", cut, modules])
+    return PrintedTable(["group", ">width", ">step", ">MACs", ">params", "cut", "members"], rows)
+
+
+def frozen_table(groups: Sequence[GroupInfo]) -> Iterator[PrintedTable]:
+    """Yield a table with one row for each kind of reason, or nothing if no group is frozen."""
+    alike = defaultdict(list)
+    for group in groups:
+        if reason := group.frozen:
+            alike[reason.why, reason.op].append((f"{group.name} ({group.width * group.step})", reason.module))
+    rows = []
+    for (why, op), found in alike.items():
+        names, modules = zip(*found, strict=True)
+        rows.append([first_few(names), why, op, first_few(filter(None, modules))])
+    if rows:
+        yield PrintedTable(["frozen", "why", "op", "module"], rows)
