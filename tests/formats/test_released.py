@@ -1,6 +1,7 @@
 """A folder in each released format, which every later version must open. Never regenerate one."""
 
 import json
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import thinner
 from tests.formats.nets import Net, Residual, Scaled, Stack, Words
+from thinner.nn.shim import Rewrite, Shim
 
 HERE = Path(__file__).parent
 
@@ -43,3 +45,27 @@ def test_a_released_format_opens(folder, original, edits, output):
     assert torch.allclose(
         model(torch.linspace(-1, 1, 64).view(1, 4, 4, 4)), torch.tensor([output]), atol=1e-5
     )
+
+
+def test_a_shim_as_it_was_pickled_runs():
+    """A released pickle names the class by this path, and holds only these two attributes."""
+    model, shim = Net(), object.__new__(Shim)
+    model.conv, model.hidden = torch.nn.Conv2d(4, 4, 3), torch.nn.Linear(16, 12)
+    vars(shim).update(module=model, rewrites=(Rewrite("view", 4, 2, 1, 32, 16),))
+    model.forward = shim
+    assert model(torch.ones(1, 4, 4, 4)).shape == (1, 3)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "bypass.Bypass",
+        "factorized.Factorized",
+        "paths.Branches",
+        "paths.Residual",
+        "rescale.Rescale",
+        "sparse.Compiled",
+    ],
+)
+def test_a_class_stays_where_released_pickles_look_for_it(path):
+    assert isinstance(pkgutil.resolve_name(f"thinner.nn.{path}"), type)

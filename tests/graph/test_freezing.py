@@ -10,7 +10,7 @@ import thinner
 from tests.graph.nets import CheckedCut, Net, graph_of, weight
 from thinner.core.errors import DataError
 from thinner.graph import record
-from thinner.graph.rules.table import RULES
+from thinner.graph.flow import RULES
 
 X = torch.randn(2, 6)
 

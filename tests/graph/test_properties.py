@@ -11,7 +11,7 @@ from torch import nn
 import thinner
 from tests.graph.nets import CheckedCut, Net, conv, weight
 from thinner.graph.edits import surgery
-from thinner.graph.rules.table import RULES
+from thinner.graph.flow import RULES
 
 WIDTHS = (8, 12, 16, 24)
 

@@ -4,28 +4,11 @@
 touches, and tied channels are gathered into `groups`. `edits` changes a model, and `saving` stores it.
 """
 
-from thinner.graph.channels import Cut, Graph
+# ruff: noqa: F401
+from thinner.graph.channels import Cut, Graph, Growth
+from thinner.graph.coupling import Group, Member
 from thinner.graph.flow import Flow
-from thinner.graph.groups import Group, Member
-from thinner.graph.growth import Growth
 from thinner.graph.labels import Axis, Reason
-from thinner.graph.recorder import record
 from thinner.graph.rules import op_rule
+from thinner.graph.runs import record
 from thinner.graph.trace import Call, Op, Trace, Value
-
-__all__ = [
-    "Axis",
-    "Call",
-    "Cut",
-    "Flow",
-    "Graph",
-    "Group",
-    "Growth",
-    "Member",
-    "Op",
-    "Reason",
-    "Trace",
-    "Value",
-    "op_rule",
-    "record",
-]

@@ -1,22 +1,22 @@
-"""The channel graph of a model, and a cut: a choice of channels to remove from it."""
+"""The channel graph of a model, and choices of channels to remove from it (`Cut`) or to copy (`Growth`)."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, suggest
+from thinner.core.outputs import outputs_on
 from thinner.core.torch_private import COMPILED_CHILD
 from thinner.core.weights import check_device, device_of, named_tensors
-from thinner.graph.coupling import Coupling
-from thinner.graph.groups import Group, find_groups
-from thinner.graph.inputs import describe_inputs, set_inputs
+from thinner.graph.coupling import Coupling, Group, find_groups
 from thinner.graph.labels import Axis, is_fixed
-from thinner.graph.runs import generations, record_runs
+from thinner.graph.runs import Generation, describe_inputs, record_runs, set_inputs
 from thinner.graph.trace import Value
 from thinner.nn.routers import check_static
 from thinner.nn.switch import refuse_elastic
@@ -25,11 +25,8 @@ from thinner.nn.switch import refuse_elastic
 class Graph:
     """The groups of coupled channels in a model, found by recording runs of it.
 
-    Args:
-        model: A private copy of the user's model, since the form of its inputs is noted on it.
-        example: The input to record. Variants of it are recorded too.
-        ignore: Names or patterns of the modules that must not change.
-        extra: Further inputs, which take paths that the example does not.
+    `model` must be a private copy, since the form of its inputs is noted on it. The runs are on `example`,
+    on variants of it, and on any `extra` inputs. The modules that match `ignore` must not change.
 
     >>> import torch
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
@@ -60,6 +57,10 @@ class Graph:
         self.groups, self._unit_of = find_groups(coupling)
         self._group_of = np.repeat(np.arange(len(self.groups)), [group.width for group in self.groups])
         self._counts: dict[int, tuple[Axis, dict[Group, float]]] = {}
+        for op, facts in self.facts.items():
+            for sink in facts.sinks:
+                for group in self.groups_on(self.axes[sink.value][sink.dim]):
+                    group.sinks.append((op, sink))
 
     @property
     def free(self) -> list[Group]:
@@ -74,7 +75,12 @@ class Graph:
     @cached_property
     def generations(self) -> list[Batch]:
         """A short call of `generate`, if the model has that method, whose code also reads the modules."""
-        return generations(self.model, self.traces[0].batch)
+        calls: list[Batch] = [Generation(self.batches[0].args, self.batches[0].kwargs)]
+        try:
+            outputs_on(self.model, calls)
+        except Exception:  # the model has no such method, or rejects the call
+            return []
+        return calls
 
     @property
     def runs(self) -> list[Batch]:
@@ -113,19 +119,21 @@ class Cut:
         self.graph = graph
         arrays = {group: np.asarray(units, np.int64) for group, units in removed.items()}
         self.removed = {group: units for group, units in arrays.items() if len(units)}
-        self._gone = np.zeros(sum(group.width for group in graph.groups) + 1, bool)
+        self._copies = np.ones(sum(group.width for group in graph.groups) + 1, np.int64)
+        """How often each unit occurs afterwards. The last item is for the positions that have no unit."""
         for group, units in self.removed.items():
             assert not group.frozen and len(units) < group.width, "a cut leaves each group a unit"
-            self._gone[group.start + units] = True
+            self._copies[group.start + units] = 0
         self._kept: dict[int, tuple[Axis, NDArray[np.int64] | None]] = {}
 
     def kept(self, axis: Axis) -> NDArray[np.int64] | None:
-        """Return the surviving positions of an axis, or None if all survive."""
+        """Return the old position of each one that an axis has afterwards, or None if it stays as it is."""
         if is_fixed(axis):
             return None
         if id(axis) not in self._kept:
-            gone = self._gone[self.graph.units(axis)]
-            self._kept[id(axis)] = axis, np.flatnonzero(~gone) if gone.any() else None
+            units = self.graph.units(axis)
+            copies = self._copies[units]
+            self._kept[id(axis)] = axis, _repeat_runs(units, copies) if (copies != 1).any() else None
         return self._kept[id(axis)][1]
 
     def length(self, axis: Axis) -> int:
@@ -147,6 +155,14 @@ class Cut:
         return {group for axis in axes for group in self.graph.groups_on(axis) if group in self.removed}
 
 
+def _repeat_runs(units: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return the source of each new position. A run of one unit's, such as a head's, repeats whole."""
+    runs = np.cumsum(np.diff(units, prepend=units[0]) != 0)
+    sources = np.repeat(np.arange(len(units)), counts)
+    copy = np.arange(len(sources)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return sources[np.lexsort((sources, copy, runs[sources]))]
+
+
 def protected_by(model: nn.Module, patterns: str | Iterable[str]) -> set[str]:
     """Name the tensors of the modules that match a pattern, with or without a wrapper's prefix."""
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -164,3 +180,48 @@ def protected_by(model: nn.Module, patterns: str | Iterable[str]) -> set[str]:
             )
         chosen.update(tensor for module in matches for tensor in named_tensors(module).values())
     return {name for name, tensor in named_tensors(model).items() if tensor in chosen}
+
+
+class Growth(Cut):
+    """How often each unit of some groups is to occur. It is a cut that keeps positions more than once.
+
+    A copy follows its original on every axis, so sums, concatenations and reshapes still line up.
+    `noise`, from 0 to 1, is how unevenly the copies share each weight that read the original.
+    """
+
+    def __init__(
+        self, graph: Graph, counts: Mapping[Group, NDArray[np.int64]], noise: float = 0.0, seed: int = 0
+    ) -> None:
+        super().__init__(graph, {})
+        self.removed = {group: np.empty(0, np.int64) for group in counts}
+        self.noise, self.seed = noise, seed
+        for group, times in counts.items():
+            assert not group.frozen and min(times) >= 1, "growth removes nothing"
+            self._copies[group.start : group.start + group.width] = times
+        readers = (member for group in counts for member in group.with_role("consumes"))
+        self._summed = {id(graph.tensors[member.tensor][member.axis]) for member in readers}
+
+    def adjust(self, tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
+        """Share each weight that sums over a unit among the unit's copies, in place."""
+        for dim, axis in enumerate(axes):
+            if id(axis) in self._summed and (sources := self.kept(axis)) is not None:
+                generator = torch.Generator().manual_seed(self.seed + int(axis[0]))
+                _share(tensor.movedim(dim, -1), sources, self.noise, generator)
+        return tensor
+
+
+def _share(weight: Tensor, sources: NDArray[np.int64], noise: float, generator: torch.Generator) -> None:
+    """Divide weights among copies along the last axis: each takes its part and leaves the rest to the next.
+
+    Of the two subtractions, one has an operand of at least half the other and so does not round.
+    The parts therefore add up to the weight exactly, in any dtype.
+    """
+    order, counts = np.argsort(sources, kind="stable"), np.bincount(sources)
+    firsts = np.cumsum(counts) - counts
+    for turn in range(counts.max() - 1):
+        shared = counts > turn + 1
+        this, following = (torch.as_tensor(order[firsts[shared] + turn + step]) for step in (0, 1))
+        whole = weight[..., this]
+        jitter = torch.empty(whole.shape).uniform_(1 - noise, 1 + noise, generator=generator)
+        rest = whole - whole * (jitter / torch.as_tensor(counts[shared] - turn)).to(whole)
+        weight[..., this], weight[..., following] = whole - rest, rest

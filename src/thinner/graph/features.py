@@ -13,13 +13,12 @@ from thinner.graph.trace import Call, Op, Trace, Value
 
 def in_flight(trace: Trace) -> list[int]:
     """Count the activations that are waiting to be read, after each number of ops."""
-    order = {op: index for index, op in enumerate(trace.ops)}
     changes = [0] * (len(trace.ops) + 2)
-    for index, op in enumerate(trace.ops):
+    for op in trace.ops:
         for value in op.outputs:
             if is_activation(value) and value.readers:
-                changes[index + 1] += 1
-                changes[max(order.get(reader, index) for reader in value.readers) + 1] -= 1
+                changes[op.index + 1] += 1
+                changes[max(reader.index for reader in value.readers) + 1] -= 1
     return list(accumulate(changes))
 
 

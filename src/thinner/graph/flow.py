@@ -1,10 +1,13 @@
-"""The vocabulary in which an op rule says how channels cross its op."""
+"""Op rules: the vocabulary in which one says how channels cross its op, and the table that holds them."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from string import ascii_letters
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import torch
+
+from thinner.core.torch_private import OpOverload, schema_of
 from thinner.graph.labels import Axis, Labels, Reason
 from thinner.graph.trace import Op, Value
 
@@ -18,13 +21,6 @@ class Sink(NamedTuple):
     """True for a mean, a norm or the like, where an absent channel is not the same as a zero."""
 
 
-class MacTerm(NamedTuple):
-    """A count: `factor` times the product of the lengths of `axes`."""
-
-    factor: int
-    axes: Sequence[Axis]
-
-
 @dataclass
 class Facts:
     """What a rule found out about one op, besides which axes it ties."""
@@ -34,7 +30,8 @@ class Facts:
     """The axes of weights from which the op makes new channels."""
     sizes: dict[str, Any] = field(default_factory=dict)
     """Arguments that state lengths, as described in `Flow.sized`."""
-    macs: list[MacTerm] = field(default_factory=list)
+    macs: list[tuple[int, Sequence[Axis]]] = field(default_factory=list)
+    """Terms to add up, each a factor times the product of the lengths of some axes."""
 
 
 class Flow:
@@ -89,8 +86,7 @@ class Flow:
 
     def freeze(self, *axes: Axis, why: str = "") -> None:
         """Keep these axes whole."""
-        for axis in axes:
-            self.labels.freeze(axis, self.reason(why))
+        self.labels.freeze(axes, self.reason(why))
 
     def freeze_inputs(self, why: str = "") -> None:
         """Keep every axis of every input whole."""
@@ -117,7 +113,7 @@ class Flow:
 
     def costs(self, *axes: Axis, times: int = 1) -> None:
         """Count the product of these lengths as multiply-accumulates."""
-        self.facts.macs.append(MacTerm(times, axes))
+        self.facts.macs.append((times, axes))
 
     def broadcast(self, *operands: Sequence[Axis]) -> list[Axis]:
         """Tie lists of axes as broadcasting aligns them, and return the axes of the result."""
@@ -168,3 +164,47 @@ def _keys(term: str, rank: int) -> list[Hashable]:
     before, dots, after = term.partition("...")
     assert set(before + after) <= set(ascii_letters + "_"), f"{term!r} is not an einsum term"
     return [*before, *range(len(before + after) - rank if dots else 0, 0), *after]
+
+
+Rule: TypeAlias = Callable[[Flow], None]
+
+RULES: dict[str, Rule] = {}
+POINTWISE = "<pointwise>"
+"""The key of the rule for every op that torch tags as pointwise."""
+
+
+def op_rule(*names: str) -> Callable[[Rule], Rule]:
+    """Register a function as the rule that says how channels cross some ops.
+
+    A rule covers all overloads and the in-place form, and replaces any earlier rule for the op.
+
+    Args:
+        names: The ops, named as in "relu" or "mylib::blur".
+
+    >>> @op_rule("mylib::blur")
+    ... def blur(flow):
+    ...     flow.einsum("bc__->bc__")  # channels pass through; height and width cannot be cut
+    """
+
+    def enter(rule: Rule) -> Rule:
+        RULES.update({name.removeprefix("aten::"): rule for text in names for name in text.split()})
+        return rule
+
+    return enter
+
+
+def einsum_rule(names: str, equation: str) -> None:
+    """Register the rule for ops that one equation describes, as in `Flow.einsum`."""
+    op_rule(names)(lambda flow: flow.einsum(equation))
+
+
+def op_name(function: Any) -> str:
+    """Return the name under which an op's rule stands."""
+    name = schema_of(function).name.removeprefix("aten::")
+    return name if name.endswith("__") or "::" in name else name.removesuffix("_")
+
+
+def rule_for(function: OpOverload) -> Rule | None:
+    """Return the rule for an op, if there is one."""
+    default = RULES[POINTWISE] if torch.Tag.pointwise in function.tags else None
+    return RULES.get(op_name(function), default)

@@ -1,8 +1,8 @@
 """Running a model with every op intercepted, on which both recording and replaying build."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
@@ -53,10 +53,15 @@ class Interceptor(TorchDispatchMode):
         return tensor.dtype
 
     def run(self, model: nn.Module, batch: Batch, *, training: bool) -> Any:
-        """Run the model once, always from the same random state, and leave it as it was."""
-        with sandbox(model), seeded(0), warnings.catch_warnings(action="ignore"):
+        """Run the model once, always from the same random state, and leave it as it was.
+
+        The run is as under `inference_mode`, but a tensor that the model's code caches is fit for training.
+        """
+        with sandbox(model), seeded(0), warnings.catch_warnings(action="ignore"), ExitStack() as restore:
+            restore.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)  # a cached cast would hide its parameter
             model.train(training)
-            with _inference(), torch.jit.optimized_execution(False), _Sites(self), self:
+            with below_autograd(), torch.jit.optimized_execution(False), _Sites(self), self:
                 return batch.feed(model)
 
     def __torch_dispatch__(
@@ -103,18 +108,6 @@ def execute(function: OpOverload, args: dict[str, Any]) -> Any:
     if function is item_op and args["self"].is_meta:
         args = {"self": torch.zeros_like(args["self"], device="cpu")}
     return function(**args)
-
-
-@contextmanager
-def _inference() -> Iterator[None]:
-    """Run as under `inference_mode`, but leave a tensor that the model's code caches fit for training."""
-    casts_cached = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)  # a cached cast would hide its parameter
-    try:
-        with below_autograd():
-            yield
-    finally:
-        torch.set_autocast_cache_enabled(casts_cached)
 
 
 @cache

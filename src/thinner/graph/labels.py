@@ -1,5 +1,6 @@
 """Labels for the positions of every axis. Positions whose labels are tied can only go together."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -92,10 +93,11 @@ class Labels:
             self._parent[b] = a
             self._mark(b, self._frozen[b])
 
-    def freeze(self, axis: Axis, reason: Reason) -> None:
-        """Keep every position of `axis`."""
-        if not is_fixed(axis):
-            self._mark(axis, np.full(len(axis), self._number(reason)))
+    def freeze(self, axes: Iterable[Axis], reason: Reason) -> None:
+        """Keep every position of these axes."""
+        for axis in axes:
+            if not is_fixed(axis):
+                self._mark(axis, np.full(len(axis), self._number(reason)))
 
     def grid(self, flat: Axis, factors: list[Axis], reason: Reason) -> None:
         """Note that `flat` runs over every combination of `factors`, the last one fastest."""
@@ -118,7 +120,7 @@ class Labels:
     def _spread(self, axis: Axis) -> bool:
         numbers = self.frozen(axis)
         if partly := bool(numbers.any() and not numbers.all()):
-            self.freeze(axis, self.reasons[numbers.max() - 1])
+            self.freeze([axis], self.reasons[numbers.max() - 1])
         return partly
 
     def _resolve_if_forced(self, grid: _Grid) -> bool:
@@ -153,10 +155,10 @@ class Labels:
         if carrier is None:
             cause = next(n for axis in (grid.flat, *grid.factors) if (n := self.frozen(axis)).all())
             reason = self.reasons[cause[0] - 1]
-            self.freeze(grid.flat, reason)
+            self.freeze([grid.flat], reason)
         for i, factor in enumerate(grid.factors):
             if i != carrier:
-                self.freeze(factor, reason)
+                self.freeze([factor], reason)
             else:
                 inner = int(np.prod([len(f) for f in grid.factors[i + 1 :]]))
                 self.tie(grid.flat, np.resize(np.repeat(factor, inner), len(grid.flat)))

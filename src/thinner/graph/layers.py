@@ -116,12 +116,8 @@ def find_layers(graph: Graph, *, grouped: bool = False) -> list[Layer]:
     gives the same objects, so they can serve as keys.
     """
     known = _found.setdefault(graph, {})
-    if grouped not in known:
-        known[grouped] = _search_layers(graph, grouped)
-    return list(known[grouped])
-
-
-def _search_layers(graph: Graph, grouped: bool) -> list[Layer]:
+    if grouped in known:
+        return list(known[grouped])
     uses: dict[str, list[Op]] = defaultdict(list)
     for trace in graph.traces:
         for name, value in trace.tensors.items():
@@ -142,7 +138,8 @@ def _search_layers(graph: Graph, grouped: bool) -> list[Layer]:
             bias = None
         ops = tuple(weight.readers)
         layers.append(Layer(name, bias, transposed, window, inputs, outputs, ops, _running_mean(graph, ops)))
-    return layers
+    known[grouped] = layers
+    return list(layers)
 
 
 def _running_mean(graph: Graph, ops: tuple[Op, ...]) -> str | None:
@@ -210,17 +207,17 @@ class Table(Layer):
     @property
     def reads(self) -> tuple[Value, ...]:
         """The features in each run: those that are scored, or those that were looked up."""
-        return tuple(op.outputs[0] if _looks_up(op) else op.args["input"] for op in self.ops)
+        return tuple(op.outputs[0] if op.name == "embedding" else op.args["input"] for op in self.ops)
 
     @property
     def is_looked_up(self) -> bool:
         """Whether it serves as an embedding."""
-        return any(map(_looks_up, self.ops))
+        return any(op.name == "embedding" for op in self.ops)
 
     @property
     def uses(self) -> list["Table"]:
         """The table as its lookups see it and as its products do, as far as it has either."""
-        kinds = (tuple(op for op in self.ops if _looks_up(op) == kind) for kind in (True, False))
+        kinds = (tuple(op for op in self.ops if op.name == name) for name in ("embedding", "linear"))
         return [replace(self, ops=ops) for ops in kinds if ops]
 
 
@@ -241,7 +238,3 @@ def find_tables(graph: Graph) -> list[Table]:
         ):
             tables.append(table)
     return tables
-
-
-def _looks_up(op: Op) -> bool:
-    return op.name == "embedding"

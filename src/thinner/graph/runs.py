@@ -1,25 +1,169 @@
-"""Choosing the runs to record, so that the graph holds beyond the example, and naming untried paths."""
+"""Recording runs of a model, chosen so that its graph holds beyond the example, and naming untried paths.
+
+The form of the example then travels on the model, so that a saved folder can hold a probe.
+"""
 
 import inspect
+import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from thinner.core.batches import MASK, Batch
 from thinner.core.errors import DataError
-from thinner.core.outputs import outputs_on
-from thinner.core.torch_private import child_table
-from thinner.graph.recorder import record
-from thinner.graph.trace import Trace
+from thinner.core.nests import encode, tensors_in
+from thinner.core.torch_private import OpOverload, child_table, schema_of, tree_leaves, tree_map_only
+from thinner.core.weights import named_tensors
+from thinner.graph.intercept import Interceptor, defaults, execute
+from thinner.graph.trace import Call, Op, Source, Trace, Value, flatten, is_templated, storage_of
 
+_PACKING = ("_pack_padded_sequence", "_pad_packed_sequence")
+"""Ops whose integer results count positions, whatever the data."""
 _CACHES = ("cache", "past_key_values", "cache_params")
 _HOUSEKEEPING = ("_", "set_", "reset", "init", "load_", "resize_", "tie_", "freeze", "unfreeze")
 """The beginnings of the names of methods that are private, or that change a model and do not run it."""
+_ATTRIBUTE = "_thinner_inputs"
+_MOST_SETTINGS = 16
+"""More plain values than this among the arguments are data."""
+
+
+def record(model: nn.Module, batch: Batch, *, training: bool = False) -> Trace:
+    """Run the model on a copy of `batch` and return what happened. The model is left as it was."""
+    batch = batch.plain
+    recorder = _Recorder(model, Trace(batch, training))
+    inputs = batch.map(lambda tensor: tensor.detach().clone())
+    for tensor in inputs.tensors:
+        recorder.track(tensor, "input", from_input=True, from_data=tensor.is_floating_point())
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if not isinstance(module, ScriptModule):  # which takes no hooks; its ops count as its parent's
+                enter = partial(recorder.enter, name)
+                hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(recorder.leave, always_call=True))
+        try:
+            output = recorder.run(model, inputs, training=training)
+        except Exception as error:
+            raise batch.rejected(model, error) from error
+    recorder.trace.outputs = [recorder.value(tensor) for tensor in tensors_in(output)]
+    for value in recorder.trace.outputs:
+        value.returned = True
+    return recorder.trace
+
+
+class _Recorder(Interceptor):
+    def __init__(self, model: nn.Module, trace: Trace) -> None:
+        super().__init__()
+        self.trace = trace
+        self.names = {id(tensor): name for name, tensor in named_tensors(model).items()}
+        self.seen: dict[int, tuple[Value, Tensor]] = {}  # holding the tensor keeps its id unique
+        self.written: dict[object, Value] = {}
+        self.held = _held_tensors(model)
+        self.stack: list[Call] = []
+
+    def track(self, tensor: Tensor, source: Source, **fields: Any) -> Value:
+        value = Value(tuple(tensor.shape), tensor.dtype, source, **fields)
+        self.seen[id(tensor)] = value, tensor
+        return value
+
+    def value(self, tensor: Tensor) -> Value:
+        if id(tensor) in self.seen:
+            value = self.seen[id(tensor)][0]
+            if value.producer and self.written and (part := self.written.get(storage_of(tensor))):
+                value.from_input |= part.from_input  # data was written into a view of it
+                value.from_data = True
+            return value
+        if (name := self.names.get(id(tensor))) is None:
+            return self.track(tensor, "constant")
+        learned = isinstance(tensor, nn.Parameter)
+        value = self.track(tensor, "parameter" if learned else "buffer", name=name, from_data=learned)
+        self.trace.tensors[name] = value
+        return value
+
+    def values(self, nest: Any) -> list[Value]:
+        return [self.value(leaf) for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
+
+    def enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        parent = self.stack[-1] if self.stack else None
+        index = self.trace.call_counts[name]
+        call = Call(name, index, parent, self.values((args, kwargs)), start=len(self.trace.ops))
+        call.plain = not kwargs and all(isinstance(arg, Tensor) for arg in args)
+        self.trace.call_counts[name] += 1
+        self.trace.calls.append(call)
+        self.stack.append(call)
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        call = self.stack.pop()
+        call.outputs, call.stop = self.values(output), len(self.trace.ops)
+        call.plain &= isinstance(output, Tensor)
+        if not self.stack:
+            for place, new in _held_tensors(module).items():
+                if (old := self.held.get(place)) is not new and id(old) in self.seen:
+                    self.trace.carried.append((self.seen[id(old)][0], self.value(new)))
+
+    def escape(self, function: str, tensor: Tensor) -> None:
+        self.value(tensor).returned = True
+        self.trace.escapes.append((function, self.value(tensor), self.stack[-1]))
+
+    def measure(self, tensor: Tensor) -> None:
+        if self.stack and id(tensor) in self.seen:
+            self.stack[-1].measures |= self.seen[id(tensor)][0].from_input
+
+    def handle(self, function: OpOverload, name: str, args: dict[str, Any]) -> Any:
+        described = {key: self.describe(arg) for key, arg in (defaults(function) | args).items()}
+        inputs = flatten(list(described.values()), Value)
+        call = self.stack[-1] if self.stack else self.trace.calls[0]
+        op = Op(function, name, described, inputs, call, self.site, len(self.trace.ops))
+        result = execute(function, args)
+        from_input = any(value.from_input for value in inputs)
+        from_data = any(value.from_data for value in inputs) and not is_templated(name)
+        for tensor in flatten(result):
+            counts = name in _PACKING and not tensor.is_floating_point()
+            value = self.track(
+                tensor, "op", producer=op, from_input=from_input, from_data=from_data and not counts
+            )
+            op.outputs.append(value)
+            if from_data and schema_of(function).is_mutable:
+                self.written[storage_of(tensor)] = value
+        for value in inputs:
+            value.readers.append(op)
+        if from_data and name not in _PACKING and _decides(function, result):
+            op.decision = tree_map_only(Tensor, Tensor.clone, result)
+        self.trace.ops.append(op)
+        return result
+
+    def describe(self, arg: Any) -> Any:
+        if isinstance(arg, list | tuple):
+            return [self.describe(item) for item in arg]
+        return self.value(arg) if isinstance(arg, Tensor) else arg
+
+
+def _held_tensors(model: nn.Module) -> dict[tuple[int, str], Tensor]:
+    """Return the buffers and tensor attributes of every module."""
+    return {
+        (id(module), name): item
+        for module in model.modules()
+        for name, item in (
+            *vars(module).items(),
+            *module.named_buffers(recurse=False, remove_duplicate=False),
+        )
+        if isinstance(item, Tensor)
+    }
+
+
+def _decides(function: OpOverload, result: Any) -> bool:
+    """Return whether the op makes a Python number, or a new tensor of indices or truth values."""
+    if any(returned.alias_info for returned in schema_of(function).returns):
+        return False
+    tensors = flatten(result)
+    if not tensors:
+        return result is not None
+    return not all(t.is_floating_point() or t.is_complex() for t in tensors)
 
 
 def record_runs(model: nn.Module, example: Batch, extra: Sequence[Batch] = ()) -> list[Trace]:
@@ -40,15 +184,6 @@ def record_runs(model: nn.Module, example: Batch, extra: Sequence[Batch] = ()) -
         trained = _first(model, [batch], training=True)
         traces += trained + (_first(model, [batch], training=False) if trained else [record(model, batch)])
     return traces
-
-
-def generations(model: nn.Module, example: Batch) -> list[Batch]:
-    """Return a call of `generate` from the example in a list, which is empty if the model rejects it."""
-    with suppress(Exception):
-        calls: list[Batch] = [_Generation(example.args, example.kwargs)]
-        outputs_on(model, calls)
-        return calls
-    return []
 
 
 def _first(
@@ -125,8 +260,8 @@ class _Decoding(Batch):
         return output, model(**encoder | step)
 
 
-class _Generation(Batch):
-    """Two new tokens. They are not returned, since rounding may change which ones win."""
+class Generation(Batch):
+    """A call of `generate` for two tokens. They are not returned, since rounding may change them."""
 
     def feed(self, model: Any) -> Any:
         self.generate(model, 2)
@@ -134,21 +269,19 @@ class _Generation(Batch):
 
 def untraced_paths(model: nn.Module, batches: Sequence[Batch]) -> list[str]:
     """Name the options of `forward` that no batch tries, and the other methods that use the layers."""
-    return [*_untried_options(model, batches), *_other_methods(model)]
-
-
-def _untried_options(model: nn.Module, batches: Sequence[Batch]) -> Iterator[str]:
+    paths = []
     parameters = inspect.signature(model.forward).parameters
     calls = [dict(zip(parameters, batch.args, strict=False)) | batch.kwargs for batch in batches]
     for name, parameter in parameters.items():
         default = parameter.default
         given = [call.get(name, default) for call in calls]
         if parameter.kind is parameter.VAR_KEYWORD:
-            yield f"**{name}"
+            paths.append(f"**{name}")
         elif isinstance(default, bool):
-            yield from (f"{name}={flag}" for flag in (True, False) if all(v is not flag for v in given))
+            paths += [f"{name}={flag}" for flag in (True, False) if all(v is not flag for v in given)]
         elif default is not parameter.empty and all(_is_default(value, default) for value in given):
-            yield f"{name}=..."
+            paths.append(f"{name}=...")
+    return [*paths, *_other_methods(model)]
 
 
 def _is_default(value: Any, default: Any) -> bool:
@@ -163,3 +296,28 @@ def _other_methods(model: nn.Module) -> Iterator[str]:
             code, optional = function.__code__, len(function.__defaults__ or ())
             if code.co_argcount - optional > 1 and not child_table(model).keys().isdisjoint(code.co_names):
                 yield f"{name}()"
+
+
+def describe_inputs(example: Batch) -> Any:
+    """Return the call as JSON, with only a shape and a dtype for each tensor.
+
+    It is None if data comes in anything but tensors, such as text, since no data may travel.
+    """
+    call = example.args, example.kwargs
+    settings = [leaf for leaf in tree_leaves(call) if not isinstance(leaf, Tensor)]
+    if len(settings) > _MOST_SETTINGS or not all(isinstance(item, int | float | None) for item in settings):
+        return None
+    try:
+        return encode(call, lambda t: {"shape": list(t.shape), "dtype": str(t.dtype).removeprefix("torch.")})
+    except TypeError:
+        return None
+
+
+def set_inputs(model: nn.Module, inputs: Any) -> None:
+    """Put a description on a model, as text, so that copies and pickles carry it without needing us."""
+    vars(model)[_ATTRIBUTE] = json.dumps(inputs)
+
+
+def inputs_of(model: nn.Module) -> Any:
+    """Return the description that travels on a model, or None."""
+    return json.loads(vars(model).get(_ATTRIBUTE, "null"))

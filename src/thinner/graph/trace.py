@@ -40,7 +40,6 @@ class Value:
 
     @property
     def ndim(self) -> int:
-        """The number of axes."""
         return len(self.shape)
 
 
@@ -102,6 +101,8 @@ class Trace:
     training: bool
     ops: list[Op] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+    call_counts: Counter[str] = field(default_factory=Counter)
+    """How often each module was called."""
     outputs: list[Value] = field(default_factory=list)
     tensors: dict[str, Value] = field(default_factory=dict)
     """The parameters and buffers that the run read."""
@@ -114,11 +115,6 @@ class Trace:
     def steps(self) -> list[Op]:
         """The ops that a replay must meet, in order."""
         return [op for op in self.ops if op.name not in TRANSPARENT]
-
-    @cached_property
-    def call_counts(self) -> Counter[str]:
-        """How often each module was called."""
-        return Counter(call.module for call in self.calls)
 
     @cached_property
     def constants(self) -> set[Op]:

@@ -1,6 +1,6 @@
 """Correcting sizes that a module's code spells out, or derives from a width that no longer agrees."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +48,7 @@ class _Rewriting(TorchFunctionMode):
             for _, rank, arity, position, old, new in rewrites:
                 if rank == rank_of(args) and arity == len(given) and given[position] == old:
                     numbers[position] = new
-            args, kwargs = _refill((args, kwargs), iter(numbers))
+            args, kwargs = _map_integers(lambda _: numbers.pop(0), (args, kwargs))
         return function(*args, **kwargs)
 
 
@@ -59,24 +59,20 @@ def rank_of(args: Any) -> int:
 
 def integers(nest: Any) -> list[Any]:
     """Return the integers in a call's arguments, in order."""
-    if isinstance(nest, slice):
-        nest = nest.start, nest.stop, nest.step
-    elif isinstance(nest, dict):
-        nest = list(nest.values())
-    if isinstance(nest, tuple | list):
-        return [number for item in nest for number in integers(item)]
-    return [nest] if _is_integer(nest) else []
+    found: list[Any] = []
+    _map_integers(found.append, nest)
+    return found
 
 
-def _refill(nest: Any, numbers: Iterator[int]) -> Any:
+def _map_integers(function: Callable[[Any], Any], nest: Any) -> Any:
     if isinstance(nest, slice):
-        return slice(*_refill((nest.start, nest.stop, nest.step), numbers))
+        return slice(*_map_integers(function, (nest.start, nest.stop, nest.step)))
     if isinstance(nest, dict):
-        return {key: _refill(item, numbers) for key, item in nest.items()}
+        return {key: _map_integers(function, item) for key, item in nest.items()}
     if isinstance(nest, tuple | list):
-        items = [_refill(item, numbers) for item in nest]
+        items = [_map_integers(function, item) for item in nest]
         return items if isinstance(nest, list) else tuple(items)
-    return next(numbers) if _is_integer(nest) else nest
+    return function(nest) if _is_integer(nest) else nest
 
 
 def _is_integer(item: Any) -> bool:

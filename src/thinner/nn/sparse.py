@@ -80,7 +80,6 @@ class Step(_Data):
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        """The shape of the step's weight."""
         return self.outputs, self.inputs // self.groups, *self.kernel
 
     @property
@@ -133,7 +132,6 @@ class Compiled(nn.Module):
 
     @property
     def program(self) -> Program:
-        """The steps that the module runs."""
         return Program.model_validate_json(self.text)
 
     def forward(self, input: Tensor, *others: Tensor) -> Any:

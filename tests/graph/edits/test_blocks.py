@@ -9,9 +9,8 @@ from tests.compression.models import Net, noise, sentences, trained, transformer
 from thinner.core.batches import Batch, as_example
 from thinner.core.state import clone
 from thinner.graph import Graph
-from thinner.graph.blocks import find_blocks
-from thinner.graph.edits.blocks import drop, droppable
-from thinner.graph.edits.folding import NEGLIGIBLE, fold_norms
+from thinner.graph.edits.blocks import drop, droppable, find_blocks
+from thinner.graph.edits.substitutions import NEGLIGIBLE, fold_norms
 
 
 class Branches(nn.Module):

@@ -1,8 +1,7 @@
 """Structural changes to a model: the plan that lists them, and the surgery that makes and proves them."""
 
+# ruff: noqa: F401
 from thinner.graph.edits.base import Factor
 from thinner.graph.edits.plan import Plan, apply_edits, plan_of
 from thinner.graph.edits.primitives import Factorize, SetShim
 from thinner.graph.edits.surgery import cut_safely, freeze_unsafe
-
-__all__ = ["Factor", "Factorize", "Plan", "SetShim", "apply_edits", "cut_safely", "freeze_unsafe", "plan_of"]

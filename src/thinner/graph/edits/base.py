@@ -45,7 +45,6 @@ class Factor(Strict):
 
     @property
     def size(self) -> int:
-        """The number of its weights."""
         return self.outputs * (self.inputs // self.groups * math.prod(self.kernel) + (1 if self.bias else 0))
 
     @model_validator(mode="after")

@@ -1,20 +1,105 @@
-"""Removing whole blocks, and proving that the model then does what it would with their outputs replaced."""
+"""Residual blocks: finding those that a model could run without, by their ops, and removing them.
+
+A removal verifies if the model then does what it would with the blocks' outputs replaced.
+"""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from thinner.core.batches import Batch
 from thinner.core.outputs import outputs_on, same_outputs
 from thinner.core.state import clone
+from thinner.core.ties import Ties
 from thinner.graph import Graph
-from thinner.graph.blocks import Block
 from thinner.graph.edits.plan import apply_edits
 from thinner.graph.edits.primitives import Drop
+from thinner.graph.layers import sole_reader
+from thinner.graph.trace import Call, Op, Value
 from thinner.nn import Bypass
+
+_MOST_SUMS = 3
+"""A decoder layer with cross-attention has so many. More make a stage, whose blocks go one by one."""
+
+
+@dataclass(eq=False)
+class Block:
+    """A module that the model could run without."""
+
+    name: str
+    passes: bool
+    """Whether it holds its residual sum and would give way to its input. A bare branch gives zeros."""
+    ops: range
+    frozen: bool = False
+    """Whether a removal with it has failed to verify."""
+
+    def holds(self, part: "Op | str | Block") -> bool:
+        """Return whether an op of the example's run, a tensor, a module or a block lies in this block."""
+        if isinstance(part, Op):
+            return part.index in self.ops
+        return f"{part if isinstance(part, str) else part.name}.".startswith(f"{self.name}.")
+
+
+def find_blocks(graph: Graph) -> list[Block]:
+    """Return the blocks in the order in which they start. One may lie in another, as attention in a layer."""
+    trace = graph.traces[0]
+    ties = Ties(graph.model).aliases()
+    found: dict[tuple[int, ...], Block] = {}
+    for call in trace.calls:
+        if call.module and trace.call_counts[call.module] == 1 and _keeps_form(graph, call):
+            products = [op for op in trace.ops[call.start : call.stop] if graph.facts[op].macs]
+            block = _as_block(graph, call, products) if products else None
+            if (
+                block
+                and not any(map(block.holds, graph.protected))
+                and all(block.holds(name) == block.holds(first) for name, first in ties.items())
+            ):
+                found.setdefault(tuple(op.index for op in products), block)
+    return list(found.values())
+
+
+def _keeps_form(graph: Graph, call: Call) -> bool:
+    """Return whether the first output has the first input's shape, now and after any cut."""
+    if not (call.inputs and call.outputs):
+        return False
+    x, y = call.inputs[0], call.outputs[0]
+    return (
+        x.from_input
+        and x.dtype.is_floating_point
+        and (x.shape, x.dtype) == (y.shape, y.dtype)
+        and all(
+            np.array_equal(graph.units(a), graph.units(b))
+            for a, b in zip(graph.axes[x], graph.axes[y], strict=True)
+        )
+    )
+
+
+def _as_block(graph: Graph, call: Call, products: list[Op]) -> Block | None:
+    x, y, ops = call.inputs[0], call.outputs[0], range(call.start, call.stop)
+    if sums := _sums_between(graph, x, y, ops):
+        is_stage = isinstance(graph.model.get_submodule(call.module), nn.Sequential) and sums > 1
+        return None if is_stage or sums > _MOST_SUMS else Block(call.module, True, ops)
+    add = sole_reader(y)
+    is_branch = add and is_sum(add) and (len(products) > 1 or x in add.inputs)
+    return Block(call.module, False, ops) if is_branch else None
+
+
+def _sums_between(graph: Graph, x: Value, y: Value, ops: range) -> int:
+    """Count the sums on a way from x to y that crosses no product. Return 0 if there is no such way."""
+    sums = {x: 0}
+    for op in graph.traces[0].ops[ops.start : ops.stop]:
+        if not graph.facts[op].macs and (reached := [sums[value] for value in op.inputs if value in sums]):
+            sums |= dict.fromkeys(op.outputs, max(reached) + (1 if is_sum(op) else 0))
+    return sums.get(y, 0)
+
+
+def is_sum(op: Op) -> bool:
+    """Return whether an op adds two paths from the input."""
+    return op.name == "add" and len(op.inputs) == 2 and all(value.from_input for value in op.inputs)
 
 
 def droppable(graph: Graph, blocks: Sequence[Block]) -> list[Block]:
@@ -43,10 +128,10 @@ def drop(model: nn.Module, blocks: Sequence[Block], batches: Sequence[Batch]) ->
     try:
         with ExitStack() as hooks:
             for block in blocks:
-                module, inputs = model.get_submodule(block.name), list[Tensor]()
-                note, override = partial(_note, block, inputs), partial(_override, block, inputs, edits)
-                hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
-                hooks.enter_context(module.register_forward_hook(override, with_kwargs=True))
+                module = model.get_submodule(block.name)
+                before, after = _replacing_hooks(block, edits)
+                hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(after, with_kwargs=True))
             want = outputs_on(model, batches)
         apply_edits(model, list(edits.values()))
         return same_outputs(outputs_on(model, batches), want)
@@ -61,26 +146,24 @@ def _passing(graph: Graph, blocks: list[Block]) -> list[Block]:
     return _passing(graph, blocks[:half]) + _passing(graph, blocks[half:]) if half else []
 
 
-def _note(block: Block, inputs: list[Tensor], module: nn.Module, args: Any, kwargs: Any) -> None:
-    inputs.append(Bypass(block.passes, None)(*args, **kwargs).clone())
+def _replacing_hooks(block: Block, edits: dict[Block, Drop]) -> tuple[Any, Any]:
+    """Return hooks that replace a block's first output and note the edit. The block still fills its cache."""
+    stand_ins: list[Tensor] = []
 
+    def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+        stand_ins.append(Bypass(block.passes, None)(*args, **kwargs).clone())
 
-def _override(
-    block: Block,
-    inputs: list[Tensor],
-    edits: dict[Block, Drop],
-    module: nn.Module,
-    args: Any,
-    kwargs: Any,
-    output: Any,
-) -> Any:
-    """Replace a block's first output, and note the edit that does so. The block still fills its cache."""
-    length = None if isinstance(output, Tensor) else len(output)
-    simple = block.passes and length is None and len(args) == 1 and not kwargs
-    simple &= block not in edits or edits[block].simple
-    given = {id(value): key for key, value in (*enumerate(args), *kwargs.items()) if value is not None}
-    echoes = [given.get(id(item)) for item in output[1:]] if length else []
-    if block in edits:  # an argument may be None in some runs
-        echoes = [old if new is None else new for old, new in zip(edits[block].echoes, echoes, strict=True)]
-    edits[block] = Drop(module=block.name, passes=block.passes, length=length, simple=simple, echoes=echoes)
-    return inputs.pop() if length is None else (inputs.pop(), *output[1:])
+    def after(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        length = None if isinstance(output, Tensor) else len(output)
+        simple = block.passes and length is None and len(args) == 1 and not kwargs
+        given = {id(value): key for key, value in (*enumerate(args), *kwargs.items()) if value is not None}
+        echoes = [given.get(id(item)) for item in output[1:]] if length else []
+        if earlier := edits.get(block):  # an argument may be None in some runs
+            simple &= earlier.simple
+            echoes = [old if new is None else new for old, new in zip(earlier.echoes, echoes, strict=True)]
+        edits[block] = Drop(
+            module=block.name, passes=block.passes, length=length, simple=simple, echoes=echoes
+        )
+        return stand_ins.pop() if length is None else (stand_ins.pop(), *output[1:])
+
+    return before, after

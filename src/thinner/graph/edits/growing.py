@@ -1,4 +1,4 @@
-"""The edits that add to a model. Each states its `size`, so that a plan's limits hold before it runs."""
+"""The edits that add to a model. Each states its `size` in new values, which a saved plan's limits bound."""
 
 import copy
 import math
@@ -26,13 +26,8 @@ class Repeat(Strict):
     take: list[NonNegativeInt]
     size: NonNegativeInt
 
-    @classmethod
-    def of(cls, model: nn.Module, axes: list[tuple[str, int]], take: list[int]) -> Self:
-        """Return the edit for the model as it is now, with its `size` worked out."""
-        return cls(axes=axes, take=take, size=_gain(model, axes, len(take)))
-
     def apply(self, model: nn.Module) -> None:
-        _check_size(self, _gain(model, self.axes, len(self.take)))
+        _check_size(self, values_gained(model, self.axes, len(self.take)))
         for name, axis in self.axes:
             tensor = tensor_at(model, name)
             tensor.data = tensor.data.index_select(axis, torch.tensor(self.take, device=tensor.device))
@@ -66,7 +61,6 @@ class Row(Strict):
 
     @property
     def size(self) -> int:
-        """The number of its layers' weights."""
         return sum(layer.size for layer in self.layers if isinstance(layer, Factor))
 
     def build(self, like: nn.Module) -> nn.Sequential:
@@ -95,7 +89,6 @@ class Insert(Strict):
 
     @property
     def size(self) -> int:
-        """The number of new weights."""
         return self.row.size
 
     def apply(self, model: nn.Module) -> None:
@@ -114,7 +107,6 @@ class Branch(Strict):
 
     @property
     def size(self) -> int:
-        """The number of their weights."""
         return sum(part.size for part in self.parts)
 
     def apply(self, model: nn.Module) -> None:
@@ -149,7 +141,7 @@ class Append(Strict):
 Growing = Repeat | Enlarge | Insert | Branch | Append
 
 
-def _gain(model: nn.Module, axes: list[tuple[str, int]], length: int) -> int:
+def values_gained(model: nn.Module, axes: list[tuple[str, int]], length: int) -> int:
     """Return how many values the tensors gain if these axes grow to a length."""
     shapes: dict[Tensor, list[int]] = {}
     for name, axis in axes:

@@ -8,10 +8,10 @@ from typing import TypeAlias
 from torch import nn
 
 from thinner.core.errors import ThinnerError
+from thinner.graph.edits.adaptive import Route
 from thinner.graph.edits.growing import Append, Growing, Row
 from thinner.graph.edits.plan import Edit, Plan
 from thinner.graph.edits.primitives import MOST_WEIGHTS, Compile, Factorize, FactorizeTable, NewHead
-from thinner.graph.edits.routing import Route
 
 MOST_EDITS, MOST_DEPTH, MOST_GROWTH = 100_000, 64, 32
 """Limits on a saved plan: its edits, the depth of the modules that it replaces, new weights per old one."""

@@ -11,50 +11,18 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import Field, NonNegativeInt
 from torch import nn
 
+from thinner.core.errors import ThinnerError
+from thinner.graph.edits.adaptive import Downscale, MakeElastic, Route
 from thinner.graph.edits.base import Strict
-from thinner.graph.edits.elastic import Downscale, MakeElastic
 from thinner.graph.edits.growing import Growing
-from thinner.graph.edits.parametrized import Unparametrize
-from thinner.graph.edits.primitives import (
-    AddBias,
-    Compile,
-    Configure,
-    Delete,
-    Drop,
-    Factorize,
-    FactorizeTable,
-    Fold,
-    NewHead,
-    SetShim,
-    SetSize,
-    Slice,
-)
-from thinner.graph.edits.routing import Route
+from thinner.graph.edits.primitives import Replacing, Resizing, Slice
 from thinner.nn.switch import refuse_elastic
 
 _ATTRIBUTE, _SHAPES, _CHANGE = "_thinner_plan", "_thinner_shapes", "_thinner_change"
 """A model carries its plan, the shapes that the last edit left, and any change made outside the plan."""
 
-
 Edit: TypeAlias = Annotated[
-    Slice
-    | SetSize
-    | SetShim
-    | Factorize
-    | FactorizeTable
-    | Drop
-    | NewHead
-    | AddBias
-    | Fold
-    | Unparametrize
-    | Delete
-    | Configure
-    | Compile
-    | Growing
-    | MakeElastic
-    | Downscale
-    | Route,
-    Field(discriminator="edit"),
+    Resizing | Replacing | Growing | MakeElastic | Downscale | Route, Field(discriminator="edit")
 ]
 
 
@@ -89,7 +57,7 @@ def plan_to_extend(model: nn.Module) -> Plan:
 def unplanned_change(model: nn.Module) -> str | None:
     """Say how an edited model's parameters differ from those that its plan builds, if they do."""
     planned = vars(model).get(_SHAPES)
-    if planned and (difference := shape_difference(json.loads(planned), shapes_of(model))):
+    if planned and (difference := _shape_difference(json.loads(planned), shapes_of(model))):
         name, was, now = difference
         return f"{name!r} was {was} and is {now}"
     return vars(model).get(_CHANGE)
@@ -103,6 +71,15 @@ def apply_edits(model: nn.Module, edits: Iterable[Edit]) -> None:
         edit.apply(model)
         applied.append(edit)
     set_plan(model, Plan(original=plan.original, edits=plan.edits + applied))
+
+
+def edits_left(plan: Plan, model: nn.Module) -> list[Edit]:
+    """Return the plan's edits, without the first ones if the model has had those already."""
+    own = plan_of(model)
+    if own.original == plan.original and own.edits and own.edits == plan.edits[: len(own.edits)]:
+        return plan.edits[len(own.edits) :]
+    check_shapes(plan.original, shapes_of(model))
+    return plan.edits
 
 
 def graft(model: nn.Module, name: str, made: nn.Module, shared: int) -> None:
@@ -124,7 +101,14 @@ def shapes_of(model: nn.Module) -> dict[str, list[int]]:
     return {name: list(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}
 
 
-def shape_difference(first: Mapping[str, Any], second: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
+def check_shapes(saved: dict[str, list[int]], given: dict[str, list[int]]) -> None:
+    """Refuse shapes that are not the saved ones."""
+    if difference := _shape_difference(saved, given):
+        name, was, now = difference
+        raise ThinnerError(f"{name!r} was {was} there and is {now} here")
+
+
+def _shape_difference(first: Mapping[str, Any], second: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
     """Return the first name under which two sets of shapes differ, with the shape in each or "absent"."""
     name = next((name for name in (*first, *second) if first.get(name) != second.get(name)), None)
     return None if name is None else (name, first.get(name, "absent"), second.get(name, "absent"))

@@ -48,7 +48,7 @@ def repair(model: nn.Module, cut: Cut, *, shims: bool) -> tuple[list[SetSize | S
 
 
 def _audit_again(model: nn.Module, audits: list[Audit]) -> list[Audit]:
-    return [Audit.of(model, audit.trace, audit.cut) for audit in audits]
+    return [Audit(model, audit.trace, audit.cut) for audit in audits]
 
 
 def _faults(audit: Audit) -> Iterator[Divergence]:
@@ -67,7 +67,7 @@ class _AttributeSearch:
 
     def __init__(self, model: nn.Module, trace: Trace, cut: Cut) -> None:
         self.model, self.trace, self.cut = model, trace, cut
-        self.audit = Audit.of(model, trace, cut)
+        self.audit = Audit(model, trace, cut)
         self.kept: list[SetSize] = []
         self.tried: set[str] = set()
         self.proven: set[tuple[type, str]] = set()
@@ -83,7 +83,9 @@ class _AttributeSearch:
 
     def _round(self, up: int) -> bool:
         before = self.audit
-        stale = _by_module(before.stale, up)
+        stale: dict[str, list[Stale]] = defaultdict(list)
+        for item in before.stale:
+            stale[_above(item.op.call, up).module].append(item)
         blocked = _above(before.stop.call, up).module if before.stop else None
         trials = {}
         for name in stale if blocked is None else stale | {blocked: []}:
@@ -94,7 +96,7 @@ class _AttributeSearch:
         if not trials:
             return False
 
-        after = Audit.of(self.model, self.trace, self.cut)
+        after = Audit(self.model, self.trace, self.cut)
         reach = min(before.position, after.position)
         was, now = (self._errors(audit, up, reach) for audit in (before, after))
         stops_sooner = after.position < before.position
@@ -106,13 +108,13 @@ class _AttributeSearch:
                 keep.append(trial)
                 self.proven.add((type(self.model.get_submodule(name)), trial.attribute))
             else:
-                trial.inverse().apply(self.model)
+                trial.model_copy(update={"old": trial.new, "new": trial.old}).apply(self.model)  # undo it
             unseen = culprit in trials and name != culprit and not was[name]
             if not unseen:
                 self.tried.add(repr(trial))
         self.kept += keep
         if keep:
-            self.audit = after if len(keep) == len(trials) else Audit.of(self.model, self.trace, self.cut)
+            self.audit = after if len(keep) == len(trials) else Audit(self.model, self.trace, self.cut)
         return True
 
     def _errors(self, audit: Audit, up: int, reach: int) -> defaultdict[str, _Errors]:
@@ -169,13 +171,6 @@ def _is_better(trial: SetSize, was: _Errors, now: _Errors) -> bool:
 
 def _above(call: Call, up: int) -> Call:
     return call.parent if up and call.parent else call
-
-
-def _by_module(stale: list[Stale], up: int) -> dict[str, list[Stale]]:
-    found = defaultdict(list)
-    for item in stale:
-        found[_above(item.op.call, up).module].append(item)
-    return found
 
 
 def _names_in_code(module: nn.Module) -> set[str]:

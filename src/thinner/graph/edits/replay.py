@@ -85,7 +85,10 @@ class Replay(Interceptor):
         if name in TRANSPARENT:
             result = self.hand_on(function, name, args)
         elif not unrecorded and (op := self._next(function, args, varies)):
-            result = self._paired(op, args)
+            result = self.step(op, args)
+            self.position += 1
+            if op.decision is not None and all(self.cut.shape(value) == value.shape for value in op.outputs):
+                result = _hold(result, op.decision)
         elif not varies or function.is_view:
             result, unrecorded = self.run_unrecorded(function, args), varies
         else:
@@ -108,13 +111,6 @@ class Replay(Interceptor):
         if self.position == len(steps) or (op := steps[self.position]).function is not function:
             return None
         return op if varies or op in self.trace.constants or self._has_shapes_of(op, args) else None
-
-    def _paired(self, op: Op, args: dict[str, Any]) -> Any:
-        result = self.step(op, args)
-        self.position += 1
-        if op.decision is None or any(self.cut.shape(value) != value.shape for value in op.outputs):
-            return result
-        return _hold(result, op.decision)
 
     def _was_cached(self, op: Op, function: OpOverload, args: dict[str, Any], varies: bool) -> bool:
         """Return whether the code skipped `op`, a step towards a constant that it now takes from a cache."""
@@ -169,25 +165,22 @@ class Stale:
 
 
 class Audit(Replay):
-    """A replay that checks every shape and scalar argument, and corrects stale sizes to find them all."""
+    """A replay that checks every shape and scalar argument, and corrects stale sizes to find them all.
 
-    def __init__(self, trace: Trace, cut: Cut) -> None:
+    Making one runs the cut model, as far as it gets.
+    """
+
+    def __init__(self, model: nn.Module, trace: Trace, cut: Cut) -> None:
         super().__init__(trace, cut)
         self.stale: list[Stale] = []
         self.changed: list[Divergence] = []
         """Arguments that are no sizes and yet changed, such as a scale derived from a width."""
         self.sites: dict[Op, Site | None] = {}
         self.stop: Divergence | None = None
-
-    @classmethod
-    def of(cls, model: nn.Module, trace: Trace, cut: Cut) -> "Audit":
-        """Audit one run of the cut model, as far as it gets."""
-        audit = cls(trace, cut)
         try:
-            audit.play(model)
+            self.play(model)
         except Divergence as divergence:
-            audit.stop = divergence
-        return audit
+            self.stop = divergence
 
     def step(self, op: Op, args: dict[str, Any]) -> Any:
         self.sites[op] = self.site

@@ -4,20 +4,21 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache
+from itertools import product
 from math import inf, prod
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from thinner.core.nests import tensors_in
-from thinner.core.torch_private import OpOverload, tree_map_only
+from thinner.core.torch_private import OpOverload, schema_of, tree_map_only
 from thinner.core.weights import at_least_float32, named_tensors
 from thinner.graph import Axis, Cut, Op, Trace, Value
-from thinner.graph.edits.float64 import promote, run_in_float64
 from thinner.graph.edits.replay import Divergence, Replay
-from thinner.graph.intercept import is_random
+from thinner.graph.intercept import defaults, is_random
 from thinner.graph.trace import flatten
 
 _TOLERANCE, _PRECISE_TOLERANCE = 1e-4, 1e-7
@@ -38,23 +39,20 @@ def verify(small: nn.Module, cut: Cut) -> Iterator[Divergence]:
         try:
             _compare(small, cut, trace, precise=True, random=True)
             if not covered:
-                _compare_real(small, cut, trace)
+                try:
+                    _compare(small, cut, trace, precise=False, random=False)
+                except Divergence:  # rounding may be to blame, so float64 decides
+                    _compare(small, cut, trace, precise=True, random=False)
         except Divergence as divergence:
             yield divergence
         covered |= uses
 
 
-def _compare_real(small: nn.Module, cut: Cut, trace: Trace) -> None:
-    try:
-        _compare(small, cut, trace, precise=False, random=False)
-    except Divergence:  # rounding may be to blame, so float64 decides
-        _compare(small, cut, trace, precise=True, random=False)
-
-
 def _compare(small: nn.Module, cut: Cut, trace: Trace, *, precise: bool, random: bool) -> None:
     original = _OriginalRun(trace, cut, precise, random)
     wanted = original.outputs(cut.graph.model)
-    checked = _CutRun(original)
+    checked = _CutRun(trace, cut, precise, random)
+    checked.products = original.products
     for got, want in zip(checked.outputs(small), wanted, strict=True):
         checked.compare(trace.steps[-1], got, want)
 
@@ -67,6 +65,8 @@ class _Run(Replay):
         self.precise, self.random = precise, random
         self.names: dict[int, str] = {}
         self.dtypes = WeakTensorKeyDictionary()
+        self.products: dict[Op, tuple[Tensor, float]] = {}
+        """What the original had at each product or decision, and the scale with which it went on."""
 
     def outputs(self, model: nn.Module) -> list[Tensor]:
         self.names = {id(tensor): name for name, tensor in named_tensors(model).items()}
@@ -82,7 +82,7 @@ class _Run(Replay):
             return first
         if not self.precise:
             return function(**args)
-        result = run_in_float64(function, name, self.prepared(args))
+        result = _run_in_float64(function, name, self.prepared(args))
         dtype = args.get("dtype") or self.dtype(args.get("other", first))
         if self.dtype(result) != dtype:  # a cast may hand on its argument, which keeps its own dtype
             result = result.view_as(result) if result is first else result
@@ -117,7 +117,7 @@ class _Run(Replay):
 
     def compute(self, op: Op, args: dict[str, Any]) -> Any:
         args = args | {name: 0.0 for name in ("dropout", "dropout_p") if name in args}
-        return run_in_float64(op.function, op.name, args) if self.precise else op.function(**args)
+        return _run_in_float64(op.function, op.name, args) if self.precise else op.function(**args)
 
     def prepared(self, nest: Any) -> Any:
         """Return the arguments in this run's precision, and with its stand-ins for the weights."""
@@ -127,7 +127,7 @@ class _Run(Replay):
             return [self.prepared(item) for item in nest]
         if self.random and id(nest) in self.names:
             nest = self.randomised(nest, self.names[id(nest)])
-        return promote(nest) if self.precise else nest
+        return _promote(nest) if self.precise else nest
 
     def randomised(self, tensor: Tensor, name: str) -> Tensor:
         """Return noise in place of a parameter, or of a buffer that the cut slices."""
@@ -143,10 +143,6 @@ class _Run(Replay):
 class _OriginalRun(_Run):
     """A run of the original in which removed channels feed no sum and no statistic."""
 
-    def __init__(self, trace: Trace, cut: Cut, precise: bool, random: bool) -> None:
-        super().__init__(trace, cut, precise, random)
-        self.products: dict[Op, tuple[Tensor, float]] = {}
-
     def product(self, op: Op, result: Tensor) -> None:
         """Keep the survivors. With random weights, scale to unit size, lest values overflow or saturate."""
         kept = self.survivors(result, op.outputs[0])
@@ -158,9 +154,6 @@ class _OriginalRun(_Run):
 
     def deciding(self, op: Op, x: Tensor) -> None:
         self.products[op] = self.survivors(x, op.inputs[0]).clone(), 1.0
-
-    def survivors(self, tensor: Tensor, value: Value) -> Tensor:
-        return _take(tensor, self.cut.graph.axes[value], self.cut)
 
     def compute(self, op: Op, args: dict[str, Any]) -> Any:
         axes, facts = self.cut.graph.axes, self.cut.graph.facts[op]
@@ -182,6 +175,9 @@ class _OriginalRun(_Run):
         args = {name: _zip_map(silenced, arg, op.args[name]) for name, arg in args.items()}
         return super().compute(op, args)
 
+    def survivors(self, tensor: Tensor, value: Value) -> Tensor:
+        return _take(tensor, self.cut.graph.axes[value], self.cut)
+
     def widened(self, tensor: Tensor, value: Value) -> Tensor:
         for dim, axis in enumerate(self.cut.graph.axes[value]):
             if (kept := self.cut.kept(axis)) is not None:
@@ -192,10 +188,6 @@ class _OriginalRun(_Run):
 
 class _CutRun(_Run):
     """A run of the cut model that goes on from the original's products, so that rounding cannot grow."""
-
-    def __init__(self, original: _OriginalRun) -> None:
-        super().__init__(original.trace, original.cut, original.precise, original.random)
-        self.products = original.products
 
     def stand_in(self, noise: Tensor, axes: list[Axis]) -> Tensor:
         return self.cut.adjust(_take(noise, axes, self.cut), axes)
@@ -249,3 +241,53 @@ def _noise(name: str, axes: list[Axis], *, positive: bool) -> Tensor:
     if positive or sum(size > 1 for size in shape) < 2:
         return values.abs_().mul_(0.5).add_(0.25)
     return values.mul_((count // shape[0]) ** -0.5)
+
+
+def _promote(item: Any) -> Any:
+    """Return a floating-point tensor or dtype in float64, and anything else as it is."""
+    if isinstance(item, Tensor) and item.is_floating_point():
+        return item.double()
+    return torch.float64 if isinstance(item, torch.dtype) and item.is_floating_point else item
+
+
+def _run_in_float64(function: OpOverload, name: str, args: dict[str, Any]) -> Any:
+    """Run an op whose arguments are promoted, and promote what it makes from nothing."""
+    if name == "conv2d" and _is_plain_depthwise(args):
+        return _depthwise(**defaults(function) | args)
+    if name == "_grouped_mm" and (args["self"].ndim, args["mat2"].ndim) == (2, 3):
+        return _grouped(args["self"], args["mat2"], args["offs"])
+    try:
+        return _promote(function(**args))
+    except (RuntimeError, TypeError):
+        if schema_of(function).is_mutable:
+            raise
+    # The op may have no kernel for float64.
+    demoted = tree_map_only(Tensor, lambda t: t.float() if t.dtype == torch.float64 else t, args)
+    return tree_map_only(Tensor, _promote, function(**demoted))
+
+
+def _grouped(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    *parts, rest = rows.tensor_split(ends.tolist())
+    return F.pad(torch.cat(list(map(torch.matmul, parts, matrices))), (0, 0, 0, len(rest)))
+
+
+def _is_plain_depthwise(args: dict[str, Any]) -> bool:
+    weight, groups = args["weight"], args.get("groups", 1)
+    return groups > 1 and weight.shape[:2] == (groups, 1) and not isinstance(args["padding"], str)
+
+
+def _depthwise(
+    input: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Tensor:
+    """Convolve as a sum of shifted maps. In float64, torch's own depthwise kernel is slow."""
+    (sy, sx), (py, px), (dy, dx) = ((pair * 2)[:2] for pair in (stride, padding, dilation))
+    rows, columns = weight.shape[2:]
+    windows = (
+        F.pad(input, (px, px, py, py))
+        .unfold(-2, dy * (rows - 1) + 1, sy)
+        .unfold(-2, dx * (columns - 1) + 1, sx)
+    )
+    out = input.new_zeros(windows.shape[:-2])
+    for i, j in product(range(rows), range(columns)):
+        out.addcmul_(windows[..., i * dy, j * dx], weight[:, :, i, j, None])
+    return out if bias is None else out.add_(bias[:, None, None])

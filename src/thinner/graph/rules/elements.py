@@ -1,7 +1,8 @@
-"""Rules for ops that treat each element alone, and for ops that make tensors."""
+"""Rules for ops that make tensors, treat each element alone, reduce or normalise."""
 
-from thinner.graph.flow import Flow
-from thinner.graph.rules.table import POINTWISE, op_rule
+import numpy as np
+
+from thinner.graph.flow import POINTWISE, Flow, op_rule
 from thinner.graph.trace import TRANSPARENT
 
 
@@ -41,3 +42,62 @@ def counted(flow: Flow) -> None:
 @op_rule("sym_size sym_numel sym_stride sym_storage_offset _assert_tensor_metadata")
 def metadata(flow: Flow) -> None:
     """No value is read."""
+
+
+@op_rule("sum nansum mean amax amin prod var std var_mean std_mean logsumexp norm linalg_vector_norm")
+def reduction(flow: Flow) -> None:
+    dims = flow.dims("dim")
+    flow.reduces(flow.x, *dims, statistic=flow.op.name != "sum")
+    axes = [None if dim in dims else axis for dim, axis in enumerate(flow.axes())]
+    flow.emit(axes if flow["keepdim"] else [axis for axis in axes if axis is not None])
+
+
+@op_rule("max min argmax argmin any all median")
+def choice(flow: Flow) -> None:
+    """A reduction that tells where, so its axis is frozen if anything reads the index."""
+    if flow["other"] is not None:
+        return pointwise(flow)
+    indices = [value for value in flow.op.outputs if not value.dtype.is_floating_point]
+    if any(value.readers or value.returned for value in indices) or indices == flow.op.outputs:
+        flow.freeze(*(flow.axes()[dim] for dim in flow.dims("dim")))
+    reduction(flow)
+
+
+@op_rule("batch_norm instance_norm")
+def batch_norm(flow: Flow) -> None:
+    axes = flow.axes()
+    flow.tie(axes[1], *(flow.axes(value)[0] for value in flow.op.inputs[1:]))
+    if flow["training"]:
+        flow.reduces(flow.x, 0, statistic=True)
+    if flow["training"] or flow["use_input_stats"]:
+        flow.reduces(flow.x, *range(2, len(axes)), statistic=True)
+    flow.emit(axes)
+
+
+@op_rule("layer_norm rms_norm")
+def layer_norm(flow: Flow) -> None:
+    count = len(flow["normalized_shape"])
+    axes = flow.broadcast(*map(flow.axes, flow.op.inputs))
+    flow.reduces(flow.x, *range(-count, 0), statistic=True)
+    flow.sized("normalized_shape", axes[-count:])
+    flow.emit(axes)
+
+
+@op_rule("group_norm")
+def group_norm(flow: Flow) -> None:
+    """Each group loses the same positions, unless a group is one channel."""
+    batch_norm(flow)
+    channels, groups = flow.axes()[1], flow["num_groups"]
+    if groups == len(channels):
+        flow.sized("num_groups", channels)
+    else:
+        flow.tie(channels, np.tile(channels[: len(channels) // groups], groups))
+        flow.reduces(flow.x, 1, statistic=True)
+    flow.reduces(flow.x, *range(2, flow.x.ndim), statistic=True)
+
+
+@op_rule("_weight_norm")
+def weight_norm(flow: Flow) -> None:
+    v, kept = flow["v"], flow["dim"]
+    flow.reduces(v, *(dim for dim in range(v.ndim) if dim != kept), statistic=True)
+    flow.emit(flow.broadcast(flow.axes(v), flow.axes(flow["g"])))

@@ -4,8 +4,7 @@ from math import prod
 
 import numpy as np
 
-from thinner.graph.flow import Flow
-from thinner.graph.rules.table import op_rule
+from thinner.graph.flow import Flow, einsum_rule, op_rule
 
 
 @op_rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution _convolution")
@@ -46,24 +45,16 @@ def convolution_backward(flow: Flow) -> None:
     flow.costs(times=samples * prod(positions) * prod(flow["weight"].shape) * sum(flow["output_mask"][:2]))
 
 
-def _on_maps(rank: int, names: str) -> None:
-    @op_rule(names)
-    def on_maps(flow: Flow) -> None:
-        flow.einsum(f"...{'_' * rank}->...{'_' * rank}")
-
-
 _POOLS = (
     "max_pool# max_pool#_with_indices avg_pool# adaptive_avg_pool# _adaptive_avg_pool# adaptive_max_pool#"
 )
 _RESAMPLERS = "upsample_nearest# _upsample_nearest_exact# reflection_pad# replication_pad#"
 for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), start=1):
-    _on_maps(_rank, f"{_POOLS} {_RESAMPLERS} upsample_{_linear}#".replace("#", f"{_rank}d"))
-_on_maps(2, "upsample_bicubic2d _upsample_bicubic2d_aa _upsample_bilinear2d_aa")
-
-
-@op_rule("max_unpool2d")
-def unpool(flow: Flow) -> None:
-    flow.einsum("...__,...__->...__")
+    _names = f"{_POOLS} {_RESAMPLERS} upsample_{_linear}#".replace("#", f"{_rank}d")
+    einsum_rule(_names, f"...{'_' * _rank}->...{'_' * _rank}")
+einsum_rule("upsample_bicubic2d _upsample_bicubic2d_aa _upsample_bilinear2d_aa", "...__->...__")
+einsum_rule("max_unpool2d", "...__,...__->...__")
+einsum_rule("torchvision::roi_align", "_c__,__->_c__")
 
 
 @op_rule("grid_sampler grid_sampler_2d grid_sampler_3d")
@@ -72,41 +63,24 @@ def grid_sample(flow: Flow) -> None:
     flow.einsum(f"bc{maps},b{maps}_->bc{maps}")
 
 
-@op_rule("torchvision::roi_align")
-def roi_align(flow: Flow) -> None:
-    flow.einsum("_c__,__->_c__")
-
-
-@op_rule("im2col")
-def patches(flow: Flow) -> None:
+@op_rule("im2col pixel_unshuffle")
+def space_to_channels(flow: Flow) -> None:
+    """Each channel becomes one for each position of a patch."""
     *batch, channels, height, width = flow.axes()
+    made, *maps = flow.out.shape[len(batch) :]
     flow.freeze(height, width)
-    flow.emit([*batch, np.repeat(channels, prod(flow["kernel_size"])), None])
+    flow.emit([*batch, np.repeat(channels, made // len(channels)), *[None] * len(maps)])
 
 
-@op_rule("col2im")
-def fold(flow: Flow) -> None:
-    *batch, channels, positions = flow.axes()
-    area = prod(flow["kernel_size"])
-    flow.freeze(positions)
+@op_rule("col2im pixel_shuffle")
+def channels_to_space(flow: Flow) -> None:
+    """The channels that make up one patch go together."""
+    batch = flow.axes()[: flow.out.ndim - 3]
+    channels, *maps = flow.axes()[len(batch) :]
+    area = len(channels) // flow.out.shape[-3]
+    flow.freeze(*maps)
     flow.tie(channels, np.repeat(channels[::area], area))
     flow.emit([*batch, channels[::area], None, None])
-
-
-@op_rule("pixel_shuffle")
-def pixel_shuffle(flow: Flow) -> None:
-    *batch, channels, height, width = flow.axes()
-    area = flow["upscale_factor"] ** 2
-    flow.freeze(height, width)
-    flow.tie(channels, np.repeat(channels[::area], area))
-    flow.emit([*batch, channels[::area], None, None])
-
-
-@op_rule("pixel_unshuffle")
-def pixel_unshuffle(flow: Flow) -> None:
-    *batch, channels, height, width = flow.axes()
-    flow.freeze(height, width)
-    flow.emit([*batch, np.repeat(channels, flow["downscale_factor"] ** 2), None, None])
 
 
 @op_rule("channel_shuffle native_channel_shuffle")

@@ -18,6 +18,7 @@ from thinner.core.torch_private import (
     AnyDropout,
     keystr,
     tree_flatten_with_path,
+    tree_map_only,
     tree_map_with_path,
 )
 from thinner.core.weights import device_of, named_tensors
@@ -67,15 +68,12 @@ def blank_attributes(model: nn.Module, names: Collection[str]) -> None:
     """Put zeros in place of the tensors in these plain attributes."""
     for name, module, attribute in _attributes(model):
         if name in names:
-            vars(module)[attribute] = tree_map_with_path(
-                lambda _, leaf: torch.zeros_like(leaf) if isinstance(leaf, Tensor) else leaf,
-                vars(module)[attribute],
-            )
+            vars(module)[attribute] = tree_map_only(Tensor, torch.zeros_like, vars(module)[attribute])
 
 
-def extra_states(model: nn.Module) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, str]]:
-    """Return each module's extra state as JSON, the tensors in them, and why any other cannot be stored."""
-    states, tensors, problems = {}, dict[str, Tensor](), {}
+def extra_states(model: nn.Module, *, has_probe: bool) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return each module's extra state as JSON, and its tensors. Only with a probe may one be left out."""
+    states, tensors = {}, dict[str, Tensor]()
 
     def describe(tensor: Tensor) -> str:
         key = f".extra.{len(tensors)}"
@@ -87,12 +85,15 @@ def extra_states(model: nn.Module) -> tuple[dict[str, Any], dict[str, Tensor], d
             try:
                 states[name] = encode(module.get_extra_state(), describe)
             except TypeError as error:
-                problems[name] = str(error)
-    return states, tensors, problems
+                if not has_probe:
+                    raise ThinnerError(
+                        f"The extra state of {name or 'the model'!r} cannot be saved, since {error}. Have "
+                        "get_extra_state return tensors and plain values, or pass example= for a probe."
+                    ) from error
+    return states, tensors
 
 
 def restore_extra_states(model: nn.Module, states: Mapping[str, Any], stored: Mapping[str, Tensor]) -> None:
-    """Hand each module its extra state."""
     for name, state in states.items():
         value = decode(state, lambda key: stored[key].to(device_of(model), copy=True))
         model.get_submodule(name).set_extra_state(value)

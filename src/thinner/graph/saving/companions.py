@@ -28,16 +28,20 @@ class Companions:
     def save_pretrained(self, folder: Path) -> None:
         """Copy the files into a folder."""
         try:
-            files = _files(source) if (source := self._fetch()) else {}
+            source = self._fetch()
+            if source is None:
+                return
+            names = [file.name for pattern in _SETTINGS for file in source.glob(pattern)]
+            names += [f"{sub}/{name}" for sub in _module_folders(source) for name in files_in(source / sub)]
         except (OSError, ValueError, LookupError, TypeError) as error:
             log.warning(
                 f"{self.origin} cannot be searched for files of sentence-transformers ({brief(error)}). "
                 f"If it has any, copy {_MODULES} and the files that go with it into the folder."
             )
             return
-        for name, file in files.items():
+        for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, folder / name)
+            shutil.copyfile(source / name, folder / name)
 
     def _fetch(self) -> Path | None:
         """Return a folder that holds the files, if there are any."""
@@ -53,12 +57,6 @@ class Companions:
             return None
         patterns = [*_SETTINGS, *(f"{name}/*" for name in _module_folders(source))]
         return Path(hub.snapshot_download(self.origin, revision=source.name, allow_patterns=patterns))
-
-
-def _files(source: Path) -> dict[str, Path]:
-    names = [file.name for pattern in _SETTINGS for file in source.glob(pattern)]
-    names += [f"{folder}/{name}" for folder in _module_folders(source) for name in files_in(source / folder)]
-    return {name: source / name for name in names}
 
 
 def _module_folders(source: Path) -> list[str]:

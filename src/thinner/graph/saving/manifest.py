@@ -7,13 +7,16 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 from pydantic_core import from_json
+from torch import nn
 
 from thinner.core.errors import ThinnerError, first_problem
 from thinner.core.files import sha256_of
+from thinner.core.state import modes_of
+from thinner.core.ties import Ties
 from thinner.graph.edits.base import Strict
 from thinner.graph.edits.limits import check_edit_count, check_limits
-from thinner.graph.edits.plan import Plan
-from thinner.graph.saving.attributes import Settings
+from thinner.graph.edits.plan import Plan, plan_of
+from thinner.graph.saving.attributes import Settings, weightless_layers
 from thinner.graph.saving.folder import lies_inside, restore
 from thinner.graph.saving.packing import Packing
 from thinner.graph.saving.probe import NoiseProbe
@@ -85,8 +88,23 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
     raise ThinnerError(f"{path} has format {found}; this release reads up to {FORMAT}. Upgrade thinner.")
 
 
-def check_size(content: bytes) -> None:
-    """Raise a ValueError for the text of a manifest that is too large to parse."""
+def manifest_of(model: nn.Module, **fields: Any) -> bytes:
+    """Return the content of plan.json, refusing one that could not be read back."""
+    fields["ties"] = Ties(model).aliases(buffers=True)
+    fields["training"] = [name for name, flag in modes_of(model).items() if flag]
+    try:
+        manifest = Manifest(format=FORMAT, plan=plan_of(model), layers=weightless_layers(model), **fields)
+        content = manifest.model_dump_json().encode()
+        _check_size(content)
+    except ValueError as error:
+        why = first_problem(error) if isinstance(error, ValidationError) else error
+        raise ThinnerError(
+            f"The model is past the limits of a saved result ({why}). Export it instead."
+        ) from error
+    return content
+
+
+def _check_size(content: bytes) -> None:
     if len(content) > MOST_BYTES:
         raise ValueError(f"it is larger than the limit of {MOST_BYTES >> 20} MiB")
     check_edit_count(content.count(b'"edit":'))
@@ -127,7 +145,7 @@ def _unlisted_files(folder: Path, data: dict[str, Any]) -> list[str]:
 def _parse(file: Path) -> Any:
     with file.open("rb") as stream:
         content = stream.read(min(file.stat().st_size, MOST_BYTES) + 1)
-    check_size(content)
+    _check_size(content)
     return from_json(content)
 
 

@@ -1,18 +1,22 @@
 """Recording what a model answers to noise, so that loading its weights onto other code is refused.
 
-The model runs in float64 on the CPU, whatever its own dtype and device, so that all machines agree.
+The noise is the same on every machine, and owes nothing to any data. The model runs in float64 on the CPU,
+whatever its own dtype and device, so that all machines agree.
 """
 
 import logging
+import math
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, Self, get_args
+from hashlib import shake_128
+from itertools import islice, product
+from typing import Any, Literal, Self, TypeAlias, get_args
 
 import numpy as np
 import torch
-from pydantic import Field, FiniteFloat, model_validator
+from pydantic import Field, FiniteFloat, NonNegativeInt, model_validator
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -23,11 +27,19 @@ from thinner.core.state import clone, seeded, without_logged_warnings
 from thinner.core.torch_private import parameter_table, tree_leaves, tree_map, tree_map_only
 from thinner.core.weights import device_of
 from thinner.graph.edits.base import Strict
+from thinner.graph.runs import describe_inputs
 from thinner.graph.saving.attributes import blank_attributes, plain_tensors
-from thinner.graph.saving.noise import Noise, check_inputs, guessed_inputs, noise_batch, smaller_first
 
 log = logging.getLogger(__name__)
 
+Noise: TypeAlias = Literal["signed", "positive", "unmasked"]
+"""Floats lie on both sides of zero, or above it. Masks and counts are ones or, for "unmasked", zeros."""
+
+MOST_TENSORS, MOST_FLOATS, MOST_INTEGERS = 64, 2**22, 2**16
+"""Limits on a probe's inputs. The last also bounds each plain number among them."""
+_TOKENS = 16
+_SIDES = {1: (64, 16000), 2: (32, 28, 8, 64, 224), 3: (16,)}
+"""The sizes to try on a convolution over so many axes."""
 _OUTPUTS, _VALUES = 16, 64
 """A probe holds so many values of each of so many outputs."""
 _OF_SIZE, _OF_SPREAD = 1e-5, 1e-4
@@ -35,6 +47,84 @@ _OF_SIZE, _OF_SPREAD = 1e-5, 1e-4
 _JITTER = 1e-11
 """Far more than float64 rounds by, and far less than a probe tolerates."""
 _READS_NO_VALUES = ("__get__", "__set__", "size", "dim")
+
+
+class _Form(Strict):
+    shape: list[NonNegativeInt] = Field(max_length=16)
+    dtype: str
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype or "complex" in self.dtype
+
+
+def _smaller_first(inputs: Any) -> Iterator[Any]:
+    """Yield the described call with fewer rows and shorter axes, which may not run, and then whole."""
+    call = _forms(inputs)
+    longest = 64 if any(isinstance(leaf, _Form) and leaf.is_float for leaf in tree_leaves(call)) else 16
+    for shorter, fewer in product((True, False), repeat=2):
+
+        def cut(form: _Form, shorter: bool = shorter, fewer: bool = fewer) -> Tensor:
+            rest = [min(size, longest) if shorter else size for size in form.shape[1:]]
+            rows = 2 if math.prod(rest) <= 2**16 else 1
+            first = [min(size, rows) if fewer else size for size in form.shape[:1]]
+            return torch.empty(first + rest, dtype=getattr(torch, form.dtype), device="meta")
+
+        yield describe_inputs(Batch(*tree_map_only(_Form, cut, call)))
+
+
+def _guessed_inputs(model: nn.Module) -> Iterator[Any]:
+    """Yield calls that suit the first layers of a model whose inputs nobody has described."""
+    kinds = nn.Embedding, nn.Linear, nn.RNNBase, nn.Conv1d, nn.Conv2d, nn.Conv3d
+    layers: list[Any] = list(islice((module for module in model.modules() if isinstance(module, kinds)), 3))
+    shapes: list[tuple[int, ...]]
+    for layer in layers:
+        if isinstance(layer, nn.Embedding):
+            shapes = [(2, 8)]
+        elif isinstance(layer, nn.Linear | nn.RNNBase):
+            width = layer.in_features if isinstance(layer, nn.Linear) else layer.input_size
+            shapes = [(2, width), (2, 4, width)]
+        else:
+            axes = len(layer.kernel_size)
+            shapes = [(2 if side <= 64 else 1, layer.in_channels, *[side] * axes) for side in _SIDES[axes]]
+        dtype = torch.int64 if isinstance(layer, nn.Embedding) else torch.float32
+        for shape in shapes:
+            yield describe_inputs(Batch((torch.empty(shape, dtype=dtype, device="meta"),)))
+
+
+def _noise_batch(inputs: Any, noise: Noise) -> Batch:
+    """Fill a described call. The first integers that are no mask stand for tokens."""
+    args, kwargs = _forms(inputs)
+    masks = [form for key, value in kwargs.items() if "mask" in key for form in tree_leaves(value)]
+    forms = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Form)]
+    data = [form for form in forms if not any(form is mask for mask in masks)]
+    tokens = next((form for form in data if "int" in form.dtype and len(form.shape) > 1), None)
+    seeds = {id(form): number for number, form in enumerate(data)}
+
+    def fill(form: _Form) -> Tensor:
+        if form.is_float and id(form) in seeds:
+            values = _uniform(form.shape, seeds[id(form)])
+            if noise != "positive":
+                values = 4 * values - 2
+                if values.ndim > 1:
+                    values[1:] *= 16  # so that activations which level off are told from those that do not
+            return values.to(torch.complex128) if "complex" in form.dtype else values
+        if form is tokens and noise != "positive":
+            return (3 + (_TOKENS - 3) * _uniform(form.shape, 0)).to(getattr(torch, form.dtype))
+        return torch.full(form.shape, noise != "unmasked", dtype=getattr(torch, form.dtype), device="cpu")
+
+    return Batch(*tree_map_only(_Form, fill, (args, kwargs)))
+
+
+def _forms(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    args, kwargs = decode(inputs, _Form.model_validate)
+    return tuple(args), dict(kwargs)
+
+
+def _uniform(shape: list[int], seed: int) -> Tensor:
+    """Return values in (0, 1) from a hash, since no library promises to keep its generator's stream."""
+    stream = shake_128(str(seed).encode()).digest(2 * math.prod(shape))
+    return torch.from_numpy((np.frombuffer(stream, "<u2") + 0.5) / 2**16).view(shape)
 
 
 class ProbeAnswer(Strict):
@@ -45,7 +135,6 @@ class ProbeAnswer(Strict):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
-        """Take the values from a tensor."""
         flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).detach().flatten().double()
         count = min(len(flat), _VALUES)
         taken = flat[[index * (len(flat) - 1) // max(count - 1, 1) for index in range(count)]]
@@ -75,17 +164,21 @@ class NoiseProbe(Strict):
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
-        check_inputs(self.inputs)
+        try:
+            leaves = tree_leaves(_forms(self.inputs))
+        except (LookupError, TypeError, AttributeError) as error:
+            raise ValueError("the probe's inputs describe no call") from error
+        forms = [leaf for leaf in leaves if isinstance(leaf, _Form)]
+        floats = sum(math.prod(form.shape) for form in forms if form.is_float)
+        integers = sum(math.prod(form.shape) for form in forms if not form.is_float)
+        largest = max((abs(leaf) for leaf in leaves if isinstance(leaf, int | float)), default=0)
+        if len(leaves) > MOST_TENSORS or floats > MOST_FLOATS or max(integers, largest) > MOST_INTEGERS:
+            raise ValueError("the probe's inputs are larger than the limit")
         return self
-
-    @property
-    def batch(self) -> Batch:
-        """The noise to call the model on."""
-        return noise_batch(self.inputs, self.noise)
 
     def ask(self, twin: nn.Module, *, jitter: bool = False) -> dict[str, ProbeAnswer]:
         """Run a private copy of the model. With `jitter`, it has another seed and rounds differently."""
-        batch, outputs = self.batch, list[Any]()
+        batch, outputs = _noise_batch(self.inputs, self.noise), list[Any]()
 
         def note(output: Any) -> None:
             found = {name: t.clone() for name, t in walk(output) if t.is_floating_point() or t.is_complex()}
@@ -111,7 +204,9 @@ class NoiseProbe(Strict):
 
 def make_probe(model: nn.Module, inputs: Any) -> NoiseProbe | None:
     """Return a probe in the described form or else a guessed one, or None if the model runs on neither."""
-    for call in _calls(model, inputs):
+    calls = [*(_smaller_first(inputs) if inputs else ()), *_guessed_inputs(model)]
+    distinct = [call for index, call in enumerate(calls) if call not in calls[:index]]
+    for call in distinct:
         for noise in get_args(Noise):
             with suppress(Exception):  # the model may reject a size or a kind of noise in any way
                 probe = _answered(NoiseProbe(inputs=call, noise=noise), model)
@@ -145,7 +240,8 @@ def traces_of_data(probe: NoiseProbe, model: nn.Module, inputs: Any) -> Collecti
         return ()
     probe.ask(twin)
     after = plain_tensors(twin)
-    shapes = {t.shape[1:] for call in filter(None, (inputs, probe.inputs)) for t in _tensors(call)}
+    leaves = tree_leaves([_forms(call) for call in (inputs, probe.inputs) if call])
+    shapes = {tuple(leaf.shape[1:]) for leaf in leaves if isinstance(leaf, _Form)}
     suspects = [
         name
         for name, tensors in before.items()
@@ -161,18 +257,6 @@ def traces_of_data(probe: NoiseProbe, model: nn.Module, inputs: Any) -> Collecti
         return False
 
     return suspects if not suspects or are_idle(suspects) else [name for name in suspects if are_idle([name])]
-
-
-def _tensors(inputs: Any) -> list[Tensor]:
-    return Batch(*decode(inputs, lambda form: torch.empty(form["shape"], device="meta"))).tensors
-
-
-def _calls(model: nn.Module, inputs: Any) -> Iterator[Any]:
-    tried = []
-    for call in (*(smaller_first(inputs) if inputs else ()), *guessed_inputs(model)):
-        if call not in tried:
-            tried.append(call)
-            yield call
 
 
 def _answered(probe: NoiseProbe, model: nn.Module) -> NoiseProbe:
@@ -210,19 +294,12 @@ def _in_float64(*, jitter: bool = False) -> Iterator[None]:
 
     With `jitter`, the results of ops on parameters are a little off, as on another machine.
     """
-    default = torch.get_default_dtype()
-    try:
-        if default.itemsize < 4:  # constants that the model computes would be rounded to it
+    with without_logged_warnings(), warnings.catch_warnings(action="ignore"), ExitStack() as restore:
+        restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+        if torch.get_default_dtype().itemsize < 4:  # constants that the model computes would be rounded to it
             torch.set_default_dtype(torch.float32)
-        with (
-            without_logged_warnings(),
-            warnings.catch_warnings(action="ignore"),
-            torch.device("cpu"),
-            _Converting(jitter),
-        ):
+        with torch.device("cpu"), _Converting(jitter):
             yield
-    finally:
-        torch.set_default_dtype(default)
 
 
 class _Converting(TorchFunctionMode):

@@ -7,43 +7,31 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import torch
-from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from thinner.core.batches import as_example
 from thinner.core.distributed import on_main
-from thinner.core.errors import OutputExistsError, ThinnerError, brief, first_problem
+from thinner.core.errors import OutputExistsError, ThinnerError, brief
 from thinner.core.files import check_writable, sha256_of
 from thinner.core.state import clone, drop_caches, modes_of, set_modes, unwrap
-from thinner.core.ties import Ties
 from thinner.core.weights import check_has_values, named_tensors
 from thinner.graph.edits.limits import within_limits
-from thinner.graph.edits.plan import (
-    Edit,
-    Plan,
-    apply_edits,
-    plan_of,
-    shape_difference,
-    shapes_of,
-    unplanned_change,
-)
-from thinner.graph.inputs import describe_inputs, inputs_of, set_inputs
+from thinner.graph.edits.plan import apply_edits, check_shapes, edits_left, unplanned_change
+from thinner.graph.runs import describe_inputs, inputs_of, set_inputs
 from thinner.graph.saving import attributes
-from thinner.graph.saving.attributes import check_layers, weightless_layers
 from thinner.graph.saving.folder import SCRATCH, commit, drafting, files_in, lies_inside, restore
 from thinner.graph.saving.manifest import (
-    FORMAT,
     MANIFEST,
     PAGE,
     RECIPE,
     REPORT,
     WEIGHTS,
     Manifest,
-    check_size,
     damaged,
     file_inside,
+    manifest_of,
     own_files,
     read_manifest,
 )
@@ -183,7 +171,7 @@ def _write_model(draft: Path, model: nn.Module, inputs: Any, source: dict[str, A
     more, fields = _other_state(model, inputs)
     save_file(_unshared(tensors | more), draft / WEIGHTS)
     digests = {name: sha256_of(draft / name) for name in files_in(draft)}
-    manifest = _manifest_of(model, source=source, digests=digests, packed=packed, **fields)
+    manifest = manifest_of(model, source=source, digests=digests, packed=packed, **fields)
     (draft / MANIFEST).write_bytes(manifest)
     (draft / WEIGHTS).chmod((draft / MANIFEST).stat().st_mode)
 
@@ -194,35 +182,12 @@ def _other_state(model: nn.Module, inputs: Any) -> tuple[dict[str, Tensor], dict
         model = clone(model, share_weights=True)
     probe = make_probe(model, inputs)
     subnets, statistics = attributes.active_subnets(model)
-    states, tensors, problems = attributes.extra_states(model)
-    for name, problem in problems.items():
-        if not probe:
-            raise ThinnerError(
-                f"The extra state of {name or 'the model'!r} cannot be saved, since {problem}. Have "
-                "get_extra_state return tensors and plain values, or pass example= for a probe."
-            )
+    states, tensors = attributes.extra_states(model, has_probe=probe is not None)
     left_out = traces_of_data(probe, model, inputs) if probe else ()
     for name, held in attributes.plain_tensors(model).items():
         if name not in left_out:
             tensors |= {key: tensor for key, tensor in held.items() if not tensor.is_meta}
-    fields = {"extra_states": states, "subnets": subnets, "layers": weightless_layers(model), "probe": probe}
-    return tensors | statistics, fields
-
-
-def _manifest_of(model: nn.Module, **fields: Any) -> bytes:
-    """Return the content of plan.json, refusing one that could not be read back."""
-    ties = Ties(model).aliases(buffers=True)
-    training = [name for name, flag in modes_of(model).items() if flag]
-    try:
-        manifest = Manifest(format=FORMAT, plan=plan_of(model), ties=ties, training=training, **fields)
-        content = manifest.model_dump_json().encode()
-        check_size(content)
-    except ValueError as error:
-        why = first_problem(error) if isinstance(error, ValidationError) else error
-        raise ThinnerError(
-            f"The model is past the limits of a saved result ({why}). Export it instead."
-        ) from error
-    return content
+    return tensors | statistics, {"extra_states": states, "subnets": subnets, "probe": probe}
 
 
 def saved_bytes(model: nn.Module) -> int:
@@ -276,13 +241,13 @@ def load(folder: str | os.PathLike[str], model: nn.Module, *, verify: bool = Tru
         raise damaged(Path(folder, WEIGHTS), brief(error)) from error
     tensors = {name: tensor for name, tensor in stored.items() if not name.startswith(".")}
     with _blaming_architecture(folder):
-        edits = _edits_left(manifest.plan, unwrap(model))
+        edits = edits_left(manifest.plan, unwrap(model))
         model = clone(model)
         routed = sum(tensor.numel() for name, tensor in tensors.items() if name.startswith(ROUTER))
         apply_edits(model, within_limits(model, edits, manifest.plan, routed))
         # So a small file cannot unpack to more than the model holds.
         live = {name: list(t.shape) for name, t in named_tensors(model, aliases=True).items()}
-        _check_shapes(
+        check_shapes(
             {name: packing.shape for name, packing in manifest.packed.items()},
             {name: shape for name, shape in live.items() if name in manifest.packed},
         )
@@ -304,7 +269,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module, *, verify: bool = Tru
 
 def _verify(folder: str | os.PathLike[str], manifest: Manifest, model: nn.Module) -> None:
     try:
-        check_layers(manifest.layers, model)
+        attributes.check_layers(manifest.layers, model)
         if manifest.probe:
             check_probe(manifest.probe, model)
     except ThinnerError as error:
@@ -312,15 +277,6 @@ def _verify(folder: str | os.PathLike[str], manifest: Manifest, model: nn.Module
             f"{folder} was saved from another architecture, or one with other settings: {error}. Pass an "
             "instance that is built as the original was or, if the difference is meant, verify=False."
         ) from error
-
-
-def _edits_left(plan: Plan, model: nn.Module) -> list[Edit]:
-    """Return the plan's edits, without the first ones if the model has had those already."""
-    own = plan_of(model)
-    if own.original == plan.original and own.edits and own.edits == plan.edits[: len(own.edits)]:
-        return plan.edits[len(own.edits) :]
-    _check_shapes(plan.original, shapes_of(model))
-    return plan.edits
 
 
 @contextmanager
@@ -345,12 +301,6 @@ def _unpack(tensors: dict[str, Tensor], packed: dict[str, Packing], file: Path) 
         tensors[name] = whole
 
 
-def _check_shapes(saved: dict[str, list[int]], given: dict[str, list[int]]) -> None:
-    if difference := shape_difference(saved, given):
-        name, was, now = difference
-        raise ThinnerError(f"{name!r} was {was} there and is {now} here")
-
-
 def _restore_tensors(model: nn.Module, tensors: dict[str, Tensor], ties: dict[str, str]) -> None:
     """Put the saved tensors in, tied exactly as they were."""
     live = named_tensors(model, aliases=True)
@@ -361,7 +311,7 @@ def _restore_tensors(model: nn.Module, tensors: dict[str, Tensor], ties: dict[st
     }
     kept = model.state_dict().keys() & live.keys()  # a buffer that is no state may be a cache of any size
     expected = {name: shape for name, shape in saved.items() if name in kept or name not in live}
-    _check_shapes(expected, {name: list(live[name].shape) for name in kept})
+    check_shapes(expected, {name: list(live[name].shape) for name in kept})
     made: dict[str, Tensor] = {}
     taken: set[int] = set()
     for name in [name for name in live if name in saved]:

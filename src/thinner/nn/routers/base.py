@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +13,93 @@ from torch import Tensor, nn
 from thinner.core.batches import MASK
 from thinner.core.errors import ThinnerError
 from thinner.core.forward import ForwardOverride
-from thinner.core.torch_private import child_table
-from thinner.nn.routers.routed import PendingCall, RoutedModule
+from thinner.core.torch_private import child_table, tree_map_only
 
+Layout: TypeAlias = Literal["map", "image", "tokens", "first"]
+"""Channels on axis 1, read as their means or as a small image; or last, read in all tokens or the first."""
 NAME = "thinner_router"
 """The attribute under which a model holds its router."""
 FAR = 1e4
 """Beyond every score, and within the range of float16."""
+
+
+class Features(NamedTuple):
+    """The layout and the width of the features that a router scores."""
+
+    layout: Layout
+    channels: int
+
+
+class RoutedModule(NamedTuple):
+    """What must be known of a module to run it on only some rows. A plan lists these under "stations"."""
+
+    module: str
+    reads: Features | None = None
+    shared: tuple[int | str, ...] = ()
+    """The positions and keywords of the arguments that have no row for each sample."""
+    length: int | None = None
+    """The length of the tuple that the module returns, whose first item alone is a tensor."""
+    zeros: tuple[int | None, ...] | None = None
+    """A skipped row gives zeros of this shape, where None is the input's size. Without it, its input."""
+    source: int | None = None
+    """The index of the earlier routed module whose channels this one reads."""
+
+    def unpack(self, output: Any) -> Tensor:
+        """Return the tensor in the module's output."""
+        return output if self.length is None else output[0]
+
+    def pack(self, y: Tensor) -> Any:
+        """Wrap a tensor in the form of the module's output."""
+        return y if self.length is None else (y, *[None] * (self.length - 1))
+
+
+class PendingCall(NamedTuple):
+    """A call of a routed module that has not been made yet."""
+
+    routed: RoutedModule
+    module: Any
+    forward: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self) -> Any:
+        return self.forward(*self.args, **self.kwargs)
+
+    @property
+    def x(self) -> Tensor:
+        """The first tensor among the arguments."""
+        return next(item for item in (*self.args, *self.kwargs.values()) if isinstance(item, Tensor))
+
+    def rows(self, chosen: Tensor) -> "PendingCall":
+        """Return the call for the rows that are true in `chosen`."""
+
+        def part(key: int | str, value: Any) -> Any:
+            if key in self.routed.shared:
+                return value
+            return tree_map_only(Tensor, lambda t: t[chosen] if t.shape[:1] == chosen.shape else t, value)
+
+        return self._replace(
+            args=tuple(part(*item) for item in enumerate(self.args)),
+            kwargs={key: part(key, value) for key, value in self.kwargs.items()},
+        )
+
+    def only(self, chosen: Tensor) -> Any:
+        """Return the output for the whole batch, of which only the chosen rows are computed."""
+        flags, routed = chosen.tolist(), self.routed
+        if all(flags):
+            return self()
+        if not any(flags):
+            return routed.pack(self.skipped())
+        y = routed.unpack(self.rows(chosen)())
+        rest = self.x if routed.zeros is None else y.new_zeros(len(flags), *y.shape[1:])
+        return routed.pack(rest.index_put((chosen,), y.to(rest.dtype)))
+
+    def skipped(self) -> Tensor:
+        """Return what stands in for the module's output when it is skipped."""
+        x, zeros = self.x, self.routed.zeros
+        if zeros is None:
+            return x
+        return x.new_zeros(len(x), *(x.shape[axis] if n is None else n for axis, n in enumerate(zeros, 1)))
 
 
 class Threshold(nn.Module):
@@ -133,11 +213,9 @@ class RoutedForward(ForwardOverride):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         router, call = self.router, PendingCall(self.routed, self.module, self.__wrapped__, args, kwargs)
-        return (
-            router.enter(call)
-            if self.index is None
-            else (router.override or router.run_module)(self.index, call)
-        )
+        if self.index is None:
+            return router.enter(call)
+        return (router.override or router.run_module)(self.index, call)
 
 
 def router_of(model: nn.Module) -> Any:
