@@ -7,8 +7,7 @@ import typer
 
 import thinner
 from thinner.cli import app
-from thinner.cli.options import OPTIONS, options_of
-from thinner.cli.signatures import read_parameters
+from thinner.cli.options import OPTIONS, options_of, read_signature
 from thinner.training import TrainingOptions
 
 COMMANDS = typer.main.get_command(app).commands
@@ -53,7 +52,7 @@ def named_parameters(verb):
 
 @pytest.mark.parametrize("verb", VERBS)
 def test_the_signature_that_is_read_from_the_source_is_the_verbs(verb):
-    read = {p.name: p.default for p in read_parameters(verb)}
+    read = {name: p.default for name, p in read_signature(verb)[0].items()}
     real = {name: p.default for name, p in named_parameters(verb).items()}
     assert real.keys() <= read.keys() <= {*real, *TrainingOptions.model_fields}
     assert all(read[name] == real[name] for name in real.keys() - NOT_OPTIONS)
@@ -63,6 +62,16 @@ def test_the_signature_that_is_read_from_the_source_is_the_verbs(verb):
 def test_every_parameter_of_a_verb_is_an_option_or_is_known_not_to_be(verb, command):
     offered = {parameter.name for parameter in COMMANDS[command].params}
     assert named_parameters(verb).keys() - offered <= NOT_OPTIONS
+
+
+def test_the_implementation_is_read_and_not_an_overload():
+    parameters, descriptions = read_signature("compress")
+    assert parameters["speedup"].annotation == "float | Sequence[float] | None"
+    assert "learning_rate" in parameters and "TrainingOptions" in descriptions["training"]
+
+
+def test_the_help_names_the_ways_to_shrink():
+    assert all(way in OPTIONS["using"].help for way in ("channels", "rank", "blocks", "kernels"))
 
 
 def test_every_entry_of_the_table_belongs_to_a_verb():

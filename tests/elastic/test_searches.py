@@ -16,10 +16,10 @@ from thinner.compression.shrinker import Shrinker
 from thinner.core.outputs import Outputs
 from thinner.core.state import seeded
 from thinner.core.weights import named_tensors
-from thinner.elastic import FGNAS, TAS, AutoSlim, ElasticContext, OnceForAll
+from thinner.elastic import FGNAS, TAS, AutoSlim, OnceForAll
 from thinner.elastic.autoslim import slimming
+from thinner.elastic.context import ElasticContext, Gated
 from thinner.elastic.fgnas import Operations, binary, folded
-from thinner.elastic.gates import Gated
 from thinner.elastic.tas import Transformable, _pooling
 from thinner.graph import Graph
 from thinner.graph.cost.budgets import Counted

@@ -10,10 +10,9 @@ from tests.sources.tiny import labels_of, loaded_cnn, png, save_transformer, wri
 from thinner.core.errors import DataError
 from thinner.sources.data import open_data
 from thinner.sources.labels import match_labels
-from thinner.sources.loaded import LoadedModel
+from thinner.sources.loaded import LoadedModel, Samples
 from thinner.sources.models import open_model
 from thinner.sources.options import DataOptions
-from thinner.sources.samples import Samples
 from thinner.sources.tasks import metric_for
 
 

@@ -11,15 +11,15 @@ from tests.strategies.contexts import context_for
 from thinner.graph.cost.budgets import Energy
 from thinner.graph.cost.counts import counts
 from thinner.pruning.units import filters, outlets
-from thinner.strategies import EnergyAware, Proposal, WidthMultiplier
-from thinner.strategies.amc import _shapes, episode
-from thinner.strategies.ddpg import Agent
+from thinner.strategies import Proposal
+from thinner.strategies.amc import Agent, _shapes, episode
+from thinner.strategies.context import magnitudes
 from thinner.strategies.ecc import Constraint, zeroed
-from thinner.strategies.energy_aware import by_energy, restore
+from thinner.strategies.energy_aware import EnergyAware, by_energy, restore
 from thinner.strategies.morphnet import ScalePenalty, penalty
 from thinner.strategies.netadapt import attempts, best_of
 from thinner.strategies.offer import cost_at
-from thinner.strategies.weights import magnitudes
+from thinner.strategies.width_mult import WidthMultiplier
 
 
 @pytest.fixture(autouse=True)

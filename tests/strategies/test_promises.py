@@ -18,7 +18,9 @@ from tests.compression.models import (
 )
 from thinner import ThinnerError
 from thinner.elastic import AutoSlim, OnceForAll
-from thinner.strategies import AMC, EncMap, EncSearch, NetAdapt, Proposal, Strategy
+from thinner.strategies import AMC, Proposal, Strategy
+from thinner.strategies.netadapt import NetAdapt
+from thinner.strategies.ranks import EncMap, EncSearch
 
 NEEDS = {m.id: m.needs for m in thinner.methods("strategy", "factorization") if m.id != "svd"}
 QUICK = {"amc": AMC(episodes=4), "netadapt": NetAdapt(rounds=2), "enc-search": EncSearch(validated=2)}

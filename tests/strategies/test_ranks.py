@@ -15,9 +15,16 @@ from thinner.calibration.moments import Moments
 from thinner.core.batches import as_example
 from thinner.graph import Graph
 from thinner.graph.layers import find_layers
-from thinner.strategies import VBMF
-from thinner.strategies.enc import at_level, mapped, measured, neighbours, ranked, spectral
-from thinner.strategies.vbmf import signal_rank
+from thinner.strategies.ranks import (
+    VBMF,
+    at_level,
+    mapped,
+    measured,
+    neighbours,
+    ranked,
+    signal_rank,
+    spectral,
+)
 from thinner.transforms.lowrank import CP, Tucker2, analyse, factorize
 from thinner.transforms.lowrank.tucker import tucker2
 

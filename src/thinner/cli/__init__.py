@@ -7,11 +7,12 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import typer
 
-from thinner.cli import demo, evaluate, explain, export, inspect, methods, profile, results, run, search
+from thinner.cli import commands, demo, results
 from thinner.cli.command import as_command, command_line
 
 app = typer.Typer(
@@ -26,18 +27,16 @@ app = typer.Typer(
 )
 # Each command's function, then the verbs whose options it takes.
 app.command("demo")(as_command(demo.demo))
-app.command("inspect")(as_command(inspect.inspect, "measure", "analyze"))
-app.command("compress")(as_command(results.compress, "compress"))
-app.command("sparsify")(as_command(results.sparsify, "sparsify"))
-app.command("make-adaptive")(as_command(results.make_adaptive, "make_adaptive"))
-app.command("make-elastic")(as_command(results.make_elastic, "make_elastic"))
-app.command("eval")(as_command(evaluate.evaluate))
-app.command("explain")(as_command(explain.explain, "explain"))
-app.command("export")(as_command(export.export, "export"))
-app.command("run")(as_command(run.run))
-app.command("profile")(as_command(profile.profile, "profile"))
-app.command("search")(as_command(search.search, "search_front"))
-app.command("methods")(as_command(methods.methods))
+app.command("inspect")(as_command(commands.inspect, "measure", "analyze"))
+for verb, text in results.RESULT_VERBS.items():
+    app.command(verb.replace("_", "-"), help=text)(as_command(partial(results.make_result, verb), verb))
+app.command("eval")(as_command(commands.evaluate))
+app.command("explain")(as_command(commands.explain, "explain"))
+app.command("export")(as_command(commands.export, "export"))
+app.command("run")(as_command(results.run))
+app.command("profile")(as_command(commands.profile, "profile"))
+app.command("search")(as_command(results.search, "search_front"))
+app.command("methods")(as_command(commands.methods))
 
 _TAKES_NUMBERS = re.compile("--(mean|std|size|shape|widths|speedup|macs|params|energy|max[-_]drop)")
 

@@ -3,14 +3,14 @@
 import logging
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from thinner.cli.command import CommandOutput
-from thinner.cli.evaluate import evaluate
+from thinner.cli.commands import evaluate
 from thinner.cli.options import OUT_FLAGS
-from thinner.cli.results import compress, eval_command, unused_folder
+from thinner.cli.results import eval_command, make_result, unused_folder
 from thinner.core.errors import OutputExistsError
 from thinner.sources.model_source import ModelSource
 
@@ -34,7 +34,8 @@ def demo(
         spec, weights, train, test = write_demo(folder)
         log.info(f"Making it {_SPEEDUP} times as fast on a batch of the shape {shape}")
         source = ModelSource(spec, weights)
-        made = compress(source, small, data=train, eval_data=test, speedup=_SPEEDUP, shape=_SHAPE, threads=1)
+        options: dict[str, Any] = {"speedup": _SPEEDUP, "threads": 1}
+        made = make_result("compress", source, small, data=train, eval_data=test, shape=_SHAPE, **options)
         reloaded = evaluate(ModelSource(str(small), architecture=spec), test)
     further = ["thinner", "compress", spec, "--weights", weights, "--data", train, "--eval-data", test]
     further += ["--shape", shape, "--threads", "1", "--speedup", f"{_SPEEDUP / 2:g},{_SPEEDUP * 1.5:g}"]

@@ -32,9 +32,8 @@ def one_thread() -> Iterator[None]:
 def write_demo(folder: Path) -> tuple[str, Path, Path, Path]:
     """Write the demo's files. Return the model's source, and its weights, training data and test data."""
     folder.mkdir(parents=True, exist_ok=True)
-    code, weights, train, test = (
-        folder / n for n in ("model.py", "weights.safetensors", "train.npz", "test.npz")
-    )
+    code, weights = folder / "model.py", folder / "weights.safetensors"
+    train, test = folder / "train.npz", folder / "test.npz"
     digits = load_digits()
     images = (digits.images[:, None] / 16).astype(np.float32)
     held_out, seen = np.split(np.random.default_rng(0).permutation(len(images)), [_HELD_OUT])

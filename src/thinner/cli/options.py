@@ -4,8 +4,10 @@ A parameter of type int, float, str or bool needs nothing here: its flag, type, 
 verb's signature and docstring. Any other is an option only if `OPTIONS` says how to write it as text.
 """
 
+import ast
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from inspect import Parameter
 from pathlib import Path
@@ -13,11 +15,13 @@ from typing import Annotated, Any
 
 import typer
 
-from thinner.cli.signatures import VerbParameter, read_parameters
+import thinner
 from thinner.core.errors import BudgetError, ThinnerError
 from thinner.sources.options import flag, split_names, split_numbers
 
 OUT_FLAGS = ("--out", "--output", "-o")
+_KEYWORD = Parameter.KEYWORD_ONLY
+_ARGS_ENTRY = re.compile(r"^    \*{0,2}(\w+): (.+(?:\n        .+)*)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class CommandOption:
         flags = self.flags or ((flag(name),) if is_switch else ())
         option = typer.Option(*flags, help=self.help, rich_help_panel=self.panel)
         annotation = Annotated[self.kind | None, option]  # type: ignore[name-defined]
-        return Parameter(name, Parameter.KEYWORD_ONLY, default=self.default, annotation=annotation)
+        return Parameter(name, _KEYWORD, default=self.default, annotation=annotation)
 
 
 def _read_budget(flag: str, text: str) -> float | list[float]:
@@ -107,7 +111,9 @@ OPTIONS = {
     "threads": CommandOption(int, "The threads to time with (as many as torch uses).", panel="Timing"),
     "workload": CommandOption(str, "generate: time 32 new tokens, not one pass.", panel="Timing"),
     "method": CommandOption(str, "A method's id, from `thinner methods`."),
-    "using": CommandOption(list[str], "Only these transforms: channels, rank, blocks.", _read_names),
+    "using": CommandOption(
+        list[str], "Ways to shrink: channels, rank, blocks (the defaults), kernels.", _read_names
+    ),
     "ignore": CommandOption(list[str], "Modules to leave unchanged, such as 'layer1.*'. May be repeated."),
     "outputs": CommandOption(list[str], "The model's outputs to preserve, by name.", _read_names),
     "checkpoint": CommandOption(Path, "A file from which interrupted training resumes."),
@@ -136,21 +142,53 @@ _PLAIN_TYPES |= {kind.__name__ + optional: kind for kind in (int, float, str) fo
 
 def options_of(verb: str) -> dict[str, CommandOption]:
     """Return the options that the command for `thinner.<verb>` takes, by name."""
+    parameters, descriptions = read_signature(verb)
     options = {}
-    for parameter in read_parameters(verb):
-        if parameter.name == "example":  # a command makes the example, from the data or from noise
+    for name, parameter in parameters.items():
+        if name == "example":  # a command makes the example, from the data or from noise
             options["shape"] = _SHAPE
-        elif parameter.name in OPTIONS or parameter.annotation in _PLAIN_TYPES:
-            options[parameter.name] = _option_for(parameter)
+        elif name in OPTIONS or parameter.annotation in _PLAIN_TYPES:
+            options[name] = _option_for(parameter, descriptions.get(name, ""))
     return options
 
 
-def _option_for(parameter: VerbParameter) -> CommandOption:
+def _option_for(parameter: Parameter, description: str) -> CommandOption:
     option = OPTIONS.get(parameter.name, CommandOption(str))
     if parameter.annotation in _PLAIN_TYPES:
         option = replace(option, kind=_PLAIN_TYPES[parameter.annotation], read=None)
     default = parameter.default
     if isinstance(default, tuple):
         default = ",".join(map(str, default)) or None
-    described = re.sub(r"`(data|eval_data|metric|steps)`", lambda name: flag(name[1]), parameter.description)
+    described = re.sub(r"`(data|eval_data|metric|steps)`", lambda name: flag(name[1]), description)
     return replace(option, help=option.help or described, default=default)
+
+
+def read_signature(verb: str) -> tuple[dict[str, Parameter], dict[str, str]]:
+    """Read a verb's parameters and its `Args:` from its source, since importing it would load torch.
+
+    Annotations are text. `**training` stands for the options that its description names.
+    """
+    file = Path(thinner.__file__).parent.joinpath(*thinner._HOMES[verb].split(".")[1:]).with_suffix(".py")
+    functions = [node for node in ast.parse(file.read_bytes()).body if isinstance(node, ast.FunctionDef)]
+    *_overloads, function = [node for node in functions if node.name == verb]
+    entries = _ARGS_ENTRY.findall(ast.get_docstring(function) or "")
+    descriptions = {name: " ".join(text.split()) for name, text in entries}
+    signature = function.args
+    required = [None] * (len(signature.args) - len(signature.defaults))
+    defaults = [*required, *signature.defaults, *signature.kw_defaults]
+    parameters = {}
+    for arg, default in zip([*signature.args, *signature.kwonlyargs], defaults, strict=True):
+        kind = ast.unparse(arg.annotation) if arg.annotation else "Any"
+        parameters[arg.arg] = Parameter(arg.arg, _KEYWORD, default=_literal(default), annotation=kind)
+    if signature.kwarg:
+        for name in re.findall(r"`([a-z_]+)`", descriptions.get(signature.kwarg.arg, "")):
+            parameters.setdefault(name, Parameter(name, _KEYWORD, default=None))
+    return parameters, descriptions
+
+
+def _literal(default: ast.expr | None) -> Any:
+    if default is None:
+        return Parameter.empty
+    with suppress(ValueError):
+        return ast.literal_eval(default)
+    return None

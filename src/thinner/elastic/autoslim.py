@@ -9,12 +9,12 @@ from pydantic import Field
 
 from thinner.core.progress import track
 from thinner.elastic.context import ElasticContext, ElasticStrategy
-from thinner.elastic.followers import Choices
 from thinner.elastic.samplers import USNet
+from thinner.elastic.supernet import Choices
 from thinner.nn.switch import Subnet, Switch, nearest
 from thinner.registry import register
 from thinner.strategies import Proposal
-from thinner.strategies.evolve import least_damage_first
+from thinner.strategies.context import least_damage_first
 from thinner.strategies.offer import Sizes
 from thinner.transforms.config import CompressionConfig
 

@@ -1,6 +1,6 @@
 """What the searches among subnets work with: proposals that also skip blocks and shrink kernels."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -11,22 +11,23 @@ from torch import Tensor, nn
 from thinner.compression.shrinker import BuiltModel, Shrinker
 from thinner.core.batches import Batch
 from thinner.core.state import freezing
-from thinner.elastic.followers import Choices
-from thinner.elastic.parts import find_norms, find_stages
 from thinner.elastic.samplers import Sharing, SubnetSampler
-from thinner.elastic.sorting import reorder
-from thinner.elastic.supernet import Supernet
-from thinner.graph import Group
+from thinner.elastic.supernet import Choices, Supernet, find_norms, find_stages, reorder
+from thinner.graph import Graph, Group, Member
 from thinner.graph.cost.budgets import Counted
+from thinner.nn.overlay import Change, Overlay
+from thinner.pruning.units import outlets
 from thinner.strategies import Proposal, Strategy, StrategyContext
-from thinner.strategies.context import Frozen
+from thinner.strategies.context import Frozen, Scores, Weights
 from thinner.strategies.offer import Offer, slopes
-from thinner.strategies.weights import Scores, Weights
 from thinner.training.batchnorm import match_batchnorm, recalibrate_batchnorm
 from thinner.training.hooks import TASK, Hook, total
 from thinner.training.labels import Task
 from thinner.transforms.config import CompressionConfig
 from thinner.transforms.kernel_size import Conv, KernelSizes, find_convs
+
+Gates = Mapping[Group, Tensor]
+"""A factor for each unit or, as a matrix, how much each unit's readers get of each unit."""
 
 
 class ElasticStrategy(Strategy):
@@ -50,10 +51,8 @@ class ElasticContext(StrategyContext):
     def __init__(self, ways: Collection[str], shrinker: Shrinker, *rest: Any) -> None:
         super().__init__(shrinker, *rest)
         graph, parts = self.graph, shrinker.parts
-        self.stages, self.norms = (
-            find_stages(graph, parts["blocks"]),
-            find_norms(graph.model, graph.protected),
-        )
+        self.stages = find_stages(graph, parts["blocks"])
+        self.norms = find_norms(graph.model, graph.protected)
         # Time and energy are not in proportion to a kernel's area.
         self._has_kernels = "kernels" in ways and isinstance(shrinker.cost, Counted)
         self.offer = Offer(parts.with_parts(kernels=self.convs(1)), shrinker.cost)
@@ -82,9 +81,8 @@ class ElasticContext(StrategyContext):
             cost = cost + share * sum(float(charge.at(at)) for charge in charges.charges)
             for group, slope in slopes(space.cost, at, charges.charges).items():
                 by_unit[group] += float(share.detach()) * slope
-        return cost + sum(
-            slope * (widths[group] - widths[group].detach()) for group, slope in by_unit.items()
-        )
+        gradients = (slope * (widths[group] - widths[group].detach()) for group, slope in by_unit.items())
+        return cost + sum(gradients)  # each of which has the value 0
 
     def loss_on(self, model: nn.Module, batch: Batch) -> Tensor:
         """Return the error on one batch, with its gradient."""
@@ -93,17 +91,15 @@ class ElasticContext(StrategyContext):
 
     def choices(self, least: float, share: float) -> Choices:
         """Return each group's widths down to a share of it, or all of them if the budget needs that."""
-        floors = {group: self.offer.nearest(group, least * group.width) for group in self.offer.whole}
-        floors = floors if self.offer.cost(floors) <= share else self.offer.least
+        floors = self.offer.floors(least, share)
         return {group: sizes[sizes >= floors[group]].tolist() for group, sizes in self.offer.sizes.items()}
 
     def learn(self, model: nn.Module, hook: Hook) -> None:
-        """Spend the steps on a copy of the original. At first the statistics of a batch change nothing."""
+        """Spend all the steps on a copy of the original, after matching its BatchNorm to the data."""
         with freezing(model, self.graph.protected):
             match_batchnorm(model, self.calibration)
-        self.train(
-            model, self.steps, [hook], checkpoint=self.checkpoint, keep_checkpoint=bool(self.checkpoint)
-        )
+        resumable = bool(self.checkpoint)
+        self.train(model, self.steps, [hook], checkpoint=self.checkpoint, keep_checkpoint=resumable)
 
     def share_weights(self, net: Supernet, sampler: SubnetSampler) -> None:
         """Spend the steps on a supernet, which is left using the statistics of each batch."""
@@ -139,8 +135,13 @@ class ElasticContext(StrategyContext):
         return built
 
 
+def gate_optimizer(logits: Iterable[Tensor], steps: int) -> torch.optim.Optimizer:
+    """Return Adam for an architecture's logits, at a rate that lets them move by about 8 over the run."""
+    return torch.optim.Adam(logits, min(8.0 / steps, 0.2))
+
+
 def _without_lone_rows(batches: list[Batch]) -> list[Batch]:
-    """Return the batches that can have statistics, if any can."""
+    """Leave out batches of one sample, on which BatchNorm has no statistics, unless all are such."""
     return [batch for batch in batches if batch.size > 1] or batches
 
 
@@ -154,3 +155,36 @@ def _sorted_by_kernel(proposal: Proposal, mixes: Iterable[KernelSizes]) -> Propo
             order[kept.sort().values] = kept[sizes.argsort(stable=True)]
             reorder(weights, {group: order})
     return replace(proposal, weights=weights)
+
+
+class Gated(Overlay):
+    """Runs a copy of the graph's model under batch statistics, with the gates and weights of `current()`."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        model: nn.Module,
+        norms: list[str],
+        current: Callable[[], tuple[Gates, dict[str, Tensor]]],
+    ) -> None:
+        super().__init__(model, norms)
+        self.batch_statistics, self.current = True, current
+        self._outlets = {group: outlets(graph, group) for group in graph.free}
+        self._positions: dict[Member, Tensor] = {}
+
+    def changes(self) -> Iterator[Change]:
+        gates, tensors = self.current()
+        for group, gate in gates.items():
+            for member in self._outlets[group]:
+                weight = tensors.get(member.tensor, self.tensor(member.tensor))
+                tensors[member.tensor] = self._gated(weight, member, gate.to(weight))
+        return self.replacing(tensors)
+
+    def _gated(self, weight: Tensor, member: Member, gate: Tensor) -> Tensor:
+        if member not in self._positions:
+            self._positions[member] = torch.as_tensor(member.positions, device=weight.device).flatten()
+        at, axis = self._positions[member], member.axis
+        rows = weight.movedim(axis, 0).index_select(0, at)
+        units = rows.reshape(len(gate), -1)
+        units = gate[:, None] * units if gate.ndim == 1 else gate.T @ units
+        return weight.index_copy(axis, at, units.to(weight).view(rows.shape).movedim(0, axis))

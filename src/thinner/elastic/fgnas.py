@@ -9,23 +9,20 @@ from torch import Tensor, nn
 
 from thinner.core.batches import Batch
 from thinner.core.weights import device_of, named_tensors
-from thinner.elastic.context import ElasticContext, ElasticStrategy
-from thinner.elastic.gates import Gated, Gates
-from thinner.elastic.sorting import harmless
+from thinner.elastic.context import ElasticContext, ElasticStrategy, Gated, Gates, gate_optimizer
+from thinner.elastic.supernet import harmless
 from thinner.graph import Group
 from thinner.graph.edits.replaceable import replaceable
 from thinner.graph.layers import find_layers
 from thinner.registry import register
 from thinner.strategies import Proposal
-from thinner.strategies.evolve import least_damage_first
+from thinner.strategies.context import least_damage_first
 from thinner.training import Hook, Run, Terms
 from thinner.transforms.config import CompressionConfig
 from thinner.transforms.kernel_size import Conv, KernelSizes
 
 _RAMP = 0.6
 """The budget comes down over this share of the run."""
-_TRAVEL, _FASTEST = 8.0, 0.2
-"""The gates' learning rate is the first divided by the steps, and at most the second."""
 
 
 @register(
@@ -61,15 +58,14 @@ class Operations(Hook):
         self.convs, scores = _sole_makers(context), least_damage_first(context.shrinker)
         self.logits: dict[Group, nn.Parameter] = {}
         for group in context.offer.whole:
-            start = torch.full(
-                (group.width, len(self.convs[group].sizes) if group in self.convs else 1), -0.1
-            )
+            operations = len(self.convs[group].sizes) if group in self.convs else 1
+            start = torch.full((group.width, operations), -0.1)
             start[:, 0] = 0.2 + 2 * scores[group].argsort(stable=True).argsort() / group.width
             self.logits[group] = nn.Parameter(start.to(device_of(model)))
 
     def setup(self, run: Run) -> None:
         self.run, self._gated = run, Gated(self.context.graph, self.model, self.context.norms, self.current)
-        self.optimizer = torch.optim.Adam(self.logits.values(), min(_TRAVEL / run.steps, _FASTEST))
+        self.optimizer = gate_optimizer(self.logits.values(), run.steps)
 
     def finish(self) -> None:
         self._gated.detach()
@@ -122,9 +118,8 @@ class Operations(Hook):
             kernels[conv] = KernelSizes(tuple(sizes.tolist()), group)
         widths = {group: int((score > 0).sum()) for group, score in scores.items()}
         weights = named_tensors(self.model) | self.current()[1]
-        return self.context.proposal(
-            CompressionConfig({"kernels": kernels}), widths, scores, weights, self.share
-        )
+        fixed = CompressionConfig({"kernels": kernels})
+        return self.context.proposal(fixed, widths, scores, weights, self.share)
 
 
 def binary(logits: Tensor) -> Tensor:
@@ -144,7 +139,8 @@ def widest(gates: Tensor) -> Tensor:
 
 def folded(weight: Tensor, size: int) -> Tensor:
     """Add each tap outside a kernel's middle to the nearest one inside, so that sums stay."""
-    if not (margin := (weight.shape[-1] - size) // 2):
+    margin = (weight.shape[-1] - size) // 2
+    if not margin:
         return weight
     for dim in range(2, weight.ndim):
         runs = weight.tensor_split([*range(margin + 1, margin + size)], dim)
@@ -153,16 +149,12 @@ def folded(weight: Tensor, size: int) -> Tensor:
 
 
 def _sole_makers(context: ElasticContext) -> dict[Group, Conv]:
-    """Return the dense convolutions that alone make a group, and nothing else."""
+    """Return the dense convolutions that make one group alone, whose units may be reordered."""
     graph, convs, found = context.graph, {conv.name: conv for conv in context.convs(1)}, {}
     for layer in replaceable(graph, [layer for layer in find_layers(graph) if layer.name in convs]):
         for group in graph.groups_on(layer.outputs):
-            if (
-                group in context.offer.whole
-                and group.width == len(layer.outputs)
-                and len(group.with_role("produces")) == 1
-            ):
+            is_sole_maker = group.width == len(layer.outputs) and len(group.with_role("produces")) == 1
+            if is_sole_maker and group in context.offer.whole:
                 found[group] = convs[layer.name]
-    return {
-        group: found[group] for group in harmless(graph, {g: torch.arange(g.width).flip(0) for g in found})
-    }
+    reversals = {group: torch.arange(group.width).flip(0) for group in found}
+    return {group: found[group] for group in harmless(graph, reversals)}

@@ -78,7 +78,7 @@ def make_elastic(
         extra_examples: Inputs that take other paths through the model.
         samples: The most samples to draw from `data`, for ranking channels and for BatchNorm.
         seed: The same seed gives the same model.
-        training: Further fields of TrainingOptions, such as `learning_rate` and `checkpoint`.
+        **training: Further fields of TrainingOptions, such as `learning_rate` and `checkpoint`.
 
     >>> model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
     >>> result = make_elastic(model, [torch.randn(32, 8)], steps=0, widths=(0.5, 1.0))
@@ -122,9 +122,8 @@ def make_elastic(
         ]
         trainer = Trainer(data, settings, context.original, sample, graph.protected)
         summary = trainer.train(net.model, hooks, loss=loss, match_norms=True)
-    calibrate(
-        net.switch, sample.fitting, [*net.switch.listed, net.switch.whole] if steps else net.switch.listed
-    )
+    changed = [*net.switch.listed, net.switch.whole] if steps else net.switch.listed
+    calibrate(net.switch, sample.fitting, changed)
 
     subnets = {width: finish(context, extract(net.model, width)) for width in reversed(listed)}
     result = finish(
@@ -143,14 +142,13 @@ def make_elastic(
 def _read_widths(widths: Any) -> list[float]:
     """Check `widths`, and return those below 1 in rising order."""
     given = list(widths) if isinstance(widths, Iterable) else [widths]
-    if (
-        not all(isinstance(width, Real) and 0 < float(width) <= 1 for width in given)
-        or min(given, default=1) == 1
-    ):
+    are_shares = all(isinstance(width, Real) and 0 < float(width) <= 1 for width in given)
+    if not are_shares or min(given, default=1) == 1:
         raise ThinnerError(
             f"widths are shares in (0, 1], with one below 1, such as (0.5, 1); got {widths!r}."
         )
-    if len(listed := sorted(set(map(float, given)) - {1.0})) > MOST_LISTED:
+    listed = sorted(set(map(float, given)) - {1.0})
+    if len(listed) > MOST_LISTED:
         raise ThinnerError(
             f"List at most {MOST_LISTED} widths below 1. 'us-net' serves those between them too."
         )
@@ -159,9 +157,8 @@ def _read_widths(widths: Any) -> list[float]:
 
 def _check_any(graph: Graph, groups: Any) -> None:
     if not groups:
-        causes = "; ".join(
-            list(dict.fromkeys(str(group.frozen) for group in graph.groups if group.frozen))[:5]
-        )
+        reasons = dict.fromkeys(str(group.frozen) for group in graph.groups if group.frozen)
+        causes = "; ".join(list(reasons)[:5])
         raise ThinnerError(
             f"No width can be switched. Channels are frozen by: {causes or 'nothing'}. "
             "The options widths, ignore and round_to narrow what can change."

@@ -12,24 +12,22 @@ from pydantic import Field
 from thinner.compression.shrinker import Shrinker
 from thinner.core.progress import track
 from thinner.elastic.context import ElasticContext, ElasticStrategy
-from thinner.elastic.followers import Choices
-from thinner.elastic.parts import find_resolutions, find_stages
 from thinner.elastic.samplers import SubnetSampler
-from thinner.elastic.supernet import Supernet
+from thinner.elastic.supernet import Choices, Supernet, find_resolutions, find_stages
 from thinner.evolution import SimpleGA
 from thinner.evolution.base import Array
 from thinner.nn.switch import Subnet, Switch, nearest
 from thinner.pruning.units import outlets
 from thinner.registry import register
 from thinner.strategies import Proposal
-from thinner.strategies.weights import magnitudes
+from thinner.strategies.context import magnitudes
+from thinner.strategies.offer import Sizes, largest
 from thinner.transforms.config import CompressionConfig
 from thinner.transforms.kernel_size import Conv, KernelSizes, find_convs
 
 _LEAST_KERNEL = 3
 _PHASE = 0.15
 """The share of the run over which each dimension opens, before the next one does."""
-_HALVINGS = 7
 _WORST = 1e4
 
 
@@ -49,7 +47,9 @@ class OnceForAll(ElasticStrategy, SubnetSampler):
     resolution, and shrinks kernels only under a budget of MACs or parameters.
     """
 
-    ways, other_ways, uses_labels = ("channels", "blocks"), ("blocks", "kernels"), True
+    ways = ("channels", "blocks")
+    other_ways = ("blocks", "kernels")
+    uses_labels = True
 
     sampled: int = Field(default=2, ge=1)
     """The subnets in a step."""
@@ -74,9 +74,10 @@ class OnceForAll(ElasticStrategy, SubnetSampler):
         )
 
     def subnets(self, switch: Switch, progress: float) -> list[Subnet]:
-        layout, opened = switch.layout, progress / _PHASE
-        kernels, depth = opened, opened - bool(layout.kernels)
-        width = depth - bool(switch.stages)
+        # The share of each dimension's options that is open. One that the model lacks takes no phase.
+        layout, kernels = switch.layout, progress / _PHASE
+        depth = kernels - 1 if layout.kernels else kernels
+        width = depth - 1 if switch.stages else depth
 
         def pick(options: Sequence[int], share: float) -> int:
             return random.choice(options[: 1 + ceil(max(share, 0) * (len(options) - 1))])
@@ -108,9 +109,8 @@ class OnceForAll(ElasticStrategy, SubnetSampler):
             key = f"{conv.name}.weight"
             small = net.switch.shrunk(conv.name, weights[key], size).detach()
             weights[key] = F.pad(small, [(conv.sizes[0] - size) // 2] * 2 * conv.dimensions)
-        return context.proposal(
-            genome.fixed(best), genome.widths(best), {**scores, **net.scores}, weights, share
-        )
+        scores |= net.scores
+        return context.proposal(genome.fixed(best), genome.widths(best), scores, weights, share)
 
     def _evolve(self, genome: "Genome", error: Callable[[Subnet], float], seed: int) -> Subnet:
         """Return the best of the measured subnets, and of those that evolve on their predictor."""
@@ -149,32 +149,24 @@ class Genome:
             widths = tuple(nearest(sizes, sizes[-1] + x * (sizes[0] - sizes[-1])) for sizes, x in pairs)
             return Subnet(widths, tuple(picks[:stages]), tuple(picks[stages:]))
 
-        offer, low, high = self.context.offer.with_fixed(self.fixed(shifted(0))), -1.0, 1.0
-        for _ in range(_HALVINGS):
-            middle = (low + high) / 2
-            low, high = (
-                (middle, high) if offer.cost(self.widths(shifted(middle))) <= self.share else (low, middle)
-            )
-        return shifted(low)
+        offer = self.context.offer.with_fixed(self.fixed(shifted(0)))
+        return shifted(largest(lambda by: offer.cost(self.widths(shifted(by))) <= self.share, -1, 1, 1 / 64))
 
-    def widths(self, subnet: Subnet) -> dict:
+    def widths(self, subnet: Subnet) -> Sizes:
         """Return a subnet's width for every group on offer."""
         return self.context.offer.whole | dict(zip(self.groups, subnet.widths, strict=True))
 
     def fixed(self, subnet: Subnet) -> CompressionConfig:
         """Return a subnet's skipped blocks and smaller kernels."""
         kernels = zip(self.convs, subnet.kernels, strict=True)
-        return self.context.skipping(
-            subnet.skips, {c: KernelSizes((n,)) for c, n in kernels if n < c.sizes[0]}
-        )
+        smaller = {conv: KernelSizes((size,)) for conv, size in kernels if size < conv.sizes[0]}
+        return self.context.skipping(subnet.skips, smaller)
 
     def features(self, subnet: Subnet) -> Array:
         """Return the share that each group loses, its square, and each other gene as a one-hot code."""
         drops = self.fixed(subnet).drops
-        lost = [
-            0 if drops(g.name) else 1 - n / g.width for g, n in zip(self.groups, subnet.widths, strict=True)
-        ]
+        widths = zip(self.groups, subnet.widths, strict=True)
+        lost = [0 if drops(group.name) else 1 - width / group.width for group, width in widths]
         picks = zip(self.options, (*subnet.skips, *subnet.kernels), strict=True)
-        return np.array(
-            [*lost, *np.square(lost), *(option == n for options, n in picks for option in options)]
-        )
+        one_hot = [option == pick for options, pick in picks for option in options]
+        return np.array([*lost, *np.square(lost), *one_hot])

@@ -9,12 +9,11 @@ from pydantic import Field
 from thinner.compression.shrinker import Shrinker
 from thinner.core.batches import Batch
 from thinner.core.outputs import Outputs
-from thinner.elastic.followers import Choices
 from thinner.elastic.subnets import switch_of
-from thinner.elastic.supernet import Supernet
+from thinner.elastic.supernet import Choices, Supernet
 from thinner.nn.switch import Subnet, Switch
 from thinner.registry import make_method, register
-from thinner.strategies.evolve import least_damage_first
+from thinner.strategies.context import least_damage_first
 from thinner.training import Hook, Run, Terms
 from thinner.training.labels import Loss, Task, label_loss
 from thinner.training.options import Options
@@ -124,9 +123,8 @@ class Sharing(Hook):
             with self.switch.at(subnet):
                 got, on_labels = self.task(batch)
             damage = outputs.damage(outputs.select(got, batch), want)
-            terms[f"subnet {index + 1}"] = self.sampler.weight * (
-                damage if on_labels is None else damage + on_labels
-            )
+            error = damage if on_labels is None else damage + on_labels
+            terms[f"subnet {index + 1}"] = self.sampler.weight * error
         return terms
 
     def __repr__(self) -> str:

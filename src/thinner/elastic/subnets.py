@@ -65,15 +65,15 @@ def extract(model: nn.Module, width: Width | None = None, **options: Any) -> nn.
     twin = clone(model)
     if width is not None or options:
         switch(twin, 1.0 if width is None else width, **options)
-    return _make_plain(controller := switch_of(twin), controller.active)
+    controller = switch_of(twin)
+    return _make_plain(controller, controller.active)
 
 
 def recalibrate(model: nn.Module, data: Iterable[Any]) -> None:
     """Take BatchNorm's statistics anew for the listed widths and the active subnet, as after training."""
     controller = switch_of(model)
-    calibrate(
-        controller, _sample(controller, data), [controller.whole, *controller.listed, controller.active]
-    )
+    subnets = [controller.whole, *controller.listed, controller.active]
+    calibrate(controller, _sample(controller, data), subnets)
 
 
 def layout_of(model: nn.Module) -> Layout:
@@ -136,7 +136,8 @@ def _make_plain(controller: Switch, subnet: Subnet) -> nn.Module:
     for name, size in zip(layout.kernels, subnet.kernels, strict=True):
         edits += cropping(name, model.get_submodule(name), size)
     edits += [drop for stage in elastic.stages for drop in stage if drop.module in controller.skipped(subnet)]
-    edits += [Downscale(scale=subnet.resolution)] if subnet.resolution < 1 else []
+    if subnet.resolution < 1:
+        edits.append(Downscale(scale=subnet.resolution))
     controller.detach()
     set_plan(model, Plan(original=plan.original, edits=earlier))
     apply_edits(model, edits)

@@ -14,22 +14,20 @@ from torch import Tensor, nn
 from thinner.core.batches import Batch
 from thinner.core.torch_private import tree_map_only
 from thinner.core.weights import device_of, named_tensors
-from thinner.elastic.context import ElasticContext, ElasticStrategy
-from thinner.elastic.gates import Gated, Gates
+from thinner.elastic.context import ElasticContext, ElasticStrategy, Gated, Gates, gate_optimizer
 from thinner.nn import Bypass
 from thinner.nn.switch import nearest
 from thinner.registry import register
 from thinner.stochastic.gumbel import gumbel_softmax
 from thinner.strategies import Proposal
-from thinner.strategies.evolve import least_damage_first
+from thinner.strategies.context import least_damage_first
 from thinner.strategies.offer import Sizes
 from thinner.training import Hook, Run, Terms
 from thinner.transforms.config import CompressionConfig
 
 _CANDIDATES = 8
 _HOT, _COLD = 10.0, 0.1
-_TRAVEL, _FASTEST = 8.0, 0.2
-"""The logits' learning rate is the first divided by the steps, and at most the second."""
+"""The Gumbel-softmax temperature at the start of the run, and at its end."""
 
 
 @register(
@@ -86,16 +84,15 @@ class Transformable(Hook):
 
     def setup(self, run: Run) -> None:
         self.run = run
-        self.optimizer = torch.optim.Adam([self.widths, *self.depths], min(_TRAVEL / run.steps, _FASTEST))
+        self.optimizer = gate_optimizer([self.widths, *self.depths], run.steps)
         self.attach()
         self.after_step()
 
     def attach(self) -> None:
         """Run the model under `gates` and `blends`, until `finish`."""
         self._attached = ExitStack()
-        self._attached.callback(
-            Gated(self.context.graph, self.model, self.context.norms, lambda: (self.gates, {})).detach
-        )
+        gated = Gated(self.context.graph, self.model, self.context.norms, lambda: (self.gates, {}))
+        self._attached.callback(gated.detach)
         for blend, stage in zip(self.blends, self.context.stages, strict=True):
             for handle in blend.attach([self.model.get_submodule(block.name) for block in stage]):
                 self._attached.enter_context(handle)
@@ -122,7 +119,7 @@ class Transformable(Hook):
         return f"{self.options!r} to {self.share}"
 
     def loss(self, batch: Batch, output: Any, terms: Terms) -> Terms:
-        """The second pass gives gradients to the distributions alone."""
+        """Add a second pass, on a calibration batch, whose gradients reach only the distributions."""
         self.choose(*self._sample())
         logits = [self.widths, *self.depths]
         other = self.context.calibration[self.run.step % len(self.context.calibration)]

@@ -1,5 +1,3 @@
 """Recipes: TOML files that chain the verbs."""
 
-from thinner.recipes.runner import run
-
-__all__ = ["run"]
+from thinner.recipes.runner import run as run

@@ -1,7 +1,10 @@
 """Record which steps of a recipe are finished, so that a second run does only the rest."""
 
+import ast
 import os
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +12,20 @@ from pydantic import BaseModel, TypeAdapter
 from rich.console import RenderableType
 from rich.text import Text
 
-from thinner.core.digests import digest_file, digest_model, digest_of
+from thinner.core.digests import digest_file, digest_model, digest_of, is_library
 from thinner.core.printable import Printable
 from thinner.core.resume_file import ResumeFile
 from thinner.graph.saving.manifest import MANIFEST, WEIGHTS, is_saved
 from thinner.graph.saving.paths import without_home
-from thinner.recipes.document import write_document
-from thinner.recipes.paths import map_paths
+from thinner.recipes.document import map_paths, write_document
 from thinner.recipes.step import RecipeStep
-from thinner.recipes.user_modules import imports_of
 from thinner.sources.model_source import ModelSource
 
 JOURNAL = "progress.json"
 _MAX_HASHED_BYTES = 2**32
 """Larger files would take long to read, so they count by their sizes and times, which every write changes."""
+_imported: dict[Path, dict[Path, str]] = {}
+"""For each file that a recipe has run in this process, the digests that its imports had then."""
 
 
 class StepOutcome(Printable):
@@ -65,11 +68,9 @@ class RecipeJournal:
     def finished(self, step: RecipeStep) -> StepOutcome | None:
         """Return a step's earlier outcome, if its options, its inputs and what it wrote are unchanged."""
         entry = self._entries.get(step.name)
-        if not (
-            entry and entry.outcome and entry.fingerprint == _fingerprint(self._digest_inputs(step), step)
-        ):
-            return None
-        return entry.outcome.model_copy(update={"paths": step.targets, "resumed": True})
+        if entry and entry.outcome and entry.fingerprint == _fingerprint(self._digest_inputs(step), step):
+            return entry.outcome.model_copy(update={"paths": step.targets, "resumed": True})
+        return None
 
     def was_interrupted(self, step: RecipeStep) -> bool:
         """Tell whether this very step was killed as it ran, so that what it left may be replaced."""
@@ -144,3 +145,54 @@ def _digest_files(root: Path, paths: list[Path]) -> str:
     if sum(stat.st_size for stat in found.values()) > _MAX_HASHED_BYTES:
         return digest_of([names, [f"{s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for s in found.values()]])
     return digest_of([names, list(map(digest_file, found))])
+
+
+def imports_of(file: Path) -> list[Path]:
+    """List the user's files that `file` imports, directly or not. Run it first: it may extend sys.path."""
+    file = file.resolve()
+    roots = [file.parent, *(Path(folder).resolve() for folder in sys.path)]
+    found = [file]
+    for source in found:  # which grows meanwhile
+        for module in _imported_by(source, roots):
+            if module not in found and not is_library(str(module)):
+                found.append(module)
+    _imported.setdefault(file, {module: digest_file(module) for module in found[1:]})
+    return found[1:]
+
+
+def forget_changed_modules() -> None:
+    """Have Python import anew the modules of an earlier recipe, if any of them has been edited since."""
+    for file, digests in list(_imported.items()):
+        if any(digest_file(module) != digest for module, digest in digests.items()):
+            del _imported[file]
+            for name, module in list(sys.modules.items()):
+                if Path(getattr(module, "__dict__", {}).get("__file__") or "").resolve() in digests:
+                    del sys.modules[name]
+                    package, _, child = name.rpartition(".")
+                    getattr(sys.modules.get(package), "__dict__", {}).pop(child, None)
+
+
+def _imported_by(source: Path, roots: list[Path]) -> Iterator[Path]:
+    """Yield the files of the modules that a source imports anywhere, and of the packages around them."""
+    with suppress(OSError, SyntaxError, ValueError):  # a file that is never imported need not be sound
+        for node in ast.walk(ast.parse(source.read_bytes())):
+            if isinstance(node, ast.Import):
+                for alias in node.names:
+                    yield from _files_of(alias.name, roots)
+            elif isinstance(node, ast.ImportFrom):
+                places = list(source.parents[node.level - 1 : node.level]) if node.level else roots
+                for alias in node.names:
+                    yield from _files_of(f"{node.module or ''}.{alias.name}".strip("."), places)
+            elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+                name = next(iter(node.args), None)
+                if isinstance(name, ast.Constant):
+                    yield from _files_of(str(name.value), roots)
+
+
+def _files_of(name: str, roots: list[Path]) -> Iterator[Path]:
+    parts = name.split(".")
+    for end in range(1, len(parts) + 1):
+        stems = [root.joinpath(*parts[:end]) for root in roots]
+        files = [file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py"))]
+        if file := next(filter(Path.is_file, files), None):
+            yield file.resolve()

@@ -5,19 +5,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from thinner.core.errors import ThinnerError
-from thinner.recipes.document import read_document
-from thinner.recipes.paths import FUNCTION_IN_FILE
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from thinner.core.errors import ThinnerError, suggest
+from thinner.recipes.document import FUNCTION_IN_FILE, read_document
 from thinner.recipes.schema import MODEL_KEYS, SHARED_KEYS, TOP_KEYS, VERBS, TomlTable
 from thinner.recipes.step import RecipeStep
-from thinner.recipes.validation import read_values
-from thinner.sources.files import find_files
+from thinner.registry import lookup, make_method
+from thinner.sources.files import Purpose, find_files
 from thinner.sources.model_source import ModelSource
-from thinner.sources.splits import Purpose
+from thinner.sources.models import find_function
+from thinner.strategies import Evolve
+from thinner.training.options import Options
 
 _STEP_KEYS = {key for verb in VERBS.values() for key in verb.keys}
+_METHODS = ("method", "criterion")
 
 
 @dataclass(frozen=True)
@@ -61,11 +65,8 @@ def locating_errors(file: Path, step: str = "") -> Iterator[None]:
     try:
         yield
     except ThinnerError as error:
-        flags = [
-            flag
-            for flag in re.findall(r"(?<!\S)--([a-z-]+)", str(error))
-            if flag.replace("-", "_") in TOP_KEYS
-        ]
+        named = re.findall(r"(?<!\S)--([a-z-]+)", str(error))
+        flags = [flag for flag in named if flag.replace("-", "_") in TOP_KEYS]
         message = f"{file}, step {step}: {error}" if step else f"{file}: {error}"
         if flags:
             key = "architecture" if flags[-1] == "model" else flags[-1].replace("-", "_")
@@ -77,7 +78,7 @@ def locating_errors(file: Path, step: str = "") -> Iterator[None]:
 def _read_top(document: TomlTable) -> TomlTable:
     if strays := [key for key in document if key in _STEP_KEYS and key not in TOP_KEYS]:
         raise ThinnerError(f"{strays[0]!r} is an option of a step. Move it below that step's [[step]] line.")
-    top = read_values(document, TOP_KEYS)
+    top = _read_values(document, TOP_KEYS)
     if "model" not in top:
         raise ThinnerError('It names no model. Above the first step, write model = "file.py:factory".')
     return top
@@ -92,7 +93,7 @@ def _with_values(
     if strays := [key for key in table if key in TOP_KEYS and key not in types and key not in SHARED_KEYS]:
         raise ThinnerError(f"{strays[0]!r} holds for the whole recipe. Move it above the first [[step]].")
     written = {key: value for key, value in table.items() if key != "verb"}
-    own = read_values(written, types, functions=True)
+    own = _read_values(written, types, functions=True)
     values = {key: top[key] for key in SHARED_KEYS if key in top and key in types} | own
     if is_eval:  # never the data that the model was fitted to
         values.pop("data", None)
@@ -123,7 +124,7 @@ def _with_teacher(step: RecipeStep, values: TomlTable, original: ModelSource) ->
     def named_source(key: str, default: ModelSource) -> ModelSource:
         if key not in values:
             return default
-        named = read_values(values[key], MODEL_KEYS)
+        named = _read_values(values[key], MODEL_KEYS)
         if "model" not in named:
             raise ThinnerError(f'{key} names no model. Write {key} = {{ model = "...", weights = "..." }}.')
         return replace(replace(original, weights=None, architecture=None), **named)
@@ -141,3 +142,47 @@ def _result_of(step: RecipeStep) -> ModelSource:
     source = step.source
     architecture = source.model if FUNCTION_IN_FILE.fullmatch(source.model) else source.architecture
     return replace(source, model=str(step.out), weights=None, architecture=architecture)
+
+
+def _read_values(table: TomlTable, types: TomlTable, *, functions: bool = False) -> TomlTable:
+    """Convert each value to its key's type. With `functions`, "file.py:name" becomes that function."""
+    for key in table:
+        if key not in types:
+            raise ThinnerError(f"There is no key {key!r:.200}.{suggest(key[:200], types)}")
+    return {key: _read_value(key, value, types[key], functions) for key, value in table.items()}
+
+
+def _read_value(key: str, written: Any, kind: Any, functions: bool) -> Any:
+    if written == "" and key != "quote":
+        raise ThinnerError(f"{key} is empty. Give it a value, or remove the line.")
+    value = written
+    if functions and isinstance(written, str) and FUNCTION_IN_FILE.fullmatch(written):
+        value = find_function(written)
+    elif key in _METHODS and isinstance(written, dict):
+        value = _method_with_options(key, written)
+    try:
+        # pydantic refuses a config for some types, but never for a tuple of one.
+        adapter = TypeAdapter(tuple[kind], config=ConfigDict(arbitrary_types_allowed=True))
+        (read,) = adapter.validate_python([value])
+        read = list(read) if isinstance(read, Iterator) else read  # pydantic checks an Iterable lazily
+    except ValidationError as error:
+        problem = error.errors()[0]
+        advice = ' Write it as "file.py:function".' if problem["type"] == "callable_type" else ""
+        raise ThinnerError(f"{key} = {written!r:.200} is not valid. {problem['msg']}.{advice}") from error
+    if isinstance(written, bool) and not isinstance(read, bool):
+        raise ThinnerError(f"{key} takes a number, not true or false.")
+    return read
+
+
+def _method_with_options(key: str, table: TomlTable) -> Options:
+    options = dict(table)
+    id = options.pop("id", None)
+    if not isinstance(id, str):
+        raise ThinnerError(f'{key} has no id. Write it as {{ id = "amc", episodes = 400 }}.')
+    entry = lookup(id)
+    if entry.kind == "evolution":
+        options["method"] = id
+        return Evolve(**options)
+    if not hasattr(entry.implementation, "model_fields"):
+        raise ThinnerError(f'{id!r} takes no options. Write {key} = "{id}".')
+    return make_method(id, Options, options=options)

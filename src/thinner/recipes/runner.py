@@ -12,11 +12,9 @@ from thinner.core.files import check_free, check_writable
 from thinner.core.state import seeded
 from thinner.graph.saving import store
 from thinner.graph.saving.manifest import RECIPE
-from thinner.recipes.execute import arguments_of, run_step
-from thinner.recipes.journal import RecipeJournal, StepOutcome
+from thinner.recipes.journal import RecipeJournal, StepOutcome, forget_changed_modules
 from thinner.recipes.recipe import Recipe, locating_errors
-from thinner.recipes.step import RecipeStep
-from thinner.recipes.user_modules import forget_changed_modules
+from thinner.recipes.step import RecipeStep, arguments_of, execute
 from thinner.sources.model_source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -106,3 +104,14 @@ def _try_inputs(recipe: Recipe, pending: list[RecipeStep]) -> None:
                 arguments_of(step, opened(origin))
                 if step.teacher:
                     opened(step.teacher)
+
+
+def run_step(step: RecipeStep, command: str, overwrite: bool) -> StepOutcome:
+    """Execute a step, and describe its outcome."""
+    reports = execute(step, command, overwrite)
+    data = [report.model_dump(mode="json") for report in reports]
+    saved = [f"Saved in {folder}." for folder in step.targets if step.verb.makes_model]
+    text = "\n".join([*map(str, reports), *saved])
+    return StepOutcome(
+        step=step.name, paths=step.targets, report=data if len(data) > 1 else data[0], text=text
+    )

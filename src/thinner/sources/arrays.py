@@ -15,13 +15,11 @@ from torch import Tensor
 
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError, brief, require, suggest
-from thinner.sources.files import DataFiles
+from thinner.sources.files import DataFiles, Purpose, choose_splits, split_of
 from thinner.sources.images import image_batcher
-from thinner.sources.loaded import LoadedModel
+from thinner.sources.labels import are_one_hot
+from thinner.sources.loaded import LoadedModel, Samples
 from thinner.sources.options import DataOptions
-from thinner.sources.quantities import are_one_hot
-from thinner.sources.samples import Samples
-from thinner.sources.splits import Purpose, choose_splits, split_of
 from thinner.sources.tasks import detect_task
 
 log = logging.getLogger(__name__)

@@ -1,10 +1,14 @@
-"""Read audio from folders and from tables into the batches that a model takes."""
+"""Read recordings and their transcripts, from folders and tables, into the batches that a model takes."""
 
 import inspect
+import io
 import logging
 import math
-from collections.abc import Callable, Sequence
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,16 +16,14 @@ import torch
 from torch import nn
 
 from thinner.core.batches import Batch
-from thinner.core.errors import DataError
+from thinner.core.errors import DataError, brief, require
 from thinner.core.progress import track
-from thinner.sources.files import DataFiles
-from thinner.sources.loaded import LoadedModel, ModelTask
-from thinner.sources.parquet import ParquetTable
-from thinner.sources.recordings import length_of, read_wave
-from thinner.sources.samples import MediaSource, Samples
-from thinner.sources.splits import Purpose
+from thinner.sources.files import DataFiles, Purpose, kind_of, path_beside, read_lines
+from thinner.sources.loaded import LoadedModel, MediaSource, ModelTask, Samples
+from thinner.sources.options import DataOptions
+from thinner.sources.parquet import AUDIO, ParquetTable
 from thinner.sources.tasks import detect_task
-from thinner.sources.transcripts import transcripts_of
+from thinner.sources.text_tables import TextTable
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,10 @@ _WINDOW_SECONDS, _MIN_SECONDS = 30, 0.1
 """Recordings longer than the window are divided, unless they are scored against labels."""
 _FRAME, _HOP = 0.025, 0.01
 """The seconds in a frame of a Kaldi filter bank, and from one frame to the next."""
+MOST_HOURS = 24
+HIGHEST_RATE = 1_000_000
+_UNKNOWN_LENGTH = 2**63 - 1
+"""The length that libsndfile gives a file that was written to a pipe, and so does not state one."""
 
 
 def folder_audio(files: DataFiles, loaded: LoadedModel, purpose: Purpose) -> Samples:
@@ -38,10 +44,9 @@ def folder_audio(files: DataFiles, loaded: LoadedModel, purpose: Purpose) -> Sam
         return files.paths[number], str(files.paths[number])
 
     task = _task(source, loaded)
-    labels = transcripts_of(files, loaded.options) if purpose == "evaluation" else None
-    return _recordings(
-        len(files.paths), source, labels or (files.classes if task.classes else []), loaded, purpose
-    )
+    labels = _transcripts_of(files, loaded.options) if purpose == "evaluation" else None
+    classes = files.classes if task.classes else []
+    return _recordings(len(files.paths), source, labels or classes, loaded, purpose)
 
 
 def table_audio(table: ParquetTable, loaded: LoadedModel, purpose: Purpose) -> Samples:
@@ -50,9 +55,8 @@ def table_audio(table: ParquetTable, loaded: LoadedModel, purpose: Purpose) -> S
     def source(number: int) -> MediaSource:
         return table.source(number, table.rows([number])[0][0])
 
-    return replace(
-        _recordings(len(table), source, table.labels, loaded, purpose), label_names=table.label_names
-    )
+    samples = _recordings(len(table), source, table.labels, loaded, purpose)
+    return replace(samples, label_names=table.label_names)
 
 
 def audio_batch(loaded: LoadedModel, waves: list[np.ndarray]) -> Batch:
@@ -87,11 +91,8 @@ def _recordings(
     loaded: LoadedModel,
     purpose: Purpose,
 ) -> Samples:
-    rate, longest, labels = (
-        sample_rate_of(loaded),
-        _max_seconds(loaded),
-        ["" if x is None else x for x in labels],
-    )
+    rate, longest = sample_rate_of(loaded), _max_seconds(loaded)
+    labels = ["" if label is None else label for label in labels]
     scored = purpose == "evaluation" and any(label != "" for label in labels)
     transcribed = scored and _task(source, loaded).metric == "wer"
     window = longest if scored else min(longest, _WINDOW_SECONDS)
@@ -102,7 +103,7 @@ def _recordings(
 
     def read(numbers: list[int]) -> Batch:
         spans = [pieces[number] for number in numbers]
-        return audio_batch(loaded, [read_wave(source(n), start, stop, rate) for n, start, stop in spans])
+        return audio_batch(loaded, [_read_wave(source(n), start, stop, rate) for n, start, stop in spans])
 
     # Padding changes what a model hears, unless all its inputs have one length anyway.
     samples = Samples(len(pieces), read, batch_size=8 if longest < math.inf else 1)
@@ -118,11 +119,9 @@ def _recordings(
 def _task(source: Callable[[int], MediaSource], loaded: LoadedModel) -> ModelTask:
     if loaded.task:
         return loaded.task
-    rate, span = (
-        sample_rate_of(loaded),
-        _spans(source(0), min(_max_seconds(loaded), _WINDOW_SECONDS), whole=False)[0],
-    )
-    return detect_task(loaded, audio_batch(loaded, [read_wave(source(0), *span, rate)]))
+    rate = sample_rate_of(loaded)
+    span = _spans(source(0), min(_max_seconds(loaded), _WINDOW_SECONDS), whole=False)[0]
+    return detect_task(loaded, audio_batch(loaded, [_read_wave(source(0), *span, rate)]))
 
 
 def _max_seconds(loaded: LoadedModel) -> float:
@@ -136,7 +135,7 @@ def _max_seconds(loaded: LoadedModel) -> float:
 
 def _spans(source: MediaSource, longest: float, whole: bool) -> list[tuple[int, int]]:
     """Divide a recording into pieces of equal length, and return each one's first and last frame."""
-    frames, rate = length_of(source)
+    frames, rate = _length_of(source)
     seconds = frames / rate
     if seconds < _MIN_SECONDS:
         raise DataError(f"The recording in {source[1]} lasts only {seconds:.2f} s. Remove it.")
@@ -147,3 +146,87 @@ def _spans(source: MediaSource, longest: float, whole: bool) -> list[tuple[int, 
         )
     count = max(1, math.ceil(seconds / longest))
     return [(frames * piece // count, frames * (piece + 1) // count) for piece in range(count)]
+
+
+def _length_of(source: MediaSource) -> tuple[int, int]:
+    """Return a recording's number of frames, and its frames a second."""
+    with _opened(source) as sound:
+        frames, rate = sound.frames, sound.samplerate
+    most = MOST_HOURS * 3600 * rate
+    if frames == _UNKNOWN_LENGTH:
+        frames = _count_frames(source, most + 1)
+    if frames > most or rate > HIGHEST_RATE:
+        raise DataError(
+            f"The recording in {source[1]} is past the limit of {MOST_HOURS} hours and {HIGHEST_RATE:,} Hz. "
+            "Split it, convert it, or remove it."
+        )
+    return frames, rate
+
+
+def _read_wave(source: MediaSource, start: int, stop: int, rate: int) -> np.ndarray:
+    """Return the frames from `start` to `stop`, mixed to mono and converted to `rate`."""
+    from scipy.signal import resample_poly  # slow to import
+
+    with _opened(source) as sound:
+        sound.seek(start)
+        channels, own_rate = sound.read(stop - start, "float32", always_2d=True), sound.samplerate
+    return resample_poly(channels.mean(1), rate, own_rate).astype(np.float32)
+
+
+def _count_frames(source: MediaSource, most: int) -> int:
+    """Decode a recording to its end, unless a seek shows that it has `most` frames."""
+    with suppress(DataError), _opened(source) as sound:
+        return sound.seek(most)
+    with _opened(source) as sound:
+        return sum(iter(lambda: len(sound.read(2**16, "int16")), 0))
+
+
+@contextmanager
+def _opened(source: MediaSource) -> Iterator[Any]:
+    soundfile, (file, where) = require("soundfile", "audio"), source
+    stream = io.BytesIO(file.getvalue()) if isinstance(file, io.BytesIO) else file
+    try:
+        with soundfile.SoundFile(stream) as sound:
+            if sound.frames == _UNKNOWN_LENGTH:
+                sound.seekable = lambda: False  # or soundfile seeks after each read, which fails at the end
+            yield sound
+    except soundfile.SoundFileError as error:
+        raise DataError(
+            f"Cannot read the recording in {where} ({brief(error)}). Convert it to WAV or FLAC, or remove it."
+        ) from error
+
+
+def _transcripts_of(files: DataFiles, options: DataOptions) -> list[str] | None:
+    """Return each recording's transcript, empty if it has none; None if the folder holds none at all."""
+    found: dict[str, str] = {}
+    for file in files.beside:
+        for clip, words in _transcripts_in(file, options):
+            if found.setdefault(_clip_key(clip), words) != words:
+                raise DataError(f"{file} gives {clip.name} a second, different transcript. Remove one.")
+    transcripts = [found.get(_clip_key(path), "") for path in files.paths]
+    tables = [file for file in files.beside if kind_of(file) == "table"]
+    if tables and not any(transcripts):
+        raise DataError(
+            f"{tables[0]} has no transcript for any recording, such as {files.paths[0]}. It needs each one's "
+            "path from its own folder, and a column called text or one that --label-column names."
+        )
+    return transcripts if any(transcripts) else None
+
+
+def _transcripts_in(file: Path, options: DataOptions) -> Iterator[tuple[Path, str]]:
+    if kind_of(file) == "table":
+        table = TextTable([file], options, AUDIO)
+        for (name, *_), words in zip(table.all_rows(), table.labels, strict=True):
+            yield path_beside(file, name), str(words)
+        return
+    lines = [words for line in read_lines(file, options.encoding) if (words := line.split())]
+    if file.name.lower().endswith(".trans.txt"):  # each line begins with a recording's name
+        yield from ((file.parent / name, " ".join(words)) for name, *words in lines)
+    else:
+        yield file.with_suffix(""), " ".join(word for words in lines for word in words)
+
+
+def _clip_key(clip: Path) -> str:
+    """Normalize a recording's path, which may come with or without its extension."""
+    bare = clip.with_suffix("") if kind_of(clip) == "audio" else clip
+    return unicodedata.normalize("NFC", str(bare.parent.resolve() / bare.name))

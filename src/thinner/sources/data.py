@@ -15,19 +15,14 @@ from thinner.core.batches import Batch
 from thinner.core.errors import DataError
 from thinner.sources.arrays import npz_arrays
 from thinner.sources.audio import folder_audio, table_audio
-from thinner.sources.columns import AUDIO, MESSAGES, PAIRS, PLAIN, REGRESSION, column_key
-from thinner.sources.dialogues import table_chats, table_pairs
-from thinner.sources.files import DataFiles, find_files, kind_of
+from thinner.sources.files import DataFiles, Purpose, find_files, kind_of
 from thinner.sources.images import folder_images, table_images
-from thinner.sources.labels import are_classes, match_labels
-from thinner.sources.loaded import LoadedModel, ModelTask
-from thinner.sources.parquet import ParquetTable
-from thinner.sources.quantities import are_binary, are_one_hot, match_values
-from thinner.sources.samples import Samples
-from thinner.sources.splits import Purpose
+from thinner.sources.labels import are_binary, are_classes, are_one_hot, match_labels, match_values
+from thinner.sources.loaded import LoadedModel, ModelTask, Samples
+from thinner.sources.parquet import AUDIO, MESSAGES, PAIRS, PLAIN, REGRESSION, ParquetTable, column_key
 from thinner.sources.tasks import detect_task
 from thinner.sources.text_tables import TextTable
-from thinner.sources.texts import is_causal, table_texts, text_windows
+from thinner.sources.texts import is_causal, table_chats, table_pairs, table_texts, text_windows
 
 log = logging.getLogger(__name__)
 
@@ -72,9 +67,9 @@ def files_of(data: Any) -> DataFiles:
     return data.collate_fn.files
 
 
-def warn_of_overlap(fitting: DataFiles | None, scoring: DataFiles | None) -> None:
+def warn_of_overlap(fitting: DataLoader, scoring: DataLoader) -> None:
     """Warn if a model would be scored on the files that it was fitted to."""
-    if fitting and scoring and scoring.overlaps(fitting):
+    if files_of(scoring).overlaps(files_of(fitting)):
         log.warning("--data and --eval-data share files, so the score after compression will flatter.")
 
 

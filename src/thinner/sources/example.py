@@ -24,9 +24,7 @@ _SECONDS = 5
 
 def example_and_data(loaded: LoadedModel, data: Path | None, shape: Sequence[int]) -> tuple[Batch, Any]:
     """Return an example from `data`, and the data's batches. Without data, return noise and None."""
-    if not data:
-        return make_example(loaded, shape), None
-    batches = open_data(data, loaded, "inspection")
+    batches = open_data(data, loaded, "inspection") if data else None
     return example_from(batches, loaded, shape), batches
 
 
@@ -49,9 +47,9 @@ def make_example(loaded: LoadedModel, shape: Sequence[int] | None = None) -> Bat
 
 def example_from(data: Any, loaded: LoadedModel, shape: Sequence[int] = ()) -> Batch:
     """Take the data's first sample, cropped or repeated to `shape`, which is a sample's or a batch's."""
-    sample = data.collate_fn([0])
-    # With labels among its arguments, a model would be timed and exported with its loss.
-    sample = replace(sample, kwargs={key: value for key, value in sample.kwargs.items() if key != "labels"})
+    if data is None:
+        return make_example(loaded, shape)
+    sample = without_labels(data.collate_fn([0]))
     first = sample.tensors[0]
     if not shape:
         return with_targets(loaded.model, sample)
@@ -71,6 +69,11 @@ def example_from(data: Any, loaded: LoadedModel, shape: Sequence[int] = ()) -> B
         return tensor
 
     return with_targets(loaded.model, sample.map(fitted))
+
+
+def without_labels(batch: Batch) -> Batch:
+    """Drop the argument `labels`, with which a model would be timed and exported with its loss."""
+    return replace(batch, kwargs={key: value for key, value in batch.kwargs.items() if key != "labels"})
 
 
 def _shaped(loaded: LoadedModel, shape: Sequence[int], generator: torch.Generator) -> Batch:

@@ -1,17 +1,17 @@
-"""Find the data files that a path means, and read lines of text from them."""
+"""Find the data files that a path means, tell their splits by name, and read lines of text from them."""
 
 import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal, TypeAlias
 
 from thinner.core.errors import DataError
 from thinner.core.image_io import IMAGE_SUFFIXES
-from thinner.sources.splits import Purpose, choose_splits, other_words, splits_of
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,21 @@ _INPUT_FOLDERS = ("images", "img", "imgs", "jpegimages")
 """Where data sets keep their images, apart from the masks that are images too."""
 _MASK_FOLDERS = re.compile("annot|label|mask|seg|trimap", re.IGNORECASE)
 _KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+Purpose: TypeAlias = Literal["fitting", "evaluation", "inspection"]
+
+_SPLITS = {
+    "train": ("train", "training", "calib", "calibration"),
+    "validation": ("validation", "valid", "val", "dev", "eval"),
+    "test": ("test", "testing"),
+}
+_SPLIT_OF = {word: split for split, words in _SPLITS.items() for word in words}
+_PREFERRED: dict[Purpose, tuple[str | None, ...]] = {
+    "fitting": ("train", "validation", None),
+    "evaluation": ("test", "validation", None),
+    "inspection": ("train", "validation", "test", None),
+}
+"""The splits that each purpose may take, best first. None stands for data that names no split."""
+_NEGATION = re.compile(rf"(?<![a-z])(in|un|non|not)[-_ ]?({'|'.join(_SPLIT_OF)})(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -214,3 +229,37 @@ def _without_masks(files: DataFiles, purpose: Purpose) -> DataFiles:
     ambiguous = not all(_MASK_FOLDERS.search(top) for top in tops - {inputs[0]})
     chosen = files.only(paths, files.root / inputs[0])
     return _media_split(replace(chosen, whole=files, ambiguous=ambiguous), purpose)
+
+
+def split_of(name: str) -> str | None:
+    """Return the split that a name such as `train-00001` or `x_test` mentions last."""
+    return next((_SPLIT_OF[word] for word in reversed(_words(name)) if word in _SPLIT_OF), None)
+
+
+def splits_of(names: Collection[str]) -> dict[str, str | None]:
+    """Return each name's split. Beside an `invalid`, `valid` is a class and names no split."""
+    negated = {match[2] for name in names if (match := _NEGATION.search(name.lower()))}
+    return {name: split_of("_".join(word for word in _words(name) if word not in negated)) for name in names}
+
+
+def other_words(name: str) -> tuple[str, ...]:
+    """Return the words of a name that name no split, such as `images` in `train_images_2017`."""
+    return tuple(word for word in _words(name) if word not in _SPLIT_OF)
+
+
+def choose_splits(splits: set[str | None], purpose: Purpose, where: Path) -> list[str | None]:
+    """Return the best split for a purpose and, after a test split, the one to score on if it is unlabelled.
+
+    Test data is never chosen for fitting, nor the reverse.
+    """
+    for split in _PREFERRED[purpose]:
+        if split in splits:
+            return [split, "validation"] if split == "test" and "validation" in splits else [split]
+    raise DataError(
+        f"{where} holds only {splits.pop()} data, which is not meant for {purpose}. "
+        "Pass other data or, to use this all the same, the path of the split itself."
+    )
+
+
+def _words(name: str) -> list[str]:
+    return re.findall("[a-z]+", name.lower())

@@ -19,10 +19,9 @@ from thinner.core.batches import Batch
 from thinner.core.errors import DataError, require
 from thinner.core.image_io import decode, in_mode, upright_size
 from thinner.sources.files import DataFiles
-from thinner.sources.loaded import ImageTransform, LoadedModel
+from thinner.sources.loaded import ImageTransform, LoadedModel, MediaSource, Samples
 from thinner.sources.options import DataOptions
 from thinner.sources.parquet import ParquetTable
-from thinner.sources.samples import MediaSource, Samples
 from thinner.sources.tasks import detect_task, output_of
 
 log = logging.getLogger(__name__)

@@ -1,17 +1,21 @@
 """Match a file's labels to the model's outputs. What cannot be matched is an error, never a guess."""
 
+import math
 import re
 import shlex
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from thinner.core.errors import DataError, require, suggest
 from thinner.sources.files import read_lines
-from thinner.sources.loaded import LoadedModel
-from thinner.sources.options import MAX_CLASSES, DataOptions
-from thinner.sources.samples import Samples
+from thinner.sources.loaded import LoadedModel, Samples
+from thinner.sources.options import DataOptions
 
 NO_LABEL = ("", "-1", "nan", "None")
 """How files mark a sample without a label."""
@@ -25,8 +29,6 @@ def with_class_list(options: DataOptions) -> DataOptions:
         return options
     (word,) = options.classes
     if word.isdecimal():
-        if float(word) > MAX_CLASSES:
-            raise DataError(f"--classes {word[:20]} is past the limit of {MAX_CLASSES:,}. Check the number.")
         names = [str(index) for index in range(int(word))]
     elif Path(word).is_file():
         names = [line.strip() for line in read_lines(Path(word), options.encoding) if line.strip()]
@@ -163,3 +165,45 @@ def _wordnet_indices(indices: dict[str, int]) -> dict[str, int]:
     if len(agreeing) < _SAME_LIST * imagenet.num_classes():
         return {}
     return {name: index for index, name in enumerate(imagenet.label_names())}
+
+
+def match_values(samples: Samples, shape: tuple[int, ...], where: Path) -> Tensor | None:
+    """Return each sample's targets as floats in the `shape` of its output, or None if no sample has any."""
+    rows = [label if isinstance(label, list) else [label] for label in samples.labels or ()]
+    if all(str(cell) in NO_LABEL or as_number(cell) == -1 for row in rows for cell in row):
+        return None
+    outputs = math.prod(shape)
+    values = [list(map(as_number, row)) for row in rows]
+    for number, (row, numbers) in enumerate(zip(rows, values, strict=True), 1):
+        for cell, value in zip(row, numbers, strict=True):
+            if not math.isfinite(value):
+                raise DataError(
+                    f"Sample {number} of {where} has the label {cell!r:.80}, but the model returns numbers. "
+                    "Write it as in -1234.5, with a decimal point and no unit, or remove that sample."
+                )
+        if len(row) != outputs:
+            raise DataError(
+                f"The model returns {outputs} numbers, but sample {number} of {where} has labels for "
+                f"{len(row)}. Name one column for each, in the order of the outputs: --label-column a,b."
+            )
+    return torch.tensor(values).reshape(-1, *shape)
+
+
+def are_binary(labels: Tensor) -> bool:
+    """Tell whether every label is 0 or 1."""
+    return bool(((labels == 0) | (labels == 1)).all())
+
+
+def are_one_hot(labels: Tensor) -> bool:
+    """Tell whether each row marks one class with a 1, and the others with 0."""
+    return are_binary(labels) and bool((labels.sum(1) == 1).all())
+
+
+def as_number(cell: Any) -> float:
+    """Return the number in a cell, or NaN if it holds none."""
+    if isinstance(cell, str):
+        cell = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
+    try:
+        return float(cell)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan

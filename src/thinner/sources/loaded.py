@@ -1,17 +1,22 @@
-"""A model together with what is needed to feed it, and to build it again."""
+"""What opening a source gives: a model with all that is needed to feed and rebuild it, or samples."""
 
+import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from thinner.core.batches import Batch
 from thinner.core.weights import dtype_of
 from thinner.sources.options import DataOptions
 
 ImageTransform: TypeAlias = Callable[[Any], Tensor]
 """From a Pillow image to the model's input for that image."""
+MediaSource: TypeAlias = tuple[Path | io.BytesIO, str]
+"""The file or bytes of an image or a recording, and its place for a message."""
 
 
 @dataclass(frozen=True)
@@ -71,3 +76,20 @@ class LoadedModel:
     def dtype(self) -> torch.dtype:
         """The type of the model's floating-point inputs."""
         return dtype_of(self.model)
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A data set, read a batch at a time."""
+
+    count: int
+    read: Callable[[list[int]], Batch]
+    """Reads the samples with these numbers as one batch."""
+    labels: Sequence[Any] | None = None
+    """Each sample's class or quantities, as the file spells it."""
+    label_names: Sequence[str] = ()
+    """What the file says that its numeric labels mean."""
+    running_text: bool = False
+    """Whether the samples are consecutive windows of one text."""
+    batch_size: int = 32
+    """The batch size to use unless the options state one."""

@@ -1,4 +1,4 @@
-"""Random access to the rows of Parquet files, of which only some row groups are in memory."""
+"""Choose a table's input and label columns, and read its rows from Parquet, a few row groups at a time."""
 
 import io
 import json
@@ -7,17 +7,89 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from thinner.core.errors import DataError, brief, require
-from thinner.sources.columns import PLAIN, ColumnNames, Columns, choose_columns
+from thinner.core.errors import DataError, brief, require, suggest
 from thinner.sources.files import path_beside
-from thinner.sources.options import DataOptions
-from thinner.sources.samples import MediaSource
+from thinner.sources.loaded import MediaSource
+from thinner.sources.options import DataOptions, split_names
 
+MESSAGES = "messages"
+"""The column of conversations."""
+_NEVER_INPUTS = ("id", "idx", "index")
 CACHE_BYTES = 512 * 2**20
+
+
+@dataclass(frozen=True)
+class ColumnNames:
+    """The usual names of a kind of table's columns, best first. A plus joins the names of a pair."""
+
+    inputs: str
+    labels: str
+
+
+PLAIN = ColumnNames(
+    "image img sentence1+sentence2 question1+question2 premise+hypothesis question+sentence "
+    f"{MESSAGES} text sentence review content query+passage query+document",
+    "label labels class target sentiment category",
+)
+REGRESSION = ColumnNames(PLAIN.inputs, "label labels target targets score rating")
+PAIRS = ColumnNames(
+    f"source src source_text input input_text prompt question document article {MESSAGES} text sentence",
+    "target tgt target_text output completion answer summary highlights translation reference",
+)
+AUDIO = ColumnNames(
+    "audio file_name filename file path audio_filepath",
+    "text transcript transcription sentence label class category",
+)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The chosen columns, as the file spells their names."""
+
+    inputs: tuple[str, ...]
+    labels: tuple[str, ...]
+
+
+def choose_columns(
+    header: Sequence[str], options: DataOptions, layout: ColumnNames, file: Path | str
+) -> Columns:
+    """Choose the columns that the options name, else those with a usual name, else the only one left."""
+    names = [name for name in header if name.strip()]
+    keys = list(map(column_key, names))
+
+    def find(name: str) -> str:
+        if keys.count(column_key(name)) > 1:
+            raise DataError(f"{file} has several columns called {name!r}. Rename all but one.")
+        if column_key(name) not in keys:
+            raise DataError(f"{file} has no column {name!r}.{suggest(name, names)}")
+        return names[keys.index(column_key(name))]
+
+    taken = set(map(column_key, options.input_column or ()))
+    labels = [name for name in layout.labels.split() if name in set(keys) - taken][:1]
+    if stated := options.label_column:
+        labels = [stated] if column_key(stated) in keys else split_names(stated)
+    others = [name for name in names if column_key(name) not in (*map(column_key, labels), *_NEVER_INPUTS)]
+    usual = (choice.split("+") for choice in layout.inputs.split())
+    found = next((inputs for inputs in usual if set(inputs) <= set(map(column_key, others))), None)
+    inputs = options.input_column or found or (others if len(others) == 1 and labels else None)
+    if not inputs:
+        expected = "'text' or 'image'" if layout.inputs == PLAIN.inputs else repr(layout.inputs.split()[0])
+        raise DataError(
+            f"{file} has no column called {expected}; its header reads {str(names[:10])[:300]}. Name the "
+            "columns with --input-column and --label-column. If that is not the header, add one or remove "
+            "the rows above it. If it is not split into its names, state the --delimiter."
+        )
+    return Columns(tuple(map(find, inputs)), tuple(map(find, labels)))
+
+
+def column_key(name: str) -> str:
+    """Normalize a column's name, so that letter case and the way its words are joined do not matter."""
+    return "_".join(name.casefold().replace("-", " ").split())
 
 
 class ParquetTable:

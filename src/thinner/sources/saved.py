@@ -1,36 +1,67 @@
 """What a saved result remembers of its source, so that its folder alone names a model.
 
 The folder is data. It can name a hub's architecture, which is built from the config beside the
-name without a download. A Python file is run only if the caller names it.
+name without a download, and may ask for no more than the folder accounts for. A Python file is run
+only if the caller names it.
 """
 
 import logging
+import math
+import re
 import shlex
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules import module as hooks
 
-from thinner.backends.saved import artifact_note, load_artifact
+from thinner.backends.export.verb import ROWS, Exported, export
+from thinner.backends.saved import artifact_note, load_artifact, read_artifact
+from thinner.calibration.decoder_targets import with_targets
 from thinner.core.digests import digest_bytes
 from thinner.core.errors import MissingExtraError, ThinnerError, brief, first_problem
 from thinner.core.state import clone
 from thinner.core.weights import device_of
+from thinner.graph.edits.primitives import MOST_OUTPUTS
 from thinner.graph.saving import store
 from thinner.graph.saving.companions import Companions, has_config
-from thinner.graph.saving.manifest import RECIPE, TOKENIZER, damaged, file_inside, read_manifest
+from thinner.graph.saving.manifest import (
+    MANIFEST,
+    RECIPE,
+    TOKENIZER,
+    WEIGHTS,
+    damaged,
+    file_inside,
+    read_manifest,
+)
 from thinner.graph.saving.paths import short_command, short_path
-from thinner.sources.example import example_from
+from thinner.sources.example import example_from, without_labels
 from thinner.sources.huggingface import describe_tokenizer, rebuild_tokenizer
 from thinner.sources.loaded import LoadedModel
 from thinner.sources.models import HUBS, build
 from thinner.sources.options import DataOptions
-from thinner.sources.rebuilding import rebuild
 
 log = logging.getLogger(__name__)
+
+MAX_LAYERS = 4096
+"""The limit on each count of layers in a config. A library may make a list so long before any module."""
+WEIGHTS_PER_BYTE, ALWAYS_ALLOWED = 64, 2**28
+"""An original may have WEIGHTS_PER_BYTE weights for each saved byte, plus ALWAYS_ALLOWED."""
+
+_COUNTS = {
+    re.compile(r"(^|_)(layers?|depths?|blocks|stages|repeats|experts)$"): MAX_LAYERS,
+    re.compile(r"^num_(labels|classes)$"): MOST_OUTPUTS,
+}
+_NO_COUNTS = ("label2id", "generation")
+"""Keys that hold no count of layers: a class may be called "layer", and a cache has blocks."""
 
 
 class SavedSource(BaseModel):
@@ -95,7 +126,7 @@ def open_saved(folder: Path, options: DataOptions, architecture: str | None = No
         )
     else:
         builder = partial(build, source.model, options, source.config, pretrained=False)
-        loaded = rebuild(folder, source.config, builder)
+        loaded = _rebuild(folder, source.config, builder)
         if has_config(loaded.model):  # where a later hand-over finds the companion files
             is_portable = (folder / "config.json").is_file()
             vars(loaded.model)["name_or_path"] = (
@@ -144,3 +175,81 @@ def _read_tokenizer(folder: Path, settings: dict[str, Any]) -> Any:
         raise
     except Exception as error:  # the library raises no narrower kind
         raise damaged(file, brief(error)) from error
+
+
+def export_source(
+    spec: str, open_model: Callable[[], tuple[Any, Any, Any]], path: Path, **options: Any
+) -> Exported:
+    """Write a saved result's own file, or else export the model, example and data from `open_model`."""
+    if has_artifact(spec):
+        backend, content, _ = read_artifact(spec)
+        return backend.export_file(content, path, **options)
+    model, example, data = open_model()
+    if data is not None:  # prepared as the example is
+        data = (with_targets(model, without_labels(batch).rows(slice(ROWS))) for batch in data)
+    return export(model, example, path, data=data, **options)
+
+
+class _TooLargeError(ThinnerError):
+    """The config asks for more than the plan accounts for."""
+
+
+def _rebuild(folder: Path, config: dict[str, Any], build: Callable[[], LoadedModel]) -> LoadedModel:
+    """Call `build`, once a trial on the meta device shows that it makes about the plan's original."""
+    shapes = read_manifest(folder).plan.original
+    weights = sum(map(math.prod, shapes.values()))
+    most = {
+        "modules": 16 * len(shapes) + 256,
+        "tensors": 16 * len(shapes) + 256,
+        "weights": 4 * weights + 2**20,
+        "values in buffers": 4 * weights + ALWAYS_ALLOWED,
+    }
+    try:
+        if weights > WEIGHTS_PER_BYTE * file_inside(folder, WEIGHTS).stat().st_size + ALWAYS_ALLOWED:
+            raise _TooLargeError(
+                f"an original of {weights:,} weights is past the limit for so small a result"
+            )
+        _check_counts("", config)
+        try:
+            with _limited(most), torch.device("meta"):
+                build()
+        except Exception as error:  # some architectures cannot be built without values
+            if isinstance(error, _TooLargeError):
+                raise
+        with _limited(most):
+            return build()
+    except _TooLargeError as error:
+        raise damaged(folder / MANIFEST, str(error)) from error
+
+
+def _check_counts(key: str, value: Any) -> None:
+    if isinstance(value, dict | list) and key not in _NO_COUNTS:
+        for name, item in value.items() if isinstance(value, dict) else ((key, item) for item in value):
+            _check_counts(name, item)
+    elif isinstance(value, int | float):
+        for pattern, most in _COUNTS.items():
+            if value > most and pattern.search(key):
+                raise _TooLargeError(f"its config has {key} = {value:,}, and the limit is {most:,}")
+
+
+@contextmanager
+def _limited(most: dict[str, int]) -> Iterator[None]:
+    """Raise as soon as this thread has registered more modules, tensors or values than `most` allows."""
+    thread, made = threading.get_ident(), Counter[str]()
+
+    def count(holder: nn.Module, name: str, item: Any) -> None:
+        if threading.get_ident() != thread or item is None:
+            return
+        made["tensors" if isinstance(item, Tensor) else "modules"] += 1
+        if isinstance(item, Tensor):
+            made["weights" if isinstance(item, nn.Parameter) else "values in buffers"] += item.numel()
+        for what, amount in made.items():
+            if amount > most[what]:
+                raise _TooLargeError(f"its config builds over {most[what]:,} {what}, the limit for its plan")
+
+    with (
+        hooks.register_module_module_registration_hook(count),
+        hooks.register_module_parameter_registration_hook(count),
+        hooks.register_module_buffer_registration_hook(count),
+    ):
+        yield

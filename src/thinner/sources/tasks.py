@@ -13,8 +13,8 @@ from thinner.core.errors import DataError
 from thinner.core.nests import ROOT, walk
 from thinner.core.state import evaluating
 from thinner.core.weights import device_of
+from thinner.sources.labels import are_binary
 from thinner.sources.loaded import LoadedModel, ModelTask
-from thinner.sources.quantities import are_binary
 
 log = logging.getLogger(__name__)
 

@@ -1,25 +1,26 @@
-"""Tokenize text: the rows of a table, or windows of running text for a language model."""
+"""Tokenize text: the rows of a table, sources with their targets, conversations, and running text."""
 
 import inspect
+import json
 import logging
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import deepcopy
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from thinner.calibration.decoder_targets import start_token
-from thinner.core.batches import MASK, Batch
-from thinner.core.errors import DataError, require
+from thinner.core.batches import IGNORED, MASK, Batch
+from thinner.core.errors import DataError, brief, require
+from thinner.core.progress import track
 from thinner.sources.files import DataFiles, read_lines
-from thinner.sources.loaded import LoadedModel
+from thinner.sources.loaded import LoadedModel, Samples
 from thinner.sources.parquet import ParquetTable
-from thinner.sources.samples import Samples
-from thinner.sources.tokens import PADDED, arguments_for, as_labels, max_tokens, tokenizer_of
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,11 @@ _BLOCK = 2**19
 """Running text is tokenized in blocks of up to this many characters, which end with a line or a word."""
 _CAUSAL_BATCH = 4
 _SEGMENTS = "token_type_ids"
+_MAX_SPECIAL_TOKENS = 8
+"""A text has at most so many more tokens than bytes."""
+PADDED: dict[str, Any] = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
+"""How a tokenizer makes a batch."""
+_MOST_TOKENS = 2**20
 
 
 def table_texts(table: ParquetTable, loaded: LoadedModel) -> Samples:
@@ -112,3 +118,142 @@ def _blocks(files: DataFiles, encoding: str | None) -> Iterator[str]:
         block.append(part)
         size += len(part)
     yield "".join(block)
+
+
+def table_pairs(table: ParquetTable, loaded: LoadedModel) -> Samples:
+    """Read a source for the encoder and, if the table has any, a target for the decoder."""
+    tokenizer, prefix = tokenizer_of(loaded), loaded.options.prefix or ""
+    settings = PADDED | {"truncation": True, "max_length": max_tokens(loaded)}
+    has_targets = len(table.inputs) > 1 or any(table.labels)
+
+    def pair(number: int, row: tuple[Any, ...]) -> list[str]:
+        texts = [*row, table.labels[number]][:2] if has_targets else [row[0]]
+        if not all(isinstance(text, str) and text for text in texts):
+            raise DataError(
+                f"A source or a target is missing in {table.where(number)}. Fill in or remove it."
+            )
+        return [prefix + texts[0], *texts[1:]]
+
+    def read(numbers: list[int]) -> Batch:
+        sources, *targets = map(list, zip(*map(pair, numbers, table.rows(numbers)), strict=True))
+        arguments = arguments_for(loaded.model, tokenizer(sources, **settings))
+        if not targets:
+            return Batch((), arguments)
+        labels = as_labels(tokenizer(text_target=targets[0], **settings))
+        return Batch((), arguments | {"labels": labels}, labels)
+
+    if not has_targets:
+        log.info("The data has no column called target, so the model's own answers stand in.")
+    _check_lengths(table, loaded, tokenizer, pair, special=True)
+    return Samples(len(table), read, batch_size=8)
+
+
+def table_chats(table: ParquetTable, loaded: LoadedModel) -> Samples:
+    """Read conversations, written out by the model's own chat template. Their tokens are the labels."""
+    tokenizer = tokenizer_of(loaded)
+    if not tokenizer.chat_template:
+        raise DataError(
+            "The data holds conversations, but the model has no chat template to write them out with. Pass "
+            "plain text, the model's instruction-tuned variant, or a --tokenizer that has its template."
+        )
+    settings = PADDED | {"truncation": True, "max_length": max_tokens(loaded), "add_special_tokens": False}
+
+    def written(number: int, row: tuple[Any, ...]) -> list[str]:
+        try:
+            return [tokenizer.apply_chat_template(_messages(row[0]), tokenize=False)]
+        except Exception as error:  # a template raises what it likes
+            raise DataError(
+                f"The conversation in {table.where(number)} does not suit the model's template "
+                f'({brief(error)}). Write it as {{"messages": [{{"role": "user", "content": "..."}}, ...]}}.'
+            ) from error
+
+    def read(numbers: list[int]) -> Batch:
+        tokens = tokenizer([text for (text,) in map(written, numbers, table.rows(numbers))], **settings)
+        return Batch((), arguments_for(loaded.model, tokens), as_labels(tokens))
+
+    _check_lengths(table, loaded, tokenizer, written, special=False)
+    return Samples(len(table), read, batch_size=4)
+
+
+def _messages(cell: Any) -> list[dict[str, Any]]:
+    """Check a conversation's keys, since a template would silently leave out a message with others."""
+    messages = json.loads(cell) if isinstance(cell, str) else cell
+    if not (isinstance(messages, list) and messages and all(isinstance(one, dict) for one in messages)):
+        raise ValueError("it is no list of messages")
+    stated = [{key.lower(): value for key, value in one.items() if value is not None} for one in messages]
+    if not all("role" in one and one.keys() & {"content", "tool_calls"} for one in stated):
+        raise ValueError("a message lacks its role or its content")
+    return [one | {"role": one["role"].strip().lower()} for one in stated]
+
+
+def _check_lengths(
+    table: ParquetTable, loaded: LoadedModel, tokenizer: Any, texts: Callable[..., list[str]], special: bool
+) -> None:
+    """Read every row now, so that none stops the work later.
+
+    Cutting a pair or a conversation would lose its answer, so only `--max-length` allows that.
+    """
+    most = max_tokens(loaded)
+    for number, row in enumerate(track(table.all_rows(), "Checking the data", len(table))):
+        for text in texts(number, row):
+            if loaded.options.max_length or len(text.encode()) + _MAX_SPECIAL_TOKENS <= most:
+                continue
+            count = len(tokenizer(text, add_special_tokens=special)["input_ids"])
+            if count > most:
+                raise DataError(
+                    f"There are {count:,} tokens in {table.where(number)}, but the model takes at most "
+                    f"{most:,}. Shorten or remove it, or pass --max-length {most} to cut such texts off."
+                )
+
+
+def tokenizer_of(loaded: LoadedModel) -> Any:
+    """Return a copy of the model's tokenizer that is able to pad.
+
+    A tokenizer keeps the truncation and padding of its last call, and would be saved with them.
+    """
+    tokenizer = deepcopy(loaded.tokenizer)
+    if loaded.takes_audio:
+        raise DataError("The data holds text, but the model takes sound. Pass a folder of recordings.")
+    if tokenizer is None:
+        raise DataError("The data holds text, but the model has no tokenizer. Name one with --tokenizer.")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
+    return tokenizer
+
+
+def max_tokens(loaded: LoadedModel, default: int = _MOST_TOKENS) -> int:
+    """Return the most tokens in a sample: as stated, else `default` or what the model is made for.
+
+    The tokenizer's length is only that of training. A model with relative positions takes more.
+    """
+    most = min(_positions(loaded.model), _MOST_TOKENS)
+    if (loaded.options.max_length or 0) > most:
+        raise DataError(f"The model takes at most {most} tokens. Pass a smaller --max-length.")
+    trained = getattr(loaded.tokenizer, "model_max_length", 0) or most
+    return loaded.options.max_length or min(default, most, trained)
+
+
+def _positions(model: nn.Module) -> int:
+    """Count the positions that the config gives the model, less those that its table keeps for padding."""
+    config = getattr(model, "config", None)
+    stated = (
+        getattr(part, name, None)
+        for part in (config, getattr(config, "encoder", None), getattr(config, "text_config", None))
+        for name in ("max_encoder_position_embeddings", "max_position_embeddings")
+    )
+    positions = next((count for count in stated if count and count > 0), _MOST_TOKENS)
+    tables = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
+    padding = next((getattr(table, "padding_idx", None) for table in tables), None)
+    return positions if padding is None else positions - padding - 1
+
+
+def arguments_for(model: nn.Module, tokens: Any) -> dict[str, Any]:
+    """Keep those of a tokenizer's outputs that `forward` takes."""
+    parameters = inspect.signature(model.forward).parameters
+    first = "input_ids" if "input_ids" in parameters else next(iter(parameters))
+    return {first: tokens["input_ids"]} | {key: value for key, value in tokens.items() if key in parameters}
+
+
+def as_labels(tokens: Any) -> Tensor:
+    """Turn a tokenizer's output into the tokens to predict, with padding ignored."""
+    return tokens["input_ids"].masked_fill(tokens[MASK] == 0, IGNORED)

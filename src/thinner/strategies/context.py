@@ -1,11 +1,12 @@
 """What a strategy works with: proposals, and the context that costs, builds, trains and evaluates them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,21 +16,27 @@ from thinner.core.batches import Batch
 from thinner.core.distributed import broadcast
 from thinner.core.outputs import Outputs
 from thinner.core.state import clone, evaluating, sandbox, seeded
+from thinner.core.weights import named_tensors
+from thinner.graph import Cut, Graph, Group, Member
 from thinner.graph.edits.plan import apply_edits
 from thinner.graph.edits.primitives import AddBias
 from thinner.graph.layers import Layer
+from thinner.pruning.units import outlets, unit_rows
 from thinner.strategies.offer import Offer, Sizes
-from thinner.strategies.weights import Scores, Weights, load_kept
 from thinner.training import Hook, Terms, Trainer, TrainingOptions, TrainingSummary
 from thinner.training.labels import Loss, Task, label_loss
 from thinner.training.optimizer import FRESH_RATE, TUNING_RATE
 from thinner.training.stream import derive_seed
+from thinner.transforms.channels import removal_orders
 from thinner.transforms.config import SlicedModel
 
 _EVALUATED = 128
-"""So many of the fitting samples evaluate a candidate. The held-out ones are left for the report."""
+"""The number of fitting samples on which a candidate is evaluated. Held-out ones are left for the report."""
 _REMEMBERED = 2**22
 """The original's outputs on a batch are kept if they have at most so many values."""
+Weights: TypeAlias = Mapping[str, Tensor]
+Scores: TypeAlias = Mapping[Group, Tensor]
+"""For each group, a score for each unit. The lowest goes first."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Proposal:
     scores: Scores = field(default_factory=dict)
     weights: Weights | None = None
     shifts: Mapping[Layer, Tensor] = field(default_factory=dict)
-    """What the units that go added to the outputs of layers, which gain a bias for it if they must."""
+    """The constant that removed units added to each layer's output. A layer without a bias gains one."""
 
     def slice(self, offer: Offer, *, shims: bool = True) -> SlicedModel:
         """Cut a copy of the original to these sizes, and give it these weights."""
@@ -95,7 +102,7 @@ class StrategyContext:
         self._wanted: dict[int, dict[str, Tensor]] = {}
 
     def slice(self, proposal: Proposal) -> SlicedModel:
-        """Carry out the proposal's cut alone."""
+        """Cut the model as proposed, without refitting it."""
         return proposal.slice(self.offer, shims=self.shrinker.shims)
 
     def build(self, proposal: Proposal) -> BuiltModel:
@@ -167,3 +174,46 @@ class Imitation(Hook):
 
     def loss(self, batch: Batch, output: Any, terms: Terms) -> Terms:
         return terms | {"damage": self.outputs.damage(self.outputs.select(output, batch), self.wanted(batch))}
+
+
+def magnitudes(
+    graph: Graph,
+    groups: Iterable[Group],
+    members: Callable[[Graph, Group], Sequence[Member]],
+    power: int,
+    weights: Weights | None = None,
+) -> dict[Group, Tensor]:
+    """Return the L1 or L2 norm of each unit's `filters` or `outlets`."""
+    weights = weights or named_tensors(graph.model)
+    return {group: unit_rows(members(graph, group), weights).norm(power, dim=1).cpu() for group in groups}
+
+
+def load_kept(weights: Weights, small: nn.Module, cut: Cut) -> None:
+    """Give a cut model its part of the weights."""
+    for name, tensor, index in _places(small, cut):
+        tensor.copy_(weights[name].detach()[index])
+
+
+def with_zeros(small: nn.Module, cut: Cut) -> dict[str, Tensor]:
+    """Return a cut model's weights in the original's shapes, with zeros for what has gone."""
+    weights = {name: tensor.detach().clone() for name, tensor in named_tensors(cut.graph.model).items()}
+    for name, tensor, index in _places(small, cut):
+        weights[name].zero_()[index] = tensor
+    return weights
+
+
+def _places(small: nn.Module, cut: Cut) -> Iterator[tuple[str, Tensor, Any]]:
+    """Yield each tensor of a cut model, with its name and its index into the original's tensor."""
+    for name, tensor in named_tensors(small).items():
+        if name in cut.graph.tensors and tensor.is_floating_point():
+            kept = []
+            for axis in cut.graph.tensors[name]:
+                positions = cut.kept(axis)
+                kept.append(np.arange(len(axis)) if positions is None else positions)
+            yield name, tensor.detach(), tuple(map(torch.as_tensor, np.ix_(*kept)))
+
+
+def least_damage_first(shrinker: Shrinker) -> Scores:
+    """Score each unit by its place in the order in which the allocator would remove its group's."""
+    places = {group: found.order.argsort() for group, found in removal_orders(shrinker.calibrator).items()}
+    return magnitudes(shrinker.graph, set(shrinker.parts["channels"]) - set(places), outlets, 1) | places

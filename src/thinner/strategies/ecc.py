@@ -15,10 +15,9 @@ from thinner.graph import Group, Member
 from thinner.graph.cost.budgets import Cost
 from thinner.pruning.units import outlets, unit_rows
 from thinner.registry import register
-from thinner.strategies.context import Proposal, StrategyContext
+from thinner.strategies.context import Proposal, StrategyContext, magnitudes
 from thinner.strategies.offer import cost_at, slopes
 from thinner.strategies.strategy import Strategy
-from thinner.strategies.weights import magnitudes
 from thinner.training import Hook, Run
 
 _RAMP = 0.6
@@ -43,16 +42,13 @@ class ECC(Strategy):
 
     def propose(self, context: StrategyContext, share: float) -> Proposal:
         model, groups = context.trainable_copy(), context.offer.whole
-        hook = Constraint(
-            {group: outlets(context.graph, group) for group in groups}, context.shrinker.cost, share
-        )
-        context.train(
-            model, context.steps, [hook], optimizer=partial(torch.optim.Adam, lr=self.learning_rate)
-        )
+        members = {group: outlets(context.graph, group) for group in groups}
+        hook = Constraint(members, context.shrinker.cost, share)
+        adam = partial(torch.optim.Adam, lr=self.learning_rate)
+        context.train(model, context.steps, [hook], optimizer=adam)
         sizes = context.offer.scaled(dict(zip(groups, hook.live, strict=True)), share)
-        return Proposal(
-            sizes, magnitudes(context.graph, groups, outlets, 2) | hook.scores, named_tensors(model)
-        )
+        scores = magnitudes(context.graph, groups, outlets, 2) | hook.scores
+        return Proposal(sizes, scores, named_tensors(model))
 
 
 class Constraint(Hook):
@@ -61,20 +57,21 @@ class Constraint(Hook):
     def __init__(self, members: Mapping[Group, Sequence[Member]], cost: Cost, share: float) -> None:
         self.members, self.cost, self.share = members, cost, share
         self.widths = np.array([group.width for group in members], float)
-        self.s, self.live, self.y, self.z = self.widths.copy(), self.widths.copy(), 0 * self.widths, 0.0
+        self.s, self.live = self.widths.copy(), self.widths.copy()
+        self.y, self.z = np.zeros_like(self.widths), 0.0  # the duals
         self.scores: dict[Group, Tensor] = {}
-        self._channel = self._slopes().mean() or 1.0
+        self._channel_cost = self._slopes().mean() or 1.0
 
     def setup(self, run: Run) -> None:
         self.run, self.tensors = run, named_tensors(run.model)
         self.r1 = min(0.1, 2 / run.steps)
-        self.r2 = self.r1 / max(np.square(self._slopes() / self._channel).sum(), 1)
+        self.r2 = self.r1 / max(np.square(self._slopes() / self._channel_cost).sum(), 1)
 
     @torch.no_grad()
     def after_step(self) -> None:
         self._project()
         budget = 1 - (1 - self.share) * min(1, self.run.progress / _RAMP)
-        pull = self._slopes() / self._channel
+        pull = self._slopes() / self._channel_cost
         for _ in range(_DESCENTS):
             hold = self.r1 * (self.live - self.s).clip(0) + self.y
             push = (self.r2 * max(self._excess(budget), 0) + self.z) * pull
@@ -109,15 +106,16 @@ class Constraint(Hook):
         """Return Adam's denominator times the squared weight, up to a factor that all tensors share."""
         weight = self.tensors[name]
         state = self.run.optimizer.state.get(weight, {})
-        return weight.float().square() * (
-            state.get("exp_avg_sq", weight.new_zeros(())).float().sqrt() + 1e-12
-        )
+        denominator = state.get("exp_avg_sq", weight.new_zeros(())).float().sqrt() + 1e-12
+        return weight.float().square() * denominator
 
     def _slopes(self) -> np.ndarray:
         return np.array([*slopes(self.cost, dict(zip(self.members, self.s, strict=True))).values()])
 
     def _excess(self, budget: float) -> float:
-        return (cost_at(self.cost, dict(zip(self.members, self.s, strict=True))) - budget) / self._channel
+        return (
+            cost_at(self.cost, dict(zip(self.members, self.s, strict=True))) - budget
+        ) / self._channel_cost
 
 
 def zeroed(scores: Tensor, s: float, y: float, r1: float, rate: float) -> Tensor:

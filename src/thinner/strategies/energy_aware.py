@@ -12,10 +12,9 @@ from thinner.graph import Group
 from thinner.graph.cost.budgets import Cost, Energy
 from thinner.pruning.units import outlets
 from thinner.registry import register
-from thinner.strategies.context import Proposal, StrategyContext
+from thinner.strategies.context import Proposal, StrategyContext, magnitudes
 from thinner.strategies.offer import Sizes, slopes
 from thinner.strategies.strategy import Strategy
-from thinner.strategies.weights import magnitudes
 
 
 @register(
@@ -40,9 +39,8 @@ class EnergyAware(Strategy):
     def propose(self, context: StrategyContext, share: float) -> Proposal:
         sizes = self._widths(context, share)
         scores = magnitudes(context.graph, sizes, outlets, 1)
-        for group, readers in consumers(
-            context.graph, context.shrinker.calibrator.statistics.moments
-        ).items():
+        moments = context.shrinker.calibrator.statistics.moments
+        for group, readers in consumers(context.graph, moments).items():
             if count := group.width - sizes.get(group, group.width):
                 cut = scores[group].argsort(stable=True)[: count + ceil(self.excess * group.width)]
                 scores[group][restore(_overlaps(context, readers), cut, count)] = -1
@@ -84,5 +82,6 @@ def _overlaps(context: StrategyContext, readers: Sequence[Consumer]) -> Tensor:
     for layer, columns in readers:
         covariance, flat = context.shrinker.calibrator.statistics.moments[layer].inputs, columns.flatten()
         weight = layer.matrix(context.graph.model)[:, flat].to(covariance)
-        found.append(((weight.T @ weight) * covariance[flat][:, flat]).view(2 * columns.shape).sum((1, 3)))
+        products = (weight.T @ weight) * covariance[flat][:, flat]
+        found.append(products.view(*columns.shape, *columns.shape).sum((1, 3)))
     return torch.stack(found).sum(0).cpu()

@@ -6,18 +6,14 @@ import numpy as np
 from pydantic import Field
 
 from thinner.compression.method import STRATEGY_FOR_KIND
-from thinner.compression.shrinker import Shrinker
 from thinner.core.progress import track
 from thinner.evolution.base import Array, Evolution, evolution_of
-from thinner.pruning.units import outlets
-from thinner.strategies.context import Proposal, StrategyContext
+from thinner.strategies.context import Proposal, StrategyContext, least_damage_first
 from thinner.strategies.strategy import Strategy
-from thinner.strategies.weights import Scores, magnitudes
-from thinner.transforms.channels import removal_orders
 
 
 class Evolve(Strategy):
-    """A point holds a log factor on each group's width, and a common factor fits them to the budget.
+    """Evolve the groups' widths. A point holds a log factor on each, and a common factor meets the budget.
 
     So every trial is on budget. It is cut, repaired by least squares and evaluated by its error, untrained.
     """
@@ -59,9 +55,3 @@ class Evolve(Strategy):
 
 
 STRATEGY_FOR_KIND.add("evolution", Evolve)
-
-
-def least_damage_first(shrinker: Shrinker) -> Scores:
-    """Score each unit by its place in the order in which the allocator would remove its group's."""
-    places = {group: found.order.argsort() for group, found in removal_orders(shrinker.calibrator).items()}
-    return magnitudes(shrinker.graph, set(shrinker.parts["channels"]) - set(places), outlets, 1) | places

@@ -20,7 +20,7 @@ from thinner.training import Hook, Run, Terms
 
 _ALIVE = 1e-3
 _TRAVEL, _FASTEST = 6.0, 0.05
-"""BatchNorm's scales learn at their own size times the first over the steps, so that they can reach zero."""
+"""BatchNorm's scales learn at min(_TRAVEL / steps, _FASTEST) times their size, so that they can reach 0."""
 
 
 @register(

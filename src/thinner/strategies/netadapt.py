@@ -10,10 +10,9 @@ from pydantic import Field
 from thinner.core.progress import track
 from thinner.pruning.units import filters
 from thinner.registry import register
-from thinner.strategies.context import Proposal, StrategyContext
+from thinner.strategies.context import Proposal, StrategyContext, magnitudes, with_zeros
 from thinner.strategies.offer import Offer, Sizes
 from thinner.strategies.strategy import Strategy
-from thinner.strategies.weights import magnitudes, with_zeros
 from thinner.transforms.config import SlicedModel
 
 _HALVINGS = 10
@@ -60,7 +59,8 @@ def attempts(offer: Offer, sizes: Sizes, saving: float) -> Iterator[Sizes]:
     """Yield, for each group that can save so much alone, the sizes with its widest count that does."""
     limit = offer.cost(sizes) - saving
     for group in sizes:
-        if (width := offer.widest(group, sizes, limit)) and width < sizes[group]:
+        width = offer.widest(group, sizes, limit)
+        if width and width < sizes[group]:
             yield sizes | {group: width}
 
 

@@ -1,7 +1,8 @@
 """The sizes that a strategy may choose from, and what they cost."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy
+from math import ceil
 from typing import Any, Self, TypeAlias, cast
 
 import numpy as np
@@ -54,12 +55,17 @@ class Offer:
         return CompressionConfig({**self.fixed.options, "channels": widths, "rank": ranks})
 
     def cost(self, sizes: Sizes) -> float:
-        """Return the share of the original's cost that they keep, less a trace so that an exact hit fits."""
+        """Return the share of the cost that the sizes keep, rounded down so that an exact hit fits."""
         return self.space.share(self.config(sizes)) * (1 - 1e-13)
 
     def nearest(self, part: Any, size: float) -> int:
         """Return the size on offer that is closest."""
         return int(self.sizes[part][abs(self.sizes[part] - size).argmin()])
+
+    def floors(self, least: float, share: float) -> Sizes:
+        """Return the widths nearest to `least` of each group's, or the smallest if those exceed a share."""
+        floors = {group: self.nearest(group, least * group.width) for group in self.whole}
+        return floors if self.cost(floors) <= share else self.least
 
     def widest(self, part: Any, others: Sizes, share: float) -> int | None:
         """Return the part's largest size that keeps within a share, with the others as given."""
@@ -69,19 +75,23 @@ class Offer:
         """Multiply all the sizes by the largest factor within a share, and add a step where that fits."""
 
         def times(power: float) -> Sizes:
-            # Parts of one size are set a hair apart, so that they step one at a time.
+            # Parts of equal size get slightly different factors, so that they step one at a time.
             pairs = enumerate(sizes.items())
             return {part: self.nearest(part, size * 2 ** (power - 1e-6 * i)) for i, (part, size) in pairs}
 
-        low, high = -16.0, 16.0
-        while high - low > 1e-7:
-            middle = (low + high) / 2
-            low, high = (middle, high) if self.cost(times(middle)) <= share else (low, middle)
-        found = times(low)
+        found = times(largest(lambda power: self.cost(times(power)) <= share, -16.0, 16.0, 1e-7))
         for part, size in found.items():
             wider = int(self.sizes[part][self.sizes[part] > size].min(initial=self.whole[part]))
             found[part] = wider if self.cost(found | {part: wider}) <= share else size
         return found
+
+
+def largest(fits: Callable[[float], bool], low: float, high: float, tolerance: float) -> float:
+    """Find by bisection the largest number between `low` and `high` that fits, or else return `low`."""
+    while high - low > tolerance:
+        middle = (low + high) / 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low
 
 
 def cost_at(cost: Cost, widths: Mapping[Group, float]) -> float:
@@ -95,8 +105,8 @@ def slopes(
     """Return what one unit of each group costs at these widths, in all the cost's charges or in some."""
     found = dict.fromkeys(widths, 0.0)
     for charge in cost.charges if charges is None else charges:
-        for group in filter(found.__contains__, charge.groups):
-            step = -(-cost.step // group.step)
+        for group in (group for group in charge.groups if group in found):
+            step = ceil(cost.step / group.step)
             wide = max(widths[group], min(2 * step, group.width))  # measured times are flat below one step
             high, low = (charge.at({**widths, group: width}) for width in (wide, wide - step))
             found[group] += max(float(high - low), 0.0) / step

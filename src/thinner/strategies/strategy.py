@@ -42,7 +42,7 @@ class Strategy(BaseStrategy):
     """Whether the model that is built may be refitted by least squares."""
 
     def propose(self, context: StrategyContext, share: float) -> Proposal:
-        """Return sizes from `context.offer` that keep at most this share of the cost, as its least do."""
+        """Return sizes from `context.offer` that keep at most this share of the cost. `offer.least` does."""
         raise NotImplementedError
 
     def retrain(
@@ -95,10 +95,10 @@ class ProposalSearch:
         """Return a model that keeps at most this share of the cost."""
         while True:
             with suppress(Frozen):
-                built = self._corrected(share) if self._found else self._searched(share)
+                built = self._rescale(share) if self._found else self._search(share)
                 return built if self.strategy.refits else built._replace(pairs=[])
             self._found = None
-            self._forget()
+            self._remove_checkpoint()
 
     def finish(
         self, recover: Recover, model: nn.Module, steps: int, checkpoint: Path | None
@@ -106,14 +106,14 @@ class ProposalSearch:
         """Train the model that `build` gave, if there are steps left."""
         assert self._found
         summary = self.strategy.retrain(self._found[0], recover, model, steps, checkpoint) if steps else None
-        self._forget()
+        self._remove_checkpoint()
         return summary
 
-    def _forget(self) -> None:
+    def _remove_checkpoint(self) -> None:
         if self.checkpoint and is_main():
             self.checkpoint.unlink(missing_ok=True)
 
-    def _searched(self, share: float) -> BuiltModel:
+    def _search(self, share: float) -> BuiltModel:
         allowed = (self.steps - self.spent + 1) // 2
         context = self.make_context(allowed, self.checkpoint)
         check_reach(context.offer.cost(context.offer.least), share)
@@ -126,7 +126,7 @@ class ProposalSearch:
             raise BudgetError(f"{type(self.strategy).__name__} kept {kept:.3f} of the cost, not {share:g}.")
         return context.build(self._found[1])
 
-    def _corrected(self, share: float) -> BuiltModel:
+    def _rescale(self, share: float) -> BuiltModel:
         assert self._found
         context, proposal = self._found
         check_reach(context.offer.cost(context.offer.least), share)

@@ -2,9 +2,8 @@
 
 from thinner.pruning.units import filters
 from thinner.registry import register
-from thinner.strategies.context import Proposal, StrategyContext
+from thinner.strategies.context import Proposal, StrategyContext, magnitudes
 from thinner.strategies.strategy import Strategy
-from thinner.strategies.weights import magnitudes
 
 
 @register("width-mult", "strategy", paper="MobileNets, Howard 2017", needs=("data",))

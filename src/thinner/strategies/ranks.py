@@ -1,11 +1,13 @@
-"""ENC: ranks from each layer's curve of accuracy against rank."""
+"""Strategies that choose ranks from the layers' spectra: ENC, and variational Bayesian factorization."""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from itertools import groupby
+from math import ceil
 from typing import ClassVar, Literal
 
 import numpy as np
+import torch
 from pydantic import Field
 
 from thinner.core.progress import track
@@ -14,7 +16,7 @@ from thinner.registry import register
 from thinner.strategies.context import Proposal, StrategyContext
 from thinner.strategies.offer import Offer, Sizes
 from thinner.strategies.strategy import Strategy
-from thinner.strategies.vbmf import spectrum
+from thinner.transforms.lowrank import SpatialSplit
 
 _PAPER = "Efficient Neural Network Compression, Kim 2019"
 _PROBES = (0.1, 0.3, 0.6)
@@ -25,6 +27,8 @@ _BEAM = 8192
 
 Curves = Mapping[Layer, np.ndarray]
 """For each layer, y at each of its ranks on offer. It is 1 for the whole layer."""
+_VARIANCES = 512
+"""The number of noise variances to try between the bounds. The objective has several minima."""
 
 
 @register("enc-map", "strategy", paper=_PAPER, needs=("data",))
@@ -41,7 +45,8 @@ class EncMap(Strategy):
     way: ClassVar[str] = "rank"
 
     def propose(self, context: StrategyContext, share: float) -> Proposal:
-        return Proposal(mapped(context.offer, (measured if self.measured else spectral)(context), share))
+        curves = measured(context) if self.measured else spectral(context)
+        return Proposal(mapped(context.offer, curves, share))
 
 
 @register("enc-search", "strategy", paper=_PAPER, needs=("data",))
@@ -54,7 +59,7 @@ class EncSearch(Strategy):
     """
 
     metric: Literal["combined", "spectral", "measured"] = "combined"
-    """Ap cost + Am, Ap, or Am."""
+    """What orders the combinations: Ap times the cost plus Am, Ap alone, or Am alone."""
     validated: int = Field(default=20, ge=1)
     """How many of the best are built and evaluated (ENC-Inf). With 1, the prediction stands (ENC-Model)."""
 
@@ -110,7 +115,8 @@ def neighbours(offer: Offer, centre: Sizes) -> list[list[Sizes]]:
         return round((high - low) / max(offer.sizes[layer][1] - offer.least[layer], 1), 10)
 
     moves = []
-    for run in ([*layers] for _, layers in groupby(centre, per_rank)):
+    for _, layers in groupby(centre, per_rank):
+        run = list(layers)
         ranks = (tuple(offer.nearest(layer, factor * centre[layer]) for layer in run) for factor in _NEAR)
         moves.append([dict(zip(run, each, strict=True)) for each in dict.fromkeys(ranks)])
     return moves
@@ -135,14 +141,58 @@ def ranked(
         old, new = np.divmod(np.arange(len(sums) * len(options)), len(options))
         sums, picks = sums[old] + np.array([*map(effect, options)])[new], np.c_[picks[old], new]
         order = np.argsort(-merit(sums), kind="stable")
-        if len(order) > _BEAM:
-            order = order[np.sort(np.unique((sums[order, 0] * _BEAM).round(), return_index=True)[1])]
+        if len(order) > _BEAM:  # keep the best at each cost
+            _, firsts = np.unique((sums[order, 0] * _BEAM).round(), return_index=True)
+            order = order[np.sort(firsts)]
         sums, picks = sums[order], picks[order]
-    return [
-        {
-            layer: rank
-            for options, pick in zip(moves, row, strict=True)
-            for layer, rank in options[pick].items()
+    combinations = []
+    for row in picks[sums[:, 0] <= share]:
+        chosen = [options[pick] for options, pick in zip(moves, row, strict=True)]
+        combinations.append({layer: rank for move in chosen for layer, rank in move.items()})
+    return combinations
+
+
+@register(
+    "vbmf",
+    "strategy",
+    paper="Global Analytic Solution of Fully-observed VB Matrix Factorization, Nakajima 2013",
+    needs=("data",),
+)
+class VBMF(Strategy):
+    """Give each layer the rank of the signal that empirical VBMF tells from the noise in its weights.
+
+    The paper knows no budget, so all ranks are then scaled by one factor to meet it. A spectrum so flat that
+    no signal stands out, as a classifier's is, counts as of full rank. The factors are those of `svd`: a
+    k x k convolution becomes a k x 1 and a 1 x k.
+    """
+
+    way: ClassVar[str] = "rank"
+
+    def propose(self, context: StrategyContext, share: float) -> Proposal:
+        ranks = {
+            layer: signal_rank(*spectrum(context, layer)) or full
+            for layer, full in context.offer.whole.items()
         }
-        for row in picks[sums[:, 0] <= share]
-    ]
+        return Proposal(context.offer.scaled(ranks, share))
+
+
+def spectrum(context: StrategyContext, layer: Layer) -> tuple[np.ndarray, int]:
+    """Return the singular values of the matrix that a layer's form splits, and its longer side's length."""
+    matrix = layer.matrix(context.graph.model).cpu().double()
+    if context.offer.forms[layer] is SpatialSplit:  # (output, column) by (input, row)
+        matrix = matrix.unflatten(1, (-1, layer.window.kernel[1])).mT.flatten(0, 1)
+    return torch.linalg.svdvals(matrix).numpy(), max(matrix.shape)
+
+
+def signal_rank(singular: np.ndarray, longer: int) -> int:
+    """Return the rank of an L x M matrix, from its L singular values, largest first, and M >= L."""
+    if not singular[0]:
+        return 0
+    a, power = len(singular) / longer, np.square(singular / singular[0]).clip(1e-14)
+    u = 2.5129 * a**0.5
+    edge, noise = (1 + u) * (1 + a / u), power[ceil(len(power) / (1 + a)) - 1 :]
+    x = power / np.geomspace(max(noise[0] / edge, noise.mean()), power.mean(), _VARIANCES)[:, None]
+    half = (x.clip(edge) - 1 - a) / 2
+    t = half + np.sqrt(half**2 - a)
+    objective = x - np.log(x) + (x > edge) * (np.log1p(t) + a * np.log1p(t / a) - t)
+    return int((x[objective.sum(1).argmin()] > edge).sum())
