@@ -24,7 +24,7 @@ from benchmarks.results import markdown_table
 from thinner.core.timing import seconds_of, time_in_turn
 from thinner.kernels.codegen import target
 from thinner.kernels.codegen.code import Code, Variable
-from thinner.kernels.dsc import altered
+from thinner.kernels.convolutions import altered
 from thinner.kernels.layer import SparseLayer, fill
 from thinner.kernels.native.tuning import CPU, alone
 from thinner.nn.sparse import Choice, Compiled, Program, Step

@@ -25,10 +25,9 @@ from benchmarks.arguments import add_names, benchmark_parser
 from benchmarks.images import TrainingLoader, read_images
 from benchmarks.results import Results, Row, markdown_table
 from benchmarks.tasks import Cifar, load_task
-from thinner.graph.cost.counts import count_macs
+from thinner.graph.costs import count_macs
 from thinner.search import Lemonade, NeuroCell
-from thinner.search.searcher import children_of
-from thinner.search.trials import ChildProposal, SearchTrial
+from thinner.search.searcher import ChildProposal, SearchTrial, children_of
 
 BUDGETS = 0.9, 0.7, 0.5
 BATCH, HELD_OUT = 64, 1000

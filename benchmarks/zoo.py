@@ -15,7 +15,7 @@ from benchmarks.oracle import TOLERANCE
 from benchmarks.results import Results, Row, cell, markdown_table
 from benchmarks.trial import command_line, cut, oracle_for, seconds, tally
 from thinner.core.batches import as_example
-from thinner.graph.cost.counts import count_macs
+from thinner.graph.costs import count_macs
 
 BUDGET = 0.7
 

@@ -21,7 +21,7 @@ from thinner.core.batches import Batch
 from thinner.core.digests import digest_weights
 from thinner.core.nests import walk
 from thinner.core.state import clone, seeded
-from thinner.dynamic.threshold import score_inputs, with_setting
+from thinner.dynamic.tradeoff import score_inputs, with_setting
 from thinner.elastic import extract, switch
 from thinner.graph.saving.manifest import read_manifest
 from thinner.multitask import Joint

@@ -13,7 +13,7 @@ from tests.compression.models import Net, digits, mlp, noise, sentences, trained
 from thinner.backends import load_artifact
 from thinner.backends.onnxruntime import OnnxRuntime
 from thinner.backends.onnxruntime.rewrites import keep_sums_apart, pad_stems
-from thinner.graph.cost.kernels import Kernel
+from thinner.graph.costs import Kernel
 from thinner.graph.layers import Window
 from thinner.quantization.int8 import INT8
 

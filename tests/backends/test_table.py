@@ -10,7 +10,7 @@ import thinner
 from tests.compression.models import mlp, noise
 from thinner.backends import Backend
 from thinner.backends.table import KernelTimes, LatencyTable
-from thinner.graph.cost.kernels import Kernel
+from thinner.graph.costs import Kernel
 from thinner.graph.layers import Window
 from thinner.quantization.int8 import INT8
 

@@ -6,8 +6,8 @@ from torch import nn
 
 import thinner
 from tests.compression.models import noise, same_state
+from thinner.calibration.backward import Probe
 from thinner.calibration.pinned_decisions import PinnedBatch
-from thinner.calibration.probe import Probe
 from thinner.core.batches import Batch, read_batches
 from thinner.core.outputs import Outputs
 from thinner.core.state import clone

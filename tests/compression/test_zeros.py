@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import thinner
-from thinner.calibration.refit.solve import closest_on
+from thinner.calibration.refit import closest_on
 from thinner.graph.zeros import sparse_weights
 
 DATA = list(torch.randn(256, 16, generator=torch.Generator().manual_seed(0)).split(32))

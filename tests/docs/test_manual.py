@@ -10,7 +10,7 @@ from tests.docs import stage
 from thinner import registry
 from thinner.backends.onnxruntime.backend import OnnxRuntime
 from thinner.core.state import seeded
-from thinner.graph.rules.table import RULES
+from thinner.graph.flow import RULES
 
 PAGES = [stage.ROOT / "README.md", stage.ROOT / "CONTRIBUTING.md", *sorted(stage.ROOT.glob("docs/**/*.md"))]
 

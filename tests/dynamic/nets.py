@@ -10,7 +10,7 @@ from thinner.core.state import clone, seeded
 from thinner.dynamic.builder import RouterBuilder
 from thinner.dynamic.make_adaptive import attach, read_method
 from thinner.graph import Graph
-from thinner.graph.edits.folding import fold_norms
+from thinner.graph.edits.substitutions import fold_norms
 from thinner.nn.routers import router_of
 
 LOGITS = {"output": "logits"}

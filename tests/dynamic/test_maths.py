@@ -16,7 +16,7 @@ from thinner.dynamic.channels import BoostingHook
 from thinner.dynamic.exits import ExitHook, spliced
 from thinner.dynamic.pixels import PixelHook, bernoulli_kl
 from thinner.dynamic.tradeoff import find_setting, with_setting
-from thinner.graph.cost.counts import count_macs
+from thinner.graph.costs import count_macs
 from thinner.nn.routers import router_of
 from thinner.nn.routers.exits import uncertainty
 

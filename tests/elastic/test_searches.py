@@ -22,8 +22,7 @@ from thinner.elastic.context import ElasticContext, Gated
 from thinner.elastic.fgnas import Operations, binary, folded
 from thinner.elastic.tas import Transformable, _pooling
 from thinner.graph import Graph
-from thinner.graph.cost.budgets import Counted
-from thinner.graph.cost.counts import count_macs
+from thinner.graph.costs import Counted, count_macs
 from thinner.strategies import Proposal
 
 X = images()[0]

@@ -13,11 +13,11 @@ from thinner.backends import Backend
 from thinner.cli import main
 from thinner.core.digests import digest_weights
 from thinner.core.outputs import same_outputs
-from thinner.graph.cost.counts import count_macs
+from thinner.graph.costs import count_macs
 from thinner.kernels.layer import SparseLayer
 from thinner.kernels.native import tuning
 from thinner.nn.sparse import Choice, Compiled
-from thinner.training.zeros import KeepZeros
+from thinner.training.hooks import KeepZeros
 
 SLOWER = 2
 """A non-zero costs so many times what a weight of a dense kernel does."""

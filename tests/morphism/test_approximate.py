@@ -7,7 +7,7 @@ from tests.graph.nets import conv
 from tests.morphism.models import gap, images, labelled, lively, resnet, weights
 from thinner import Batch
 from thinner.core.digests import digest_weights
-from thinner.graph.cost.counts import count_macs
+from thinner.graph.costs import count_macs
 
 
 @pytest.mark.parametrize(

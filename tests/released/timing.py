@@ -30,7 +30,7 @@ def fake_time(patch, folder):
 def fake_sparse_time(patch):
     """On top of `fake_time`, for linear layers: a non-zero costs twice what a dense kernel's weight does."""
     from thinner.backends import Backend
-    from thinner.graph.cost.counts import count_macs
+    from thinner.graph.costs import count_macs
     from thinner.kernels.native import installer, tuning
     from thinner.nn.sparse import Choice, Compiled
 

@@ -5,7 +5,7 @@ from thinner.compression.parts import PrunableParts
 from thinner.compression.shrinker import Shrinker
 from thinner.core.outputs import Outputs
 from thinner.graph import Graph
-from thinner.graph.cost.budgets import Counted
+from thinner.graph.costs import Counted
 from thinner.strategies import Strategy, StrategyContext
 from thinner.transforms.lowrank import LowRankFactorization
 

@@ -8,8 +8,7 @@ from torch import nn
 
 from tests.compression.models import mlp, noise, trained, unlabelled
 from tests.strategies.contexts import context_for
-from thinner.graph.cost.budgets import Energy
-from thinner.graph.cost.counts import counts
+from thinner.graph.costs import Energy, counts
 from thinner.pruning.units import filters, outlets
 from thinner.strategies import Proposal
 from thinner.strategies.amc import Agent, _shapes, episode

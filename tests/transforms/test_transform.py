@@ -7,8 +7,8 @@ from torch import nn
 import thinner
 from tests.backends.clocks import clock  # noqa: F401
 from thinner import ThinnerError
+from thinner.calibration.backward import Trial, measure_damage, try_out
 from thinner.calibration.sample import draw
-from thinner.calibration.trials import Trial, measure_damage, try_out
 from thinner.core.outputs import Outputs, same_outputs
 from thinner.core.state import clone
 from thinner.graph import Graph

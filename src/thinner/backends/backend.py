@@ -24,7 +24,7 @@ from thinner.core.plugins import Plugins
 from thinner.core.state import clone
 from thinner.core.timing import Stopwatch, Times, quickest, seconds_of
 from thinner.core.weights import device_of, dtype_of
-from thinner.graph.cost.kernels import Kernel
+from thinner.graph.costs import Kernel
 from thinner.graph.edits import Factor
 from thinner.quantization import Precision
 

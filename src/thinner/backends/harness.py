@@ -19,9 +19,18 @@ from thinner.core.errors import ThinnerError
 from thinner.core.progress import track
 from thinner.core.timing import Times, ratio_of, time_in_turn
 from thinner.graph import Graph, Op
-from thinner.graph.cost.budgets import Charge, Surface, charge
-from thinner.graph.cost.counts import Count, Length, Widths, count_of, total
-from thinner.graph.cost.kernels import Kernel, kernel_of
+from thinner.graph.costs import (
+    Charge,
+    Count,
+    Kernel,
+    Length,
+    Surface,
+    Widths,
+    charge,
+    count_of,
+    kernel_of,
+    total,
+)
 from thinner.graph.layers import VIEWS, Layer
 from thinner.quantization import Precision
 

@@ -18,7 +18,7 @@ from thinner.core.state import clone
 from thinner.core.timing import Times, time_in_turn
 from thinner.core.verbs import verb
 from thinner.core.weights import device_of, named_tensors
-from thinner.graph.cost.counts import count_macs
+from thinner.graph.costs import count_macs
 
 
 class Latency(BaseModel):

@@ -20,7 +20,7 @@ from thinner.core.outputs import outputs_on, relative_error
 from thinner.core.printable import Printable, PrintedTable
 from thinner.core.timing import Times, ratio_of
 from thinner.core.weights import device_of, dtype_of
-from thinner.graph.cost.kernels import Kernel
+from thinner.graph.costs import Kernel
 from thinner.kernels.layer import SparseLayer
 from thinner.kernels.regions import is_within
 from thinner.nn.sparse import Step, is_compiled

@@ -18,7 +18,7 @@ from thinner.core.distributed import broadcast, is_main
 from thinner.core.errors import ThinnerError, brief, first_problem
 from thinner.core.files import cache_folder, write_file
 from thinner.core.weights import device_of, dtype_of
-from thinner.graph.cost.kernels import Kernel
+from thinner.graph.costs import Kernel
 from thinner.quantization import Precision
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]

@@ -19,7 +19,7 @@ from thinner.core.state import clone, modes_of, unwrap
 from thinner.core.streams import repeatable
 from thinner.core.weights import check_weights
 from thinner.graph import Graph
-from thinner.graph.edits.folding import fold_parametrizations
+from thinner.graph.edits.substitutions import fold_parametrizations
 
 
 @dataclass(frozen=True)

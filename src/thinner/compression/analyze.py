@@ -11,10 +11,9 @@ from thinner.compression.space import FINE, SearchSpace
 from thinner.core.batches import as_example
 from thinner.core.state import clone
 from thinner.graph import Graph, Group
-from thinner.graph.cost.budgets import Counted
-from thinner.graph.cost.counts import Resource, counts, total
+from thinner.graph.costs import Counted, Resource, counts, total
 from thinner.graph.edits import freeze_unsafe
-from thinner.graph.edits.folding import fold_parametrizations
+from thinner.graph.edits.substitutions import fold_parametrizations
 from thinner.graph.runs import untraced_paths
 from thinner.report import Analysis, GroupInfo
 

@@ -8,8 +8,7 @@ import numpy as np
 from thinner.compression.allocate import Array, allocate
 from thinner.compression.space import SearchSpace, Variable
 from thinner.core.distributed import broadcast
-from thinner.graph.blocks import Block
-from thinner.graph.edits.blocks import outermost
+from thinner.graph.edits.blocks import Block, outermost
 from thinner.transforms.config import CompressionConfig
 
 

@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from thinner.backends.backend import BuildOptions, Calibration
-from thinner.backends.harness import LatencyHarness
-from thinner.backends.latency_cost import LatencyCost
+from thinner.backends.harness import LatencyCost, LatencyHarness
 from thinner.backends.resolve import PrecisionSpec, RuntimeSpec, ServingTarget, read_target
 from thinner.backends.workload import WorkloadSpec
 from thinner.calibration.context import ModelContext, read_evaluator
@@ -27,11 +26,11 @@ from thinner.compression.solve import solve_budgets
 from thinner.compression.space import SearchSpace
 from thinner.core.batches import Batch
 from thinner.core.errors import BudgetError, PrecisionError
-from thinner.core.output_spec import OutputSpec
+from thinner.core.outputs import OutputSpec
 from thinner.core.verbs import training_device, verb
 from thinner.graph import Graph
-from thinner.graph.cost.budgets import Cost, Counted, Energy
-from thinner.graph.edits.folding import fold_norms
+from thinner.graph.costs import Cost, Counted, Energy
+from thinner.graph.edits.substitutions import fold_norms
 from thinner.graph.layers import Layer
 from thinner.pruning import Evidence, check_criterion, score_groups
 from thinner.pruning.evidence import are_labelled

@@ -4,11 +4,11 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from thinner.calibration.trials import Trial, try_out
+from thinner.calibration.backward import Trial, try_out
 from thinner.compression.shrinker import Shrinker
 from thinner.core.torch_private import AnyConv
 from thinner.graph import Op
-from thinner.graph.cost.kernels import kernel_of
+from thinner.graph.costs import kernel_of
 from thinner.quantization import Precision
 
 _NOTABLE = 0.1

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from thinner.backends import Artifact
-from thinner.backends.harness import LatencyHarness
-from thinner.backends.latency_cost import LatencyCost
+from thinner.backends.harness import LatencyCost, LatencyHarness
 from thinner.calibration.agreement import Agreement
 from thinner.calibration.metrics import Evaluator, Score
 from thinner.compression.float_layers import layers_to_spare

@@ -19,9 +19,7 @@ from thinner.core.distributed import broadcast, is_main
 from thinner.core.errors import BudgetError, ThinnerError
 from thinner.core.progress import track
 from thinner.core.state import clone
-from thinner.graph.cost.budgets import Counted, Energy
-from thinner.graph.cost.counts import counts
-from thinner.graph.cost.kernels import Kernel, kernels_along
+from thinner.graph.costs import Counted, Energy, Kernel, counts, kernels_along
 from thinner.registry import register
 from thinner.transforms.config import CompressionConfig, SlicedModel
 from thinner.transforms.lowrank import stage_of

@@ -4,9 +4,9 @@ from typing import Any
 
 from thinner.compression.parts import PrunableParts
 from thinner.compression.shrinker import BuiltModel, Shrinker
-from thinner.graph.cost.budgets import ACCESS, Energy
+from thinner.graph.costs import ACCESS, Energy
 from thinner.graph.edits import SetShim, plan_of
-from thinner.graph.edits.parametrized import Unparametrize
+from thinner.graph.edits.primitives import Unparametrize
 from thinner.graph.zeros import share_of_zeros, sparse_weights
 from thinner.report import Part
 from thinner.transforms.config import CompressionConfig, name_of

@@ -17,7 +17,7 @@ from thinner.core.state import clone
 from thinner.core.torch_private import child_table
 from thinner.core.weights import device_of
 from thinner.graph import Group
-from thinner.graph.blocks import Block
+from thinner.graph.edits.blocks import Block
 from thinner.graph.edits.plan import Edit, apply_edits
 from thinner.graph.edits.primitives import Configure, Delete
 from thinner.graph.saving.companions import has_config

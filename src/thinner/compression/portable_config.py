@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from thinner.core.ties import Ties
+from thinner.core.weights import Ties
 from thinner.graph import Cut, Graph, Group
 from thinner.graph.edits.plan import shapes_of
 

@@ -25,7 +25,7 @@ from thinner.core.verbs import verb
 from thinner.core.weights import check_weights
 from thinner.graph import Graph
 from thinner.graph.edits import freeze_unsafe
-from thinner.graph.edits.folding import fold_norms, fold_parametrizations
+from thinner.graph.edits.substitutions import fold_norms, fold_parametrizations
 from thinner.transforms.config import CompressionConfig
 from thinner.transforms.lowrank import stage_of
 

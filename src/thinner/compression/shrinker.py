@@ -22,7 +22,7 @@ from thinner.core.outputs import Outputs
 from thinner.core.progress import track
 from thinner.core.state import clone
 from thinner.graph import Group
-from thinner.graph.cost.budgets import Cost
+from thinner.graph.costs import Cost
 from thinner.graph.layers import Layer, find_layers
 from thinner.transforms.calibrator import Calibrator, least_damaged
 from thinner.transforms.channels import kept_positions, removal_orders

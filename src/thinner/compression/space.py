@@ -12,9 +12,8 @@ import numpy as np
 from thinner.compression.allocate import Array, Choice, Term
 from thinner.compression.parts import SLICING, PrunableParts, Tie
 from thinner.graph import Group
-from thinner.graph.blocks import Block
-from thinner.graph.cost.budgets import Charge, Cost
-from thinner.graph.edits.blocks import outermost
+from thinner.graph.costs import Charge, Cost
+from thinner.graph.edits.blocks import Block, outermost
 from thinner.transforms import Transform
 from thinner.transforms.config import CompressionConfig
 from thinner.transforms.transform import Pricing, SizeGrid

@@ -10,7 +10,7 @@ from thinner.calibration.context import ModelContext
 from thinner.calibration.sample import Sample
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError
-from thinner.core.output_spec import OutputSpec
+from thinner.core.outputs import OutputSpec
 from thinner.core.state import clone, copy_on, evaluating, modes_of, unwrap
 from thinner.core.verbs import verb
 from thinner.core.weights import check_weights, device_of, is_fresh
@@ -19,8 +19,7 @@ from thinner.distillation.logits import Standardized
 from thinner.distillation.method import DistillationMethod
 from thinner.distillation.taps import TapSpec
 from thinner.registry import make_method
-from thinner.report.finish import finish
-from thinner.report.result import Result
+from thinner.report.result import Result, finish
 from thinner.training import Trainer, TrainingOptions, check_repeatable
 from thinner.training.labels import Loss, Task, label_loss
 

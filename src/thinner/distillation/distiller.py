@@ -13,8 +13,7 @@ from thinner.core.batches import Batch, as_example
 from thinner.core.digests import digest_of
 from thinner.core.errors import ThinnerError
 from thinner.core.nests import walk
-from thinner.core.output_spec import OutputSpec
-from thinner.core.outputs import Outputs
+from thinner.core.outputs import Outputs, OutputSpec
 from thinner.core.state import evaluating, seeded, unwrap
 from thinner.core.torch_private import tree_map_only
 from thinner.core.weights import device_of

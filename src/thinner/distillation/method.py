@@ -11,8 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from thinner.core.batches import Batch
-from thinner.core.output_spec import Kind
-from thinner.core.outputs import Outputs
+from thinner.core.outputs import Kind, Outputs
 from thinner.distillation import losses
 from thinner.training import Terms
 from thinner.training.options import Options

@@ -12,9 +12,9 @@ from thinner.core.batches import Batch
 from thinner.core.state import evaluating
 from thinner.dynamic.builder import RouterBuilder
 from thinner.dynamic.method import SOFT_WEIGHT, AdaptiveMethod, GateHook, RouterTraining, blend
-from thinner.nn.routers.blocks import BlockGates, BlockPolicy
+from thinner.nn.routers.base import PendingCall
 from thinner.nn.routers.exits import scores_in
-from thinner.nn.routers.routed import PendingCall
+from thinner.nn.routers.gates import BlockGates, BlockPolicy
 from thinner.registry import register
 from thinner.training import Terms, TrainingSummary
 

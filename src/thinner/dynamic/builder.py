@@ -20,15 +20,14 @@ from thinner.core.outputs import Outputs, outputs_on, relative_error
 from thinner.core.state import clone
 from thinner.core.torch_private import tree_leaves
 from thinner.graph import Call, Graph, Op, Trace
-from thinner.graph.blocks import Block, find_blocks
 from thinner.graph.edits import apply_edits
-from thinner.graph.edits.blocks import droppable, outermost
+from thinner.graph.edits.adaptive import Route
+from thinner.graph.edits.blocks import Block, droppable, find_blocks, outermost
 from thinner.graph.edits.primitives import Drop
-from thinner.graph.edits.routing import Route
 from thinner.graph.features import channel_axis
 from thinner.graph.layers import read_product, sole_reader
 from thinner.nn.routers import Features, RoutedModule, Router, router_of
-from thinner.nn.routers.scorer import Scorer
+from thinner.nn.routers.gates import Scorer
 
 _PLAIN = Tensor | int | float | str | None
 KEEP_SCALE = {"relu", "leaky_relu", "max_pool2d", "avg_pool2d"}

@@ -7,14 +7,14 @@ from pydantic import Field
 from torch import Tensor
 
 from thinner.core.batches import Batch
-from thinner.distillation.scoring import HeldOutScore
+from thinner.distillation.distiller import HeldOutScore
 from thinner.dynamic.builder import KEEP_ZEROS, NoPlaceError, RouterBuilder, next_convolution
 from thinner.dynamic.method import AdaptiveMethod, GateHook, RouterTraining
 from thinner.graph import Op
 from thinner.graph.layers import sole_reader
 from thinner.nn.routers import Features, RoutedModule
-from thinner.nn.routers.channels import Boosting, Excitation
-from thinner.nn.routers.routed import PendingCall
+from thinner.nn.routers.base import PendingCall
+from thinner.nn.routers.gates import Boosting, Excitation
 from thinner.registry import register
 from thinner.training import Terms, TrainingSummary
 from thinner.training.labels import label_loss

@@ -11,8 +11,8 @@ from thinner.dynamic.builder import NoPlaceError, RouterBuilder
 from thinner.dynamic.method import AdaptiveMethod, GateHook, RouterTraining
 from thinner.graph import Call
 from thinner.nn.routers import RoutedModule
-from thinner.nn.routers.capacity import Capacity
-from thinner.nn.routers.routed import PendingCall
+from thinner.nn.routers.base import PendingCall
+from thinner.nn.routers.exits import Capacity
 from thinner.registry import register
 from thinner.training import Run, Terms, TrainingSummary
 

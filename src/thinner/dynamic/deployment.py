@@ -26,7 +26,7 @@ from thinner.core.timing import Times
 from thinner.core.uncertainty import Z, ratio_error
 from thinner.core.weights import device_of
 from thinner.dynamic.tradeoff import Tradeoff, score_inputs
-from thinner.graph.cost.counts import count_macs
+from thinner.graph.costs import count_macs
 from thinner.nn.routers import router_of
 from thinner.report import NOTICEABLE, Point, Scores
 from thinner.report.result import Result, compare

@@ -16,8 +16,8 @@ from thinner.dynamic.method import AdaptiveMethod, GateHook, RouterTraining
 from thinner.graph import Call, Value
 from thinner.graph.features import in_flight, is_activation
 from thinner.nn.routers import RoutedModule
+from thinner.nn.routers.base import PendingCall
 from thinner.nn.routers.exits import Exits, scores_in
-from thinner.nn.routers.routed import PendingCall
 from thinner.registry import register
 from thinner.training import Terms, Trainer, TrainingSummary
 

@@ -18,8 +18,7 @@ from thinner.compression.compress import compress
 from thinner.core.batches import Batch, read_batches
 from thinner.core.errors import BudgetError, ThinnerError, brief
 from thinner.core.nests import walk
-from thinner.core.output_spec import OutputSpec
-from thinner.core.outputs import are_close, outputs_on, same_outputs
+from thinner.core.outputs import OutputSpec, are_close, outputs_on, same_outputs
 from thinner.core.state import clone, copy_on, modes_of, set_modes, unwrap
 from thinner.core.verbs import training_device, verb
 from thinner.core.weights import device_of
@@ -31,7 +30,7 @@ from thinner.dynamic.exits import MultiExit, exit_modules, reads_tokens
 from thinner.dynamic.method import AdaptiveMethod, RouterTraining
 from thinner.dynamic.tradeoff import with_setting
 from thinner.graph import Graph
-from thinner.graph.edits.folding import fold_norms
+from thinner.graph.edits.substitutions import fold_norms
 from thinner.nn.routers import check_static, router_of
 from thinner.registry import id_of, make_method
 from thinner.report.result import Result

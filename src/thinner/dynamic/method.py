@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from thinner.calibration.sample import Sample
 from thinner.core.outputs import Outputs
 from thinner.distillation import Distiller
+from thinner.distillation.distiller import HeldOutScore
 from thinner.distillation.features import Recovery
-from thinner.distillation.scoring import HeldOutScore
 from thinner.dynamic.builder import RouterBuilder
 from thinner.nn.routers import router_of
-from thinner.nn.routers.routed import PendingCall
+from thinner.nn.routers.base import PendingCall
 from thinner.stochastic import st_gumbel
 from thinner.training import Hook, Run, Trainer, TrainingSummary
 from thinner.training.optimizer import FRESH_RATE, TUNING_RATE

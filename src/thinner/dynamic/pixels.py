@@ -13,8 +13,8 @@ from thinner.dynamic.method import OPEN, AdaptiveMethod, GateHook, RouterTrainin
 from thinner.graph import Op
 from thinner.graph.layers import read_product
 from thinner.nn.routers import RoutedModule
-from thinner.nn.routers.pixels import MOST_DILATION, PixelGates
-from thinner.nn.routers.routed import PendingCall
+from thinner.nn.routers.base import PendingCall
+from thinner.nn.routers.gates import MOST_DILATION, PixelGates
 from thinner.registry import register
 from thinner.stochastic import gumbel_softmax
 from thinner.training import Terms, TrainingSummary

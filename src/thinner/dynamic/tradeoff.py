@@ -22,7 +22,7 @@ from thinner.core.outputs import outputs_on
 from thinner.core.state import clone, copy_on
 from thinner.core.timing import Times
 from thinner.core.weights import device_of
-from thinner.graph.cost.counts import count_macs
+from thinner.graph.costs import count_macs
 from thinner.nn.routers import router_of
 from thinner.nn.routers.base import FAR
 

@@ -14,7 +14,7 @@ from thinner.core.state import freezing
 from thinner.elastic.samplers import Sharing, SubnetSampler
 from thinner.elastic.supernet import Choices, Supernet, find_norms, find_stages, reorder
 from thinner.graph import Graph, Group, Member
-from thinner.graph.cost.budgets import Counted
+from thinner.graph.costs import Counted
 from thinner.nn.overlay import Change, Overlay
 from thinner.pruning.units import outlets
 from thinner.strategies import Proposal, Strategy, StrategyContext

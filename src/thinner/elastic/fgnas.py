@@ -12,7 +12,7 @@ from thinner.core.weights import device_of, named_tensors
 from thinner.elastic.context import ElasticContext, ElasticStrategy, Gated, Gates, gate_optimizer
 from thinner.elastic.supernet import harmless
 from thinner.graph import Group
-from thinner.graph.edits.replaceable import replaceable
+from thinner.graph.edits.substitutions import replaceable
 from thinner.graph.layers import find_layers
 from thinner.registry import register
 from thinner.strategies import Proposal

@@ -15,17 +15,16 @@ from thinner.compression.parts import PrunableParts
 from thinner.compression.shrinker import Shrinker
 from thinner.compression.solve import point_of
 from thinner.core.errors import ThinnerError
-from thinner.core.output_spec import OutputSpec
+from thinner.core.outputs import OutputSpec
 from thinner.core.verbs import verb
 from thinner.elastic.samplers import Sharing, SubnetSampler, make_sampler
 from thinner.elastic.subnets import calibrate, extract
 from thinner.graph import Graph
-from thinner.graph.cost.budgets import Counted
+from thinner.graph.costs import Counted
 from thinner.graph.edits import freeze_unsafe
-from thinner.graph.edits.elastic import MOST_LISTED
+from thinner.graph.edits.adaptive import MOST_LISTED
 from thinner.nn.switch import Switch, nearest
-from thinner.report.finish import finish
-from thinner.report.result import Result
+from thinner.report.result import Result, finish
 from thinner.report.wording import plural
 from thinner.strategies.context import Imitation
 from thinner.training import Trainer, TrainingOptions, check_repeatable

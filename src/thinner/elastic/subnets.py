@@ -14,7 +14,7 @@ from thinner.core.errors import ThinnerError, check_count, suggest
 from thinner.core.state import clone, seeded, unwrap
 from thinner.core.weights import named_tensors
 from thinner.graph.edits import Plan, apply_edits, plan_of
-from thinner.graph.edits.elastic import Downscale
+from thinner.graph.edits.adaptive import Downscale
 from thinner.graph.edits.plan import Edit, MakeElastic, set_plan
 from thinner.graph.edits.primitives import SetSize, Slice
 from thinner.nn.switch import Layout, Subnet, Switch, find_switch, nearest

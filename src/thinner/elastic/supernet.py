@@ -19,10 +19,9 @@ from thinner.core.torch_private import AnyBatchNorm
 from thinner.core.weights import named_tensors
 from thinner.elastic.subnets import switch_of
 from thinner.graph import Axis, Cut, Graph, Group, Reason
-from thinner.graph.blocks import Block
 from thinner.graph.coupling import owner
 from thinner.graph.edits import apply_edits, cut_safely, plan_of
-from thinner.graph.edits.blocks import drop, outermost
+from thinner.graph.edits.blocks import Block, drop, outermost
 from thinner.graph.edits.plan import MakeElastic
 from thinner.graph.edits.primitives import Drop, SetSize, as_size
 from thinner.nn.rescale import Rescale

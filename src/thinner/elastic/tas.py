@@ -18,7 +18,7 @@ from thinner.elastic.context import ElasticContext, ElasticStrategy, Gated, Gate
 from thinner.nn import Bypass
 from thinner.nn.switch import nearest
 from thinner.registry import register
-from thinner.stochastic.gumbel import gumbel_softmax
+from thinner.stochastic.variables import gumbel_softmax
 from thinner.strategies import Proposal
 from thinner.strategies.context import least_damage_first
 from thinner.strategies.offer import Sizes

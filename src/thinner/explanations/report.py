@@ -12,7 +12,7 @@ from rich.text import Text
 
 from thinner.core.files import write_file
 from thinner.core.printable import Printable, PrintedTable
-from thinner.report.command import current_command
+from thinner.report.findings import current_command
 from thinner.report.page import templates_of
 
 _LISTED = 10

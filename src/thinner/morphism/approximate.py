@@ -16,9 +16,8 @@ from thinner.core.batches import Batch
 from thinner.core.outputs import Outputs
 from thinner.core.torch_private import schema_of
 from thinner.graph import Graph, Group
-from thinner.graph.blocks import Block, find_blocks, is_sum
-from thinner.graph.cost.budgets import Counted
-from thinner.graph.edits.blocks import outermost
+from thinner.graph.costs import Counted
+from thinner.graph.edits.blocks import Block, find_blocks, is_sum, outermost
 from thinner.graph.layers import Layer
 from thinner.morphism.base import Morphism, MorphSite, factor_of, plain_layers, usable
 from thinner.pruning import Evidence, score_groups

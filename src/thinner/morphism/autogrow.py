@@ -21,13 +21,12 @@ from thinner.core.state import clone, drop_caches, evaluating, seeded
 from thinner.core.torch_private import AnyBatchNorm, child_table
 from thinner.core.verbs import verb
 from thinner.graph import Call, Graph
-from thinner.graph.blocks import is_sum
 from thinner.graph.edits import apply_edits
+from thinner.graph.edits.blocks import is_sum
 from thinner.graph.edits.growing import Append, Row
 from thinner.morphism.base import centred
 from thinner.registry import register
-from thinner.report.finish import finish
-from thinner.report.result import Result
+from thinner.report.result import Result, finish
 from thinner.report.wording import plural
 from thinner.training import Hook, Run, Trainer, TrainingOptions, check_repeatable
 from thinner.training.labels import Loss, label_loss

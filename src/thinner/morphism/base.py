@@ -18,7 +18,7 @@ from thinner.graph import Graph, Group
 from thinner.graph.coupling import owner
 from thinner.graph.edits import Factor, apply_edits
 from thinner.graph.edits.plan import Edit
-from thinner.graph.edits.replaceable import replaceable
+from thinner.graph.edits.substitutions import replaceable
 from thinner.graph.layers import Layer, find_layers
 from thinner.training.batchnorm import match_batchnorm
 from thinner.training.options import Options

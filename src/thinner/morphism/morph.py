@@ -11,13 +11,13 @@ from thinner.calibration.context import comparable
 from thinner.calibration.sample import draw
 from thinner.core.batches import as_example, as_examples
 from thinner.core.errors import DataError, ThinnerError, suggest
-from thinner.core.output_spec import OutputSpec
+from thinner.core.outputs import OutputSpec
 from thinner.core.state import clone, in_mode
 from thinner.core.verbs import verb
 from thinner.core.weights import check_weights
 from thinner.distillation.recovery import recover
 from thinner.graph import Graph
-from thinner.graph.edits.folding import fold_parametrizations
+from thinner.graph.edits.substitutions import fold_parametrizations
 from thinner.morphism.base import Morphism, MorphSite, usable
 from thinner.registry import make_method
 from thinner.training import Trainer, TrainingOptions, check_repeatable

@@ -18,20 +18,19 @@ from thinner.core.batches import Batch, as_example
 from thinner.core.errors import ThinnerError, check_count, suggest
 from thinner.core.outputs import outputs_on
 from thinner.core.state import clone
-from thinner.core.ties import Ties
 from thinner.core.torch_private import AnyBatchNorm, parameter_table
-from thinner.core.weights import check_weights, device_of
+from thinner.core.weights import Ties, check_weights, device_of
 from thinner.graph import Call, Graph, Trace, record
 from thinner.graph.edits.base import Factor
 from thinner.graph.edits.plan import apply_edits
 from thinner.graph.edits.primitives import MOST_OUTPUTS, NewHead
-from thinner.graph.edits.replaceable import replaceable
+from thinner.graph.edits.substitutions import replaceable
 from thinner.graph.features import Link, channel_axis, find_links, is_activation
 from thinner.graph.layers import VIEWS, Layer, Window, find_layers, read_product
 from thinner.multitask.wrappers import Headed, Rewired, allow_handlers
 from thinner.nn import Factorized
-from thinner.training.layout import takes_channels_last
 from thinner.training.optimizer import TUNING_RATE, default_rate
+from thinner.training.stream import takes_channels_last
 
 _AFTER_A_HEAD = re.compile(
     r"flatten|(un)?squeeze|permute|transpose|select|slice|index|mean|.*avg_pool.d|upsample.*|.*softmax"

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from thinner.core.forward import ForwardOverride
 from thinner.core.state import drop_caches
-from thinner.core.ties import Ties
 from thinner.core.torch_private import CHILD_FIELD, HOOK_FIELDS, MEMBER_FIELDS
+from thinner.core.weights import Ties
 
 _TABLES = (*MEMBER_FIELDS, *HOOK_FIELDS)
 """The dicts in a module's attributes of which a replica has its own."""

@@ -19,8 +19,8 @@ from thinner.core.linalg import damp, reversed_cholesky
 from thinner.core.outputs import Outputs
 from thinner.core.progress import track
 from thinner.core.state import evaluating, sandbox
-from thinner.core.ties import Ties
 from thinner.core.torch_private import AnyConv
+from thinner.core.weights import Ties
 from thinner.graph import Graph
 from thinner.graph.layers import find_layers
 from thinner.graph.zeros import sparse_weights

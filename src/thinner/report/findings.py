@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from thinner.backends.measure import Measurement, Speedup
-from thinner.backends.sparse_report import Compilation
+from thinner.backends.sparse import Compilation
 from thinner.calibration.agreement import Agreement
 from thinner.calibration.metrics import Score
 from thinner.core.uncertainty import Interval

@@ -24,7 +24,7 @@ from thinner.core.state import clone, seeded
 from thinner.core.timing import ratio_of
 from thinner.distillation.recovery import recover
 from thinner.graph import Graph, record
-from thinner.graph.cost.counts import count_macs
+from thinner.graph.costs import count_macs
 from thinner.graph.edits import plan_of
 from thinner.graph.edits.limits import check_limits
 from thinner.morphism.base import Morphism, MorphSite

@@ -8,9 +8,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from thinner.core.printable import Printable, PrintedTable
-from thinner.report.chart import Axis
-from thinner.report.command import current_command
-from thinner.report.page import templates_of
+from thinner.report.findings import current_command
+from thinner.report.page import Axis, templates_of
 from thinner.report.wording import plural
 from thinner.search.searcher import SearchTrial, pareto_front
 

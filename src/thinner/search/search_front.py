@@ -24,7 +24,7 @@ from thinner.core.batches import read_batches
 from thinner.core.digests import digest_code, digest_model, digest_of
 from thinner.core.errors import BudgetError, DataError, ThinnerError, check_count
 from thinner.core.files import write_file
-from thinner.core.output_spec import OutputSpec
+from thinner.core.outputs import OutputSpec
 from thinner.core.state import seeded
 from thinner.core.verbs import verb
 from thinner.core.weights import device_of, is_fresh

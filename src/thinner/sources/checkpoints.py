@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from thinner.core.errors import ThinnerError, brief
-from thinner.core.ties import Ties
 from thinner.core.torch_private import COMPILED_CHILD
+from thinner.core.weights import Ties
 
 _KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
 """Where training scripts put the state dict, in order of preference."""

@@ -5,8 +5,8 @@ from typing import Any
 
 from thinner.calibration.decoder_targets import generates, with_start_token
 from thinner.calibration.metrics import MetricSpec, WordErrorRate
-from thinner.calibration.metrics.detection import holds_boxes
 from thinner.calibration.metrics.score import PERPLEXITY, TOP1
+from thinner.calibration.metrics.vision import holds_boxes
 from thinner.calibration.metrics.words import are_texts
 from thinner.core.batches import Batch
 from thinner.core.errors import DataError

@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 
 from thinner.backends import read_backend
 from thinner.backends.harness import LatencyHarness
-from thinner.backends.sparse_report import attach_report
+from thinner.backends.sparse import attach_report
 from thinner.core.batches import as_example
 from thinner.core.errors import ThinnerError, require
 from thinner.core.state import clone
@@ -18,7 +18,7 @@ from thinner.core.timing import ratio_of
 from thinner.core.torch_private import forward_pre_hooks, pruned_tensor_name
 from thinner.core.verbs import verb
 from thinner.core.weights import check_weights
-from thinner.kernels.dsc import altered
+from thinner.kernels.convolutions import altered
 from thinner.nn.routers import check_static
 from thinner.nn.sparse import Choice
 from thinner.registry import lookup
@@ -58,7 +58,7 @@ def compile_sparse(
     """
     _check(method, threshold, run, bits)
     require("numba", "sparse")
-    from thinner.kernels.native.compiler import compile_model
+    from thinner.kernels.native.installer import compile_model
     from thinner.kernels.native.tuning import Tuner
 
     tuner = Tuner(method, run, Choice().threshold if threshold is None else threshold)  # type: ignore[arg-type]

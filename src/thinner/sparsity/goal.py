@@ -17,7 +17,7 @@ from thinner.core.errors import BudgetError, ThinnerError, suggest
 from thinner.core.weights import at_least_float32
 from thinner.graph.layers import Layer, find_layers
 from thinner.pruning import Evidence
-from thinner.pruning.gradients import backward
+from thinner.pruning.evidence import backward
 from thinner.transforms.zeros.pattern import Pattern, highest, read_pattern
 from thinner.transforms.zeros.solver import Solver
 from thinner.transforms.zeros.weights import Counts, Scores, count_at, outputs_first, size_of, weight_of

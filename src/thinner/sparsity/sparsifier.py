@@ -9,8 +9,7 @@ from torch import nn
 
 from thinner.calibration.sample import Sample, draw, some_of
 from thinner.core.batches import Batch, as_example
-from thinner.core.output_spec import OutputSpec
-from thinner.core.outputs import Outputs
+from thinner.core.outputs import Outputs, OutputSpec
 from thinner.core.state import clone, sandbox, seeded
 from thinner.graph import Graph
 from thinner.pruning import Evidence

@@ -11,7 +11,7 @@ from thinner.calibration.context import ModelContext, read_evaluator
 from thinner.calibration.metrics import MetricSpec
 from thinner.calibration.sample import some_of
 from thinner.core.errors import DataError, ThinnerError
-from thinner.core.output_spec import OutputSpec
+from thinner.core.outputs import OutputSpec
 from thinner.core.state import evaluating, sandbox
 from thinner.core.torch_private import AnyBatchNorm
 from thinner.core.verbs import verb
@@ -23,8 +23,7 @@ from thinner.graph.saving.store import saved_bytes
 from thinner.pruning import Evidence
 from thinner.registry import id_of, make_method
 from thinner.report import Figure, Part, Report
-from thinner.report.finish import finish
-from thinner.report.result import Result
+from thinner.report.result import Result, finish
 from thinner.sparsity.goal import Distribution, Goal, Request, Score, SparsitySpec
 from thinner.sparsity.gradual import Gradual
 from thinner.sparsity.masks import FixedMasks

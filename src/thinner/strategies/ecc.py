@@ -12,7 +12,7 @@ from torch import Tensor
 from thinner.compression.meter import ECC_PAPER
 from thinner.core.weights import named_tensors
 from thinner.graph import Group, Member
-from thinner.graph.cost.budgets import Cost
+from thinner.graph.costs import Cost
 from thinner.pruning.units import outlets, unit_rows
 from thinner.registry import register
 from thinner.strategies.context import Proposal, StrategyContext, magnitudes

@@ -7,9 +7,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from thinner.calibration.consumers import Consumer, consumers
+from thinner.calibration.taps import Consumer, consumers
 from thinner.graph import Group
-from thinner.graph.cost.budgets import Cost, Energy
+from thinner.graph.costs import Cost, Energy
 from thinner.pruning.units import outlets
 from thinner.registry import register
 from thinner.strategies.context import Proposal, StrategyContext, magnitudes

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from thinner.core.batches import Batch
 from thinner.core.weights import named_tensors
 from thinner.graph import Graph, Group, Member
-from thinner.graph.cost.budgets import Cost
+from thinner.graph.costs import Cost
 from thinner.pruning.units import outlets
 from thinner.registry import register
 from thinner.strategies.context import Proposal, StrategyContext

@@ -10,7 +10,7 @@ import numpy as np
 from thinner.compression.parts import PrunableParts
 from thinner.compression.space import COARSE, FINE, SearchSpace
 from thinner.graph import Group
-from thinner.graph.cost.budgets import Charge, Cost
+from thinner.graph.costs import Charge, Cost
 from thinner.graph.layers import Layer
 from thinner.transforms.config import CompressionConfig
 from thinner.transforms.lowrank import Factorization, LowRankFactorization, Rank, stage_of

@@ -11,15 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from thinner.calibration.consumers import columns_of
-from thinner.calibration.taps import Taps, input_rows, positions
+from thinner.calibration.taps import Taps, columns_of, input_rows, positions
 from thinner.core.batches import Batch
 from thinner.core.distributed import broadcast
 from thinner.core.outputs import outputs_on
 from thinner.core.torch_private import child_table
 from thinner.core.weights import device_of
 from thinner.graph import Graph, Group, Member
-from thinner.graph.cost.budgets import Counted
+from thinner.graph.costs import Counted
 from thinner.graph.layers import Layer, find_layers
 from thinner.pruning.units import along
 from thinner.strategies.offer import Offer, cost_at, slopes

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from thinner.calibration.consumers import consumers
+from thinner.calibration.taps import consumers
 from thinner.graph.coupling import owner
 from thinner.graph.layers import find_layers
 from thinner.optim import ISTA

@@ -12,7 +12,7 @@ from thinner.core.errors import BudgetError, ThinnerError, check_count
 from thinner.core.state import clone, drop_caches, modes_of, seeded, set_modes
 from thinner.core.weights import check_weights
 from thinner.graph import Graph
-from thinner.graph.cost.budgets import Counted
+from thinner.graph.costs import Counted
 from thinner.graph.edits import freeze_unsafe
 from thinner.registry import make_method
 from thinner.strategies.context import Frozen

@@ -7,10 +7,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from thinner.calibration.consumers import consumers
-from thinner.core.ties import TensorPlace, Ties
+from thinner.calibration.taps import consumers
 from thinner.core.torch_private import parameter_table, tree_map_only
-from thinner.core.weights import named_tensors
+from thinner.core.weights import TensorPlace, Ties, named_tensors
 from thinner.graph import Graph, Group, Op, Value
 from thinner.graph.layers import Layer, find_layers
 from thinner.optim.proximal import ratio

@@ -14,7 +14,7 @@ from thinner.calibration.sample import Sample
 from thinner.core.batches import Batch, read_batches
 from thinner.core.state import copy_on, freezing, seeded
 from thinner.core.weights import device_of
-from thinner.graph.cost.counts import count_macs
+from thinner.graph.costs import count_macs
 from thinner.training.batchnorm import FreezeNormStats, match_batchnorm
 from thinner.training.hooks import Hook
 from thinner.training.labels import Loss

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from thinner.calibration.trials import Trial, try_out
+from thinner.calibration.backward import Trial, try_out
 from thinner.graph import Graph
-from thinner.graph.blocks import Block, find_blocks
-from thinner.graph.edits.blocks import droppable
+from thinner.graph.edits.blocks import Block, droppable, find_blocks
 from thinner.nn import Bypass
 from thinner.transforms.calibrator import Calibrator
 from thinner.transforms.config import SlicedModel

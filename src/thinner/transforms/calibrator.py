@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from thinner.calibration.agreement import Agreement, agreements
 from thinner.calibration.backward import Backward
-from thinner.calibration.consumers import consumers
 from thinner.calibration.sample import Sample
 from thinner.calibration.statistics import Statistics, gather
+from thinner.calibration.taps import consumers
 from thinner.core.distributed import broadcast
 from thinner.core.errors import ThinnerError
 from thinner.core.outputs import Outputs

@@ -7,14 +7,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from thinner.calibration.consumers import columns_of
-from thinner.calibration.refit.solve import closest_on
+from thinner.calibration.refit import closest_on
+from thinner.calibration.taps import columns_of
 from thinner.core.progress import track
 from thinner.graph import Axis, Cut, Graph, Group
 from thinner.graph.layers import Layer
 from thinner.graph.zeros import sparse_weights
 from thinner.pruning import channels
-from thinner.pruning.surgeon import compensate
+from thinner.pruning.channels import compensate
 from thinner.transforms.calibrator import Calibrator, tail_sums
 from thinner.transforms.config import SlicedModel
 from thinner.transforms.transform import TRANSFORMS, ChangedLayers, SizeGrid, Transform

@@ -9,10 +9,9 @@ import numpy as np
 from torch import nn
 
 from thinner.graph import Cut, Graph, Group, Op
-from thinner.graph.cost.budgets import Energy
-from thinner.graph.cost.counts import Widths
+from thinner.graph.costs import Energy, Widths
 from thinner.graph.edits import Factor, apply_edits
-from thinner.graph.edits.elastic import MOST_TAPS
+from thinner.graph.edits.adaptive import MOST_TAPS
 from thinner.graph.edits.growing import Branch
 from thinner.graph.edits.plan import Edit
 from thinner.graph.edits.primitives import SetSize, Slice

@@ -6,12 +6,11 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
 from numpy.typing import ArrayLike
 
 from thinner.backends import Backend
-from thinner.calibration.trials import measure_damage
+from thinner.calibration.backward import measure_damage
 from thinner.core.plugins import Plugins
 from thinner.core.state import clone
 from thinner.graph import Cut, Graph, Group, Op
-from thinner.graph.cost.budgets import Charge, Cost
-from thinner.graph.cost.counts import Widths
+from thinner.graph.costs import Charge, Cost, Widths
 from thinner.graph.layers import Layer
 from thinner.training import Hook
 from thinner.transforms.calibrator import Calibrator

@@ -13,7 +13,7 @@ from onnxscript.function_libs.torch_lib.tensor_typing import TFloat, TInt
 from torch.export import ExportedProgram
 
 from thinner.backends.export.guards import Guards
-from thinner.graph.edits.folding import NEGLIGIBLE
+from thinner.graph.edits.substitutions import NEGLIGIBLE
 
 op: Any = opset18
 """Its annotations leave out the plain numbers that it takes while a graph is built."""

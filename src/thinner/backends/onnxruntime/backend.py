@@ -16,7 +16,7 @@ from thinner.backends.onnxruntime.module import OnnxModule
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, brief, require
 from thinner.core.timing import Stopwatch
-from thinner.graph.cost.kernels import Kernel
+from thinner.graph.costs import Kernel
 from thinner.graph.saving.manifest import damaged
 from thinner.quantization import Precision
 from thinner.quantization.int8 import INT8

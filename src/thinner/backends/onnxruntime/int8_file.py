@@ -29,7 +29,7 @@ from thinner.core.batches import Batch
 from thinner.core.errors import PrecisionError
 from thinner.core.progress import track
 from thinner.core.state import clone
-from thinner.graph.edits.folding import fold_norms
+from thinner.graph.edits.substitutions import fold_norms
 from thinner.quantization.int8 import INT8
 from thinner.quantization.rounding import equalize, round_model
 

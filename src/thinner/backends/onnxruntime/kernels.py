@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from thinner.backends.export.formats import CPU, open_session
 from thinner.backends.onnxruntime.rewrites import padded_inputs
-from thinner.graph.cost.kernels import Kernel
+from thinner.graph.costs import Kernel
 
 _ROUNDS, _OPSET, _IR = 5, 18, 8
 _LAYOUT = {"ReorderInput", "ReorderOutput", "Transpose"}

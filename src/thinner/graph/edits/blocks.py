@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from thinner.core.batches import Batch
 from thinner.core.outputs import outputs_on, same_outputs
 from thinner.core.state import clone
-from thinner.core.ties import Ties
+from thinner.core.weights import Ties
 from thinner.graph import Graph
 from thinner.graph.edits.plan import apply_edits
 from thinner.graph.edits.primitives import Drop

@@ -12,9 +12,8 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from thinner.core.errors import ThinnerError
-from thinner.core.ties import Ties
 from thinner.core.torch_private import forward_pre_hooks, pruned_tensor_name, state_dict_hooks
-from thinner.core.weights import device_of, dtype_of
+from thinner.core.weights import Ties, device_of, dtype_of
 from thinner.graph.edits.base import Factor, Length, Strict, replace_modules, settings_of, tensor_at
 from thinner.nn import Bypass, Factorized
 from thinner.nn.shim import Rewrite, Shim

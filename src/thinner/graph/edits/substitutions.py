@@ -16,9 +16,8 @@ from thinner.core.batches import Batch
 from thinner.core.forward import has_own_forward
 from thinner.core.outputs import outputs_on, same_outputs
 from thinner.core.state import clone, sandbox, seeded
-from thinner.core.ties import Ties
 from thinner.core.torch_private import AnyBatchNorm, child_table, has_forward_hooks
-from thinner.core.weights import named_tensors
+from thinner.core.weights import Ties, named_tensors
 from thinner.graph import Graph, Op, Trace, record
 from thinner.graph.channels import protected_by
 from thinner.graph.edits.base import replace_modules

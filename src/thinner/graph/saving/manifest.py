@@ -12,7 +12,7 @@ from torch import nn
 from thinner.core.errors import ThinnerError, first_problem
 from thinner.core.files import sha256_of
 from thinner.core.state import modes_of
-from thinner.core.ties import Ties
+from thinner.core.weights import Ties
 from thinner.graph.edits.base import Strict
 from thinner.graph.edits.limits import check_edit_count, check_limits
 from thinner.graph.edits.plan import Plan, plan_of

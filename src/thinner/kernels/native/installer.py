@@ -18,8 +18,8 @@ from thinner.core.timing import quickest
 from thinner.core.weights import device_of, dtype_of
 from thinner.graph import record
 from thinner.graph.edits import apply_edits
-from thinner.graph.edits.folding import fold_norms
 from thinner.graph.edits.primitives import Compile
+from thinner.graph.edits.substitutions import fold_norms
 from thinner.graph.runs import variants_of
 from thinner.kernels.images import Shape
 from thinner.kernels.layer import SparseLayer, fill

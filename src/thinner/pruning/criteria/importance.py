@@ -19,7 +19,7 @@ from thinner.calibration.backward import Probe
 from thinner.core.batches import Batch
 from thinner.core.state import observing, seeded
 from thinner.graph import Group
-from thinner.graph.cost.counts import Count, counts, total
+from thinner.graph.costs import Count, counts, total
 from thinner.pruning.channels import GroupReader, greedy, invert
 from thinner.pruning.evidence import Evidence, examples, weighted_gradients
 from thinner.pruning.units import filters, outlets

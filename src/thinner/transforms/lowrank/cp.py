@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinner.graph.cost.kernels import Stage
+from thinner.graph.costs import Stage
 from thinner.registry import register
 from thinner.transforms.lowrank.form import along, mean_ridge, pointwise
 from thinner.transforms.lowrank.modes import Multilinear, alternate, outer

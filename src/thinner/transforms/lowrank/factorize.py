@@ -6,10 +6,10 @@ import numpy as np
 from torch import nn
 
 from thinner.calibration.moments import Moments
-from thinner.graph.cost.kernels import Stage
+from thinner.graph.costs import Stage
 from thinner.graph.edits import Factor, Factorize, apply_edits
 from thinner.graph.edits.primitives import FactorizeTable
-from thinner.graph.edits.replaceable import set_table
+from thinner.graph.edits.substitutions import set_table
 from thinner.graph.layers import Layer, Table
 from thinner.transforms.lowrank.form import Factorization, Forms
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from thinner.calibration.moments import Moments
-from thinner.graph.cost.kernels import Stage
+from thinner.graph.costs import Stage
 from thinner.graph.layers import Window
 
 

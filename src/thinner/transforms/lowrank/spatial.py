@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, einsum
 
 from thinner.core.linalg import ridge_solve
-from thinner.graph.cost.kernels import Stage
+from thinner.graph.costs import Stage
 from thinner.graph.layers import Window
 from thinner.transforms.lowrank.form import Factorization, along, balance, mean_ridge, principal, root
 

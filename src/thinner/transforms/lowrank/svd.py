@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from thinner.graph.cost.kernels import Stage
+from thinner.graph.costs import Stage
 from thinner.graph.layers import Window
 from thinner.registry import register
 from thinner.transforms.lowrank.form import Factorization, balance, pointwise, principal, root

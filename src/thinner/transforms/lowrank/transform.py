@@ -12,11 +12,9 @@ from torch import nn
 from thinner.core.errors import ThinnerError
 from thinner.core.progress import track
 from thinner.graph import Cut, Graph
-from thinner.graph.cost.budgets import Charge, Cost
-from thinner.graph.cost.counts import Length, Widths
-from thinner.graph.cost.kernels import Kernel, Stage, kernels_along
+from thinner.graph.costs import Charge, Cost, Kernel, Length, Stage, Widths, kernels_along
 from thinner.graph.edits import apply_edits
-from thinner.graph.edits.replaceable import replaceable, shortenable
+from thinner.graph.edits.substitutions import replaceable, shortenable
 from thinner.graph.layers import Layer, Table, find_layers, find_tables
 from thinner.graph.zeros import sparse_weights
 from thinner.transforms.calibrator import Calibrator, tail_sums

@@ -15,12 +15,11 @@ from thinner.core.errors import BudgetError, ThinnerError
 from thinner.core.progress import track
 from thinner.core.state import clone
 from thinner.graph import Cut, Graph
-from thinner.graph.cost.counts import Widths
-from thinner.graph.cost.kernels import Kernel
+from thinner.graph.costs import Kernel, Widths
 from thinner.graph.layers import Layer, find_layers
 from thinner.pruning import Evidence
 from thinner.training import Hook
-from thinner.training.zeros import KeepZeros
+from thinner.training.hooks import KeepZeros
 from thinner.transforms.calibrator import Calibrator
 from thinner.transforms.config import CompressionConfig, SlicedModel
 from thinner.transforms.transform import TRANSFORMS, ChangedLayers, SizeGrid, Transform

@@ -1,1 +1,0 @@
-from thinner.backends.harness import *  # noqa: F403  MOVED

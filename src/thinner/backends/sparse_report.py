@@ -1,1 +1,0 @@
-from thinner.backends.sparse import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from thinner.calibration.taps import *  # noqa: F403  MOVED

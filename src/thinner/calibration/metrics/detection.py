@@ -1,1 +1,0 @@
-from thinner.calibration.metrics.vision import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from thinner.calibration.refit import *  # noqa: F403  MOVED

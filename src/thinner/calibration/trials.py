@@ -1,1 +1,0 @@
-from thinner.calibration.backward import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from thinner.core.outputs import *  # noqa: F403  MOVED

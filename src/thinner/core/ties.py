@@ -1,1 +1,0 @@
-from thinner.core.weights import *  # noqa: F403  MOVED

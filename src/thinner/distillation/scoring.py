@@ -1,1 +1,0 @@
-from thinner.distillation.distiller import *  # noqa: F403  MOVED

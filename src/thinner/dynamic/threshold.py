@@ -1,1 +1,0 @@
-from thinner.dynamic.tradeoff import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from thinner.graph.edits.blocks import *  # noqa: F403  MOVED

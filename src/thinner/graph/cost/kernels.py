@@ -1,1 +1,0 @@
-from thinner.graph.costs import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from thinner.graph.edits.primitives import *  # noqa: F403  MOVED

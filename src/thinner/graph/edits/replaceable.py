@@ -1,1 +1,0 @@
-from thinner.graph.edits.substitutions import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from thinner.graph.edits.adaptive import *  # noqa: F403  MOVED

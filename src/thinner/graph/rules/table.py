@@ -1,1 +1,0 @@
-from thinner.graph.flow import *  # noqa: F403  MOVED

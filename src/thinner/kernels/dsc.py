@@ -1,1 +1,0 @@
-from thinner.kernels.convolutions import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from thinner.kernels.native.installer import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from thinner.nn.routers.exits import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from thinner.nn.routers.gates import *  # noqa: F403  MOVED

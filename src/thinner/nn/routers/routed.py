@@ -1,1 +1,0 @@
-from thinner.nn.routers.base import *  # noqa: F403  MOVED

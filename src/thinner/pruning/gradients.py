@@ -1,1 +1,0 @@
-from thinner.pruning.evidence import *  # noqa: F403  MOVED

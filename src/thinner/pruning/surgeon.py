@@ -1,1 +1,0 @@
-from thinner.pruning.channels import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from thinner.report.page import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from thinner.report.findings import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from thinner.report.result import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from thinner.search.searcher import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from thinner.stochastic.variables import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from thinner.training.stream import *  # noqa: F403  MOVED

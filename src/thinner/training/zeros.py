@@ -1,1 +1,0 @@
-from thinner.training.hooks import *  # noqa: F403  MOVED
