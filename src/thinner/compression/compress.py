@@ -162,7 +162,8 @@ def compress(
     target, device = read_target(runtime, precision, threads, workload), training_device(train_on)
     chosen = CompressionMethod.read(method, options, using, target)
     chosen.check(kind, target, steps, meter, portable, device)
-    settings = TrainingOptions(steps=max(steps, 1), seed=seed, **training | {"checkpoint": checkpoint})
+    training["checkpoint"] = checkpoint
+    settings = TrainingOptions(steps=max(steps, 1), seed=seed, **training)
     evaluator = read_evaluator(eval_data, metric, higher_is_better, needed_by=kind if steered else None)
     check_repeatable(data, steps)
     has_runtime, shims = bool(runtime or precision or workload), shims and not portable
