@@ -216,7 +216,8 @@ def test_pooling_takes_the_maximum_of_negative_values_too(any_width):
     window = {"kernel": (3, 3), "stride": (2, 2), "padding": ((1, 1), (1, 1)), "border": "replicate"}
     x = torch.randn(2, 5, 13, 18) - 3
     for kernel in ("sparse-conv", "sparse-panel"):
-        layer = SparseLayer.identity(5, pools=True, choice=Choice(kernel=kernel), **window)
+        step = Step(inputs=5, outputs=5, groups=5, pools=True, choice=Choice(kernel=kernel), **window)
+        layer = SparseLayer.of(step, torch.ones(step.shape))
         assert torch.equal(run(layer, x), F.max_pool2d(x, 3, 2, 1))
 
 
