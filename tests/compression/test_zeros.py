@@ -16,6 +16,7 @@ def dense():
 @pytest.fixture
 def sparse():
     """A new instance, so that only its values say that it is sparse."""
+    torch.manual_seed(0)
     made = thinner.sparsify(dense(), DATA, 0.7, method="magnitude", distribution="uniform").model
     (model := dense()).load_state_dict(made.state_dict())
     return model
@@ -50,7 +51,8 @@ def assert_zeros_stay(original, small):
 def test_zeros_stay_through_compress(sparse, options):
     result = thinner.compress(sparse, DATA, macs=0.5, **options)
     assert_zeros_stay(sparse, result.model)
-    assert any("sparse layers were not factorized" in note for note in result.report.notes)
+    (note,) = (note for note in result.report.notes if note.startswith("The model is sparse"))
+    assert ("sparse layers were not factorized" in note) == ("method" not in options)
 
 
 def test_the_weights_that_are_left_still_make_up_for_the_cut(sparse):

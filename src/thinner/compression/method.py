@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
+from inspect import getattr_static
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self, TypeAlias
 
@@ -71,6 +72,8 @@ STRATEGY_FOR_KIND = Plugins[Callable[..., BaseStrategy]]("strategy for the kind"
 
 MethodSpec: TypeAlias = str | Criterion | BaseStrategy | None
 Way: TypeAlias = str | Transform | type[Transform]
+_REQUIRED = ("name", "find_parts", "options", "apply")
+"""What every transform defines."""
 
 
 @dataclass(frozen=True)
@@ -226,6 +229,10 @@ def _read_ways(using: Way | Iterable[Way]) -> dict[str, Transform]:
             raise ThinnerError(
                 f"using takes {names} or a Transform, not {way!r}.{suggest(str(way), TRANSFORMS)}"
             )
+        if lacks := [
+            key for key in _REQUIRED if getattr_static(transform, key, None) is vars(Transform).get(key)
+        ]:
+            raise ThinnerError(f"The transform {type(transform).__name__} must define {', '.join(lacks)}.")
         transforms[transform.name] = transform
     if not transforms:
         raise ThinnerError(f"using is empty. Name at least one of {', '.join(usual_ways())}.")

@@ -48,8 +48,9 @@ def notes_on(built: BuiltModel, shrinker: Shrinker, share: float) -> list[str]:
     if folded := sum(isinstance(edit, Unparametrize) for edit in edits):
         notes.append(f"weight_norm or another parametrization was folded into {folded:,} of the layers.")
     if sparse_weights(original):
+        spared = ", so its sparse layers were not factorized" if "rank" in shrinker.parts.found else ""
         notes.append(
-            f"The model is sparse, so its sparse layers were not factorized. Zeros "
+            f"The model is sparse{spared}. Zeros "
             f"were {share_of_zeros(original):.1%} of its weights, and are {share_of_zeros(built.model):.1%} "
             "of those that are left."
         )

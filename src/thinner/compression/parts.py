@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -18,6 +19,8 @@ from thinner.transforms.config import CompressionConfig, SlicedModel, name_of
 
 SLICING = ("channels", "blocks")
 """The transforms that slicing carries out. The others then work on the sliced model."""
+CORE = (*SLICING, "rank")
+"""The transforms whose parts and prices are made to fit together. Those of any other are checked."""
 
 
 class Tie(NamedTuple):
@@ -51,7 +54,7 @@ class PrunableParts:
         ]
         transforms = {transform.name: transform for transform in chosen}
         found = {way: transform.find_parts(graph) for way, transform in transforms.items()}
-        return cls(graph, found, transforms, round_to)._without_clashes()
+        return cls(graph, found, transforms, round_to)._unprotected()._without_clashes()
 
     def __getitem__(self, way: str) -> Sequence[Any]:
         return self.found.get(way, ())
@@ -113,6 +116,18 @@ class PrunableParts:
         }
         return CompressionConfig(options, damage)
 
+    def surviving(self, cut: Cut) -> Self:
+        """Return a copy that offers, besides widths and blocks, only the options that a cut leaves whole."""
+
+        def survives(way: str, part: Any, option: Any) -> bool:
+            allows = self.allows.get(way)
+            return (not allows or allows(part, option)) and self.transform(way).adjusted(
+                part, option, cut
+            ) == option
+
+        narrowed = {way: partial(survives, way) for way in self.found.keys() - SLICING}
+        return replace(self, allows={**self.allows, **narrowed})
+
     def mock(self, sliced: SlicedModel) -> nn.Module:
         """Return a model that takes as long as the finished one will, but whose weights are not fitted."""
         transforms = self.in_order(sliced.config.options)
@@ -123,9 +138,19 @@ class PrunableParts:
                 transform.apply(mock, part, option)
         return mock.model
 
+    def _unprotected(self) -> Self:
+        """Leave out the parts that touch a protected tensor."""
+        graph = self.graph
+        free = {
+            way: [part for part in self[way] if graph.protected.isdisjoint(transform.touched(part, graph))]
+            for way, transform in self.transforms.items()
+            if way not in CORE
+        }
+        return self.with_parts(**free)
+
     def _without_clashes(self) -> Self:
         """Leave unfactorized the weights that another transform changes, and the tables that a block uses."""
-        others = [transform for way, transform in self.transforms.items() if way not in (*SLICING, "rank")]
+        others = [transform for way, transform in self.transforms.items() if way not in CORE]
         taken = {
             item for other in others for part in self[other.name] for item in other.touched(part, self.graph)
         }

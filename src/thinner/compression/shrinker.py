@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import dropwhile
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from thinner.calibration.refit import Pair, refit
 from thinner.calibration.sample import Sample
 from thinner.compression.allocate import Array
 from thinner.compression.choose import choose
-from thinner.compression.parts import SLICING, PrunableParts
+from thinner.compression.parts import CORE, SLICING, PrunableParts
 from thinner.compression.space import COARSE, FINE, SearchSpace, Variable
 from thinner.core.distributed import broadcast
 from thinner.core.errors import BudgetError, brief
@@ -22,7 +22,8 @@ from thinner.core.outputs import Outputs
 from thinner.core.progress import track
 from thinner.core.state import clone
 from thinner.graph import Group
-from thinner.graph.costs import Cost
+from thinner.graph.costs import Cost, Counted, count_macs
+from thinner.graph.edits.plan import by_edits_only
 from thinner.graph.layers import Layer, find_layers
 from thinner.transforms.calibrator import Calibrator, least_damaged
 from thinner.transforms.channels import kept_positions, removal_orders
@@ -119,24 +120,38 @@ class Shrinker:
 
         return self.parts.slice(choose, order, shims=self.shims)
 
-    def build(self, sliced: SlicedModel, budget: float | None = None) -> BuiltModel:
+    def build(
+        self, sliced: SlicedModel, budget: float | None = None, parts: PrunableParts | None = None
+    ) -> BuiltModel:
         """Make the rest of a config's changes to a copy of the sliced model, fitted to the data.
 
-        With a `budget`, the options of the other transforms are chosen again for what the slicing left.
+        With a `budget`, the options of the other transforms are chosen again for what the slicing left. If
+        the cut has spoilt options that the budget needs, all is chosen anew, among `parts` without those.
         """
         sliced = replace(sliced, model=clone(sliced.model))
         changed: dict[Layer, Layer | None] = {}
 
         def apply(ways: set[str]) -> None:
             for transform in self.parts.in_order(ways):
-                for layer, successor in transform.apply_fitted(sliced, self.calibrator).items():
+                with by_edits_only(sliced.model, transform.name):
+                    successors = transform.apply_fitted(sliced, self.calibrator)
+                for layer, successor in successors.items():
                     if changed.get(layer, layer) is not None:
                         changed[layer] = successor
 
         apply(sliced.config.options.keys() & SLICING)
         if budget is not None:
-            sliced.config = self.parts.adjusted(self._choose_again(budget, sliced), sliced.cut)
+            parts = parts or self.parts
+            left = parts.surviving(sliced.cut)
+            try:
+                sliced.config = self._choose_again(budget, sliced, left)
+            except BudgetError:
+                if self._count_options(left) == self._count_options(parts):
+                    raise
+                return self.build(self.slice(partial(self.choose, budget, left)), budget, left)
         apply(sliced.config.options.keys() - SLICING)
+        if budget is not None and sliced.config.options.keys() - CORE:
+            self._check_count(sliced, budget)
 
         pairs = []
         for layer in dropwhile(lambda layer: layer not in changed, self.calibrator.layers):
@@ -156,13 +171,32 @@ class Shrinker:
                 notes.append(f"The final refit was left out: batches cannot run in turns ({brief(error)}).")
         return RefittedModel(*least_damaged(self.graph.model, models, self.sample, self.outputs), notes)
 
-    def _choose_again(self, budget: float, sliced: SlicedModel) -> CompressionConfig:
-        parts, config = self.calibrated(self.parts), sliced.config
+    def _choose_again(self, budget: float, sliced: SlicedModel, parts: PrunableParts) -> CompressionConfig:
+        parts, config = self.calibrated(parts), sliced.config
         left = {
             way: [part for part in parts[way] if not config.drops(name_of(part))]
             for way in parts.found.keys() - SLICING
         }
-        return self._choose(budget, parts.with_parts(**left), sliced)
+        return parts.adjusted(self._choose(budget, parts.with_parts(**left), sliced), sliced.cut)
+
+    def _count_options(self, parts: PrunableParts) -> int:
+        return sum(len(v.options) for v in SearchSpace(parts, self.cost, self.grids[-1]).variables)
+
+    def _check_count(self, sliced: SlicedModel, budget: float) -> None:
+        """Refuse a model that is over a budget of MACs or parameters, which its options' prices had met."""
+        if not isinstance(self.cost, Counted) or len(self.cost.weights) > 1:
+            return
+        ((resource, rate),) = self.cost.weights.items()
+        if resource == "macs":
+            kept = rate * count_macs(sliced.model, self.graph.batches[0])
+        else:
+            kept = rate * sum(parameter.numel() for parameter in sliced.model.parameters())
+        if kept > budget * (1 + 1e-9):
+            ways = " and ".join(map(repr, sorted(sliced.config.options.keys() - CORE)))
+            raise BudgetError(
+                f"{resource}={budget:g} was missed: with {ways}, the model keeps {kept:.3f}. A transform's "
+                "cost_share must be what its apply leaves, and the shares of two on one layer must multiply."
+            )
 
     def _choose(
         self, budget: float, parts: PrunableParts, sliced: SlicedModel | None = None

@@ -11,6 +11,7 @@ from thinner.core.plugins import Plugins
 from thinner.core.state import clone
 from thinner.graph import Cut, Graph, Group, Op
 from thinner.graph.costs import Charge, Cost, Widths
+from thinner.graph.edits.plan import by_edits_only
 from thinner.graph.layers import Layer
 from thinner.training import Hook
 from thinner.transforms.calibrator import Calibrator
@@ -53,6 +54,8 @@ class Transform(Generic[Part, Option]):
     `using=`, or add it to `TRANSFORMS`.
 
     A part is a module's name, or a hashable object with such a `name`. An option is any hashable value.
+
+    A weight that one of its parts touches is not offered to "rank", whether or not that part is then changed.
     """
 
     name: ClassVar[str]
@@ -74,7 +77,7 @@ class Transform(Generic[Part, Option]):
     # What there is to choose from. None of this needs data.
 
     def find_parts(self, graph: Graph) -> Sequence[Part]:
-        """Return the parts that may change. Those with a tensor in `graph.protected` must not."""
+        """Return the parts that may change. Those that touch what `ignore` protects are dropped from them."""
         raise NotImplementedError
 
     def options(self, part: Part, grid: SizeGrid) -> Sequence[Option]:
@@ -124,7 +127,10 @@ class Transform(Generic[Part, Option]):
     # Carrying out the choice.
 
     def adjusted(self, part: Part, option: Option, cut: Cut) -> Option | None:
-        """Return what is left of an option once channels are cut, or None if it now changes nothing."""
+        """Return what is left of an option once channels are cut, or None if it now changes nothing.
+
+        The allocator's last choice, after the cut, is among the options that this returns as they are.
+        """
         return option
 
     def apply(self, sliced: SlicedModel, part: Part, option: Option) -> None:
@@ -150,7 +156,7 @@ class Transform(Generic[Part, Option]):
 
     def describe(self, part: Part, option: Option) -> tuple[str, int, int]:
         """Return a word for the change, and the part's size before and after. By default in percent."""
-        return self.name, 100, round(100 * self.cost_share(part, option, {}))
+        return f"{self.name} (% of cost)", 100, round(100 * self.cost_share(part, option, {}))
 
     def report_fields(self, chosen: Mapping[Part, Option]) -> dict[str, Any]:
         """Return any further fields of the report, which may include `notes`."""
@@ -159,7 +165,8 @@ class Transform(Generic[Part, Option]):
     def _measure(self, calibrator: Calibrator, part: Part, option: Option) -> float:
         graph, config = calibrator.graph, CompressionConfig({self.name: {part: option}})
         trial = SlicedModel(config, clone(graph.model), Cut(graph, {}))
-        self.apply(trial, part, option)
+        with by_edits_only(trial.model, self.name):
+            self.apply(trial, part, option)
         return measure_damage(
             graph.model, trial.model, calibrator.sample.fitting, calibrator.outputs, calibrator.seed
         )

@@ -3,5 +3,5 @@
 # ruff: noqa: F401
 from thinner.graph.edits.base import Factor
 from thinner.graph.edits.plan import Plan, apply_edits, plan_of
-from thinner.graph.edits.primitives import Factorize, SetShim
+from thinner.graph.edits.primitives import Factorize, SetShim, SetSize, Slice
 from thinner.graph.edits.surgery import cut_safely, freeze_unsafe

@@ -5,7 +5,8 @@ load a saved model is to replay its plan on the original architecture, and then 
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import Field, NonNegativeInt
@@ -61,6 +62,20 @@ def unplanned_change(model: nn.Module) -> str | None:
         name, was, now = difference
         return f"{name!r} was {was} and is {now}"
     return vars(model).get(_CHANGE)
+
+
+@contextmanager
+def by_edits_only(model: nn.Module, transform: str) -> Iterator[None]:
+    """Refuse a change that a transform makes meanwhile to a model's shapes, outside its plan."""
+    if _SHAPES not in vars(model):
+        set_plan(model, plan_of(model))
+    earlier = unplanned_change(model)
+    yield
+    if not earlier and (change := unplanned_change(model)):
+        raise ThinnerError(
+            f"The transform {transform!r} changed the model's structure by itself, so the result would not "
+            f"load: {change}. Make that change with apply_edits."
+        )
 
 
 def apply_edits(model: nn.Module, edits: Iterable[Edit]) -> None:
