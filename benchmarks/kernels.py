@@ -23,7 +23,7 @@ from benchmarks.arguments import add_names
 from benchmarks.results import markdown_table
 from thinner.core.timing import seconds_of, time_in_turn
 from thinner.kernels.codegen import target
-from thinner.kernels.codegen.code import Code, Variable
+from thinner.kernels.codegen.code import Code, LocalVariable
 from thinner.kernels.convolutions import altered
 from thinner.kernels.layer import SparseLayer, fill
 from thinner.kernels.native.tuning import CPU, alone
@@ -140,7 +140,7 @@ def peak_rate() -> float:
     code = Code(2, host.lanes)
     count, address = code.arguments
     factor = code.load(address)
-    totals = [Variable(factor + float(n)) for n in range(sums)]
+    totals = [LocalVariable(factor + float(n)) for n in range(sums)]
     with code.loop(count):
         for total in totals:
             total.set(code.math("fmuladd", factor, factor, total.get()))
