@@ -22,9 +22,16 @@ class Results:
 
     def add(self, **row: Any) -> None:
         """Keep a row, in place of any with the same keys. The file is written at once."""
+        self._replace({key: row[key] for key in self.keys}, [row])
+
+    def remove(self, **fields: Any) -> None:
+        """Forget the rows that have these values."""
+        self._replace(fields, [])
+
+    def _replace(self, fields: Row, new: list[Row]) -> None:
         self._reload()
-        stale = self.find(**{key: row[key] for key in self.keys})
-        self.rows = [*(old for old in self.rows if old not in stale), row]
+        stale = self.find(**fields)
+        self.rows = [*(old for old in self.rows if old not in stale), *new]
         if self.path:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             draft = self.path.with_name(f"{self.path.name}.part")
@@ -45,5 +52,5 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> s
 
 
 def cell(row: Row, field: str, template: str) -> str:
-    """A field in that format, or nothing where the row lacks it."""
-    return template.format(row[field]) if field in row else ""
+    """A field in that format, or nothing where the row has no value for it."""
+    return template.format(row[field]) if row.get(field) is not None else ""

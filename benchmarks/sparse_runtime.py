@@ -42,7 +42,11 @@ def opened(bench: Bench, tool: str) -> torch.nn.Module:
         return thinner.load(bench.folder / tool, bench.task.model)
     if tool == "original":
         return bench.task.model
-    return serving.Session(bench.original if tool == "onnx" else bench.stock)
+    if tool == "onnx":
+        return serving.Session(bench.original)
+    if not (file := bench.file(tool)).exists():
+        serving.stock_int8(bench.original, bench.task.calibration, file)
+    return serving.Session(file)
 
 
 def time_all(name: str, bench: Bench, results: Results) -> None:
@@ -69,7 +73,7 @@ def main() -> None:
     results = Results(options.results, keys=("task", "tool"))
     for name in options.tasks:
         task, samples = MODELS[name]
-        bench = Bench(task(options.data), Case([], 0, []), options.files / name, "cpu")
+        bench = Bench(task(options.data), Case([], []), options.files / name, "cpu")
         for tool in options.tools:
             results.add(task=name, tool=tool, **make(bench, tool, options.speedup, samples))
         if not options.tools:

@@ -1,7 +1,8 @@
-"""Accuracy against measured speed-up in ONNX Runtime, on one thread at batch 1, beside the peers.
+"""Accuracy against speed-up in ONNX Runtime, on one thread at batch 1, beside the pruning peers.
 
 Every file is scored and timed afresh by `serving.py`. With `--files`, the files stay, so that tools can run
-apart, in environments of their own, and `--tools ""` can then time all of them in one run.
+apart, in environments of their own, and `--tools ""` can then time all of them in one run. For int8,
+see `benchmarks.field`.
 """
 
 import sys
@@ -17,11 +18,9 @@ import torch
 
 from benchmarks import serving
 from benchmarks.arguments import add_names, benchmark_parser
-from benchmarks.cost import first_sample, forward_seconds, share_of_macs, timed
+from benchmarks.cost import forward_seconds, share_of_macs, timed
 from benchmarks.results import Results, Row, cell, markdown_table
 from benchmarks.tasks import TASKS, Inputs, Task, load_task
-
-TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -29,20 +28,18 @@ class Case:
     """What is asked of one model."""
 
     speedups: list[float]
-    over_int8: float
-    """The speed-up asked for with int8, as a multiple of stock int8's."""
     macs: list[float]
     """The budgets of the tools that count MACs."""
 
 
 CASES = {
-    "resnet20": Case([1.5, 2], 1.5, [0.5, 0.33]),
-    "resnet18": Case([1.5, 2], 1.5, [0.6]),
-    "mobilenet": Case([1.25], 1.25, [0.75]),
-    "distilbert": Case([3], 2, [0.25]),
+    "resnet20": Case([1.5, 2], [0.5, 0.33]),
+    "resnet18": Case([1.5, 2], [0.6]),
+    "mobilenet": Case([1.25], [0.75]),
+    "distilbert": Case([3], [0.25]),
 }
 PEERS = ("torch-pruning", "aimet", "fastnas")
-TOOLS = ("original", "stock-int8", "thinner", "thinner-int8", "thinner-macs", *PEERS)
+TOOLS = ("original", "thinner", "thinner-macs", *PEERS)
 
 
 @dataclass
@@ -56,21 +53,12 @@ class Bench:
 
     @cached_property
     def example(self) -> Inputs:
-        """One image, or one sentence repeated to a fixed length."""
-        sample = first_sample(self.task)
-        if isinstance(sample, torch.Tensor):
-            return sample
-        return serving.apply(lambda t: t[sample["attention_mask"] > 0].repeat(TOKENS)[None, :TOKENS], sample)
+        return serving.example_of(self.task.calibration)
 
     @cached_property
     def original(self) -> Path:
         file = self.file("original")
         return file if file.exists() else serving.export(self.task.model, self.example, file)
-
-    @cached_property
-    def stock(self) -> Path:
-        file = self.file("stock-int8")
-        return file if file.exists() else serving.stock_int8(self.original, self.task.calibration, file)
 
     def file(self, tool: str, index: int = 0) -> Path:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -82,25 +70,22 @@ class Bench:
 
     def files(self, tool: str) -> Iterator[tuple[Path, Row]]:
         """Each file that a tool makes, with what is known of it so far."""
-        if tool in ("original", "stock-int8"):
-            yield self.original if tool == "original" else self.stock, {"asked": ""}
+        if tool == "original":
+            yield self.original, {"asked": ""}
         elif tool == "thinner":
             yield from self._ours("speedup", self.case.speedups)
-        elif tool == "thinner-int8":
-            request = round(self.case.over_int8 * self.speedup(self.stock), 2)
-            yield from self._ours("speedup", [request], precision="int8")
         elif tool == "thinner-macs":
             yield from self._ours("macs", self.case.macs)
         else:
             for macs in self.case.macs:
                 yield self._peers(tool, macs)
 
-    def _ours(self, budget: str, values: list[float], **options: Any) -> Iterator[tuple[Path, Row]]:
+    def _ours(self, budget: str, values: list[float]) -> Iterator[tuple[Path, Row]]:
         from thinner import compress
 
+        options: dict[str, Any] = {budget: values, "example": self.example, "threads": 1}
         if budget == "speedup":
             options |= {"runtime": "onnxruntime" if self.device == "cpu" else "CUDAExecutionProvider"}
-        options |= {budget: values, "example": self.example, "threads": 1}
         one_pass = forward_seconds(self.task, batches=4)
         results, seconds = timed(lambda: compress(self.task.model, self.task.calibration, **options))
         for value, result in zip(values, results, strict=True):

@@ -128,7 +128,10 @@ def cut(architecture: Architecture, dtype: torch.dtype = torch.float32) -> tuple
 
 
 def command_line(
-    description: str | None, list_name: str, trials: dict[str, Callable[[Architecture], Row]]
+    description: str | None,
+    list_name: str,
+    trials: dict[str, Callable[[Architecture], Row]],
+    timeout: float = 120,
 ) -> Results:
     """Run the trials that the command line asks for, and return all results so far."""
     architectures = read_list(list_name)
@@ -138,7 +141,9 @@ def command_line(
     parser.add_argument("--results", type=Path, help="a JSON file to merge rows into; all of it is printed")
     parser.add_argument("--resume", action="store_true", help="skip the trials that --results already holds")
     parser.add_argument("--jobs", type=int, default=1, help="how many trials run at once, on one thread each")
-    parser.add_argument("--timeout", type=float, default=120, help="CPU seconds after which a trial hangs")
+    parser.add_argument(
+        "--timeout", type=float, default=timeout, help="CPU seconds after which a trial hangs"
+    )
     options = parser.parse_args()
     results = Results(options.results, ("model", "trial"))
     work = [

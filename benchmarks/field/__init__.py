@@ -1,0 +1,1 @@
+"""thinner against what a user would pick instead, on nine pretrained models."""

@@ -1,0 +1,81 @@
+"""The field's results in Markdown."""
+
+from benchmarks.field.models import entry_of
+from benchmarks.field.rivals import RIVALS
+from benchmarks.field.standings import LEAST_COSINE, OURS, best_rival, by_tool, qualifies
+from benchmarks.results import Row, cell, markdown_table
+
+MARGIN = 0.5
+"""The points that thinner may lose beyond the best rival, where a model has no limit of its own."""
+
+
+def report(field: dict[str, list[Row]]) -> str:
+    """Every tool on every model, then thinner against its targets, then its refusals."""
+    header = ["Model", "Tool", "Floats", "Speed", "Score", "Samples", "MB"]
+    parts = [
+        markdown_table(header, (line for name, rows in field.items() for line in _lines(name, rows))),
+        "Speed is over the float32 original in ONNX Runtime, and the best rival is in bold. The score is "
+        "top-1, or the cosine on short and on long texts. openvino-f32 is given the original's.",
+    ]
+    ours = [(name, row) for name, rows in field.items() for row in rows if row["tool"] in OURS]
+    if lines := [_against(name, row, field[name]) for name, row in ours if "score" in row]:
+        header = ["Model", "Tool", "Over the best rival", "Target", "Points lost", "At most", "Met"]
+        details = ["Asked for", "MACs kept", "Precision", "In float", "Damage", "Simulated", "Seconds"]
+        parts.append(markdown_table(header + details, lines))
+    parts += [f"{name}, {row['tool']}: {row['error']}" for name, row in ours if "error" in row]
+    return "\n\n".join(parts)
+
+
+def _lines(name: str, rows: list[Row]) -> list[list[str]]:
+    tools, best = by_tool(rows), best_rival(rows)
+    return [
+        [
+            "" if position else entry_of(name).title,
+            f"**{row['tool']}**" if row is best else row["tool"],
+            row["precision"],
+            "refused" if "error" in row else cell(row, "speed", "{:.2f}"),
+            _cosines(row) if "long" in row else cell(row, "score", "{:.2f}"),
+            cell(row, "samples", "{}"),
+            _megabytes(row) if "bytes" in row else "",
+        ]
+        for position, row in enumerate(tools[tool] for tool in (*RIVALS, *OURS) if tool in tools)
+    ]
+
+
+def _against(name: str, row: Row, rows: list[Row]) -> list[str]:
+    entry, best = entry_of(name), best_rival(rows) or {}
+    ratio = row["speed"] / best["speed"] if "speed" in row and best else None
+    if "long" in row:
+        kept = qualifies(row) and row["bytes"] <= best.get("bytes", 0)
+        lost = f"cosine {_cosines(row)}, {_megabytes(row)} MB"
+        limit = f"cosine {LEAST_COSINE}, {_megabytes(best)} MB" if best else ""
+    else:
+        most = best.get("lost", 0) + MARGIN if entry.most_lost is None else entry.most_lost
+        kept, lost, limit = qualifies(row, round(most, 6)), f"{row['lost']:.2f}", f"{most:.2f}"
+    details = {
+        "asked": "{:.2f}",
+        "macs": "{:.2f}",
+        "reported_precision": "{}",
+        "unquantized": "{}",
+        "damage": "{:.2g}",
+        "simulated_damage": "{:.2g}",
+        "seconds": "{:.0f}",
+    }
+    return [
+        entry.title,
+        row["tool"],
+        "" if ratio is None else f"{ratio:.2f}",
+        f"{entry.target:.1f}",
+        lost,
+        limit,
+        "" if ratio is None else "yes" if kept and ratio >= entry.target else "no",
+        *(cell(row, *column) for column in details.items()),
+    ]
+
+
+def _cosines(row: Row) -> str:
+    return f"{row['score']:.4f} / {row['long']:.4f}"
+
+
+def _megabytes(row: Row) -> str:
+    return f"{row['bytes'] / 1e6:.1f}"
