@@ -2,12 +2,12 @@
 
 import copy
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -15,11 +15,9 @@ from torch import nn
 from thinner.backends.contention import Contention
 from thinner.backends.export.verb import Exported, export_with
 from thinner.backends.workload import Workload
-from thinner.calibration.sample import Sample
 from thinner.core.batches import Batch
 from thinner.core.digests import digest_weights
 from thinner.core.errors import ThinnerError
-from thinner.core.outputs import Outputs
 from thinner.core.plugins import Plugins
 from thinner.core.state import clone
 from thinner.core.timing import Stopwatch, Times, quickest, seconds_of
@@ -27,13 +25,7 @@ from thinner.core.weights import device_of, dtype_of
 from thinner.graph.costs import Kernel
 from thinner.graph.edits import Factor
 from thinner.quantization import Precision
-
-
-class Calibration(NamedTuple):
-    """The data that a quantized model is fitted to and checked on."""
-
-    sample: Sample
-    outputs: Outputs
+from thinner.quantization.study import Calibration, LayerStudy, Study
 
 
 @dataclass(frozen=True)
@@ -53,6 +45,10 @@ class BuildOptions:
     """The tensors that the caller has asked to keep, whose modules must not be replaced."""
     mock: bool = False
     """Whether the artifact will only be timed, so that its outputs need not be right."""
+    will_quantize: bool = False
+    """Whether this model, which is built in float, is quantized next, so that work may be kept for that."""
+    train: Callable[[nn.Module], Any] | None = None
+    """Trains a module in place to copy the original, for a back end that can simulate its file as one."""
 
 
 class Backend:
@@ -65,6 +61,8 @@ class Backend:
     name = "custom"
     suffix = ""
     """The ending of its files, such as ".onnx"."""
+    other_suffixes: Sequence[str] = ()
+    """The other formats that `export_file` converts them to."""
     precisions: Sequence[Precision] = ()
     """What it can quantize to."""
     workloads: Collection[str] = ()
@@ -75,6 +73,8 @@ class Backend:
     """Whether a model runs faster here if its norms are folded beforehand."""
     ships_float = True
     """Whether a result in float is its artifact. If not, artifacts in float are only timed."""
+    trains_quantized = False
+    """Whether `quantize` uses `options.train`."""
     has_own_clock = False
     """Whether its times come from elsewhere than this process, so that the load here says nothing of them."""
 
@@ -106,6 +106,20 @@ class Backend:
         """
         raise ThinnerError(f"The back end {self.name!r} declares precisions, so it must define quantize.")
 
+    def study(self, model: nn.Module, example: Batch, options: BuildOptions) -> Study:
+        """Return what rounding does to a model's layers, so that the allocator can leave some in float."""
+        if not (options.precision and options.calibration):
+            return Study()
+        return LayerStudy(model, example, options.precision, options.calibration)
+
+    def saturates(self) -> bool:
+        """Return whether products of whole bytes overflow on this processor, as they do without VNNI."""
+        return False
+
+    def advice(self, float_type: str) -> list[str]:
+        """Return what a user must do to get the speed and the answers that were measured."""
+        return []
+
     def open(self, content: bytes, model: nn.Module, example: Batch) -> nn.Module:
         """Load a file that was built from `model`, as a module with that model's inputs and outputs."""
         raise ThinnerError(f"The back end {self.name!r} builds files, so it must define open.")
@@ -122,8 +136,9 @@ class Backend:
         options.pop("data", None)
         if path.suffix.lower() != self.suffix or any(options.values()):
             raise ThinnerError(
-                f"This result exports the very {self.suffix} file that was timed and scored, so it takes no "
-                "other format, opset, axes or names. For those, export its float model with thinner.export."
+                f"This result exports the very {' or '.join([self.suffix, *self.other_suffixes])} file that "
+                "was timed and scored, so it takes no other format, opset, axes or names. For those, export "
+                "its float model with thinner.export."
             )
 
         def write(draft: Path) -> Exported:
@@ -192,9 +207,15 @@ class Artifact:
     """The file."""
     precision: Precision | None = None
     unquantized: Sequence[str] = ()
-    """The layers that it really holds in float, in spite of its precision."""
+    """The layers that really run in float, in spite of its precision."""
     repaired: bool = False
     """Whether it leaves more in float than was asked, because a first attempt lost the model's answers."""
+    stored: Sequence[str] = field(default=(), kw_only=True)
+    """Those of `unquantized` whose weights are still stored in its precision."""
+    kernels: dict[str, int] = field(default_factory=dict, kw_only=True)
+    """How many kernels of each op and type its runtime says that it runs."""
+    simulated_damage: float | None = field(default=None, kw_only=True)
+    """The damage of its simulation in PyTorch against `pytorch_model`, on the held-out samples."""
     opened: nn.Module | None = field(default=None, kw_only=True)
     """The module that runs it, if the back end has one at hand."""
 
@@ -240,11 +261,22 @@ class Artifact:
 
     def report_fields(self, times: Times) -> dict[str, Any]:
         """Return what the report says of the artifact, given the original's times and its own."""
-        return {"precision": self.precision and self.precision.name, "unquantized": list(self.unquantized)}
+        return {
+            "precision": self.precision and self.precision.name,
+            "float_type": self.precision.float_type if self.precision else "float32",
+            "unquantized": list(self.unquantized),
+            "kernels": self.kernels,
+            "simulated_damage": self.simulated_damage,
+        }
 
     def notes(self) -> list[str]:
         """Return any remarks on the artifact for the report."""
-        return []
+        if not self.stored:
+            return []
+        return [
+            f"Of the {len(self.unquantized):,} layers that run in float, since {self.precision} is no faster "
+            f"there or does too much damage, {len(self.stored):,} have their weights stored in it."
+        ]
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the runtime's own objects, which can seldom be copied. They are made again when used."""

@@ -40,8 +40,6 @@ _CALL, _MACS_PER_VALUE = 2000, 16
 """An op without a measured kernel is weighed in values written: its own, 2000 a call, and one for 16 MACs."""
 _LEAST_REST = 0.02
 """Those ops get at least this share of the model's time."""
-_FLOAT_PENALTY = 2.0
-"""How many times as long a layer takes if a quantized model leaves it in float."""
 
 
 @dataclass
@@ -57,8 +55,6 @@ class LatencyHarness:
     """The times on another machine, if the result is for that one."""
     fold: Callable[[nn.Module], nn.Module] | None = None
     """Folds a model's norms, if that is allowed."""
-    floats: list[str] = field(default_factory=list, init=False)
-    """The modules that a quantized model leaves in float."""
 
     def __post_init__(self) -> None:
         self._shares_cpu = self.backend.device(self.model) == "cpu" and not self.backend.has_own_clock
@@ -78,7 +74,7 @@ class LatencyHarness:
     @cached_property
     def original(self) -> Artifact:
         """The original as it came, in its own precision."""
-        return self.backend.build(self.model, self.example, BuildOptions())
+        return self.backend.build(self.model, self.example, BuildOptions(will_quantize=bool(self.precision)))
 
     @cached_property
     def kernel_times(self) -> KernelTimes:
@@ -117,26 +113,19 @@ class LatencyHarness:
         """Return a harness like this one that does not quantize."""
         return replace(self, options=replace(self.options, precision=None))
 
-    def leave_in_float(self, modules: Collection[str]) -> None:
-        """Leave just these modules in float from now on, in the costs that were made before too."""
-        self.floats[:] = modules
+    def round_to(self, precision: Precision, floats: Collection[str]) -> None:
+        """From now on, build models in this precision, and with these layers in float."""
+        self.options = replace(self.options, precision=precision, floats=floats)
 
     def prepare(self, model: nn.Module) -> nn.Module:
         """Fold a model's norms, if that is allowed and makes it faster here."""
         return self.fold(model) if self.fold and self.backend.folds_norms else model
 
-    def build(
-        self,
-        model: nn.Module,
-        floats: Collection[str] | None = None,
-        *,
-        mock: bool = False,
-        damage: float = 0,
-    ) -> Artifact:
-        """Build a model in the precision that was asked for. The arguments are those of `BuildOptions`."""
-        options = replace(self.options, floats=self.floats if floats is None else floats, damage=damage)
-        if mock:
-            options = replace(options, mock=True, calibration=None)
+    def build(self, model: nn.Module, **changes: Any) -> Artifact:
+        """Build a model in the present precision. The keywords replace fields of `BuildOptions`."""
+        options = replace(self.options, **changes)
+        if options.mock:
+            options = replace(options, calibration=None)
         build = self.backend.quantize if self.precision else self.backend.build
         return build(model, self.example, options)
 
@@ -157,7 +146,7 @@ class LatencyHarness:
         if not isinstance(self.backend.workload, Generate):
             return None
         single = replace(self, backend=self.backend.replace(workload=Generate(1)))
-        stopwatches = single.original.stopwatch, single.build(model, self.floats, mock=True).stopwatch
+        stopwatches = single.original.stopwatch, single.build(model, mock=True).stopwatch
         return np.median(time_in_turn(stopwatches), axis=1).tolist()
 
 
@@ -171,9 +160,15 @@ class LatencyCost:
 
     def __init__(self, graph: Graph, harness: LatencyHarness) -> None:
         self.graph, self.harness, self.call_counts = graph, harness, harness.call_counts
-        whole = harness.baseline_seconds[1]
         self._surface = cache(self._measure)
         self._recorded = Counter(call.module for call in graph.traces[0].calls)
+
+    @cached_property
+    def charges(self) -> Sequence[Charge]:
+        """The layers are timed when this is first read, each in the precision that it has then."""
+        graph, harness, table = self.graph, self.harness, self.harness.remote_table
+        self.precision, self.floats = harness.precision, table.floats if table else harness.options.floats
+        whole = harness.baseline_seconds[1]
         ops = [op for op in graph.traces[0].ops if any(value.from_input for value in op.inputs)]
         kernels = {op: found for op in ops if (found := kernel_of(graph, op))}
         measured = [self._kernel_charge(op, *found) for op, found in track(kernels.items(), "Timing layers")]
@@ -183,33 +178,38 @@ class LatencyCost:
         in_rest = max(whole - in_kernels, _LEAST_REST * whole) if rest else 0.0
         self.unit = in_kernels + in_rest or 1.0
         rate = in_rest / self.unit / (total(rest, {}) or 1)
-        self.charges: Sequence[Charge] = [*measured, *(charge(count, rate) for count in rest)]
+        return [*measured, *(charge(count, rate) for count in rest)]
 
     def surface(self, layer: Layer, kernel: Kernel, inputs: int, outputs: int) -> Surface:
         """Return the cost of one of a layer's kernels, as a function of its inputs and outputs."""
-        return partial(self._share, layer.name, self._runs(layer.ops[0], kernel, inputs, outputs))
+        return partial(self._share, self._runs(layer.ops[0], kernel, inputs, outputs))
 
-    def _share(self, module: str, surface: Surface, inputs: Any, outputs: Any) -> Any:
-        return surface(inputs, outputs) * (_FLOAT_PENALTY if module in self.harness.floats else 1) / self.unit
+    def _share(self, surface: Surface, inputs: Any, outputs: Any) -> Any:
+        return surface(inputs, outputs) / self.unit
 
     def _kernel_charge(self, op: Op, kernel: Kernel, *axes: Any) -> Charge:
         inputs, outputs = (Length.of(self.graph, axis) for axis in axes)
         surface = self._runs(op, kernel, inputs.full, outputs.full)
 
         def at(widths: Widths) -> Any:
-            return self._share(op.module, surface, inputs(widths), outputs(widths))
+            return self._share(surface, inputs(widths), outputs(widths))
 
         return Charge(op, list(inputs.slopes | outputs.slopes), at)
 
     def _runs(self, op: Op, kernel: Kernel, inputs: int, outputs: int) -> Surface:
         """Return the seconds of an op's kernel, or of all its runs in the workload, by its widths."""
+        precision = self.precision
+        if precision and op.module in self.floats:
+            precision = next(
+                (p for p in self.harness.backend.precisions if p.name == precision.float_type), None
+            )
         if self.call_counts is None:
-            return self._surface(kernel, inputs, outputs)
+            return self._surface(kernel, inputs, outputs, precision)
         runs = defaultdict[Kernel, float](float)
         for size, times in self._calls(op):
             rows = (max(1, round(kernel.places[0] * size)), *kernel.places[1:])
             runs[kernel._replace(places=rows)] += times
-        surfaces = [(times, self._surface(run, inputs, outputs)) for run, times in runs.items()]
+        surfaces = [(times, self._surface(run, inputs, outputs, precision)) for run, times in runs.items()]
         return lambda n, m: sum((times * surface(n, m) for times, surface in surfaces), 0.0 * n * m)
 
     def _calls(self, op: Op) -> list[tuple[float, float]]:
@@ -228,12 +228,12 @@ class LatencyCost:
         overhead = Count(op, _CALL * sum(times for _, times in calls), ())
         return [overhead, *(count_of(self.graph, op, *term) for term in (*made, *macs))]
 
-    def _measure(self, kernel: Kernel, inputs: int, outputs: int) -> Surface:
+    def _measure(self, kernel: Kernel, inputs: int, outputs: int, precision: Precision | None) -> Surface:
         """Time a kernel along its inputs and along its outputs. Past an overhead, the two lines multiply."""
         ways = self.harness.backend.ways
         resizes = ways is None or "channels" in ways or "rank" in ways
         n, m = (_grid(inputs), _grid(outputs)) if resizes else ([inputs], [outputs])
-        seconds_at = partial(self.harness.kernel_times.seconds, kernel, precision=self.harness.precision)
+        seconds_at = partial(self.harness.kernel_times.seconds, kernel, precision=precision)
         if kernel.depthwise:
             line = seconds_at([(size, size) for size in m])
             return lambda _, outputs: np.interp(outputs, m, line)

@@ -1,7 +1,8 @@
-"""Reading the options `runtime=`, `precision=`, `threads=` and `workload=`."""
+"""Reading the options `runtime=`, `precision=`, `processor=`, `threads=` and `workload=`."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,27 +11,38 @@ from torch import nn
 
 from thinner.backends.backend import BACKENDS, Backend
 from thinner.backends.contention import Contention
-from thinner.backends.onnxruntime.backend import PROVIDER_SUFFIX, OnnxRuntime
+from thinner.backends.onnxruntime import PROVIDER_SUFFIX, OnnxRuntime
 from thinner.backends.pytorch import Eager, UserTimer
 from thinner.backends.table import LatencyTable
 from thinner.backends.workload import Generate, WorkloadSpec
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError, check_count, suggest
 from thinner.quantization import PRECISIONS, Precision
+from thinner.quantization.int8 import INT8, WHOLE_BYTE
 
 RuntimeSpec: TypeAlias = (
     str | Backend | type[Backend] | os.PathLike[str] | Callable[[nn.Module, Batch], float] | None
 )
 """A back end or its name, an ONNX Runtime provider, a latency table's file, or `timer(model, example)`."""
 PrecisionSpec: TypeAlias = str | Precision | None
+"""A precision or its name, or "auto" for all that the back end has."""
+
+AUTO = "auto"
+_PROCESSORS = ("this", "vnni")
 
 
 class ServingTarget(NamedTuple):
     """Where and how a model will be served. With a `remote_table`, that is on another machine."""
 
     backend: Backend
-    precision: Precision | None = None
+    precisions: Sequence[Precision] = ()
+    """Those that the allocator may choose among."""
     remote_table: LatencyTable | None = None
+
+    @property
+    def precision(self) -> Precision | None:
+        """The first of the precisions, if there are any."""
+        return next(iter(self.precisions), None)
 
 
 def read_target(
@@ -38,6 +50,7 @@ def read_target(
     precision: PrecisionSpec = None,
     threads: int | None = None,
     workload: WorkloadSpec = None,
+    processor: str | None = None,
 ) -> ServingTarget:
     """Resolve a verb's options, with its own copy of the back end, and refuse what that cannot do."""
     if threads is not None:
@@ -46,7 +59,7 @@ def read_target(
     if isinstance(runtime, os.PathLike) or (isinstance(runtime, str) and runtime.lower().endswith(".json")):
         table = LatencyTable.read(Path(runtime))
         name = precision.name if isinstance(precision, Precision) else precision
-        if name not in (None, table.precision) or threads not in (None, table.threads):
+        if name not in (None, AUTO, table.precision) or threads not in (None, table.threads):
             raise ThinnerError(f"{runtime} states its own precision and threads. Leave those options out.")
         runtime = OnnxRuntime.name if table.runtime.endswith(PROVIDER_SUFFIX) else table.runtime
         precision, threads = table.precision, table.threads
@@ -61,7 +74,12 @@ def read_target(
         kind = "generate" if isinstance(backend.workload, Generate) else "function"
         if table or kind not in backend.workloads:
             raise ThinnerError("This workload is timed in eager PyTorch. Leave out runtime and precision.")
-    return ServingTarget(backend, None if precision is None else _declared(precision, backend), table)
+    precisions = _allowed(precision, backend)
+    if table:
+        precisions = [replace(each, float_type=table.float_type) for each in precisions]
+    if processor is not None and _has_dot_products(processor, precisions, backend, table):
+        precisions = [replace(p, grid=WHOLE_BYTE) if p.name == INT8.name else p for p in precisions]
+    return ServingTarget(backend, precisions, table)
 
 
 def read_backend(runtime: RuntimeSpec = None, threads: int | None = None) -> Backend:
@@ -110,16 +128,47 @@ def _able_to(precision: str | Precision) -> list[str]:
     return [name for name, kind in BACKENDS.items() if any(precision in (p, p.name) for p in kind.precisions)]
 
 
+def _allowed(precision: PrecisionSpec, backend: Backend) -> list[Precision]:
+    """Return what an option allows. With "auto", what a precision leaves in float may be of another type."""
+    if precision != AUTO:
+        return [] if precision is None else [_declared(precision, backend)]
+    floats = [each for each in backend.precisions if each.is_float]
+    others = [each for each in backend.precisions if not each.is_float]
+    return [*others, *floats, *(replace(each, float_type=rest.name) for each in others for rest in floats)]
+
+
+def _has_dot_products(
+    processor: str, precisions: Sequence[Precision], backend: Backend, table: LatencyTable | None
+) -> bool:
+    """Return whether the named processor multiplies whole bytes without saturating."""
+    if processor not in _PROCESSORS or not precisions:
+        raise ThinnerError(
+            f"processor goes with a precision, and is 'this' or 'vnni', or None for any; got {processor!r}."
+        )
+    if table and processor == "this":
+        raise ThinnerError("A table is for another machine. Pass processor='vnni' if that has VNNI.")
+    if (saturates := backend.saturates()) and processor == "vnni":
+        raise ThinnerError(
+            "This processor has no int8 dot products, so it cannot check a file for processor='vnni'. Leave "
+            "that out, or compress on such a processor."
+        )
+    return not saturates
+
+
 def _declared(precision: str | Precision, backend: Backend) -> Precision:
     """Return the back end's precision that is meant, or say which precisions and back ends there are."""
     for declared in backend.precisions:
         if precision in (declared, declared.name):
             return declared
     if not isinstance(precision, Precision) and precision not in list(PRECISIONS):
-        names = " or ".join(map(repr, dict.fromkeys([*PRECISIONS, *(p.name for p in backend.precisions)])))
+        names = " or ".join(
+            map(repr, dict.fromkeys([*PRECISIONS, *(p.name for p in backend.precisions), AUTO]))
+        )
         raise ThinnerError(
             f"precision is {names}, a Precision, or None to keep the model's; got {precision!r}."
         )
-    able = " or ".join(f"runtime={other!r}" for other in _able_to(precision)) or "a back end that declares it"
     has = ", ".join(p.name for p in backend.precisions) or "only the model's own"
+    if backend.name in _able_to(precision):
+        raise ThinnerError(f"This processor lacks {precision}. On it, {backend.name!r} has {has}.")
+    able = " or ".join(f"runtime={other!r}" for other in _able_to(precision)) or "a back end that declares it"
     raise ThinnerError(f"precision={precision!r} needs {able}, not {backend.name!r}, which has {has}.")

@@ -42,6 +42,9 @@ class LatencyTable(BaseModel):
     """For some smaller forms of the model, the share of time that the kernels predict, and the real time."""
     precision: str | None = None
     """What those smaller forms were quantized to."""
+    float_type: str = "float32"
+    floats: list[str] = []
+    """The layers that they ran in that type of float, since that was faster."""
 
     @model_validator(mode="before")
     @classmethod
@@ -92,7 +95,7 @@ class KernelTimes:
         self, kernel: Kernel, sizes: Sequence[tuple[int, int]], precision: Precision | None = None
     ) -> list[float]:
         """Return a kernel's seconds for each number of inputs and outputs. New sizes are timed in turn."""
-        label = f"{precision.name} {kernel}" if precision else str(kernel)
+        label = f"{precision.label} {kernel}" if precision else str(kernel)
         keys, known = [f"{label} {inputs}>{outputs}" for inputs, outputs in sizes], self.table.kernels
         missing = {key: size for key, size in zip(keys, sizes, strict=True) if key not in known}
         if missing and self.remote_table:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from thinner.core.weights import at_least_float32
 from thinner.graph import Graph, Group
-from thinner.graph.layers import Layer
+from thinner.graph.layers import Layer, Window
 
 Tap: TypeAlias = Callable[[Layer, Tensor, Callable[[], Tensor]], Tensor]
 """Takes a layer, its input and a function that computes its output, and returns the output to use."""
@@ -58,7 +58,14 @@ def choose_rows(count: int, about: float, mask: Tensor | None, generator: torch.
     return rows if real is None else real[rows]
 
 
-def input_rows(layer: Layer, x: Tensor, rows: Tensor) -> Tensor:
+class Windowed(Protocol):
+    """Any layer that has a geometry."""
+
+    @property
+    def window(self) -> Window: ...
+
+
+def input_rows(layer: Windowed, x: Tensor, rows: Tensor) -> Tensor:
     """Return what the layer reads at some output positions, as (rows, inputs x area) in float32 or more."""
     kernel, stride, padding, dilation = layer.window
     x = x.detach()
@@ -69,7 +76,7 @@ def input_rows(layer: Layer, x: Tensor, rows: Tensor) -> Tensor:
     return _gather(x, rows, len(kernel))
 
 
-def output_rows(layer: Layer, y: Tensor, rows: Tensor) -> Tensor:
+def output_rows(layer: Windowed, y: Tensor, rows: Tensor) -> Tensor:
     """Return the layer's output, or a tensor like it, at these positions: shape (rows, outputs)."""
     return _gather(y.detach(), rows, len(layer.window.kernel))
 

@@ -9,7 +9,7 @@ from typing import Any, overload
 import torch
 from torch import nn
 
-from thinner.backends.backend import BuildOptions, Calibration
+from thinner.backends.backend import BuildOptions
 from thinner.backends.harness import LatencyCost, LatencyHarness
 from thinner.backends.resolve import PrecisionSpec, RuntimeSpec, ServingTarget, read_target
 from thinner.backends.workload import WorkloadSpec
@@ -21,6 +21,7 @@ from thinner.compression.meter import Meter, fit_energy
 from thinner.compression.method import CompressionMethod, MethodSpec, Way
 from thinner.compression.parts import PrunableParts
 from thinner.compression.portable import Portable
+from thinner.compression.precisions import choose_precision
 from thinner.compression.shrinker import Shrinker
 from thinner.compression.solve import solve_budgets
 from thinner.compression.space import SearchSpace
@@ -34,6 +35,7 @@ from thinner.graph.edits.substitutions import fold_norms
 from thinner.graph.layers import Layer
 from thinner.pruning import Evidence, check_criterion, score_groups
 from thinner.pruning.evidence import are_labelled
+from thinner.quantization.study import Calibration
 from thinner.report.result import Result
 from thinner.training import Trainer, TrainingOptions, check_repeatable
 from thinner.training.labels import Loss
@@ -77,6 +79,7 @@ def compress(
     max_drop: float | Sequence[float] | None = None,
     runtime: RuntimeSpec = None,
     precision: PrecisionSpec = None,
+    processor: str | None = None,
     threads: int | None = None,
     workload: WorkloadSpec = None,
     meter: Callable[[nn.Module, Batch], float] | None = None,
@@ -115,11 +118,13 @@ def compress(
         energy: The share of the energy to keep, by an analytic model or by `meter`.
         max_drop: The most that the metric on `eval_data` may worsen. The smallest such model is returned or,
             with a `runtime`, the fastest.
-        runtime: "eager", "compile", "onnxruntime" or one of its providers, the file that `profile` wrote on
-            another machine, a `Backend`, or `timer(model, example) -> seconds`. "sparse" meets a `speedup`
-            with zeros in the weights, and compiles the result for them.
-        precision: "int8" also quantizes the result for ONNX Runtime, unless that would ruin its answers.
-            Any other `Precision` that the back end declares is taken too.
+        runtime: "eager", "compile", "openvino", "onnxruntime" or one of its providers, the file that
+            `profile` wrote on another machine, a `Backend`, or `timer(model, example) -> seconds`. "sparse"
+            meets a `speedup` with zeros in the weights, and compiles the result for them.
+        precision: "int8" quantizes the layers where that pays, by default for ONNX Runtime. "auto" allows
+            all that the runtime has. "bfloat16" and any other `Precision` of the back end are taken too.
+        processor: Where an int8 file will run: "this", or "vnni" for any with int8 dot products. Weights
+            can then have eight bits. By default they have seven, and the file is right on any processor.
         threads: The threads to time with. By default, as many as torch uses.
         workload: What to time in place of one forward pass: "generate", `Generate(tokens)`, or
             `workload(model, example)`.
@@ -159,7 +164,7 @@ def compress(
     given = {"speedup": speedup, "macs": macs, "params": params, "energy": energy, "max_drop": max_drop}
     budgets = Budget.all_of(**given)
     kind, steered = budgets[0].name, max_drop is not None
-    target, device = read_target(runtime, precision, threads, workload), training_device(train_on)
+    target, device = read_target(runtime, precision, threads, workload, processor), training_device(train_on)
     chosen = CompressionMethod.read(method, options, using, target)
     chosen.check(kind, target, steps, meter, portable, device)
     training["checkpoint"] = checkpoint
@@ -197,19 +202,20 @@ def compress(
 
     # 3. Find what may shrink and what that costs, and meet each budget.
     def solve(harness: LatencyHarness) -> list[Result]:
+        roundings = choose_precision(harness, target.precisions) if harness.precision else []
         parts = chosen.find_parts(graph, round_to, shims)
         cost = (
             fit_energy(parts, energy_meter, seed, shims)
             if energy_meter
             else _cost(kind, graph, harness, has_runtime)
         )
-        if has_runtime and not isinstance(cost, LatencyCost):
+        if has_runtime and not isinstance(cost, LatencyCost) and any(b.share != 1 for b in budgets):
             parts = _with_faster_ranks_only(parts, harness)
         limits = Portable(parts) if portable else None
         usable, wider = (limits.parts, parts) if limits else (parts, None)
         shrinker = Shrinker(usable, cost, sample, context.outputs, refit, shims, seed, scorer, wider)
         strategy = chosen.strategy_for(shrinker, data, loss)
-        job = Job(shrinker, harness, trainer, device, strategy, energy_meter, limits)
+        job = Job(shrinker, harness, trainer, device, strategy, energy_meter, limits, roundings)
         return solve_budgets(budgets, job, context, steps)
 
     results = _in_float_if_need_be(solve, _harness(target, context, portable))
@@ -218,7 +224,7 @@ def compress(
 
 def _harness(target: ServingTarget, context: ModelContext, portable: bool) -> LatencyHarness:
     """Load the original in its back end, and refuse a model that cannot run there."""
-    graph, calibration = context.graph, Calibration(context.sample, context.outputs)
+    graph, calibration = context.graph, Calibration(context.original, context.sample, context.outputs)
     fold = None if portable else partial(fold_norms, batches=graph.batches, protected=graph.protected)
     options = BuildOptions(
         target.precision, calibration=calibration, optimize=True, protected=graph.protected

@@ -15,6 +15,7 @@ from thinner.backends.resolve import PrecisionSpec, RuntimeSpec, read_target
 from thinner.backends.table import LatencyTable
 from thinner.compression.choose import choose
 from thinner.compression.parts import PrunableParts
+from thinner.compression.precisions import choose_precision
 from thinner.compression.space import SearchSpace
 from thinner.core.batches import as_example
 from thinner.core.distributed import is_main
@@ -54,7 +55,7 @@ def profile(
         example: An input of the shape that will be served.
         path: The .json file to write.
         runtime: The runtime to time in, as for `compress`.
-        precision: The precision to time in, such as "int8".
+        precision: The precision to time in, such as "int8". With "auto", the fastest.
         threads: The threads to time with. By default, as many as torch uses.
         overwrite: Whether to replace a file that is there.
 
@@ -65,7 +66,7 @@ def profile(
         'eager'
     """
     path = Path(path)
-    backend, precision, remote_table = read_target(runtime, precision, threads)
+    backend, precisions, remote_table = read_target(runtime, precision, threads)
     if remote_table or backend.has_own_clock or path.suffix.lower() != ".json":
         raise ThinnerError("A table is measured in a runtime that has a name, and goes into a .json file.")
     check_free(path, overwrite)
@@ -76,7 +77,11 @@ def profile(
     graph = Graph(model, example)
     freeze_unsafe(graph)
     fold = partial(fold_norms, batches=graph.batches)
-    harness = LatencyHarness(backend, model, example, BuildOptions(precision), fold=fold)
+    harness = LatencyHarness(backend, model, example, BuildOptions(next(iter(precisions), None)), fold=fold)
+    harness.check()
+    if precisions:
+        choose_precision(harness, precisions)
+    precision = harness.precision
     space = SearchSpace(PrunableParts.of(graph), harness.cost(graph))
     original, uncut = harness.baseline_seconds
     anchors = {1.0: uncut}
@@ -91,6 +96,8 @@ def profile(
         "original": original,
         "anchors": list(anchors.items()),
         "precision": precision.name if precision else None,
+        "float_type": precision.float_type if precision else "float32",
+        "floats": sorted(harness.options.floats),
     }
     table = harness.kernel_times.table.model_copy(update=found_here)
     if is_main():

@@ -28,7 +28,7 @@ class SavedConfig:
         self.file = ResumeFile(Path(f"{checkpoint}.sizes"), "the sizes of a run of compress")
         where = (
             backend.name,
-            harness.precision,
+            bool(harness.precision),
             backend.workload,
             harness.remote_table,
             harness.example.shapes,

@@ -75,8 +75,11 @@ class Shrinker:
         self.graph = self.parts.graph
         self.grids = (COARSE, FINE) if self.cost.step == 1 else (COARSE,)
         """The numbers of steps in a part's size that are tried, in turn."""
-        self.floor = self.space(self.grids[-1]).floor()
+
+    @cached_property
+    def floor(self) -> float:
         """The least share of the cost that can be reached."""
+        return self.space(self.grids[-1]).floor()
 
     def aim_at(self, share: float) -> None:
         """Leave the groups under a norm alone if the lowest budget allows, as their damage is unsure."""

@@ -19,11 +19,12 @@ STEERED = "eval_data steered the choice of size, so its score flatters. Confirm 
 
 def solve_budgets(budgets: Sequence[Budget], job: Job, context: ModelContext, steps: int) -> list[Result]:
     """Return a result for each budget. All the budgets are checked before the long work."""
-    job.harness.kernel_times.save()
     try:
-        search = _check_reach(budgets, job)
+        _check_reach(budgets, job)
     except BudgetError as error:
         raise BudgetError(f"{error}{_without_portable(job, budgets[0])}") from None
+    finally:
+        job.harness.kernel_times.save()
     evaluator, original = context.evaluator, context.original
     before = evaluator.score(original) if evaluator else None
     results = []
@@ -35,14 +36,13 @@ def solve_budgets(budgets: Sequence[Budget], job: Job, context: ModelContext, st
             after = evaluator.with_error(candidate.served, candidate.score or before)
             scores = Scores(before=evaluator.with_error(original, before), after=after, on="eval_data")
         else:
-            if search:
-                candidate = job.at_speed(search, budget.value, steps, number)
+            if budget.name == "speedup":
+                candidate = job.at_speed(budget.value, steps, number)
             else:
                 candidate = job.within(budget.value, steps, number)
             if evaluator and before:
                 scores = Scores(before=before, after=evaluator.score(candidate.served), on="eval_data")
-        predicted = search.predicted(candidate.share) if search and job.harness.remote_table else None
-        results.append(_result(candidate, budget, job, context, scores, predicted))
+        results.append(_result(candidate, budget, job, context, scores))
     if len(results) > 1:
         curve = list(map(point_of, budgets, results))
         for result in results:
@@ -68,7 +68,6 @@ def _result(
     job: Job,
     context: ModelContext,
     scores: Scores | None,
-    predicted: float | None,
 ) -> Result:
     changes = describe_changes(candidate.config, job.shrinker.parts)
     result = compare(
@@ -83,7 +82,7 @@ def _result(
         frozen=[group for group in describe_groups(context.graph) if group.frozen],
         training=candidate.training,
         requested=budget.value if budget.name == "speedup" else None,
-        predicted=predicted,
+        predicted=candidate.predicted,
         portable=bool(job.portable),
         notes=graph_notes(context.graph) + candidate.notes + changes.pop("notes"),
         **changes,
@@ -94,22 +93,22 @@ def _result(
     return result
 
 
-def _check_reach(budgets: Sequence[Budget], job: Job) -> SpeedupSearch | None:
-    """Refuse what cannot be met, narrow the parts to what the lowest budget needs, and start any search."""
-    shrinker, search = job.shrinker, None
-    shares = [budget.share or 0.5 for budget in budgets]
-    if job.aims_at_time:
-        search = SpeedupSearch(job.harness, shrinker.floor)
-        if requests := [budget.value for budget in budgets if budget.name == "speedup"]:
-            search.check_reach(max(requests), shrinker.space(), shrinker.shims)
-            shares = [search.share_for(max(requests))]
-    for budget in budgets:
-        if budget.name != "speedup":
+def _check_reach(budgets: Sequence[Budget], job: Job) -> None:
+    """Refuse what cannot be met, and narrow the parts to what the lowest budget needs."""
+    shrinker, shares = job.shrinker, [budget.share or 0.5 for budget in budgets]
+    if budgets[0].name == "speedup":
+        request = max(budget.value for budget in budgets)
+        if job.rounding_for(request):
+            return
+        if job.roundings:
+            job.round_as(max(job.roundings, key=lambda rounding: rounding.speedup))
+        job.search.check_reach(request, shrinker.space(), shrinker.shims)
+        shrinker.aim_at(job.search.share_for(request))
+        job.search.floor = shrinker.floor
+    elif min(shares) < 1:
+        for budget in budgets:
             budget.check_reach(shrinker.floor, shrinker.graph)
-    shrinker.aim_at(min(shares))
-    if search:
-        search.floor = shrinker.floor
-    return search
+        shrinker.aim_at(min(shares))
 
 
 def _without_portable(job: Job, budget: Budget) -> str:

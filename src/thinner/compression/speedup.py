@@ -1,6 +1,6 @@
 """Finding the least change that gives a speed-up. The latency table proposes, and the clock decides."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import floor
 
@@ -10,7 +10,7 @@ from thinner.backends.harness import LatencyHarness
 from thinner.compression.space import SearchSpace
 from thinner.core.errors import BudgetError
 from thinner.report import NOTICEABLE
-from thinner.transforms.config import CompressionConfig, SlicedModel
+from thinner.transforms.config import SlicedModel
 
 _AIM, _ENOUGH = 0.01, 0.04
 """A search aims so far above the request, and takes up to the second figure. Both shrink for a request
@@ -30,27 +30,26 @@ class SpeedupSearch:
     """The least share that can be reached."""
     timed: dict[float, float] = field(default_factory=dict)
     """The speed-up that was measured at each share."""
-    floats: tuple[str, ...] = field(default=(), init=False)
-    """The modules that the timed models left in float, if they were quantized."""
-    whole: float = field(default=1.0, init=False)
-    """The share of the uncut model, which those modules raise above 1."""
 
     def __post_init__(self) -> None:
         original, uncut = self.harness.baseline_seconds
         anchors = self.harness.remote_table.anchors if self.harness.remote_table else [(1.0, uncut)]
         self.timed |= {share: original / seconds for share, seconds in anchors}
 
-    def leave_in_float(self, floats: Collection[str], space: SearchSpace) -> None:
-        """Start again if other layers are now in float, since that changes what every config costs."""
-        if tuple(floats) != self.floats and not self.harness.remote_table:
-            uncut = space.parts.slice(CompressionConfig)
-            self.floats, self.timed, self.whole = tuple(floats), {}, space.share(uncut.config)
-            self._time(uncut, space)
+    def rescale(self, uncut: float) -> None:
+        """Go on with a model that is rounded otherwise, and has this speed-up with nothing cut."""
+        factor = uncut / self.uncut
+        self.timed = {share: factor * speedup for share, speedup in self.timed.items()}
+
+    @property
+    def uncut(self) -> float:
+        """The speed-up with nothing cut."""
+        return self.timed[max(self.timed)]
 
     def share_for(self, speedup: float) -> float:
         """Return the share that should give a speed-up. Beyond what was timed, time goes on along a line."""
         shares, times = self._curve()
-        return float(np.clip(np.interp(1 / speedup, times, shares), self.floor, self.whole))
+        return float(np.clip(np.interp(1 / speedup, times, shares), self.floor, 1.0))
 
     def predicted(self, share: float) -> float:
         """Return the speed-up that a share should give."""
@@ -77,7 +76,7 @@ class SpeedupSearch:
                 tried[kept] = sliced, self._time(sliced, space)
             speedup = tried[kept][1]
             passed = [kept for kept, (_, found) in tried.items() if found >= request]
-            if passed and (request <= speedup <= enough or attempt >= _TRIES or share == self.whole):
+            if passed and (request <= speedup <= enough or attempt >= _TRIES or share == 1):
                 break
             if not passed and share <= self.floor:
                 break
@@ -86,7 +85,7 @@ class SpeedupSearch:
             if speedup < request:
                 share = max(self.floor, min(guess, kept * (1 - 0.005 * attempt**2)))
             else:
-                share = min(self.whole, max(guess, share * 1.005))
+                share = min(1.0, max(guess, share * 1.005))
         if not passed:
             raise self._out_of_reach(request, max(found for _, found in tried.values()))
         return tried[max(passed)][0]
@@ -116,8 +115,7 @@ class SpeedupSearch:
             if self.harness.precision
             else "A larger example, another runtime or int8"
         )
-        spared = f", with {', '.join(self.floats)} in float," if self.floats else ""
         return BudgetError(
             f"speedup={request:g} cannot be met in {backend.name} on an input of {shapes}: the fastest model "
-            f"within reach{spared} {most}. {others} may allow more."
+            f"within reach {most}. {others} may allow more."
         )

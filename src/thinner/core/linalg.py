@@ -7,7 +7,7 @@ _RETRIES = 4
 
 
 def ridge_solve(gram: Tensor, rhs: Tensor, ridge: Tensor | float = 0.0) -> Tensor:
-    """Solve (gram + diag(ridge)) X = rhs for a symmetric, positive semi-definite `gram`.
+    """Solve (gram + diag(ridge)) X = rhs for one or more symmetric, positive semi-definite `gram`.
 
     The work is done in the dtype of `gram`, and X has that of `rhs`. `ridge` is one number, or one for each
     row. It is raised tenfold, a few times at most, while rounding leaves the sum without a Cholesky factor.
@@ -17,9 +17,9 @@ def ridge_solve(gram: Tensor, rhs: Tensor, ridge: Tensor | float = 0.0) -> Tenso
     """
     for retry in range(_RETRIES + 1):
         damped = gram.clone()
-        damped.diagonal().add_(ridge * 10**retry)
+        damped.diagonal(dim1=-2, dim2=-1).add_(ridge * 10**retry)
         factor, failed = torch.linalg.cholesky_ex(damped, check_errors=retry == _RETRIES)
-        if not failed:
+        if not failed.any():
             break
     return torch.cholesky_solve(rhs.to(gram.dtype), factor).to(rhs.dtype)
 
@@ -29,11 +29,11 @@ def reversed_cholesky(matrix: Tensor) -> Tensor:
 
     Error feedback, as in GPTQ and SparseGPT, reads from R how later columns make up for an earlier one.
     """
-    flipped = matrix.flip(0, 1)
+    flipped = matrix.flip(-2, -1)
     factor, failed = torch.linalg.cholesky_ex(flipped)
-    if failed:
+    if failed.any():
         factor = torch.linalg.cholesky(definite(flipped))
-    return factor.flip(0, 1)
+    return factor.flip(-2, -1)
 
 
 def definite(matrix: Tensor) -> Tensor:

@@ -1,14 +1,23 @@
 """Winning accuracy back after compression, by training the smaller model to copy its original."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
+import torch
 from torch import nn
 
+from thinner.calibration.agreement import agreements
+from thinner.core.batches import Batch
+from thinner.core.digests import digest_of
 from thinner.core.outputs import Outputs, outputs_on
 from thinner.distillation.distiller import Distiller, HeldOutScore
 from thinner.distillation.features import Recovery
 from thinner.training import Hook, Trainer, TrainingSummary
+from thinner.training.hooks import Terms
 from thinner.training.optimizer import TUNING_RATE
+
+_ROUNDED_RATE = 1e-3
 
 
 def recover(
@@ -34,6 +43,36 @@ def recover(
         match_norms=True,
         score=HeldOutScore(distiller, trainer.sample.held_out),
     )
+
+
+def recover_rounded(trainer: Trainer, simulation: nn.Module, outputs: Outputs) -> TrainingSummary:
+    """Train a quantized file's simulation to copy the trainer's original: quantization-aware training.
+
+    Its parameters count in steps of their grids, so the caller's optimizer and rate do not apply.
+    """
+    assert trainer.sample
+    held_out, checkpoint = trainer.sample.held_out, trainer.options.checkpoint
+    shapes = digest_of([list(parameter.shape) for parameter in simulation.parameters()])
+    trainer = trainer.with_options(
+        optimizer=partial(torch.optim.Adam, lr=_ROUNDED_RATE, eps=1e-12),
+        precision="no",
+        channels_last=False,
+        checkpoint=checkpoint and f"{checkpoint}.rounded-{shapes}",
+    )
+
+    def score(model: nn.Module) -> float:
+        return agreements(trainer.original, [model], held_out, outputs)[0].damage
+
+    return trainer.train(simulation, [_CopyOutputs(trainer.original, outputs)], score=score)
+
+
+class _CopyOutputs(Hook):
+    def __init__(self, original: nn.Module, outputs: Outputs) -> None:
+        self.original, self.outputs = original, outputs
+
+    def loss(self, batch: Batch, output: Any, terms: Terms) -> Terms:
+        wanted = outputs_on(self.original, [batch])[0]
+        return {"damage": self.outputs.damage(*(self.outputs.select(y, batch) for y in (output, wanted)))}
 
 
 def imitation(trainer: Trainer, outputs: Outputs, soft_weight: float | None = None) -> Distiller:

@@ -154,10 +154,12 @@ class Charge(NamedTuple):
 class Cost(Protocol):
     """A resource that the model uses, such as MACs, parameters or time."""
 
-    charges: Sequence[Charge]
-    """The parts that add up to the model's whole cost."""
     step: int
     """Widths are worth cutting only in multiples of this."""
+
+    @property
+    def charges(self) -> Sequence[Charge]:
+        """The parts that add up to the model's whole cost."""
 
     def surface(self, layer: Layer, kernel: Kernel, inputs: int, outputs: int) -> Surface:
         """Return the cost of one run of a factor of `layer` that has at most so many inputs and outputs."""

@@ -28,6 +28,7 @@ class Precision:
             integers around zero that fit in `weight_bits`.
         static: Whether the range of a linear layer's input is fixed by calibration. If not, it is dynamic:
             the layer finds each sample's range as it runs.
+        float_type: What all that is not quantized runs in: "float32" or "bfloat16".
 
     >>> Precision("int2", weight_bits=2, group_size=2).round_weights(torch.tensor([[4.0, 1.0, -0.5, 0.4]]))
     tensor([[ 4.0000,  0.0000, -0.5000,  0.5000]])
@@ -39,6 +40,7 @@ class Precision:
     group_size: int | None = None
     grid: Sequence[float] = ()
     static: bool = False
+    float_type: str = "float32"
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name.replace("-", "_").isidentifier()):
@@ -59,6 +61,18 @@ class Precision:
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def is_float(self) -> bool:
+        """Whether it only changes the type of floats, and quantizes nothing."""
+        return self.name == self.float_type
+
+    @property
+    def label(self) -> str:
+        """What latency tables call it. The time of a kernel does not depend on the grid."""
+        return (
+            self.name if self.is_float or self.float_type == "float32" else f"{self.name}+{self.float_type}"
+        )
 
     @property
     def activation_steps(self) -> int:

@@ -146,8 +146,14 @@ class Findings(BaseModel):
     """The speed-up on another machine, by the table that was measured there."""
     precision: str | None = None
     """If set, `after`, `speedup`, `agreement` and `metric` are those of the quantized file."""
+    float_type: str = "float32"
+    """What that file's other ops ran in."""
     unquantized: list[str] = Field(default_factory=list)
-    """The layers that the quantized file leaves in float."""
+    """The layers that the quantized file runs in float."""
+    kernels: dict[str, int] = Field(default_factory=dict)
+    """How many kernels of each op and type the runtime says that it runs for that file."""
+    simulated_damage: float | None = None
+    """The damage of that file against `result.model`, by its simulation in PyTorch."""
     instead_of_int8: str | None = None
     """Why the result is in float, if a precision was asked for."""
     portable: bool = False

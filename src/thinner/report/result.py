@@ -122,6 +122,7 @@ def compare(
     if artifact:
         small, scored = artifact.pytorch_model, artifact.model
         fields, notes = artifact.report_fields(times) | fields, artifact.notes() + notes
+    notes = backend.advice(fields.get("float_type", "float32")) + notes
     before, after = (
         size_of(model, example).model_copy(update={"latency": latency_of(seconds, backend, model)})
         for model, seconds in zip((original, small), times, strict=True)

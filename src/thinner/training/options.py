@@ -90,3 +90,14 @@ class TrainingSummary(BaseModel):
     def kept(self) -> bool:
         """Whether the returned model is a trained one."""
         return self.kept_step > 0
+
+    def then(self, later: "TrainingSummary") -> "TrainingSummary":
+        """Sum up this run and one that went on from its result."""
+        return self.model_copy(
+            update={
+                "steps": self.steps + later.steps,
+                "seconds": self.seconds + later.seconds,
+                "held_out_after": later.held_out_after,
+                "kept_step": self.steps + later.kept_step if later.kept else self.kept_step,
+            }
+        )

@@ -1,6 +1,8 @@
-"""The export formats, ONNX and .pt2: how to write each, and how to run what was written."""
+"""The export formats, ONNX, OpenVINO's .xml and .pt2: how to write each, and how to run what was written."""
 
 import io
+import os
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,7 +13,7 @@ from torch.export import ExportedProgram
 
 from thinner.backends.export.guards import Guards, describe
 from thinner.backends.export.recurrent import restore_aten
-from thinner.core.errors import ThinnerError, require
+from thinner.core.errors import ThinnerError, brief, require
 from thinner.core.nests import tensors_in
 from thinner.core.torch_private import set_export_guards
 
@@ -20,6 +22,8 @@ Runner: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor]]
 CPU = "CPUExecutionProvider"
 CONDITIONS = "thinner.conditions"
 """The key under which an ONNX file lists the conditions that it tests on its inputs' sizes."""
+FLOAT_TYPE = "thinner.float_type"
+"""The key under which it says what its float ops were timed and scored in."""
 
 
 class OnnxFormat:
@@ -50,6 +54,24 @@ class OnnxFormat:
         def run(tensors: Sequence[Tensor]) -> list[Tensor]:
             feed = {name: tensor.cpu().numpy() for name, tensor in zip(self.inputs, tensors, strict=True)}
             return [torch.from_numpy(array) for array in session.run(self.outputs, feed)]
+
+        return run
+
+
+class XmlFormat(OnnxFormat):
+    """An ONNX file that is converted to OpenVINO's own format, with its weights in a .bin file."""
+
+    def save(self, path: Path, guards: Guards | None) -> None:
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            super().save(Path(scratch, "model.onnx"), guards)
+            save_as_xml(Path(scratch, "model.onnx"), path)
+
+    def open(self, path: Path) -> Runner:
+        compiled = compile_in_openvino(read_in_openvino(path), "float32", torch.get_num_threads())
+
+        def run(tensors: Sequence[Tensor]) -> list[Tensor]:
+            arrays = compiled([tensor.cpu().numpy() for tensor in tensors], share_inputs=False).to_tuple()
+            return list(map(torch.from_numpy, arrays))
 
         return run
 
@@ -103,7 +125,7 @@ class _Output(io.BufferedWriter):
             return offset
 
 
-FORMATS: dict[str, type[OnnxFormat | Pt2Format]] = {".onnx": OnnxFormat, ".pt2": Pt2Format}
+FORMATS: dict[str, type[OnnxFormat | Pt2Format]] = {".onnx": OnnxFormat, ".xml": XmlFormat, ".pt2": Pt2Format}
 
 
 def format_of(path: Path) -> type[OnnxFormat | Pt2Format]:
@@ -113,6 +135,8 @@ def format_of(path: Path) -> type[OnnxFormat | Pt2Format]:
         raise ThinnerError(f"The ending of {path.name!r} names no format. Use {' or '.join(FORMATS)}.")
     for module in form.modules:
         require(module, "export")
+    if form is XmlFormat:
+        import_openvino()
     return form
 
 
@@ -129,8 +153,55 @@ def open_session(
     return runtime.InferenceSession(source, options, providers=list(dict.fromkeys([provider, CPU])))
 
 
-def input_shapes(session: Any) -> dict[str, list[int | None]]:
-    """Return the shape of each input of a session. None is an axis of any length."""
+def input_shapes(file: Any) -> dict[str, list[int | None]]:
+    """Return the shape of each input of an ONNX file. None is an axis of any length."""
     return {
-        x.name: [size if isinstance(size, int) else None for size in x.shape] for x in session.get_inputs()
+        x.name: [
+            size.dim_value if size.HasField("dim_value") else None for size in x.type.tensor_type.shape.dim
+        ]
+        for x in file.graph.input
     }
+
+
+def import_openvino() -> Any:
+    """Import OpenVINO with its telemetry off, as it would otherwise report the very import."""
+    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+    return require("openvino", "openvino")
+
+
+def read_in_openvino(source: Path | bytes) -> Any:
+    """Read a file into OpenVINO's own form of a graph."""
+    core = import_openvino().Core()
+    core.set_property({"ENABLE_MMAP": False})  # the file may be a draft, which is soon replaced
+    try:
+        return core.read_model(source)
+    except Exception as error:
+        raise _unsupported(error) from error
+
+
+def compile_in_openvino(model: Any, float_type: str, threads: int, **settings: Any) -> Any:
+    """Compile for one call at a time on the CPU. OpenVINO would choose bfloat16 by itself where it can."""
+    settings |= {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "bf16" if float_type == "bfloat16" else "f32",
+        "ENABLE_CPU_PINNING": False,
+    }
+    try:
+        return import_openvino().Core().compile_model(model, "CPU", settings)
+    except Exception as error:
+        raise _unsupported(error) from error
+
+
+def save_as_xml(source: Path | bytes, path: Path) -> None:
+    """Convert an ONNX file, and keep its weights as they are. By default they would become float16."""
+    import_openvino().save_model(read_in_openvino(source), path.with_suffix(".xml"), compress_to_fp16=False)
+    path.with_suffix(".xml").replace(path)
+
+
+def _unsupported(error: Exception) -> ThinnerError:
+    """OpenVINO's messages begin with the places in its source that they have passed through."""
+    lines = [line.strip(" -") for line in str(error).splitlines() if "src/" not in line and line.strip()]
+    return ThinnerError(
+        f"OpenVINO cannot run the model ({brief(Exception(' '.join(lines)))}). Try onnxruntime."
+    )

@@ -1,0 +1,134 @@
+"""The ways to round a model that the allocator chooses among, each with its damage and its measured speed.
+
+What int8 gains on a layer depends on its neighbours, through the ops that a runtime fuses and the conversions
+that it adds. So whole files are timed: first with each kind of layer in float, to see where int8 pays, and
+then with ever more of the layers that rounding hurts most.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from math import log
+from typing import NamedTuple
+
+from thinner.backends import Artifact
+from thinner.backends.harness import LatencyHarness
+from thinner.calibration.backward import measure_damage
+from thinner.calibration.sample import some_of
+from thinner.core.distributed import broadcast
+from thinner.core.progress import track
+from thinner.core.timing import ratio_of
+from thinner.quantization import Precision
+from thinner.quantization.study import Study
+
+PRICE = 0.02
+"""Without a speed to meet, a file that is 1% faster may do this much more damage, divided by 100."""
+_MOST_DAMAGE = 0.1
+_GOALS = (0.1, 0.03, 0.01, 0.003, 0.001)
+"""The damages for which the layers in float are chosen."""
+_GAIN = 1.02
+"""A file must be this many times as fast as another for the clock to tell."""
+_SHORTEST = 1e-4
+"""A model that takes fewer seconds spends them on the call, so its layers are not weighed by the clock."""
+_FLOAT_PENALTY = 2.0
+"""Without the clock, a layer in float is taken to add this many times its own time, with the conversions."""
+_FLOAT_SAMPLES = 32
+
+
+class Rounding(NamedTuple):
+    """A precision and the layers that it leaves in float, as they serve the uncut model."""
+
+    precision: Precision
+    floats: frozenset[str]
+    damage: float
+    speedup: float
+
+
+def best_at(price: float, roundings: Iterable[Rounding]) -> Rounding:
+    """Return the rounding that trades damage for speed best, at a price like `PRICE`."""
+    return min(roundings, key=lambda rounding: rounding.damage - price * log(rounding.speedup))
+
+
+def choose_precision(harness: LatencyHarness, precisions: Sequence[Precision]) -> list[Rounding]:
+    """Return the roundings that keep a model's answers, and set the harness to the best at `PRICE`."""
+    roundings = _find_roundings(harness, precisions)
+    roundings = [each for each in roundings if each.damage <= _MOST_DAMAGE] or roundings[:1]
+    best = best_at(PRICE, roundings)
+    harness.round_to(best.precision, best.floats)
+    return roundings
+
+
+def _find_roundings(harness: LatencyHarness, precisions: Sequence[Precision]) -> list[Rounding]:
+    """Return the roundings of the harness's model that no other beats in both damage and speed."""
+    finder = _Finder(harness)
+    fastest = [finder.fastest(precision) for precision in track(precisions, "Timing precisions")]
+    found = list(fastest)
+    if quantized := [rounding for rounding in fastest if not rounding.precision.is_float]:
+        # How much rounding hurts is not settled yet, so only the speed decides which to go on with.
+        found += finder.safer_than(
+            min(quantized, key=lambda each: -each.speedup / _GAIN ** quantized.index(each))
+        )
+    found.sort(key=lambda rounding: (rounding.damage, -rounding.speedup))
+    return [each for i, each in enumerate(found) if all(each.speedup > other.speedup for other in found[:i])]
+
+
+class _Finder:
+    def __init__(self, harness: LatencyHarness) -> None:
+        self.harness, self.data = harness, harness.options.calibration
+        self.protected = frozenset(name.rpartition(".")[0] for name in harness.options.protected)
+        self.studies: dict[Precision, Study] = {}
+        self.float_damage = {"float32": 0.0}
+        self.uses_clock = not harness.remote_table
+
+    def fastest(self, precision: Precision) -> Rounding:
+        """Round every kind of layer that gains by it."""
+        harness, table = self.harness, self.harness.remote_table
+        options = replace(harness.options, precision=precision)
+        study = self.studies[precision] = harness.backend.study(harness.model, harness.example, options)
+        if table:
+            original, uncut = harness.baseline_seconds
+            return self._rounding(precision, self.protected.union(table.floats), original / uncut)
+        best = self._timed(precision, self.protected)
+        self.uses_clock &= study.is_timed or precision.is_float
+        for kind in dict.fromkeys(study.kinds.values()) if self.uses_clock else ():
+            floats = best.floats.union(name for name, its in study.kinds.items() if its == kind)
+            if (other := self._timed(precision, floats)).speedup > _GAIN * best.speedup:
+                best = other
+        return best
+
+    def safer_than(self, first: Rounding) -> Iterator[Rounding]:
+        """Yield roundings with ever less damage, and last the one that runs no layer in its precision."""
+        study, last = self.studies[first.precision], first
+        for goal in (*(goal for goal in _GOALS if goal < first.damage / 1.5), 0.0):
+            floats = broadcast(study.spare(last.floats, goal)) if goal else first.floats.union(study.kinds)
+            if floats == last.floats:
+                continue
+            if self.uses_clock:
+                last = self._timed(first.precision, floats)
+            else:
+                share = sum(study.work[name] for name in sorted(floats - first.floats)) / sum(
+                    study.work.values()
+                )
+                last = self._rounding(first.precision, floats, first.speedup / (1 + _FLOAT_PENALTY * share))
+            yield last
+
+    def _timed(self, precision: Precision, floats: frozenset[str]) -> Rounding:
+        before, after = self.harness.time_pair(self._mock(precision, floats), precise=False)
+        self.uses_clock &= bool(before.min() > _SHORTEST)
+        return self._rounding(precision, floats, ratio_of(before, after)[1])
+
+    def _rounding(self, precision: Precision, floats: frozenset[str], speedup: float) -> Rounding:
+        study = self.studies[precision]
+        if self.data and precision.float_type not in self.float_damage:
+            served, batches = (
+                self._mock(precision, study.kinds).model,
+                some_of(self.data.sample.fitting, _FLOAT_SAMPLES),
+            )
+            damage = measure_damage(self.harness.model, served, batches, self.data.outputs, seed=0)
+            self.float_damage[precision.float_type] = damage / self.data.predictions
+        damage = study.damage(floats) + self.float_damage.get(precision.float_type, 0.0)
+        return Rounding(precision, floats, broadcast(damage), speedup)
+
+    def _mock(self, precision: Precision, floats: Collection[str]) -> Artifact:
+        harness = self.harness
+        options = replace(harness.options, precision=precision, floats=floats, mock=True, calibration=None)
+        return harness.backend.quantize(harness.prepare(harness.model), harness.example, options)
