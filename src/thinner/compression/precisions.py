@@ -15,14 +15,17 @@ from thinner.backends.harness import LatencyHarness
 from thinner.calibration.backward import measure_damage
 from thinner.calibration.sample import some_of
 from thinner.core.distributed import broadcast
+from thinner.core.errors import PrecisionError
 from thinner.core.progress import track
 from thinner.core.timing import ratio_of
 from thinner.quantization import Precision
 from thinner.quantization.study import Study
+from thinner.report import SHORTFALL
 
 PRICE = 0.02
-"""Without a speed to meet, a file that is 1% faster may do this much more damage, divided by 100."""
+"""Without a speed to meet, each 1% of speed is worth a hundredth of this damage."""
 _MOST_DAMAGE = 0.1
+"""A rounding that does more is not offered, however fast it is."""
 _GOALS = (0.1, 0.03, 0.01, 0.003, 0.001)
 """The damages for which the layers in float are chosen."""
 _GAIN = 1.02
@@ -50,24 +53,25 @@ def best_at(price: float, roundings: Iterable[Rounding]) -> Rounding:
 
 def choose_precision(harness: LatencyHarness, precisions: Sequence[Precision]) -> list[Rounding]:
     """Return the roundings that keep a model's answers, and set the harness to the best at `PRICE`."""
-    roundings = _find_roundings(harness, precisions)
+    finder = _Finder(harness)
+    found = [finder.fastest(precision) for precision in track(precisions, "Timing precisions")]
+    if quantized := [rounding for rounding in found if not rounding.precision.is_float]:
+        first = quantized[0]
+        for other in quantized[1:]:
+            first = other if other.speedup > _GAIN * first.speedup else first
+        found += finder.safer_than(first)
+    roundings = _unbeaten(found)
     roundings = [each for each in roundings if each.damage <= _MOST_DAMAGE] or roundings[:1]
     best = best_at(PRICE, roundings)
+    if finder.uses_clock and best.speedup < SHORTFALL:
+        raise PrecisionError(f"{best.precision} runs this model at {best.speedup:.2f}x the speed of float.")
     harness.round_to(best.precision, best.floats)
     return roundings
 
 
-def _find_roundings(harness: LatencyHarness, precisions: Sequence[Precision]) -> list[Rounding]:
-    """Return the roundings of the harness's model that no other beats in both damage and speed."""
-    finder = _Finder(harness)
-    fastest = [finder.fastest(precision) for precision in track(precisions, "Timing precisions")]
-    found = list(fastest)
-    if quantized := [rounding for rounding in fastest if not rounding.precision.is_float]:
-        # How much rounding hurts is not settled yet, so only the speed decides which to go on with.
-        found += finder.safer_than(
-            min(quantized, key=lambda each: -each.speedup / _GAIN ** quantized.index(each))
-        )
-    found.sort(key=lambda rounding: (rounding.damage, -rounding.speedup))
+def _unbeaten(roundings: Iterable[Rounding]) -> list[Rounding]:
+    """Return the roundings that no other beats in both damage and speed, the least damage first."""
+    found = sorted(roundings, key=lambda rounding: (rounding.damage, -rounding.speedup))
     return [each for i, each in enumerate(found) if all(each.speedup > other.speedup for other in found[:i])]
 
 

@@ -230,10 +230,11 @@ def undo_multiply(graph: OnnxGraph, output: str, readers: list[Layer]) -> None:
     node.op, node.inputs = "Identity", node.inputs[:1]
 
 
-def scale_rows(graph: OnnxGraph, layer: Layer) -> None:
+def scale_rows(graph: OnnxGraph, layer: Layer) -> str:
     """Have a Linear read each row divided by its peak, and multiply the result by that peak.
 
-    That gives each row a range of its own as it runs, whatever else is in its batch.
+    That gives each row a range of its own as it runs, whatever else is in its batch. Returns the Linear's
+    new output.
     """
     (x, weight, *bias), y = layer.node.inputs, layer.node.output
     size, top, peak, unit, product = (f"{y}.{part}" for part in ("size", "top", "peak", "unit", "rows"))
@@ -248,3 +249,10 @@ def scale_rows(graph: OnnxGraph, layer: Layer) -> None:
         *(Node("Add", [scaled, name], [y]) for name in bias),
     ]
     graph.rewrite(lambda node: nodes if node is layer.node else None)
+    return product
+
+
+def undo_rows(graph: OnnxGraph, product: Node) -> None:
+    """Take out what `scale_rows` put around a Linear, since that stays in float."""
+    for node in (graph.producers[product.inputs[0]], graph.readers[product.output][0]):
+        node.op, node.inputs = "Identity", node.inputs[:1]

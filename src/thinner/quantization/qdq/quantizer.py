@@ -13,7 +13,14 @@ from thinner.core.batches import Batch
 from thinner.quantization.dialect import Dialect
 from thinner.quantization.int8 import WHOLE_BYTE
 from thinner.quantization.precision import Precision
-from thinner.quantization.qdq.equalize import Equalizer, Extremes, measure_extremes, scale_rows, undo_multiply
+from thinner.quantization.qdq.equalize import (
+    Equalizer,
+    Extremes,
+    measure_extremes,
+    scale_rows,
+    undo_multiply,
+    undo_rows,
+)
 from thinner.quantization.qdq.fit import fit_layers
 from thinner.quantization.qdq.graph import Feed, Node, OnnxGraph
 from thinner.quantization.qdq.layers import Layer, find_layers, find_weights
@@ -122,6 +129,9 @@ class Quantizer(Study):
         for output, readers in self._multiplies.items():
             if int8.isdisjoint(readers):
                 undo_multiply(graph, output, [layers[graph.producers[name]] for name in readers])
+        for output in self._by_row:
+            if output not in int8:
+                undo_rows(graph, graph.producers[output])
         self._insert_rounding(graph, placement)
         precisions = self._precisions(placement)
         if fit and self.samples:
@@ -180,13 +190,11 @@ class Quantizer(Study):
         uneven = [layer for layer in weighted if layer.weight_name and extremes[layer.inputs[0]].is_uneven]
         equalizer = Equalizer(self.graph, extremes, free_multiplies=self.dialect.free_multiplies)
         equalizer.run()
-        self._multiplies = equalizer.multiplies
-        for layer in uneven:
-            if layer.kind == "linear":
-                self._multiplies = {
-                    x: ys for x, ys in self._multiplies.items() if layer.node.output not in ys
-                }
-                scale_rows(self.graph, layer)
+        by_row = {
+            layer.node.output: scale_rows(self.graph, layer) for layer in uneven if layer.kind == "linear"
+        }
+        self._by_row = list(by_row.values())
+        self._multiplies = {x: [by_row.get(y, y) for y in ys] for x, ys in equalizer.multiplies.items()}
         return [layer.name for layer in uneven if layer.kind != "linear"]
 
     def _form(self, name: str) -> Form:
