@@ -60,7 +60,13 @@ def convert(program: ExportedProgram, inputs: list[str], outputs: list[str], ops
 
 
 def _module_of(node: Any) -> str:
-    """Return the innermost module that a node came from. Its scopes run from `FlatModel` down to the op."""
+    """Return the innermost module that a node came from. Its scopes run from `FlatModel` down to the op.
+
+    A layer with its BatchNorm folded in has the norm's scopes, and is known by its weight.
+    """
+    weight = node.inputs[1].name if node.op_type in ("Conv", "ConvTranspose", "Gemm") else ""
+    if "FuseBatchNorm" in str(node.metadata_props) and weight.endswith(".weight"):
+        return weight.removesuffix(".weight").removeprefix("model").removeprefix(".")
     scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
     return scopes[-2].removeprefix("model").removeprefix(".") if len(scopes) > 1 else ""
 
