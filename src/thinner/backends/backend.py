@@ -37,8 +37,8 @@ class BuildOptions:
     """The modules to leave out of the quantization."""
     calibration: Calibration | None = None
     """None for a mock."""
-    damage: float = 0.0
-    """The damage that the model has before it is quantized, against which its rounding is judged."""
+    tolerance: float = 0.0
+    """The damage that the rounding may do, if that is more than the back end would let pass by itself."""
     optimize: bool = False
     """Whether the back end may replace modules with its own, since the result will be the artifact."""
     protected: Collection[str] = ()

@@ -40,6 +40,8 @@ _CALL, _MACS_PER_VALUE = 2000, 16
 """An op without a measured kernel is weighed in values written: its own, 2000 a call, and one for 16 MACs."""
 _LEAST_REST = 0.02
 """Those ops get at least this share of the model's time."""
+_SURPRISE = 1.5
+"""A quantized file may do this many times the damage for which it was chosen."""
 
 
 @dataclass
@@ -113,9 +115,9 @@ class LatencyHarness:
         """Return a harness like this one that does not quantize."""
         return replace(self, options=replace(self.options, precision=None))
 
-    def round_to(self, precision: Precision, floats: Collection[str]) -> None:
-        """From now on, build models in this precision, and with these layers in float."""
-        self.options = replace(self.options, precision=precision, floats=floats)
+    def round_to(self, precision: Precision, floats: Collection[str], damage: float) -> None:
+        """From now on, build in this precision with these layers in float, which should do that damage."""
+        self.options = replace(self.options, precision=precision, floats=floats, tolerance=_SURPRISE * damage)
 
     def prepare(self, model: nn.Module) -> nn.Module:
         """Fold a model's norms, if that is allowed and makes it faster here."""

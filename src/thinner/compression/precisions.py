@@ -7,6 +7,7 @@ then with ever more of the layers that rounding hurts most.
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from math import log
 from typing import NamedTuple
 
@@ -22,8 +23,12 @@ from thinner.quantization import Precision
 from thinner.quantization.study import Study
 from thinner.report import SHORTFALL
 
-PRICE = 0.02
+_SLIGHT = 0.03
+"""A rounding with no more damage than this is taken without weighing it against cuts."""
+_PRICE = 0.05
 """Without a speed to meet, each 1% of speed is worth a hundredth of this damage."""
+_SPARE_PRICE = 0.002
+"""The same, for speed beyond what was asked for."""
 _MOST_DAMAGE = 0.1
 """A rounding that does more is not offered, however fast it is."""
 _GOALS = (0.1, 0.03, 0.01, 0.003, 0.001)
@@ -45,14 +50,29 @@ class Rounding(NamedTuple):
     damage: float
     speedup: float
 
+    def apply_to(self, harness: LatencyHarness) -> None:
+        """Have a harness build its next models so."""
+        harness.round_to(self.precision, self.floats, self.damage)
 
-def best_at(price: float, roundings: Iterable[Rounding]) -> Rounding:
-    """Return the rounding that trades damage for speed best, at a price like `PRICE`."""
-    return min(roundings, key=lambda rounding: rounding.damage - price * log(rounding.speedup))
+
+def best_of(roundings: Sequence[Rounding]) -> Rounding:
+    """Return the rounding that trades damage for speed best, where no speed was asked for."""
+    slight = [each for each in roundings if each.damage <= _SLIGHT] or roundings[:1]
+    return min(slight, key=partial(_loss, _PRICE))
+
+
+def enough_for(speedup: float, roundings: Sequence[Rounding]) -> Rounding | None:
+    """Return the best rounding that gives a speed-up by itself with slight damage, if any does."""
+    enough = [each for each in roundings if each.speedup >= speedup and each.damage <= _SLIGHT]
+    return min(enough, key=partial(_loss, _SPARE_PRICE), default=None)
+
+
+def _loss(price: float, rounding: Rounding) -> float:
+    return rounding.damage - price * log(rounding.speedup)
 
 
 def choose_precision(harness: LatencyHarness, precisions: Sequence[Precision]) -> list[Rounding]:
-    """Return the roundings that keep a model's answers, and set the harness to the best at `PRICE`."""
+    """Return the roundings that keep a model's answers, and set the harness to the best of them."""
     finder = _Finder(harness)
     found = [finder.fastest(precision) for precision in track(precisions, "Timing precisions")]
     if quantized := [rounding for rounding in found if not rounding.precision.is_float]:
@@ -62,10 +82,10 @@ def choose_precision(harness: LatencyHarness, precisions: Sequence[Precision]) -
         found += finder.safer_than(first)
     roundings = _unbeaten(found)
     roundings = [each for each in roundings if each.damage <= _MOST_DAMAGE] or roundings[:1]
-    best = best_at(PRICE, roundings)
+    best = best_of(roundings)
     if finder.uses_clock and best.speedup < SHORTFALL:
         raise PrecisionError(f"{best.precision} runs this model at {best.speedup:.2f}x the speed of float.")
-    harness.round_to(best.precision, best.floats)
+    best.apply_to(harness)
     return roundings
 
 

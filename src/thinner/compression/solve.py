@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from thinner.calibration.context import ModelContext
 from thinner.compression.analyze import describe_groups, graph_notes
 from thinner.compression.budget import Budget
-from thinner.compression.job import Candidate, Job
+from thinner.compression.finish import Candidate
+from thinner.compression.job import Job
 from thinner.compression.notes import describe_changes
+from thinner.compression.precisions import enough_for
 from thinner.compression.space import SearchSpace
 from thinner.compression.speedup import SpeedupSearch
 from thinner.core.errors import BudgetError
@@ -98,7 +100,7 @@ def _check_reach(budgets: Sequence[Budget], job: Job) -> None:
     shrinker, shares = job.shrinker, [budget.share or 0.5 for budget in budgets]
     if budgets[0].name == "speedup":
         request = max(budget.value for budget in budgets)
-        if job.rounding_for(request):
+        if enough_for(request, job.roundings):
             return
         if job.roundings:
             job.round_as(max(job.roundings, key=lambda rounding: rounding.speedup))

@@ -74,8 +74,8 @@ class FileBuilder:
         if not data:
             return artifact
         for attempt in range(1, _ATTEMPTS + 1):
-            found = _compared(artifact, data, options.damage)
-            if (excess := _excess(found, options.damage)) <= 1:
+            found = _compared(artifact, data, options.tolerance)
+            if (excess := _excess(found, options.tolerance)) <= 1:
                 break
             more = (
                 quantizer.spare(floats, quantizer.damage(floats) * _MARGIN / excess) if quantizer else floats
@@ -138,22 +138,22 @@ def _stem(name: str) -> str:
     return re.sub(r"(_token_\d+|_quant|_nhwc|/(WithoutBiases|MatMulAddFusion).*)+$", "", name)
 
 
-def _compared(artifact: Artifact, data: Calibration, damage: float) -> Agreement:
+def _compared(artifact: Artifact, data: Calibration, tolerance: float) -> Agreement:
     """Return a file's agreement with its float model.
 
     Rare large values or a rare class may be missing from the held-out samples. Then all the others count.
     """
     model, served = artifact.pytorch_model, [artifact.model]
     found = agreements(model, served, data.sample.held_out, data.outputs)[0]
-    if data.sample.unseen and (found.top1 is None or found.one_sided) and _excess(found, damage) <= 1:
+    if data.sample.unseen and (found.top1 is None or found.one_sided) and _excess(found, tolerance) <= 1:
         return agreements(model, served, data.sample.fitting, data.outputs)[0]
     return found
 
 
-def _excess(found: Agreement, damage: float) -> float:
-    """Return how many times as far off a file is as it may be, given its float model's own damage."""
+def _excess(found: Agreement, tolerance: float) -> float:
+    """Return how many times as far off a file is as it may be."""
     error, limit = (found.damage, _MOST_DIVERGENCE) if found.r2 is None else (1 - found.r2, _MOST_ERROR)
-    return max(error / max(limit, damage / 2), (1 - found.kept) / _MOST_CHANGED)
+    return max(error / max(limit, tolerance), (1 - found.kept) / _MOST_CHANGED)
 
 
 def _refusal(precision: Precision, found: Agreement, floats: int) -> PrecisionError:
