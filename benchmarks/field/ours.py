@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks.cost import timed
-from benchmarks.field.standings import FLOAT32, OURS, best_rival, by_tool
+from benchmarks.field.standings import FLOAT32, OURS, bar_for, by_tool
 from benchmarks.results import Row
 from benchmarks.serving import PRECISIONS
 from benchmarks.tasks import Inputs, Task
@@ -14,7 +14,8 @@ LEAST_SPEEDUP = 1.01
 def request(tool: str, target: float, rows: list[Row]) -> float:
     """The speed-up over the float32 original in the tool's runtime that is `target` times the best rival."""
     original = by_tool(rows)[FLOAT32[OURS[tool][0]]]
-    return max(LEAST_SPEEDUP, round(target * best_rival(rows)["speed"] / original["speed"], 2))
+    rival, target = bar_for(tool, target, rows)
+    return max(LEAST_SPEEDUP, round(target * rival["speed"] / original["speed"], 2))
 
 
 def make(tool: str, task: Task, example: Inputs, speedup: float, file: Path) -> Row:
@@ -37,6 +38,5 @@ def make(tool: str, task: Task, example: Inputs, speedup: float, file: Path) -> 
         "reported_precision": report.precision,
         "unquantized": len(report.unquantized),
         "damage": report.agreement.damage,
-        # Only a result that was rounded has been simulated.
-        "simulated_damage": getattr(report, "simulated_damage", None),
+        "simulated_damage": report.simulated_damage,
     }

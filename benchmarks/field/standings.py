@@ -27,6 +27,16 @@ def best_rival(rows: list[Row]) -> Row | None:
     return fastest(rivals) if rivals and all("speed" in row for row in rivals) else None
 
 
+def bar_for(tool: str, target: float, rows: list[Row]) -> tuple[Row | None, float]:
+    """The rival that one of thinner's tools must beat, and by what factor.
+
+    A user who is bound to ONNX Runtime has only the rivals that run in it.
+    """
+    if OURS[tool][0] == "onnxruntime":
+        return best_rival([row for row in rows if row["runtime"] == "onnxruntime"]), 1.0
+    return best_rival(rows), target
+
+
 def by_tool(rows: list[Row]) -> dict[str, Row]:
     """Each tool in its best precision."""
     return {row["tool"]: fastest([same for same in rows if same["tool"] == row["tool"]]) for row in rows}

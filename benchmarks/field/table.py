@@ -2,7 +2,7 @@
 
 from benchmarks.field.models import entry_of
 from benchmarks.field.rivals import RIVALS
-from benchmarks.field.standings import LEAST_COSINE, OURS, best_rival, by_tool, qualifies
+from benchmarks.field.standings import LEAST_COSINE, OURS, bar_for, best_rival, by_tool, qualifies
 from benchmarks.results import Row, cell, markdown_table
 
 MARGIN = 0.5
@@ -43,14 +43,16 @@ def _lines(name: str, rows: list[Row]) -> list[list[str]]:
 
 
 def _against(name: str, row: Row, rows: list[Row]) -> list[str]:
-    entry, best = entry_of(name), best_rival(rows) or {}
+    entry = entry_of(name)
+    rival, target = bar_for(row["tool"], entry.target, rows)
+    best = rival or {}
     ratio = row["speed"] / best["speed"] if "speed" in row and best else None
     if "long" in row:
         kept = qualifies(row) and row["bytes"] <= best.get("bytes", 0)
         lost = f"cosine {_cosines(row)}, {_megabytes(row)} MB"
         limit = f"cosine {LEAST_COSINE}, {_megabytes(best)} MB" if best else ""
     else:
-        most = best.get("lost", 0) + MARGIN if entry.most_lost is None else entry.most_lost
+        most = best.get("lost", 0) + MARGIN if target == 1 else entry.most_lost
         kept, lost, limit = qualifies(row, round(most, 6)), f"{row['lost']:.2f}", f"{most:.2f}"
     details = {
         "asked": "{:.2f}",
@@ -65,10 +67,10 @@ def _against(name: str, row: Row, rows: list[Row]) -> list[str]:
         entry.title,
         row["tool"],
         "" if ratio is None else f"{ratio:.2f}",
-        f"{entry.target:.1f}",
+        f"{target:.1f}",
         lost,
         limit,
-        "" if ratio is None else "yes" if kept and ratio >= entry.target else "no",
+        "" if ratio is None else "yes" if kept and ratio >= target else "no",
         *(cell(row, *column) for column in details.items()),
     ]
 
