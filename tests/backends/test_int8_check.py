@@ -60,14 +60,15 @@ class Written(nn.Module):
         return self.last((self.first(x) @ self.weight).relu())
 
 
-def test_a_product_in_forward_that_rounding_ruins_stays_in_float(quantized):
+def test_a_product_in_forward_is_equalized_and_quantized(quantized):
     report, run = quantized(model := Written(), noise(64, 16))
     x = torch.randn(9, 16)
-    assert error(run(x), model(x)) < 0.1 and len(report.unquantized) == 1
+    assert error(run(x), model(x)) < 0.1 and not report.unquantized
 
 
-def test_a_model_that_int8_cannot_serve_stays_in_float(quantized):
-    report, run = quantized(model := Written(), noise(64, 16), ignore=["first", "last"])
+def test_a_model_that_int8_cannot_serve_stays_in_float(quantized, monkeypatch):
+    monkeypatch.setattr("thinner.backends.onnx.builder._excess", lambda found, damage: 2)
+    report, run = quantized(model := mlp(16, 4), noise(64, 16))
     x = torch.randn(9, 16)
     assert error(run(x), model(x)) < 1e-4 and report.precision is None
     assert "It is in float, since int8 does not keep this model's answers" in report.verdict
@@ -91,14 +92,17 @@ class Tagger(nn.Module):
     def __init__(self):
         super().__init__()
         self.table, self.rnn, self.out = nn.Embedding(50, 16), nn.GRU(16, 16, batch_first=True), mlp(16, 4)
+        self.up = nn.ConvTranspose1d(16, 16, 2, 2)
 
     def forward(self, x):
-        return self.out(self.rnn(self.table(x))[0])
+        return self.out(self.up(self.rnn(self.table(x))[0].mT).mT)
 
 
-def test_every_layer_that_the_file_holds_in_float_is_named(quantized):
-    report, _ = quantized(Tagger(), [torch.randint(50, (32, 6))])
-    assert report.unquantized == ["table", "rnn"]
+def test_tables_and_layers_that_run_in_float_are_stored_in_int8(quantized, tmp_path):
+    report, run = quantized(model := Tagger(), [x := torch.randint(50, (32, 6))])
+    tensors = map(onnx.numpy_helper.to_array, onnx.load(tmp_path / "model.onnx").graph.initializer)
+    assert {str(tensor.dtype) for tensor in tensors if tensor.size >= 256} == {"int8"}
+    assert report.unquantized == ["rnn", "up"] and error(run(x), model(x)) < 0.05
 
 
 def test_a_layer_applied_twice(quantized):
@@ -123,7 +127,7 @@ def test_a_table_with_shorter_rows_is_quantized(clock):
     torch.manual_seed(0)
     report = thinner.compress(Tied(), [torch.randint(500, (64, 8))], macs=0.5, precision="int8").report
     assert "table rank" in [part.way for part in report.parts] and report.agreement.damage < 0.01
-    assert report.unquantized == ["table.0"]
+    assert not report.unquantized
 
 
 def test_zeros_survive_the_rounding(quantized, tmp_path):

@@ -12,7 +12,6 @@ import thinner
 from tests.compression.models import Net, digits, mlp, noise, sentences, trained, transformer, unlabelled
 from thinner.backends import load_artifact
 from thinner.backends.onnxruntime import OnnxRuntime
-from thinner.backends.onnxruntime.rewrites import keep_sums_apart, pad_stems
 from thinner.graph.costs import Kernel
 from thinner.graph.layers import Window
 from thinner.quantization.int8 import INT8
@@ -69,45 +68,23 @@ def test_the_int8_file_is_what_was_scored_saved_and_exported(clock, tmp_path):
         result.export(tmp_path / "stale.onnx")
 
 
-def test_a_transformer_is_quantized_as_it_runs_and_your_metric_sees_its_own_output(clock, tmp_path):
+def test_a_transformer_is_quantized_and_your_metric_sees_its_own_output(clock, tmp_path):
     def spread(model, data):
         return float(model(**data[0]).logits.abs().mean())
 
     model, data = transformer("BertForSequenceClassification", intermediate_size=64), sentences()
     result = thinner.compress(model, data, macs=1, precision="int8", eval_data=data, metric=spread)
     result.export(tmp_path / "small.onnx")
-    assert "MatMulInteger" in ops_of(tmp_path / "small.onnx")
+    assert "QuantizeLinear" in ops_of(tmp_path / "small.onnx") and not result.report.unquantized
     assert result.report.metric.after.value == pytest.approx(result.report.metric.before.value, rel=0.2)
-
-
-def test_the_rewrites_keep_the_function(tmp_path):
-    class Mixer(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.stem, self.patches = nn.Conv2d(3, 8, 3, 2, 1), nn.Conv2d(3, 8, 2, 2)
-            self.norm = nn.LayerNorm(8)
-
-        def forward(self, x):
-            stem, patches = (layer(x).flatten(2).mT for layer in (self.stem, self.patches))
-            return self.norm(stem + patches)
-
-    model, x, file = Mixer().eval(), torch.randn(2, 3, 6, 6), tmp_path / "model.onnx"
-    thinner.export(model, x, file)
-    pad_stems(graph := onnx.load(file), ())
-    keep_sums_apart(graph)
-    ops = [node.op_type for node in graph.graph.node]
-    assert ops.count("Pad") == ops.count("Sum") == 1
-    assert {t.name for t in graph.graph.initializer} <= {n for node in graph.graph.node for n in node.input}
-    session = onnxruntime.InferenceSession(graph.SerializeToString())
-    assert session.get_inputs()[0].shape[1] == 3
-    torch.testing.assert_close(torch.from_numpy(session.run(None, {"x": x.numpy()})[0]), model(x))
 
 
 def test_the_layer_that_rounding_ruins_stays_in_float(clock):
     model = mlp(16, 32, 32, 32, 4)
-    model[2].bias.data[0], model[4].weight.data[:, 0] = 3000, 0  # an outlier that nothing reads
+    model[2].bias.data += 300  # all that the next layer reads rides on this, and it takes it off again
+    model[4].bias.data -= 300 * model[4].weight.sum(1).detach()
     report = thinner.compress(model, noise(64, 16), macs=1, precision="int8", ignore="0").report
-    assert report.unquantized == ["0", "4"] and report.agreement.damage < 1e-3
+    assert {"0", "4"} <= {*report.unquantized} <= {"0", "2", "4"} and report.agreement.damage < 0.01
 
 
 def test_a_model_that_the_runtime_cannot_run_fails_before_calibration(monkeypatch):

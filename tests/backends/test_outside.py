@@ -125,6 +125,17 @@ def test_a_precision_that_ruins_the_model_gives_way_to_float():
     assert result.report.instead_of_int8 == "int5 loses its answers."
 
 
+def test_a_layer_that_its_precision_ruins_stays_in_float():
+    model = original()
+    model[0].weight.data[0] /= 1000
+    model[0].bias.data[0] /= 1000
+    model[2].weight.data[:, :: INT5.group_size] *= 1000
+    model[0].weight.data[INT5.group_size :: INT5.group_size] = 0
+    model[0].bias.data[INT5.group_size :: INT5.group_size] = 0
+    report = thinner.compress(model, noise(64, 64), macs=1, runtime=Packed, precision=INT5).report
+    assert "2" in report.unquantized and "0" not in report.unquantized and report.agreement.damage < 0.01
+
+
 def test_once_registered_it_is_found_by_its_name_its_precision_and_its_table(monkeypatch, tmp_path):
     monkeypatch.setattr(BACKENDS, "_all", dict(BACKENDS) | {"packed": Packed})
     model, data, table = original(), noise(64, 64), tmp_path / "board.json"
@@ -147,10 +158,10 @@ def test_a_verb_leaves_the_callers_back_end_as_it_was():
     [
         (
             {"runtime": Packed, "precision": "int8"},
-            "needs runtime='onnxruntime', not 'packed', which has int5",
+            "needs runtime='onnxruntime' or runtime='openvino', not 'packed', which has int5",
         ),
         ({"runtime": "eager", "precision": INT5}, "needs a back end that declares it"),
-        ({"runtime": Packed, "precision": "int3"}, "precision is 'int8' or 'int5'"),
+        ({"runtime": Packed, "precision": "int3"}, "precision is .*'int8'.* or 'int5' or 'auto'"),
         ({"runtime": Packed, "workload": "generate"}, "timed in eager PyTorch"),
     ],
 )

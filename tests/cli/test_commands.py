@@ -184,3 +184,20 @@ def test_a_portable_result_is_a_folder_for_transformers_in_the_precision_that_ca
     ours, theirs = map(transformers.AutoTokenizer.from_pretrained, ("small", "gpt"))
     assert ours(" ".join(WORDS)) == theirs(" ".join(WORDS))
     assert thinner("eval small --data text.txt --json").json["name"] == "perplexity"
+
+
+def test_a_result_for_openvino_is_scored_and_exported_from_its_folder(thinner, clock):
+    pytest.importorskip("onnxruntime")
+    from tests.quantization.graphs import backend_of
+
+    backend_of("openvino")
+    options = "--macs 1 --runtime openvino --precision auto --processor this --eval-data test.npz"
+    report = thinner(f"{COMPRESS} {options} --out small --json").json
+    assert report["precision"] == "int8" and report["kernels"]
+    saved = "small --model net.py:cnn"
+    assert thinner(f"eval {saved} --data test.npz --json").json["value"] == score_after(report)
+    assert sorted(thinner(f"export {saved} --out small.xml --json").json["files"]) == [
+        "small.bin",
+        "small.xml",
+    ]
+    assert "very .onnx or .xml file" in " ".join(thinner(f"export {saved} --out small.pt2").err.split())

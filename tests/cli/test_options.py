@@ -30,7 +30,8 @@ NOT_OPTIONS = {
 }
 MAKES = "data out eval-data outputs seed=0 checkpoint overwrite method"
 RELEASED = {
-    "compress": f"{MAKES} speedup macs params energy max-drop runtime precision threads shape workload "
+    "compress": f"{MAKES} speedup macs params energy max-drop runtime precision processor threads shape "
+    "workload "
     "portable steps=0 train-on using ignore refit=True no-refit round-to samples=1024",
     "sparsify": f"{MAKES} sparsity pattern steps=0 distribution score learn-from ignore shape samples=1024",
     "make-adaptive": f"{MAKES} speedup macs max-drop steps=800 shape threads train-on samples",

@@ -175,7 +175,7 @@ def test_a_transformer_meets_its_request():
         ({"speedup": 2, "runtime": "missing.json"}, "thinner profile"),
         ({"speedup": 2, "runtime": lambda model, example: None}, "must return seconds"),
         ({"speedup": 2, "runtime": "eager", "precision": "int8"}, "needs runtime='onnxruntime'"),
-        ({"speedup": 2, "precision": "int4"}, "precision is 'int8'"),
+        ({"speedup": 2, "precision": "int4"}, "precision is .*'int8'"),
         ({"speedup": 2, "threads": 0}, "threads"),
     ],
 )

@@ -1,5 +1,6 @@
 """The names and files that the manual's examples take for granted."""
 
+import importlib.util
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -71,6 +72,8 @@ def for_block(code, known):
         more["model"] = Encoder().eval()
     if re.search("onnx|int8|recipe.toml", code):
         pytest.importorskip("onnxruntime")
+    if re.search(r"openvino|\.xml", code) and not importlib.util.find_spec("openvino"):
+        pytest.skip("needs the openvino extra")
     if "lightning" in code:
         more |= {
             "lightning": pytest.importorskip("lightning"),

@@ -5,10 +5,8 @@ import re
 import pytest
 
 import thinner
-from tests.backends.clocks import by_flops
 from tests.docs import stage
 from thinner import registry
-from thinner.backends.onnxruntime.backend import OnnxRuntime
 from thinner.core.state import seeded
 from thinner.graph.flow import RULES
 
@@ -30,26 +28,13 @@ def folder(tmp_path, monkeypatch):
     RULES.update(rules)
 
 
-@pytest.fixture
-def clocks(clock, monkeypatch):
-    """ONNX files take the time of their FLOPs too, and half of it in int8."""
-    open_file = OnnxRuntime.open
-
-    def open_timed(runtime, source, model, example):
-        module, seconds = open_file(runtime, source, model, example), by_flops(model, example)
-        module.stopwatch = lambda example: lambda: seconds / (2 if isinstance(source, bytes) else 1)
-        return module
-
-    monkeypatch.setattr(OnnxRuntime, "open", open_timed)
-
-
 def shortened(code):
     """Long runs take a few steps."""
     return re.sub(r"\b(steps|episodes)( ?= ?)\d{2,}", r"\1\g<2>8", code)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(stage.blocks(page))], ids=lambda p: p.name)
-def test_a_pages_python_runs_from_top_to_bottom(page, folder, clocks):
+def test_a_pages_python_runs_from_top_to_bottom(page, folder, clock):
     (folder / "recipe.toml").write_text(shortened((folder / "recipe.toml").read_text()))
     names = stage.names()
     for language, code in stage.blocks(page):
@@ -58,7 +43,11 @@ def test_a_pages_python_runs_from_top_to_bottom(page, folder, clocks):
             model = names["model"]
             names |= stage.for_block(code, names)
             exec(compiled, names)
-            for file in folder.glob("*.onnx"):  # a later block may use the name again
+            for file in (
+                *folder.glob("*.onnx"),
+                *folder.glob("*.xml"),
+                *folder.glob("*.bin"),
+            ):  # for later blocks
                 file.unlink()
             names["model"] = model
 

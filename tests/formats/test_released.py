@@ -9,6 +9,7 @@ import torch
 
 import thinner
 from tests.formats.nets import Net, Residual, Scaled, Stack, Words
+from thinner.backends import load_artifact
 from thinner.nn.shim import Rewrite, Shim
 
 HERE = Path(__file__).parent
@@ -45,6 +46,17 @@ def test_a_released_format_opens(folder, original, edits, output):
     assert torch.allclose(
         model(torch.linspace(-1, 1, 64).view(1, 4, 4, 4)), torch.tensor([output]), atol=1e-5
     )
+
+
+def test_an_int8_result_still_loads_scores_and_exports(tmp_path):
+    pytest.importorskip("onnxruntime")
+    folder, x = HERE / "3" / "int8", torch.linspace(-1, 1, 64).view(1, 4, 4, 4)
+    model = thinner.load(folder, Stack())
+    artifact = load_artifact(folder, model, x)
+    assert artifact.model(x)[0].tolist() == pytest.approx([-0.029642, 0.154579, -0.246916], abs=2e-3)
+    assert thinner.evaluate(artifact.model, [(x, torch.tensor([1]))]).value == 100
+    artifact.save(tmp_path / "old.onnx")
+    assert (tmp_path / "old.onnx").read_bytes() == (folder / "model.int8.onnx").read_bytes()
 
 
 def test_a_shim_as_it_was_pickled_runs():

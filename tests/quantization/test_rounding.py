@@ -1,12 +1,9 @@
 import pytest
 import torch
-from torch import nn
 
-import thinner
-from thinner.nn import Factorized
 from thinner.quantization import Precision
 from thinner.quantization.int8 import INT8
-from thinner.quantization.rounding import equalize, round_with_feedback
+from thinner.quantization.rounding import round_with_feedback
 
 
 def test_rounding_stays_on_the_grid_and_beats_the_nearest_step():
@@ -17,17 +14,6 @@ def test_rounding_stays_on_the_grid_and_beats_the_nearest_step():
     assert torch.allclose(fitted / step, (fitted / step).round(), atol=1e-4)
     assert torch.allclose(fitted.abs().amax(1), weight.abs().amax(1))
     assert (x @ (fitted - weight).T).norm() < 0.4 * (x @ (nearest - weight).T).norm()
-
-
-def test_equalizing_keeps_the_function_and_evens_the_ranges():
-    torch.manual_seed(0)
-    layers = nn.Conv2d(4, 6, 1, bias=False), nn.Conv2d(6, 6, 3, groups=6, bias=False), nn.Conv2d(6, 5, 1)
-    model, x = Factorized(*layers), torch.randn(8, 4, 7, 7)
-    model[0].weight.data[0] *= 100
-    before = model(x)
-    equalize(model, [thinner.Batch((x,))])
-    peaks = model[0](x).abs().amax((0, 2, 3))
-    assert torch.allclose(model(x), before, atol=1e-4) and peaks.max() < 2 * peaks.min()
 
 
 @pytest.mark.parametrize(

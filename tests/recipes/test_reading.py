@@ -126,3 +126,16 @@ def test_paths_follow_the_recipe(project, key, written, meant):
     assert document[key] == meant
     moved = write_document(document, Path("else", "where"))
     assert f'{key} = "{meant.replace("project/", "../../project/")}"' in moved
+
+
+def test_a_quantized_result_may_be_exported_in_its_back_ends_other_formats(recipe):
+    pytest.importorskip("onnxruntime")
+    from tests.quantization.graphs import backend_of
+
+    backend_of("openvino")
+    compress, export = "compress; macs = 1; precision = 'int8'", "export; out = 'small.xml'"
+    assert (
+        thinner.run(recipe(f"{compress}; runtime = 'openvino'; processor = 'this'", export), check=True) == []
+    )
+    with pytest.raises(thinner.ThinnerError, match=r"makes a \.onnx file of its own"):
+        thinner.run(recipe(compress, export), check=True)

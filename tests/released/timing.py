@@ -1,30 +1,13 @@
 """Made-up time for every runtime. This is the only file in the folder that knows private paths."""
 
-from tests.backends.clocks import by_flops, kernel_times
+from tests.backends.clocks import make_up_time
 
 
 def fake_time(patch, folder):
-    """A model takes the time of its FLOPs, and an int8 file half of that."""
-    from thinner.backends import Backend
-    from thinner.backends.onnxruntime.backend import OnnxRuntime
-
-    open_file = OnnxRuntime.open
-
-    def open_timed(runtime, source, model, example):
-        module, seconds = open_file(runtime, source, model, example), by_flops(model, example)
-        module.stopwatch = lambda example: lambda: seconds / (2 if isinstance(source, bytes) else 1)
-        return module
-
-    patch.setenv("THINNER_CACHE", str(folder / "cache"))
-    patch.setattr("thinner.core.timing._SECONDS", 0)
-    patch.setattr("thinner.core.timing._CALLS", 1)
+    """A model takes the time of its FLOPs, and a layer in int8 half of that."""
+    make_up_time(patch, folder)
     patch.setattr("thinner.dynamic.tradeoff._PASSES", 1)
-    patch.setattr("thinner.backends.contention._OWN_CORE", 0)
     patch.setattr("thinner.backends.contention.cores_are_free", lambda threads: True)
-    patch.setattr(Backend, "_time", lambda self, model, example, device: by_flops(model, example))
-    patch.setattr(OnnxRuntime, "open", open_timed)
-    for runtime in (Backend, OnnxRuntime):
-        patch.setattr(runtime, "time_kernel", kernel_times)
 
 
 def fake_sparse_time(patch):

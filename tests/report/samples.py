@@ -98,7 +98,18 @@ def transformer():
         parts=parts(24, name, WAYS[:2], width=11008),
         frozen=[frozen(name.format(i, 0), "a size is fixed", "view", name.format(i, 1)) for i in range(12)],
         precision="int8",
-        unquantized=[name.format(i, 2) for i in range(3)],
+        float_type="bfloat16",
+        unquantized=["model.embed", *(name.format(i, j) for i in range(24) for j in (1, 2)), "lm_head"],
+        kernels={
+            "Reshape bfloat16": 72,
+            "FullyConnected int8": 120,
+            "FullyConnected bfloat16": 49,
+            "MVN bfloat16": 49,
+            "Subgraph bfloat16": 48,
+            "Softmax bfloat16": 24,
+            "Gather int8": 1,
+            "Convert float32": 1,
+        },
     )
 
 

@@ -149,3 +149,13 @@ def test_a_rise_in_the_callers_own_metric_does_not_excuse_a_ruined_model():
     flipped = Scores(before=score(0, "accuracy"), after=score(48, "accuracy"), on="eval_data")
     ruined = agreement(52).model_copy(update={"kept": 0.04})
     assert bare(metric=flipped, agreement=ruined).quality == "mostly gone"
+
+
+def test_kernels_and_many_layers_in_float_are_told_briefly():
+    names = ["stem", *(f"blocks.{i}.fc" for i in range(40)), *(f"head_{c}" for c in "abcdefghij")]
+    report = SAMPLES["transformer"].model_copy(update={"unquantized": names})
+    printed, page = " ".join(str(report).split()), report.to_html()
+    assert "with int8 and bfloat16" in report.verdict
+    assert "In int8: 120 FullyConnected, 1 Gather. In bfloat16: 72 Reshape," in printed
+    assert "Left in float: stem, blocks.*.fc (40), head_a," in printed and "head_f and 4 more." in printed
+    assert all(f"<li>{name}</li>" in page for name in (*names, "blocks.*.fc (40)", "24 Softmax"))

@@ -75,7 +75,8 @@ def read_target(
         if table or kind not in backend.workloads:
             raise ThinnerError("This workload is timed in eager PyTorch. Leave out runtime and precision.")
     precisions = _allowed(precision, backend)
-    if table:
+    if table and table.float_type != "float32":
+        _declared(table.float_type, backend)  # the file is scored here, in the type that it will run in
         precisions = [replace(each, float_type=table.float_type) for each in precisions]
     if processor is not None and _has_dot_products(processor, precisions, backend, table):
         precisions = [replace(p, grid=WHOLE_BYTE) if p.name == INT8.name else p for p in precisions]

@@ -1,6 +1,7 @@
 """An artifact's file in the folder of a saved result, with a note of the back end that reads it."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ class ArtifactNote(BaseModel):
     file: str = "model.int8.onnx"
     runtime: str = "onnxruntime"
     precision: str | None = "int8"
+    float_type: str = "float32"
     unquantized: list[str] = []
 
 
@@ -39,7 +41,11 @@ def artifact_files(artifact: Artifact) -> dict[str, bytes]:
     backend, precision = artifact.backend, artifact.precision.name if artifact.precision else None
     name = f"model.{precision or 'float'}{backend.suffix}"
     note = ArtifactNote(
-        file=name, runtime=type(backend).name, precision=precision, unquantized=list(artifact.unquantized)
+        file=name,
+        runtime=type(backend).name,
+        precision=precision,
+        float_type=artifact.precision.float_type if artifact.precision else "float32",
+        unquantized=list(artifact.unquantized),
     )
     return {name: artifact.current_content(), NOTE: note.model_dump_json().encode()}
 
@@ -89,5 +95,7 @@ def load_artifact(
     """
     saved = read_artifact(folder, runtime)
     precision = next((p for p in saved.backend.precisions if p.name == saved.note.precision), None)
+    if precision and precision.float_type != saved.note.float_type:
+        precision = replace(precision, float_type=saved.note.float_type)
     example = as_example(model, example)
     return Artifact(saved.backend, model, example, saved.content, precision, saved.note.unquantized)

@@ -127,12 +127,12 @@ def explain(
 
 def export(
     source: ModelSource,
-    out: Annotated[Path, Option(*OUT_FLAGS, help="The file to write: NAME.onnx or NAME.pt2.")],
+    out: Annotated[Path, Option(*OUT_FLAGS, help="The file to write: NAME.onnx, NAME.xml or NAME.pt2.")],
     data: Annotated[Path | None, Option(help="Data to take the example from, and to check on.")] = None,
     shape: Sequence[int] = (),
     **options: Any,
 ) -> CommandOutput:
-    """Write a model or a saved result as ONNX or .pt2, and check the file against it."""
+    """Write a model or a saved result as ONNX, OpenVINO's .xml or .pt2, and check the file against it."""
     from thinner.sources.example import example_and_data
     from thinner.sources.saved import export_source
 

@@ -96,7 +96,9 @@ def _budget(help: str) -> CommandOption:
 _SHAPE = CommandOption(
     str, "The shape of one input or of a batch: 3,32,32, or 8,64 for 64 tokens.", _read_shape
 )
-_RUNTIMES = "eager (the default), compile, sparse, onnxruntime or its provider; for compress, a table."
+_RUNTIMES = (
+    "eager (the default), compile, sparse, openvino, onnxruntime or a provider; for compress, a table."
+)
 
 OPTIONS = {
     "data": CommandOption(Path, "Samples to fit to; labels are optional. Of a folder, the train split."),
@@ -107,12 +109,19 @@ OPTIONS = {
     "energy": _budget("The share of the energy to keep, by an analytic model."),
     "max_drop": _budget("The most that the metric on --eval-data may worsen."),
     "runtime": CommandOption(str, _RUNTIMES, panel="Timing"),
-    "precision": CommandOption(str, "int8 also quantizes, for onnxruntime.", panel="Timing"),
+    "precision": CommandOption(
+        str, "int8 where it pays, bfloat16, or auto for all that the runtime has.", panel="Timing"
+    ),
+    "processor": CommandOption(
+        str, "Where int8 will run: this, or vnni. By default, anywhere.", panel="Timing"
+    ),
     "threads": CommandOption(int, "The threads to time with (as many as torch uses).", panel="Timing"),
     "workload": CommandOption(str, "generate: time 32 new tokens, not one pass.", panel="Timing"),
     "method": CommandOption(str, "A method's id, from `thinner methods`."),
     "using": CommandOption(
-        list[str], "Ways to shrink: channels, rank, blocks (the defaults), kernels.", _read_names
+        list[str],
+        "Ways to shrink: channels, rank, blocks (the defaults), kernels. To round, use --precision.",
+        _read_names,
     ),
     "ignore": CommandOption(list[str], "Modules to leave unchanged, such as 'layer1.*'. May be repeated."),
     "outputs": CommandOption(list[str], "The model's outputs to preserve, by name.", _read_names),

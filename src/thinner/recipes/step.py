@@ -93,16 +93,19 @@ class RecipeStep:
                 f"{earlier.name} makes an elastic model, which only eval or extract may follow."
             )
         precision = earlier.options.get("precision") if earlier.verb is VERBS["compress"] else None
-        if not precision:
+        target = read_target(earlier.options.get("runtime"), precision) if precision else None
+        if not (target and target.precisions):
             return
         if self.verb.makes_model:
             raise ThinnerError(
-                f"This would lose the {precision} of {earlier.name}. Make that the last to change the model."
+                f"This would lose the {target.precision} of {earlier.name}. Make that the last to change "
+                "the model."
             )
-        suffix = read_target(earlier.options.get("runtime"), precision).backend.suffix
-        if self.out and (self.options or self.out.suffix.lower() != suffix):
+        suffixes = [target.backend.suffix, *target.backend.other_suffixes]
+        if self.out and (self.options or self.out.suffix.lower() not in suffixes):
             raise ThinnerError(
-                f"{earlier.name} makes a {suffix} file of its own, which takes no other format or options."
+                f"{earlier.name} makes a {' or '.join(suffixes)} file of its own, which takes no other "
+                "format or options."
             )
 
 

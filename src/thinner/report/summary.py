@@ -24,6 +24,8 @@ _MOST, _NEXT_TO_NOTHING = 0.5, 0.2
 """Agreement under the second share is believed whatever the metric says, unless that has improved."""
 _MUCH_OF_METRIC, _MUCH_OF_AGREEMENT = 0.9, 0.75
 """Agreement falls faster than a metric, since the answers that change first were often wrong anyway."""
+_KERNELS, _FLOATS = 4, 8
+"""So many kinds of kernel are printed for each type, and so many of the layers in float."""
 _LEADS = {"mostly gone": "Most of the quality is gone", "much lost": "Much of the quality is lost"}
 
 
@@ -82,8 +84,14 @@ class Report(Findings, Printable):
             yield wording.parts(self)
         if self.compilation:
             yield self.compilation.table()
+        if self.kernels:
+            runs = (
+                f"In {dtype}: {wording.first_few(ops, _KERNELS)}."
+                for dtype, ops in wording.kernels(self).items()
+            )
+            yield Text(f"{wording.KERNELS}. {' '.join(runs)}")
         if self.unquantized:
-            yield Text(f"{wording.LEFT_IN_FLOAT}: {', '.join(self.unquantized)}.")
+            yield Text(f"{wording.LEFT_IN_FLOAT}: {wording.first_few(wording.in_float(self), _FLOATS)}.")
         yield from wording.frozen_table(self.frozen)
         yield from map(Text, self.notes)
 
@@ -183,7 +191,10 @@ def _where(report: Findings) -> str:
         return " with the sparse kernels"
     if runtime == "eager":
         return ""
-    return f" in {runtime} with {report.precision}" if report.precision else f" in {runtime}"
+    if not report.precision:
+        return f" in {runtime}"
+    rest = "" if report.float_type in ("float32", report.precision) else f" and {report.float_type}"
+    return f" in {runtime} with {report.precision}{rest}"
 
 
 def _answers(report: Findings) -> str:

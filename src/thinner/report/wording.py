@@ -1,5 +1,6 @@
 """The sentences and tables of a report, as plain text that the terminal and the page share."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from thinner.core.printable import PrintedTable
 from thinner.report.findings import Findings, GroupInfo, Part, Scores
 
 LEFT_IN_FLOAT = "Left in float"
+KERNELS = "Kernels that the runtime runs"
 _LISTED = 3
 _FLATTERS = "If the original was trained on them, that flatters: pass other data as eval_data to confirm it."
 
@@ -30,11 +32,32 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def first_few(names: Iterable[str]) -> str:
+def first_few(names: Iterable[str], listed: int = _LISTED) -> str:
     """List the first distinct names, and count the rest."""
     names = list(dict.fromkeys(names))
-    more = len(names) - _LISTED
-    return ", ".join(names[:_LISTED]) + (f" and {more} more" if more > 0 else "")
+    more = len(names) - listed
+    return ", ".join(names[:listed]) + (f" and {more} more" if more > 0 else "")
+
+
+def kernels(report: Findings) -> dict[str, list[str]]:
+    """Return each type's kernels with their counts, as in "20 Conv". The report's precision comes first."""
+    found = defaultdict(list)
+    for kernel, count in report.kernels.items():
+        op, _, dtype = kernel.rpartition(" ")
+        found[dtype].append(f"{count:,} {op}")
+    return dict(sorted(found.items(), key=lambda item: item[0] != report.precision))
+
+
+def in_float(report: Findings) -> list[str]:
+    """Name the layers in float. Many that differ only in their numbers become one, as "blocks.*.fc (12)"."""
+    alike = defaultdict(list)
+    for name in report.unquantized:
+        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name)
+    merged = (
+        [f"{key} ({len(names)})"] if len(names) > _LISTED and key.strip("*.") else names
+        for key, names in alike.items()
+    )
+    return [name for names in merged for name in names]
 
 
 def kept(report: Findings, figure: str) -> float:

@@ -91,7 +91,7 @@ def export(
     output_names: Sequence[str] | None = None,
     overwrite: bool = False,
 ) -> Exported:
-    """Write the model's eval mode as ".onnx" or ".pt2", with axes free wherever its code allows.
+    """Write the model's eval mode as ".onnx", ".xml" or ".pt2", with axes free wherever its code allows.
 
     The file takes the example's tensors in order and returns the output's tensors in order, without
     caches. It is put in place only once it has matched the model, on the example, on the first batches
@@ -100,7 +100,7 @@ def export(
     Args:
         model: Any module. It is left as it was.
         example: An input of the model.
-        path: The file to write, whose ending chooses the format.
+        path: The file to write, whose ending chooses the format. OpenVINO's ".xml" comes with a ".bin".
         data: Batches on which to check the file too.
         free_axes: Axes that must take any length: a list for all inputs, or a list for each by name.
         fixed_axes: Axes that keep the example's length, in the same form.
@@ -117,7 +117,7 @@ def export(
     path = Path(path)
     format_of(path)
     check_free(path, overwrite)
-    if path.suffix.lower() == ".onnx" and is_compiled(unwrap(model)):
+    if path.suffix.lower() != ".pt2" and is_compiled(unwrap(model)):
         raise ThinnerError(
             "ONNX has no sparse kernels. Use save or .pt2, or export a model that is not compiled."
         )
