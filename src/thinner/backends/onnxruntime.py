@@ -32,6 +32,7 @@ _SHAPING = (
 )
 _MLAS = Dialect(
     layers=("Conv", "Linear", "MatMul"),
+    products=("Conv", "Gemm", "MatMul", "MatMulIntegerToFloat"),
     between=f"{_ELEMENTWISE} {_SHAPING}".split(),
     fused=("Relu", "Clip"),
     rounds_outputs=True,
@@ -46,7 +47,6 @@ class OnnxRuntime(OnnxBackend):
 
     name = "onnxruntime"
     precisions = (INT8,)
-    products = ("Conv", "Gemm", "MatMul", "MatMulIntegerToFloat")
 
     def __init__(self, name: str = name) -> None:
         self.name, self.provider = name, name if name.endswith(PROVIDER_SUFFIX) else CPU
@@ -81,7 +81,8 @@ class OnnxRuntime(OnnxBackend):
 
         if self.provider == CPU:
             return super().time_kernel(kernel, sizes, like, precision)
-        files = (lone_layers(kernel, [size], self.dialect, precision and 1) for size in sizes)  # type: ignore[arg-type]
+        weight = 1 if precision else None
+        files = (lone_layers(kernel, [size], self.dialect, weight) for size in sizes)
         return quickest([self.load(content).work(feed) for content, feed in files], torch.device("cpu"))
 
 

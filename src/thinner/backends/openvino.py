@@ -30,11 +30,10 @@ class OpenVino(OnnxBackend):
     """Runs ONNX files in OpenVINO, reshaped to the example when they are timed, and converts them to .xml."""
 
     name = "openvino"
-    precisions = (INT8, BFLOAT16)
     other_suffixes = (".xml",)
-    products = ("Convolution", "FullyConnected", "MatMul")
     dialect = Dialect(
         layers=("Conv", "ConvTranspose", "Linear", "MatMul"),
+        products=("Convolution", "FullyConnected", "MatMul"),
         between=("MaxPool", "Concat", "Add"),
         fused=("Relu", "Clip", "LeakyRelu", "PRelu", "Swish", "HardSwish", "Gelu", "Mul"),
         free_multiplies=True,
@@ -42,8 +41,8 @@ class OpenVino(OnnxBackend):
     )
 
     def __init__(self) -> None:
-        if "BF16" not in import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
-            self.precisions = (INT8,)  # type: ignore[assignment]
+        has_bfloat16 = "BF16" in import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        self.precisions = (INT8, BFLOAT16) if has_bfloat16 else (INT8,)
 
     @property
     def version(self) -> str:
@@ -108,11 +107,11 @@ class _Session:
                 facts["layerType"] not in ("Const", "Input", "Output")
                 and facts["execTimeMcs"] != "not_executed"
             ):
-                dtype = _DTYPES.get(facts["runtimePrecision"], "other")
-                seconds = max(least.get(op.friendly_name, 0.0), 0.0)
-                runs.append(
-                    KernelRun(facts["originalLayersNames"].split(","), facts["layerType"], dtype, seconds)
-                )
+                names, seconds = facts["originalLayersNames"].split(","), least.get(op.friendly_name, 0.0)
+                # A kernel states its input's type, which is float if it also rounds that input.
+                has_int8_product = any(f"{name}/DequantizationMultiply" in names for name in names)
+                dtype = "int8" if has_int8_product else _DTYPES.get(facts["runtimePrecision"], "other")
+                runs.append(KernelRun(names, facts["layerType"], dtype, max(seconds, 0.0)))
         return runs
 
     @cached_property

@@ -10,6 +10,8 @@ class Dialect:
 
     layers: Collection[str]
     """The ops with an int8 kernel, of Conv, ConvTranspose, Linear, and MatMul for two activations."""
+    products: tuple[str, ...] = ()
+    """How the names of the kernels for convolutions and products end."""
     between: Collection[str] = ()
     """The other ops that can stay in int8 between two convolutions."""
     fused: Collection[str] = ()

@@ -1,7 +1,7 @@
 """The part of a back end that is the same for every runtime of ONNX files."""
 
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,8 +39,6 @@ class OnnxBackend(Backend):
     ships_float = False
     trains_quantized = True
     dialect: Dialect
-    products: Collection[str]
-    """How the names of its kernels for convolutions and products end."""
 
     def load(self, source: bytes | Path, float_type: str = "float32") -> Session:
         """Load a file, whose float ops are to run in that type."""
@@ -113,7 +111,7 @@ class OnnxBackend(Backend):
             feed, _ROUNDS
         ):
             numbers = [number for name in run.nodes if (number := name.partition("/")[0]).isdigit()]
-            if numbers and run.op.endswith(tuple(self.products)):
+            if numbers and run.op.endswith(self.dialect.products):
                 seconds[int(numbers[0])] += run.seconds
         return seconds
 

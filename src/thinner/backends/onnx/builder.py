@@ -6,7 +6,7 @@ help either, there is no such file.
 
 import re
 from collections import Counter
-from typing import Any, cast
+from typing import cast
 
 import onnx
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from thinner.backends.backend import Artifact, Backend, BuildOptions
 from thinner.backends.export.formats import FLOAT_TYPE, input_shapes
-from thinner.backends.onnx.module import GraphModule, OnnxModule
+from thinner.backends.onnx.module import GraphModule, KernelRun, OnnxModule
 from thinner.backends.onnx.simulation import Simulation
 from thinner.calibration.agreement import Agreement, agreements
 from thinner.calibration.backward import Probe
@@ -23,7 +23,7 @@ from thinner.core.errors import PrecisionError
 from thinner.core.weights import device_of
 from thinner.quantization import Precision
 from thinner.quantization.dialect import Dialect
-from thinner.quantization.qdq.graph import OnnxGraph
+from thinner.quantization.qdq.graph import Node, OnnxGraph
 from thinner.quantization.qdq.layers import find_layers, find_weights
 from thinner.quantization.qdq.quantizer import Quantizer, Samples
 from thinner.quantization.qdq.ranges import Run
@@ -122,20 +122,39 @@ def _read_back(artifact: Artifact, rounded: RoundedGraph) -> None:
     )
     if artifact.precision and artifact.precision.is_float:
         return
-    in_int8 = {_stem(name) for run in runs if run.dtype == "int8" for name in run.nodes}
-    weights, layers = find_weights(graph), find_layers(graph)
-    floats: dict[str, Any] = {}
+    in_int8, weights = _layers_in_int8(runs, rounded), find_weights(graph)
+    weighted = {node for node, layer in find_layers(graph).items() if layer.weight_name}
+    floats: dict[str, bool] = {}
     for node in graph.nodes:
         own = weights.keys() & node.inputs
-        is_table = node.op == "Gather" and own <= rounded.grids.keys()
-        if own and not is_table and not (node in layers and _stem(node.name) in in_int8):
-            floats[node.module or node.name] = own <= rounded.grids.keys()
+        own |= {name for name in node.captured if name in graph.constants and graph.constants[name].ndim > 1}
+        is_stored = bool(own) and own <= rounded.grids.keys()
+        if (own or node in weighted) and node not in in_int8 and not (node.op == "Gather" and is_stored):
+            floats[node.module or node.name] = is_stored
     artifact.unquantized, artifact.stored = list(floats), [name for name, stored in floats.items() if stored]
+
+
+def _layers_in_int8(runs: list[KernelRun], rounded: RoundedGraph) -> set[Node]:
+    """Match layers with int8 kernels by name.
+
+    A kernel may be renamed after an op that it has fused. The layers that no kernel names count as int8 if
+    there is such a kernel for each of them.
+    """
+    layers = find_layers(rounded.graph)
+    meant = {node for node, layer in layers.items() if layer.weight_name and node.output in rounded.int8}
+    by_name = {node.output.removesuffix(".inner"): node for node in meant}  # as the file's output is called
+    by_name |= {_stem(node.name): node for node in layers}
+    matches = [(run, {by_name[name] for name in map(_stem, run.nodes) if name in by_name}) for run in runs]
+    found = {node for run, nodes in matches if run.dtype == "int8" for node in nodes}
+    lost = meant.difference(*(nodes for _, nodes in matches))
+    unnamed = [run.op for run, nodes in matches if run.dtype == "int8" and not nodes]
+    renamed = sum(op.endswith(rounded.dialect.products) for op in unnamed)
+    return found | lost if renamed >= len(lost) else found
 
 
 def _stem(name: str) -> str:
     """Strip what runtimes add to the name of a node that they fuse."""
-    return re.sub(r"(_token_\d+|_quant|_nhwc|/(WithoutBiases|MatMulAddFusion).*)+$", "", name)
+    return re.sub(r"(_token_\d+|_quant|_nhwc|/(WithoutBiases|MatMulAddFusion|Dequantization).*)+$", "", name)
 
 
 def _compared(artifact: Artifact, data: Calibration, tolerance: float) -> Agreement:

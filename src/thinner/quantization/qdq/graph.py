@@ -161,15 +161,15 @@ class OnnxGraph:
             if self.readers[name][-1] is node and name not in self.outputs:
                 values.pop(name, None)
 
-    def run(self, feed: Feed, watch: Callable[[str, Tensor], None] | None = None) -> list[Tensor]:
+    def run(self, feed: Feed, watch: Callable[[str, Tensor], None] = lambda name, x: None) -> list[Tensor]:
         """Return the outputs. `watch` sees every tensor, and the feed may stand in for constants."""
         values = dict(feed)
-        for name, tensor in feed.items() if watch else ():
-            watch(name, tensor)  # type: ignore[misc]
+        for name, tensor in feed.items():
+            watch(name, tensor)
         for node in self.nodes:
             self.step(node, values)
-            for name in filter(values.__contains__, node.outputs) if watch else ():
-                watch(name, values[name])  # type: ignore[misc]
+            for name in filter(values.__contains__, node.outputs):
+                watch(name, values[name])
         return [values[name] if name in values else self.constants[name] for name in self.outputs]
 
     def trace(self, feed: Feed) -> None:

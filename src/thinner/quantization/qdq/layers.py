@@ -16,6 +16,7 @@ Kind: TypeAlias = Literal["conv", "stem", "depthwise", "pooled", "transposed", "
 pooled convolution has one position, as in a gate. Attention is any product of two activations."""
 
 _WEIGHTED = ("Conv", "ConvTranspose", "Linear")
+_KINDS: dict[str, Kind] = {"Linear": "linear", "ConvTranspose": "transposed", "MatMul": "attention"}
 _STEM_CHANNELS = 4
 _MACS_PER_VALUE = 30
 """Reading or writing a value takes about as long as so many MACs."""
@@ -37,7 +38,7 @@ class Layer:
     @cached_property
     def kind(self) -> Kind:
         if self.node.op != "Conv":
-            return {"Linear": "linear", "ConvTranspose": "transposed"}.get(self.node.op, "attention")  # type: ignore[return-value]
+            return _KINDS[self.node.op]
         if self.groups > 1 and self.weight.shape[1] == 1:
             return "depthwise"
         if prod(self.graph.shapes[self.node.output][2:]) == 1:

@@ -125,8 +125,9 @@ def _layer_norm(x: Tensor, scale: Tensor, bias: Tensor | None = None, **given: A
 
 
 def _reduce(function: Any, x: Tensor, axes: Tensor | None = None, **given: Any) -> Tensor:
-    _only_if(x.is_floating_point() and x.numel() and axes is not None and axes.numel())
-    return function(x, dim=axes.tolist(), keepdim=bool(given.get("keepdims", 1)))  # type: ignore[union-attr]
+    dims = [] if axes is None else axes.tolist()
+    _only_if(x.is_floating_point() and x.numel() and dims)
+    return function(x, dim=dims, keepdim=bool(given.get("keepdims", 1)))
 
 
 def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:

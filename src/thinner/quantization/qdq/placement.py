@@ -47,7 +47,7 @@ class Placer:
         while (
             len(node.outputs) == 1 and node.op not in MOVES and (after := self.graph.sole_reader(node.output))
         ):
-            if after.op not in self.dialect.fused or not self.graph.constants.keys() >= set(after.reads[1:]):
+            if not self._is_fused(after):
                 break
             node = after
         return [name for name in node.outputs if name in self.graph.shapes]
@@ -80,6 +80,14 @@ class Placer:
             return owner(same[name]) if name in same else name
 
         return Placement(frozenset(nodes), {name: owner(name) for name in sorted(wanted)})
+
+    def _is_fused(self, node: Node) -> bool:
+        constants = self.graph.constants
+        if node.op not in self.dialect.fused or not constants.keys() >= set(node.reads[1:]):
+            return False
+        if node.op == "Clip" and self.dialect.rounds_outputs:  # only the rounding clips, and it keeps zero
+            return any(name and constants[name] == 0 for name in node.inputs[1:2])
+        return True
 
     def _operands(self, node: Node) -> list[str]:
         return node.inputs[:1] if node.op in MOVES else node.inputs

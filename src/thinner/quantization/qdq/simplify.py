@@ -21,6 +21,7 @@ def simplify(graph: OnnxGraph, example: Feed) -> None:
         _bias,
         _batch_norm,
         _swish,
+        _kept_axes,
         _pooling,
         _key_transpose,
         _transposes,
@@ -106,20 +107,27 @@ def _swish(graph: OnnxGraph, node: Node) -> list[Node] | None:
     return None
 
 
+def _kept_axes(graph: OnnxGraph, node: Node) -> list[Node] | None:
+    """Drop a reduction's axes in an op of its own. OpenVINO would fuse later factors along a wrong axis."""
+    if not node.op.startswith("Reduce") or node.attributes.get("keepdims", 1) or len(node.reads) != 2:
+        return None
+    axes, kept = node.inputs[1], f"{node.output}.kept"
+    if not graph.shapes.get(node.output) or not graph.constants.get(axes, torch.empty(0)).numel():
+        return None
+    return [
+        Node(node.op, node.inputs, [kept], node.attributes | {"keepdims": 1}, node.name),
+        Node("Squeeze", [kept, axes], node.outputs),
+    ]
+
+
 def _pooling(graph: OnnxGraph, node: Node) -> list[Node] | None:
     """Write the mean over an image as pooling, for which runtimes have int8 kernels."""
     if node.op != "ReduceMean" or node.inputs[-1] not in graph.constants:
         return None
-    x, axes = node.inputs[0], node.inputs[-1]
-    if len(graph.shapes.get(x, ())) != 4 or sorted((graph.constants[axes] % 4).tolist()) != [2, 3]:
+    x, axes = node.inputs[0], graph.constants[node.inputs[-1]]
+    if len(graph.shapes.get(x, ())) != 4 or sorted((axes % 4).tolist()) != [2, 3]:
         return None
-    if node.attributes.get("keepdims", 1):
-        return [Node("GlobalAveragePool", [x], node.outputs, name=node.name)]
-    pooled = f"{node.output}.pooled"
-    return [
-        Node("GlobalAveragePool", [x], [pooled], name=node.name),
-        Node("Squeeze", [pooled, axes], node.outputs),
-    ]
+    return [Node("GlobalAveragePool", [x], node.outputs, name=node.name)]
 
 
 def _key_transpose(graph: OnnxGraph, node: Node) -> list[Node] | None:
@@ -153,10 +161,10 @@ def _transposes(graph: OnnxGraph, node: Node) -> list[Node] | None:
 def _score_scale(graph: OnnxGraph, node: Node) -> list[Node] | None:
     """Scale attention's scores once, in place of both the queries and the keys, as fused kernels do."""
     scalings: list[Any] = [graph.made_by(name, "Mul") for name in node.inputs] if node.op == "MatMul" else []
-    factors = [graph.constants.get(scaling.inputs[1]) for scaling in scalings if scaling]
-    if len(factors) != 2 or any(factor is None or factor.numel() != 1 for factor in factors):
+    factors = [graph.constants.get(scaling.inputs[1], torch.empty(0)) for scaling in scalings if scaling]
+    if len(factors) != 2 or any(factor.numel() != 1 for factor in factors):
         return None
-    scale = graph.add_constant(f"{node.output}.scale", (factors[0] * factors[1]).reshape(()))  # type: ignore[operator]
+    scale = graph.add_constant(f"{node.output}.scale", (factors[0] * factors[1]).reshape(()))
     product = Node(
         "MatMul", [scaling.inputs[0] for scaling in scalings], [f"{node.output}.raw"], name=node.name
     )

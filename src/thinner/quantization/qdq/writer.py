@@ -8,9 +8,11 @@ import onnx
 import torch
 from torch import Tensor
 
+from thinner.graph.layers import Window
 from thinner.quantization.dialect import Dialect
 from thinner.quantization.qdq.graph import Node, OnnxGraph
 from thinner.quantization.qdq.layers import Layer, find_layers
+from thinner.quantization.qdq.placement import MOVES
 
 _LARGEST_BIAS = 2**30
 _GATES = ("Swish", "HardSwish", "HardSigmoid")
@@ -40,9 +42,9 @@ class RoundedGraph:
         return _Writer(self).write()
 
 
-def channels_for(channels: int, layer_window: Any, lanes: int) -> int:
+def channels_for(channels: int, window: Window, lanes: int) -> int:
     """Return the channels with which a convolution runs best. Windows that do not overlap unfold for free."""
-    overlaps = any(k > s for k, s in zip(layer_window.kernel, layer_window.stride, strict=True))
+    overlaps = any(k > s for k, s in zip(window.kernel, window.stride, strict=True))
     return max(channels, lanes) if overlaps else channels
 
 
@@ -71,18 +73,56 @@ class _Writer:
                 )
                 self._widen(rows, self.grids[node.inputs[0]].scales.flatten(), node.output)
             else:
-                # ONNX Runtime would fuse an Add and a LayerNorm into an op that is several times as slow.
-                is_kept_apart = (
-                    self.dialect.rounds_outputs and node.op == "Add" and node.output in self.normed
-                )
-                inputs = [self._stored(name) if name in self.grids else name for name in node.inputs]
-                self.nodes.append(
-                    Node(
-                        "Sum" if is_kept_apart else node.op, inputs, node.outputs, node.attributes, node.name
-                    )
-                )
+                self._other(node)
         self.graph.set_nodes(self.nodes)
         return self.graph.proto()
+
+    def _other(self, node: Node) -> None:
+        """Write an op as it is, unless a runtime would fuse it into a kernel that is slow or wrong."""
+        op, given = node.op, node.attributes
+        inputs = [self._stored(name) if name in self.grids else name for name in node.inputs]
+        if self.dialect.rounds_outputs:
+            if op == "Add" and node.output in self.normed:  # with the LayerNorm, it is several times as slow
+                op = "Sum"
+            elif op == "AveragePool" and given.get("ceil_mode") and given.get("count_include_pad"):
+                inputs[0] = self._apart(inputs[0])  # in int8, the last window is divided by too much
+            elif op in self.dialect.fused and self._would_undo_product(node):
+                inputs[0] = self._apart(inputs[0])
+        elif op == "Mul" and (sizes := self._sizes_to_state(node)):
+            shape = self.graph.add_constant(f"{node.output}.shape", sizes)
+            inputs[0] = self._add("Reshape", [inputs[0], shape], f"{node.output}.sized")
+        self.nodes.append(Node(op, inputs, node.outputs, given, node.name))
+
+    def _would_undo_product(self, activation: Node) -> bool:
+        """Whether it follows an int8 Gemm or MatMul, and no rounding takes its place. Both would be float."""
+        x, after = activation.inputs[0], self.graph.sole_reader(activation.output)
+        if x not in self.int8 or not (product := self.graph.made_by(x, "Linear")):
+            return False
+        adds_bias = len(product.inputs) > 2 and len(self.graph.shapes[x]) != 2
+        is_dropped = activation.op == "Relu" and after and after.op == "Round" and not after.attributes["low"]
+        return not (adds_bias or is_dropped)
+
+    def _sizes_to_state(self, node: Node) -> list[int]:
+        """Return the shape of a Mul's factors, with 0 for any size, if its input must be said to have it.
+
+        OpenVINO takes the factors into the rounding after them, wrongly if it cannot tell their axis's size.
+        """
+        (x, factors), shapes, after = node.inputs, self.graph.shapes, self.graph.sole_reader(node.output)
+        while after and after.op in MOVES.union(self.dialect.fused):
+            after = self.graph.sole_reader(after.output)
+        if factors not in self.graph.constants or not after or after.op != "Round":
+            return []
+        source = self.graph.producers.get(x)
+        while source and source.op in self.dialect.fused:
+            source = self.graph.producers.get(source.inputs[0])
+        sizes = [size if size > 1 else 0 for size in self.graph.constants[factors].shape]
+        if source in self.layers or not any(sizes) or x not in shapes or shapes[x] != shapes.get(node.output):
+            return []
+        return [0] * (len(shapes[x]) - len(sizes)) + sizes
+
+    def _apart(self, x: str) -> str:
+        """Pass a tensor through an op that changes nothing, and across which nothing is fused."""
+        return self._add("Sum", [x], f"{x}.apart")
 
     def _add(self, op: str, inputs: list[str], output: str, name: str = "", **attributes: Any) -> str:
         if output not in self.made:
@@ -151,7 +191,7 @@ class _Writer:
         else:
             weight = self._stored(weight, transposed=is_matmul)
             if rounding and self.dialect.rounds_outputs:  # or the runtime quantizes the layer by itself
-                x = self._add("Sum", [x], f"{x}.float")
+                x = self._apart(x)
         if is_matmul:
             product = self._add("MatMul", [x, weight], f"{node.output}.p" if bias else node.output, node.name)
             for name in bias:
