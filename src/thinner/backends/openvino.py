@@ -1,6 +1,6 @@
 """The OpenVINO back end, on the CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from thinner.backends.export.formats import (
 from thinner.backends.export.verb import Exported, export_with
 from thinner.backends.onnx.backend import OnnxBackend
 from thinner.backends.onnx.module import Arrays, KernelRun
+from thinner.quantization import Precision
 from thinner.quantization.bfloat16 import BFLOAT16
 from thinner.quantization.dialect import Dialect
 from thinner.quantization.int8 import INT8
@@ -30,6 +31,7 @@ class OpenVino(OnnxBackend):
     """Runs ONNX files in OpenVINO, reshaped to the example when they are timed, and converts them to .xml."""
 
     name = "openvino"
+    precisions: Sequence[Precision] = (INT8, BFLOAT16)
     other_suffixes = (".xml",)
     dialect = Dialect(
         layers=("Conv", "ConvTranspose", "Linear", "MatMul"),
@@ -41,8 +43,8 @@ class OpenVino(OnnxBackend):
     )
 
     def __init__(self) -> None:
-        has_bfloat16 = "BF16" in import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-        self.precisions = (INT8, BFLOAT16) if has_bfloat16 else (INT8,)
+        if "BF16" not in import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+            self.precisions = (INT8,)
 
     @property
     def version(self) -> str:

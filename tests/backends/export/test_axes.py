@@ -11,7 +11,7 @@ from torch import nn
 import thinner
 from tests.backends.export.files import Calls, answers, both_formats, opened
 from thinner.backends.export import verb
-from thinner.backends.onnxruntime.backend import OnnxRuntime
+from thinner.backends.onnxruntime import OnnxRuntime
 from thinner.core.batches import Batch
 
 STEPS = [

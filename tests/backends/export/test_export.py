@@ -68,7 +68,7 @@ def test_bad_destinations(tmp_path):
     (path := tmp_path / "model.pt2").write_text("mine")
     with pytest.raises(FileExistsError):
         thinner.export(nn.ReLU(), torch.ones(2, 3), path)
-    with pytest.raises(thinner.ThinnerError, match=r"\.onnx or \.pt2"):
+    with pytest.raises(thinner.ThinnerError, match=r"\.onnx or \.xml or \.pt2"):
         thinner.export(nn.ReLU(), torch.ones(2, 3), tmp_path / "model.tflite")
     assert path.read_text() == "mine"
 
