@@ -17,7 +17,8 @@ nav:
   - index.md
   - Compressing:
       - Model compression: compress.md
-      - Latency and int8 quantization: speed.md
+      - Latency: speed.md
+      - Quantization: quantization.md
       - Transformers: transformers.md
       - Detection and segmentation: vision.md
       - Knowledge distillation: training.md
@@ -48,6 +49,7 @@ nav:
       - glossary.md
       - architecture.md
   - Benchmarks:
+      - benchmarks/field.md
       - benchmarks/speed.md
       - benchmarks/accuracy.md
       - benchmarks/kinds.md

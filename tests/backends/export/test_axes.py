@@ -10,6 +10,7 @@ from torch import nn
 
 import thinner
 from tests.backends.export.files import Calls, answers, both_formats, opened
+from thinner.backends.backend import BuildOptions
 from thinner.backends.export import verb
 from thinner.backends.onnxruntime import OnnxRuntime
 from thinner.core.batches import Batch
@@ -126,17 +127,17 @@ def test_inputs_that_the_code_ties_must_agree(tmp_path, suffix):
 
 def test_it_falls_back_to_fewer_free_axes_once(tmp_path, monkeypatch):
     model, x = nn.Sequential(nn.Conv2d(3, 4, 1), nn.AdaptiveAvgPool2d(7)).eval(), torch.rand(1, 3, 14, 14)
-    write = OnnxRuntime()._write
-    written = write(model, Batch((x,)), path := tmp_path / "model.onnx", check=True)
+    written = thinner.export(model, x, path := tmp_path / "model.onnx")
     assert written.inputs == {"input": [None, 3, 14, 14]}
     assert "input.shape[2], input.shape[3]" in written.notes[0]
     assert answers(opened(path), model, torch.rand(5, 3, 14, 14))
-    traces, capture = [], verb.capture
+    backend, traces, capture = OnnxRuntime(), [], verb.capture
+    backend.build(model, Batch((x,)), BuildOptions())
     monkeypatch.setattr(
         verb, "capture", lambda *args, **options: traces.append(1) or capture(*args, **options)
     )
-    again = write(model, Batch((x,)), path, check=False)
-    assert again.inputs == written.inputs and len(traces) == 1
+    backend.build(model, Batch((x,)), BuildOptions(mock=True))
+    assert len(traces) == 1
 
 
 @both_formats
