@@ -180,6 +180,7 @@ def _in_processes(work: list[tuple[Row, Callable[[], Row]]], options: Namespace)
 
 
 def _child(trial: Callable[[], Row], writer: Connection, timeout: float) -> None:
+    torch.set_num_threads(1)  # renews the pool that the fork spoilt, before autograd's threads race to do so
     signal.setitimer(signal.ITIMER_PROF, timeout)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()

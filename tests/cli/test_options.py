@@ -71,6 +71,10 @@ def test_the_implementation_is_read_and_not_an_overload():
     assert "learning_rate" in parameters and "TrainingOptions" in descriptions["training"]
 
 
+def test_augmentation_can_be_turned_off():
+    assert any("--no-augment" in parameter.secondary_opts for parameter in COMMANDS["compress"].params)
+
+
 def test_the_help_names_the_ways_to_shrink():
     assert all(way in OPTIONS["using"].help for way in ("channels", "rank", "blocks", "kernels"))
 

@@ -13,6 +13,7 @@ from thinner.backends import load_artifact
 from thinner.backends.onnx.backend import OnnxBackend
 from thinner.backends.onnxruntime import OnnxRuntime
 from thinner.backends.resolve import read_target
+from thinner.compression.job import Job
 from thinner.core.errors import BudgetError
 from thinner.quantization.int8 import INT8
 
@@ -50,6 +51,26 @@ def test_nothing_is_cut_while_rounding_gives_the_speed():
     assert not report.unquantized and tops(rounded) == {64} and report.kernels["QLinearConv int8"] == 1
     assert 1 / 1.5 < report.simulated_damage / report.agreement.damage < 1.5
     assert cut.report.parts and cut.report.precision == "int8" and cut.report.speedup.median >= 2.5
+
+
+def test_a_rounding_is_returned_to_if_the_cuts_in_its_place_do_more_damage(monkeypatch):
+    monkeypatch.setattr("thinner.compression.precisions._SLIGHT", 0)
+    monkeypatch.setattr(Job, "_rounding_with_cuts", lambda self, request: self.roundings[0])
+    report = thinner.compress(net(), DATA, speedup=1.8, precision="int8", **QUICK).report
+    assert not report.parts and not report.unquantized and report.speedup.median >= 1.8
+
+
+def test_a_rounding_that_gives_the_speed_within_the_clocks_doubt_is_not_cut():
+    speedup = thinner.compress(net(), DATA, macs=1, precision="int8", **QUICK).report.speedup.median
+    assert not thinner.compress(net(), DATA, speedup=1.01 * speedup, precision="int8", **QUICK).report.parts
+
+
+def test_a_fit_that_spoils_the_file_is_left_out_before_any_layer_is_spared(monkeypatch):
+    monkeypatch.setattr(
+        "thinner.quantization.qdq.fit._fit_weight", lambda layer, *_: layer.set_weight(0 * layer.matrices())
+    )
+    report = thinner.compress(net(), DATA, macs=1, precision="int8", **QUICK).report
+    assert report.precision == "int8" and not report.unquantized and report.agreement.damage < 0.01
 
 
 def test_layers_that_are_slower_in_int8_run_in_float_and_are_stored_in_it(clock):

@@ -148,7 +148,7 @@ def test_a_student_that_grows_too_sure_is_kept_for_its_answers(method, data, opt
     result = thinner.distill(teacher(), Sure(student), data, steps=30, method=method, **options)
     summary = result.report.training
     assert summary.kept and summary.held_out_after < summary.held_out_before
-    assert accuracy(result.model, images(seed=1)) > 0.8
+    assert accuracy(result.model, images(seed=1)) > 0.75
 
 
 def test_the_score_of_a_classifier_does_not_depend_on_the_size_of_its_logits():

@@ -22,6 +22,7 @@ CONSTANTS = {
     "starts": [-100, 1],
     "steps": [2, 1],
     "back": [-1, -1],
+    "places": [[5, 0], [1, 1], [2, 4], [0, 3]],
     "sizes": [1, 3],
     "shape": [0, -1, 2],
     "pads": [0, 0, 1, -1, 0, 1, 2, 0],
@@ -68,6 +69,7 @@ CASES = [
     "Slice (x, starts, ends, axes, steps)",
     "Slice (x, back, starts, axes, back)",
     "Gather <axis=-2> (x, axes)",
+    "GatherElements <axis=1> (m, places)",
     "Pad (x, pads, half)",
     'Resize <mode="linear"> (x, "", scales)',
 ]

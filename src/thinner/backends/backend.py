@@ -215,7 +215,7 @@ class Artifact:
     kernels: dict[str, int] = field(default_factory=dict, kw_only=True)
     """How many kernels of each op and type its runtime says that it runs."""
     simulated_damage: float | None = field(default=None, kw_only=True)
-    """The damage of its simulation in PyTorch against `pytorch_model`, on the held-out samples."""
+    """The damage of its simulation in PyTorch against the original, on the held-out samples."""
     opened: nn.Module | None = field(default=None, kw_only=True)
     """The module that runs it, if the back end has one at hand."""
 

@@ -20,12 +20,15 @@ from thinner.core.progress import track
 from thinner.core.timing import Times, ratio_of, time_in_turn
 from thinner.graph import Graph, Op
 from thinner.graph.costs import (
+    CALL,
+    MACS_PER_VALUE,
     Charge,
     Count,
     Kernel,
     Length,
     Surface,
     Widths,
+    Work,
     charge,
     count_of,
     kernel_of,
@@ -36,10 +39,8 @@ from thinner.quantization import Precision
 
 _STEP = 8
 """The floats in a vector register of the narrowest processors that models are served on."""
-_CALL, _MACS_PER_VALUE = 2000, 16
-"""An op without a measured kernel is weighed in values written: its own, 2000 a call, and one for 16 MACs."""
 _LEAST_REST = 0.02
-"""Those ops get at least this share of the model's time."""
+"""The ops without a measured kernel get at least this share of the model's time."""
 _SURPRISE = 1.5
 """A quantized file may do this many times the damage for which it was chosen."""
 
@@ -179,8 +180,12 @@ class LatencyCost:
         in_kernels = sum(float(found.at({})) for found in measured)
         in_rest = max(whole - in_kernels, _LEAST_REST * whole) if rest else 0.0
         self.unit = in_kernels + in_rest or 1.0
-        rate = in_rest / self.unit / (total(rest, {}) or 1)
-        return [*measured, *(charge(count, rate) for count in rest)]
+        self.rate = in_rest / self.unit / (total(rest, {}) or 1)
+        return [*measured, *(charge(count, self.rate) for count in rest)]
+
+    def price(self, work: Work) -> float:
+        """Return the cost of ops that a transform adds, at the rate of those without a measured kernel."""
+        return self.rate * work.size
 
     def surface(self, layer: Layer, kernel: Kernel, inputs: int, outputs: int) -> Surface:
         """Return the cost of one of a layer's kernels, as a function of its inputs and outputs."""
@@ -226,8 +231,8 @@ class LatencyCost:
         calls = self._calls(op)
         size = sum(size * times for size, times in calls)
         made = [] if op.name in VIEWS else [(size, self.graph.axes[value]) for value in op.outputs]
-        macs = [(size * factor / _MACS_PER_VALUE, axes) for factor, axes in self.graph.facts[op].macs]
-        overhead = Count(op, _CALL * sum(times for _, times in calls), ())
+        macs = [(size * factor / MACS_PER_VALUE, axes) for factor, axes in self.graph.facts[op].macs]
+        overhead = Count(op, CALL * sum(times for _, times in calls), ())
         return [overhead, *(count_of(self.graph, op, *term) for term in (*made, *macs))]
 
     def _measure(self, kernel: Kernel, inputs: int, outputs: int, precision: Precision | None) -> Surface:

@@ -40,6 +40,7 @@ class OpenVino(OnnxBackend):
         fused=("Relu", "Clip", "LeakyRelu", "PRelu", "Swish", "HardSwish", "Gelu", "Mul"),
         free_multiplies=True,
         symmetric=("attention",),
+        slow_resize=True,
     )
 
     def __init__(self) -> None:

@@ -120,7 +120,8 @@ OPTIONS = {
     "method": CommandOption(str, "A method's id, from `thinner methods`."),
     "using": CommandOption(
         list[str],
-        "Ways to shrink: channels, rank, blocks (the defaults), kernels. To round, use --precision.",
+        "Ways to shrink: channels, rank, blocks, resolution, tokens (the defaults), kernels, crop. "
+        "To round, use --precision.",
         _read_names,
     ),
     "ignore": CommandOption(list[str], "Modules to leave unchanged, such as 'layer1.*'. May be repeated."),
@@ -128,6 +129,9 @@ OPTIONS = {
     "checkpoint": CommandOption(Path, "A file from which interrupted training resumes."),
     "seed": CommandOption(int, "The same seed gives the same result."),
     "shims": CommandOption(bool, "Correct, as the model runs, sizes that are written into its code."),
+    "augment": CommandOption(
+        bool, "Vary images and signals that come round again in recovery (the default)."
+    ),
     "overwrite": CommandOption(bool, "Replace the file."),
     "opset": CommandOption(int, "The ONNX opset."),
     "sparsity": CommandOption(float, "The share of the weights to make zero: 0.9."),

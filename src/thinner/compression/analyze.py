@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from thinner.compression.parts import PrunableParts
+from thinner.compression.notes import describe_changes
+from thinner.compression.parts import PrunableParts, usual_ways
 from thinner.compression.space import FINE, SearchSpace
 from thinner.core.batches import as_example
 from thinner.core.state import clone
@@ -16,6 +17,7 @@ from thinner.graph.edits import freeze_unsafe
 from thinner.graph.edits.substitutions import fold_parametrizations
 from thinner.graph.runs import untraced_paths
 from thinner.report import Analysis, GroupInfo
+from thinner.transforms.config import CompressionConfig
 
 _RESOURCES: tuple[Resource, ...] = ("macs", "params")
 
@@ -50,13 +52,13 @@ def analyze(
         fold_parametrizations(model, [example, *extra], ignore), example, ignore=ignore, extra=extra
     )
     freeze_unsafe(graph, shims=shims)
-    described, parts = describe_groups(graph), PrunableParts.of(graph)
+    described, parts = describe_groups(graph), PrunableParts.of(graph, usual_ways(positions=shims))
     return Analysis(
         groups=[group for group in described if not group.frozen],
         frozen=[group for group in described if group.frozen],
         smallest={r: SearchSpace(parts, Counted(graph, r), FINE).floor() for r in _RESOURCES},
         unknown_ops=graph.unknown_ops,
-        notes=graph_notes(graph),
+        notes=graph_notes(graph) + describe_changes(CompressionConfig(), parts)["notes"],
     )
 
 

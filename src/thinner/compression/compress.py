@@ -138,8 +138,9 @@ def compress(
         method: An id from `thinner.methods()`, a criterion's function, or a strategy with its options.
         options: The options of a strategy that `method` names.
         loss: `loss(output, labels)`, for the methods that use one.
-        using: The ways to shrink that are allowed: by default "channels", "rank" and "blocks". Also
-            "kernels", or a `Transform` of your own.
+        using: The ways to shrink that are allowed: by default "channels", "rank" and "blocks" and, for a
+            budget in MACs or time, "resolution" and "tokens". Also "crop", "kernels", or a `Transform` of
+            your own.
         portable: Only make changes that keep every module's type and that the model's config can state, so
             that the result works without thinner.
         refit: Whether the remaining weights may change to make up for what goes.
@@ -148,10 +149,11 @@ def compress(
         outputs: Which of the model's outputs count, and as what.
         example: The input on which MACs and latency are taken. By default the largest sample.
         extra_examples: Inputs that take other paths through the model.
-        shims: Whether sizes that are written into a module's code may be corrected as it runs.
+        shims: Whether sizes that are written into a module's code may be corrected as it runs. Without
+            them, "resolution" and "tokens" are used only when named.
         samples: The most samples to draw from `data` for calibration.
         seed: The same seed gives the same model.
-        **training: Further fields of `TrainingOptions` for recovery, such as `learning_rate`.
+        **training: Further fields of `TrainingOptions` for recovery, such as `learning_rate` and `augment`.
 
     Example:
         >>> import thinner, torch
@@ -165,13 +167,16 @@ def compress(
     budgets = Budget.all_of(**given)
     kind, steered = budgets[0].name, max_drop is not None
     target, device = read_target(runtime, precision, threads, workload, processor), training_device(train_on)
-    chosen = CompressionMethod.read(method, options, using, target)
+    has_runtime, shims = bool(runtime or precision or workload), shims and not portable
+    in_work = kind in ("macs", "speedup") or (steered and has_runtime)
+    chosen = CompressionMethod.read(
+        method, options, using, target, in_work and shims and not target.remote_table
+    )
     chosen.check(kind, target, steps, meter, portable, device)
     training["checkpoint"] = checkpoint
     settings = TrainingOptions(steps=max(steps, 1), seed=seed, **training)
     evaluator = read_evaluator(eval_data, metric, higher_is_better, needed_by=kind if steered else None)
     check_repeatable(data, steps)
-    has_runtime, shims = bool(runtime or precision or workload), shims and not portable
 
     # 2. Copy the model, sample the data, and record the graph.
     context = ModelContext.of(

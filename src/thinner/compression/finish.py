@@ -27,6 +27,8 @@ class Candidate:
     config: CompressionConfig = field(default_factory=CompressionConfig)
     agreement: Agreement | None = None
     notes: list[str] = field(default_factory=list)
+    damage_of_weights: float = 0.0
+    """The softened damage after the refit, before any positions were taken away."""
     training: TrainingSummary | None = None
     score: Score | None = None
     artifact: Artifact | None = None

@@ -11,6 +11,7 @@ from torch import nn
 
 from thinner.backends.harness import LatencyCost, LatencyHarness
 from thinner.calibration.metrics import Evaluator, Score
+from thinner.compression.cross_check import cross_checked
 from thinner.compression.finish import Candidate, Finisher
 from thinner.compression.meter import Meter
 from thinner.compression.method import StrategyRun
@@ -36,6 +37,8 @@ _TRAINED_TRIALS, _TRAINED_REACH = 3, 0.4
 """With steps, so many more sizes are tried, down to this share of the size that passed without."""
 _REBUILDS = 3
 """A model that is slower than its mock was is built again, with a higher aim, up to so many times."""
+_NEARLY = 0.93
+"""A rounding whose rough timing gave this share of a request is timed with care before anything is cut."""
 _THROUGH_ROUNDING = 1 / 4
 """The share of the steps that train a quantized model through its rounding. If nothing was cut, all do."""
 
@@ -68,23 +71,28 @@ class Job:
         """Whether the cost is measured time."""
         return isinstance(self.shrinker.cost, LatencyCost)
 
-    def within(self, share: float, steps: int = 0, trial: int = 0) -> Candidate:
-        """Return the best model that keeps at most a share of the cost."""
+    def within(self, share: float, steps: int = 0, trial: int = 0, *, check: bool = True) -> Candidate:
+        """Return the best model that keeps at most a share of the cost. `check` may try several."""
         if share == 1:
             return self._uncut(steps, trial)
         run = self.strategy(self._in_float(steps), self._checkpoint(trial)) if self.strategy else None
         saved = None if run or self.meter else self._saved_config(share, steps, trial)
-        build = run.build if run else partial(self._build, saved.load(self.shrinker) if saved else None)
-        built, notes = (
-            self.meter.meet(build, share, self.shrinker.floor) if self.meter else (build(share), [])
-        )
-        candidate = self._refit(built, share)
-        candidate.notes.extend(notes)
+        config = saved.load(self.shrinker) if saved else None
+
+        def make(shrinker: Shrinker) -> Candidate:
+            build = run.build if run else partial(_build, shrinker, config)
+            built, notes = self.meter.meet(build, share, shrinker.floor) if self.meter else (build(share), [])
+            return self._refit(built, share, notes)
+
+        is_free = check and not (run or config or self.meter)
+        candidate = self._cross_checked(make)[1] if is_free else make(self.shrinker)
         return self._train(candidate, steps, trial, run, saved)
 
     def at_speed(self, request: float, steps: int = 0, trial: int = 0) -> Candidate:
         """Return the best model that is so many times as fast as the original."""
-        while rounding := enough_for(request, self.roundings):
+        untimed, nearly = list(self.roundings), request * (1 if self.harness.remote_table else _NEARLY)
+        while rounding := enough_for(request, untimed) or enough_for(nearly, untimed):
+            untimed.remove(rounding)
             rounding.apply_to(self.harness)
             candidate, speedup = self._time(self._uncut())
             if self.harness.remote_table:
@@ -98,9 +106,11 @@ class Job:
         saved = self._saved_config(request, steps, trial)
         if saved and not run and (config := saved.load(self.shrinker)):
             share = self.shrinker.space().share(config)
-            refitted = self._refit(self._build(config, share), share)
+            refitted = self._refit(_build(self.shrinker, config, share), share)
         else:
             refitted, finished = self._fast_enough(request, run)
+            if not run and (uncut := self._uncut_if_better(request, finished)):
+                return self._uncut(steps, trial) if steps else uncut
         if steps:
             finished = self._train(refitted, steps, trial, run, saved)
         predicted = self.search.predicted(finished.share) if self.harness.remote_table else None
@@ -121,7 +131,7 @@ class Job:
         def attempt(share: float, steps: int = 0, trial: int = 0) -> None:
             nonlocal best, low, high
             try:
-                candidate = self.within(share, steps, trial)
+                candidate = self.within(share, steps, trial, check=False)
             except BudgetError:
                 low = share
                 return
@@ -175,6 +185,19 @@ class Job:
                 best, least = rounding, rounding.damage + cuts
         return best
 
+    def _uncut_if_better(self, request: float, cut: Candidate) -> Candidate | None:
+        """Return a rounding that is fast enough by itself, if the cuts did more damage than was predicted."""
+        lost, options = _simulated_damage(cut), self.harness.options
+        better = [each for each in self.roundings if each.speedup >= request and each.damage < lost]
+        if not better or self.harness.remote_table:
+            return None
+        min(better, key=lambda rounding: rounding.damage).apply_to(self.harness)
+        uncut, speedup = self._time(self._uncut())
+        if speedup >= _met(request) and _simulated_damage(uncut) < lost:
+            return uncut
+        self.harness.options = options
+        return None
+
     def _uncut(self, steps: int = 0, trial: int = 0) -> Candidate:
         return self._finish(Candidate(clone(self.shrinker.graph.model), 1.0), steps, trial)
 
@@ -186,18 +209,21 @@ class Job:
 
     def _fast_enough(self, request: float, run: StrategyRun | None) -> tuple[Candidate, Candidate]:
         """Return a refitted model and its finished form. The search times mocks, and then this is timed."""
-        space, aim = self.shrinker.space(), request
+        space, aim, shrinker = self.shrinker.space(), request, self.shrinker
         tries: list[tuple[float, Candidate, Candidate]] = []
+
+        def make(shrinker: Shrinker) -> Candidate:
+            sliced = self.search.search(aim, partial(_slice, shrinker), space)
+            share = space.share(sliced.config)
+            return self._refit(run.build(share) if run else shrinker.build(sliced), share)
+
         for _ in range(_REBUILDS):
             try:
-                sliced = self.search.search(aim, self._slice, space)
-                share = space.share(sliced.config)
-                built = run.build(share) if run else self.shrinker.build(sliced)
+                shrinker, refitted = (shrinker, make(shrinker)) if tries or run else self._cross_checked(make)
             except BudgetError:
                 if not tries:
                     raise
                 break
-            refitted = self._refit(built, share)
             finished, speedup = self._time(self._finish(refitted))
             tries.append((speedup, refitted, finished))
             if self.harness.remote_table or speedup >= _met(request):
@@ -206,18 +232,14 @@ class Job:
         _, refitted, finished = max(tries, key=lambda found: found[0])
         return refitted, finished
 
-    def _slice(self, share: float) -> SlicedModel:
-        return self.shrinker.slice(partial(self.shrinker.choose, share) if share < 1 else CompressionConfig)
+    def _cross_checked(self, make: Callable[[Shrinker], Candidate]) -> tuple[Shrinker, Candidate]:
+        assert self.harness.options.calibration
+        return cross_checked(self.shrinker, make, self.harness.options.calibration)
 
-    def _build(self, config: CompressionConfig | None, share: float) -> BuiltModel:
-        """Build the config of an interrupted run or, without one, the best for a share of the cost."""
-        if config:
-            return self.shrinker.build(self.shrinker.slice(lambda: config))
-        return self.shrinker.build(self._slice(share), share)
-
-    def _refit(self, built: BuiltModel, share: float) -> Candidate:
-        model, agreement, notes = self.shrinker.refit_if_better(built)
-        return Candidate(model, share, built.config, agreement, notes + notes_on(built, self.shrinker, share))
+    def _refit(self, built: BuiltModel, share: float, more_notes: Sequence[str] = ()) -> Candidate:
+        model, agreement, notes, of_weights = self.shrinker.refit_if_better(built)
+        notes = [*notes, *notes_on(built, self.shrinker, share), *more_notes]
+        return Candidate(model, share, built.config, agreement, notes, of_weights)
 
     def _train(
         self, candidate: Candidate, steps: int, trial: int, run: StrategyRun | None, saved: SavedConfig | None
@@ -259,7 +281,12 @@ class Job:
         hooks = [*hooks, *(hook for each in transforms for hook in each.recovery_hooks(config[each.name]))]
         soft_weight = next((each.soft_weight for each in transforms if each.soft_weight), None)
         trainer = self._trainer(steps, checkpoint, keep_checkpoint)
-        return recover(trainer, model, self.shrinker.outputs, hooks, soft_weight=soft_weight)
+        by_positions = config.damage_by(self.shrinker.parts.of_positions(config.options)) / (
+            config.total_damage or 1
+        )
+        return recover(
+            trainer, model, self.shrinker.outputs, hooks, soft_weight=soft_weight, by_positions=by_positions
+        )
 
     def _finish(self, candidate: Candidate, steps: int = 0, trial: int = 0) -> Candidate:
         finisher = Finisher(self.harness, self.shrinker.outputs, self.aims_at_time, self.portable)
@@ -284,6 +311,21 @@ class Job:
     def _saved_config(self, budget: float, steps: int, trial: int) -> SavedConfig | None:
         checkpoint = self._checkpoint(trial)
         return SavedConfig(checkpoint, budget, self.harness) if checkpoint and steps else None
+
+
+def _slice(shrinker: Shrinker, share: float) -> SlicedModel:
+    return shrinker.slice(partial(shrinker.choose, share) if share < 1 else CompressionConfig)
+
+
+def _build(shrinker: Shrinker, config: CompressionConfig | None, share: float) -> BuiltModel:
+    """Build the config of an interrupted run or, without one, the best for a share of the cost."""
+    if config:
+        return shrinker.build(shrinker.slice(lambda: config))
+    return shrinker.build(_slice(shrinker, share), share)
+
+
+def _simulated_damage(candidate: Candidate) -> float:
+    return broadcast((candidate.artifact and candidate.artifact.simulated_damage) or 0.0)
 
 
 def _met(request: float) -> float:

@@ -24,6 +24,7 @@ from thinner.training.labels import Loss
 from thinner.training.options import Options
 from thinner.transforms import TRANSFORMS, Transform
 from thinner.transforms.lowrank import COMPANIONS, Factorization, LowRank, LowRankFactorization, SpatialSplit
+from thinner.transforms.positions import Crop, Resolution
 
 Recover: TypeAlias = Callable[..., TrainingSummary]
 """`recover(model, steps, checkpoint, hooks=())` trains a model in place to copy the original."""
@@ -94,23 +95,32 @@ class CompressionMethod:
         options: Mapping[str, Any] | None,
         using: Way | Iterable[Way] | None,
         target: ServingTarget,
+        positions: bool,
     ) -> Self:
-        """Read the arguments of these names. A method fixes the way to shrink, unless `using` names more."""
-        backend = target.backend
-        found = cls._of_method(method, options, using) if method else None
+        """Read the arguments of these names. A method fixes the way to shrink, unless `using` names more.
+
+        Without `using`, `positions` says whether the usual ways include resolution and tokens.
+        """
+        backend, usual = target.backend, usual_ways(positions=positions)
+        found = cls._of_method(method, options, using, usual) if method else None
         if options and not (found and found.strategy):
             raise ThinnerError("options holds a strategy's own options. Name one as method, or leave it out.")
-        found = found or cls(_read_ways((backend.ways or usual_ways()) if using is None else using))
+        found = found or cls(_read_ways((backend.ways or usual) if using is None else using))
         if backend.ways and not found.transforms.keys() <= set(backend.ways):
             raise ThinnerError(
                 f"runtime={backend.name!r} gains only from {' and '.join(backend.ways)}, so it takes no "
                 f"{'method' if method else 'using'} like this. Leave that out, or choose another runtime."
             )
         transforms = {way: copy(each).for_backend(backend) for way, each in found.transforms.items()}
+        if isinstance(crop := transforms.get(Crop.name), Crop) and Resolution.name in transforms:
+            del transforms[Resolution.name]
+            crop.resizes = True
         return replace(found, transforms=transforms)
 
     @classmethod
-    def _of_method(cls, method: MethodSpec, options: Mapping[str, Any] | None, using: Any) -> Self:
+    def _of_method(
+        cls, method: MethodSpec, options: Mapping[str, Any] | None, using: Any, usual: Sequence[str]
+    ) -> Self:
         if isinstance(method, BaseStrategy):
             return cls._of_strategy(make_method(method, BaseStrategy, options=options), using)
         if callable(method):
@@ -135,9 +145,7 @@ class CompressionMethod:
                     STRATEGY_FOR_KIND[entry.kind](method=entry.id, **(options or {})), using
                 )
             case "cost":
-                return cls(
-                    _read_ways(usual_ways() if using is None else using), name=entry.id, needs=entry.needs
-                )
+                return cls(_read_ways(usual if using is None else using), name=entry.id, needs=entry.needs)
             case "factorization":
                 forms = [
                     form for form in (entry.implementation, COMPANIONS.get(entry.implementation)) if form
@@ -171,6 +179,11 @@ class CompressionMethod:
                 "Leave out method and using, or portable."
             )
         for way, transform in self.transforms.items():
+            if transform.shrinks_positions and (budget in ("params", "energy") or target.remote_table):
+                raise BudgetError(
+                    f"Shrinking by {way} takes macs, a max_drop, or a speedup that is timed on this machine. "
+                    "Pass one of those, or leave it out of using."
+                )
             if transform.saves_only_time and (budget not in ("speedup", "max_drop") or target.remote_table):
                 raise BudgetError(
                     f"Shrinking by {way} takes a speedup or a max_drop, timed on this machine. "

@@ -67,6 +67,10 @@ class PrunableParts:
         """Return the transforms of these names, in the order in which they are applied."""
         return sorted(map(self.transform, ways), key=lambda transform: (transform.order, transform.name))
 
+    def of_positions(self, ways: Iterable[str]) -> set[str]:
+        """Return those of the ways that shrink positions."""
+        return {way for way in ways if self.transform(way).shrinks_positions}
+
     def with_parts(self, **found: Sequence[Any]) -> Self:
         """Return a copy in which some transforms have other parts."""
         return replace(self, found={**self.found, **found})
@@ -164,6 +168,7 @@ class PrunableParts:
         return self.with_parts(rank=list(filter(is_free, self["rank"]))) if self["rank"] else self
 
 
-def usual_ways() -> list[str]:
+def usual_ways(*, positions: bool = False) -> list[str]:
     """Return the names of the transforms that are used unless the caller names others."""
-    return [name for name, transform in TRANSFORMS.items() if transform.by_default]
+    usual = (each for each in TRANSFORMS.values() if each.by_default)
+    return [each.name for each in usual if positions or not each.shrinks_positions]

@@ -115,8 +115,9 @@ class _Finder:
         self.uses_clock &= study.is_timed or precision.is_float
         for kind in dict.fromkeys(study.kinds.values()) if self.uses_clock else ():
             floats = best.floats.union(name for name, its in study.kinds.items() if its == kind)
-            if (other := self._timed(precision, floats)).speedup > _GAIN * best.speedup:
-                best = other
+            if self._timed(precision, floats).speedup > _GAIN * best.speedup:  # which may be noise
+                best, other = (self._timed(precision, each) for each in (best.floats, floats))
+                best = other if other.speedup > _GAIN * best.speedup else best
         return best
 
     def safer_than(self, first: Rounding) -> Iterator[Rounding]:

@@ -18,6 +18,8 @@ class _Content(BaseModel):
     settings: dict[str, Any]
     options: list[tuple[str, str, str]]
     """The name of a transform, the name of a part, and the `repr` of its option."""
+    damage: dict[int, float] = {}
+    """The predicted damage of each of those, by its place."""
 
 
 class SavedConfig:
@@ -41,12 +43,13 @@ class SavedConfig:
 
     def load(self, shrinker: Shrinker) -> CompressionConfig | None:
         """Return the config of an interrupted run, if there is one and all its options are on offer."""
-        saved, parts = self._read(), shrinker.parts
-        if not saved:
+        if not (saved := self._read()):
             return None
+        parts = shrinker.calibrated(shrinker.parts)
         grids = [SizeGrid(shrinker.cost, steps, parts.round_to) for steps in shrinker.grids]
         options: dict[str, dict[Any, Any]] = {}
-        for way, name, text in saved.options:
+        damage = {}
+        for place, (way, name, text) in enumerate(saved.options):
             offered = (
                 (part, option)
                 for part in parts[way]
@@ -58,15 +61,20 @@ class SavedConfig:
             if not found:
                 return None
             options.setdefault(way, {})[found[0]] = found[1]
-        return CompressionConfig(options)
+            if place in saved.damage:
+                damage[way, found[0]] = saved.damage[place]
+        return CompressionConfig(options, damage)
 
     def save(self, config: CompressionConfig) -> None:
         """Write the config before training starts, unless an interrupted run has."""
         if not self._read():
-            options = [
-                (way, name_of(part), repr(o)) for way in config.options for part, o in config[way].items()
-            ]
-            self.file.write(_Content(settings=self.settings, options=options).model_dump_json().encode())
+            keys = [(way, part) for way in config.options for part in config[way]]
+            content = _Content(
+                settings=self.settings,
+                options=[(way, name_of(part), repr(config[way][part])) for way, part in keys],
+                damage={place: config.damage[key] for place, key in enumerate(keys) if key in config.damage},
+            )
+            self.file.write(content.model_dump_json().encode())
 
     def _read(self) -> _Content | None:
         """Return what an interrupted run left. Another run's file is refused while its checkpoint exists."""

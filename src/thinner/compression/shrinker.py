@@ -1,15 +1,17 @@
 """Shrinking without training: calibrate once, then choose, build and refit a model for any budget."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import dropwhile
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from torch import Tensor, nn
 
 from thinner.calibration.agreement import Agreement
+from thinner.calibration.heads import find_heads, match_heads
 from thinner.calibration.refit import Pair, refit
 from thinner.calibration.sample import Sample
 from thinner.compression.allocate import Array
@@ -19,15 +21,18 @@ from thinner.compression.space import COARSE, FINE, SearchSpace, Variable
 from thinner.core.distributed import broadcast
 from thinner.core.errors import BudgetError, brief
 from thinner.core.outputs import Outputs
+from thinner.core.products import fast_products
 from thinner.core.progress import track
 from thinner.core.state import clone
-from thinner.graph import Group
+from thinner.core.weights import device_of
+from thinner.graph import Cut, Group
 from thinner.graph.costs import Cost, Counted, count_macs
 from thinner.graph.edits.plan import by_edits_only
 from thinner.graph.layers import Layer, find_layers
 from thinner.transforms.calibrator import Calibrator, least_damaged
 from thinner.transforms.channels import kept_positions, removal_orders
 from thinner.transforms.config import CompressionConfig, SlicedModel, name_of
+from thinner.transforms.positions.base import Reference
 
 _CLOSE = 0.005
 """If coarse sizes land further than this under the budget, fine ones are tried."""
@@ -52,6 +57,8 @@ class RefittedModel(NamedTuple):
     model: nn.Module
     agreement: Agreement
     notes: list[str]
+    damage_of_weights: float
+    """The softened damage that it had with all its positions."""
 
 
 @dataclass
@@ -70,6 +77,8 @@ class Shrinker:
     """Scores the units of each group, if a pruning criterion is to order them."""
     wider: PrunableParts | None = None
     """More parts than may be used, which are calibrated too, so that the price of the limit can be told."""
+    correction: float = 1.0
+    """The factor on the predicted damage of every change to the weights."""
 
     def __post_init__(self) -> None:
         self.graph = self.parts.graph
@@ -93,6 +102,15 @@ class Shrinker:
         if 1 - share <= _WITHOUT_NORMED * (1 - SearchSpace(exact, self.cost).floor(dropped=())):
             self.parts, self.wider = exact, self.wider and exact_only(self.wider)
             self.floor = self.space(self.grids[-1]).floor()
+
+    def varied(self, *, way: str | None = None, correction: float = 1.0) -> Self:
+        """Return a shrinker with the same calibration that has a correction, and may use only one way."""
+        other = copy(self)
+        other.calibrator, other.correction, other.wider = self.calibrator, correction, None
+        if way:
+            other.parts = self.parts.with_parts(**{each: [] for each in self.parts.found if each != way})
+            other.floor = other.space(self.grids[-1]).floor()
+        return other
 
     @cached_property
     def calibrator(self) -> Calibrator:
@@ -153,7 +171,8 @@ class Shrinker:
                     raise
                 return self.build(self.slice(partial(self.choose, budget, left)), budget, left)
         apply(sliced.config.options.keys() - SLICING)
-        if budget is not None and sliced.config.options.keys() - CORE:
+        others = sliced.config.options.keys() - CORE
+        if budget is not None and others - self.parts.of_positions(others):
             self._check_count(sliced, budget)
 
         pairs = []
@@ -163,37 +182,82 @@ class Shrinker:
         return BuiltModel(sliced.model, sliced.config, pairs)
 
     def refit_if_better(self, built: BuiltModel) -> RefittedModel:
-        """Refit a copy by least squares, front to back, and return it if that lowers the held-out damage."""
+        """Refit a copy by least squares, front to back, and go on with it if the held-out damage falls.
+
+        The model then gets its config's fewer positions.
+        """
         models, notes = [built.model], []
         if self.refit and built.pairs:
             refitted, backward = clone(built.model), self.calibrator.backward
             try:
-                refit(backward, refitted, built.pairs, self.graph.traces[0], self.sample.fitting, self.seed)
+                with fast_products(device_of(refitted)):
+                    trace = self.graph.traces[0]
+                    refit(backward, refitted, built.pairs, trace, self.sample.fitting, self.seed)
                 models.append(refitted)
             except RuntimeError as error:  # as when forward keeps one call's tensors on the module
                 notes.append(f"The final refit was left out: batches cannot run in turns ({brief(error)}).")
-        return RefittedModel(*least_damaged(self.graph.model, models, self.sample, self.outputs), notes)
+        best = partial(least_damaged, self.graph.model, sample=self.sample, outputs=self.outputs)
+        positions = self.parts.of_positions(built.config.options)
+        if positions and positions == built.config.options.keys():
+            return RefittedModel(*best(self._with_fewer_positions(built.model, built)), notes, 0.0)
+        model, agreement = best(models)
+        of_weights = agreement.softened
+        if positions:
+            model, agreement = best(self._with_fewer_positions(model, built))
+        return RefittedModel(model, agreement, notes, of_weights)
+
+    def _with_fewer_positions(self, model: nn.Module, built: BuiltModel) -> list[nn.Module]:
+        """Return a copy with the config's positions and, if it has any heads, another with them matched."""
+        model = self._shrink_positions(clone(model), built.config)
+        successors = {pair.original: pair.small for pair in built.pairs}
+        heads = find_heads(self.graph, self.calibrator.layers, self.outputs) if self.refit else {}
+        heads = {name: successors.get(layer, layer) for name, layer in heads.items()}
+        if not (heads := {name: layer for name, layer in heads.items() if layer.bias in model.state_dict()}):
+            return [model]
+        matched, reference = clone(model), self.calibrator.once(Reference)
+        match_heads(matched, heads, reference.batches, reference.wanted, self.outputs)
+        return [model, matched]
+
+    def _shrink_positions(self, model: nn.Module, config: CompressionConfig) -> nn.Module:
+        sliced = SlicedModel(config, model, Cut(self.graph, {}))
+        for transform in self.parts.in_order(self.parts.of_positions(config.options)):
+            for part, option in config[transform.name].items():
+                transform.apply(sliced, part, option)
+        return model
 
     def _choose_again(self, budget: float, sliced: SlicedModel, parts: PrunableParts) -> CompressionConfig:
-        parts, config = self.calibrated(parts), sliced.config
+        """Choose for a sliced model. With fewer positions, whose shares are estimates, count its MACs."""
+        parts, config, aim = self.calibrated(parts), sliced.config, budget
         left = {
             way: [part for part in parts[way] if not config.drops(name_of(part))]
             for way in parts.found.keys() - SLICING
         }
-        return parts.adjusted(self._choose(budget, parts.with_parts(**left), sliced), sliced.cut)
+        while True:
+            config = parts.adjusted(self._choose(aim, parts.with_parts(**left), sliced), sliced.cut)
+            if not parts.of_positions(config.options):
+                return config
+            _, kept = self._counted(parts.mock(replace(sliced, config=config)))
+            if kept <= budget * (1 + 1e-9):
+                return config
+            aim = min(aim, self.space().share(config)) * budget / kept
 
     def _count_options(self, parts: PrunableParts) -> int:
         return sum(len(v.options) for v in SearchSpace(parts, self.cost, self.grids[-1]).variables)
 
-    def _check_count(self, sliced: SlicedModel, budget: float) -> None:
-        """Refuse a model that is over a budget of MACs or parameters, which its options' prices had met."""
+    def _counted(self, model: nn.Module) -> tuple[str, float]:
+        """Return the resource that a budget counts, and a model's share of it. Any other cost gives 0."""
         if not isinstance(self.cost, Counted) or len(self.cost.weights) > 1:
-            return
+            return "", 0.0
         ((resource, rate),) = self.cost.weights.items()
         if resource == "macs":
-            kept = rate * count_macs(sliced.model, self.graph.batches[0])
-        else:
-            kept = rate * sum(parameter.numel() for parameter in sliced.model.parameters())
+            return resource, rate * count_macs(model, self.graph.batches[0])
+        return resource, rate * sum(parameter.numel() for parameter in model.parameters())
+
+    def _check_count(self, sliced: SlicedModel, budget: float) -> None:
+        """Refuse a model that is over a budget of MACs or parameters, which its options' prices had met."""
+        resource, kept = self._counted(
+            self._shrink_positions(clone(sliced.model, share_weights=True), sliced.config)
+        )
         if kept > budget * (1 + 1e-9):
             ways = " and ".join(map(repr, sorted(sliced.config.options.keys() - CORE)))
             raise BudgetError(
@@ -209,7 +273,7 @@ class Shrinker:
         widths, dropped = (sliced.config["channels"], sliced.config["blocks"]) if sliced else (None, {})
         removal = parts.transform("blocks")
         block_damage = {
-            block: float(np.sum(removal.damage(block, [True], self.calibrator)))
+            block: self.correction * float(np.sum(removal.damage(block, [True], self.calibrator)))
             for block in (dropped if sliced else parts["blocks"])
         }
         for steps in self.grids:
@@ -230,9 +294,10 @@ class Shrinker:
         """Return a row for each of the variable's parts, with the damage of each option."""
         transform, options = variable.transform, variable.options
         if transform.name == "channels":
-            return np.array([transform.damage(group, options, self.calibrator) for group in variable.parts])
+            rows = [transform.damage(group, options, self.calibrator) for group in variable.parts]
+            return self.correction * np.array(rows)
         if sliced:
             damage = transform.damage_after_cut(variable.part, options[1:], self.calibrator, sliced)
         else:
             damage = transform.damage(variable.part, options[1:], self.calibrator)
-        return np.append(0.0, damage)[None]
+        return np.append(0.0, damage)[None] * (1 if transform.shrinks_positions else self.correction)

@@ -24,7 +24,7 @@ def solve_budgets(budgets: Sequence[Budget], job: Job, context: ModelContext, st
     try:
         _check_reach(budgets, job)
     except BudgetError as error:
-        raise BudgetError(f"{error}{_without_portable(job, budgets[0])}") from None
+        raise BudgetError(f"{error}{_without_portable(job, budgets[0])}{_left_alone(job)}") from None
     finally:
         job.harness.kernel_times.save()
     evaluator, original = context.evaluator, context.original
@@ -125,3 +125,10 @@ def _without_portable(job: Job, budget: Budget) -> str:
     if budget.name == "speedup":
         reach = f"about {SpeedupSearch(job.harness, least).predicted(least):.2g}x"
     return f" That is with portable=True; without it, {reach} is within reach."
+
+
+def _left_alone(job: Job) -> str:
+    """Say why the model's positions cannot shrink, if there is a reason."""
+    parts = job.shrinker.parts
+    transforms = parts.in_order(parts.of_positions(parts.found))
+    return "".join(f" {note}" for each in transforms for note in each.report_fields({})["notes"])

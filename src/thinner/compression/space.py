@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from thinner.compression.allocate import Array, Choice, Term
 from thinner.compression.parts import SLICING, PrunableParts, Tie
 from thinner.graph import Group
-from thinner.graph.costs import Charge, Cost
+from thinner.graph.costs import Charge, Cost, Widths
 from thinner.graph.edits.blocks import Block, outermost
 from thinner.transforms import Transform
 from thinner.transforms.config import CompressionConfig
@@ -39,11 +39,6 @@ class Variable:
         """The first of the parts."""
         return self.parts[0]
 
-    @cached_property
-    def shares(self) -> Array:
-        """The share of the cost that each option keeps, if there is no `pricing`."""
-        return np.array([1.0, *(self.transform.cost_share(self.part, o, {}) for o in self.options[1:])])
-
 
 @dataclass(eq=False)
 class ChargeSet:
@@ -56,13 +51,14 @@ class ChargeSet:
     """The variables whose shares multiply them."""
     groups: list[Group] = field(default_factory=list)
     charges: list[Charge] = field(default_factory=list)
+    """There are none in the set for the work that its one scaled variable adds."""
 
 
 class SearchSpace:
     """A variable for each part, and the cost as a function of the variables.
 
     Every charge is a function of the groups' widths. Other transforms scale or replace the charges that they
-    touch, and a block that is removed takes its charges with it.
+    touch, or add work of their own, and a block that is removed takes its charges with it.
 
     Args:
         parts: What may change.
@@ -84,6 +80,11 @@ class SearchSpace:
         ]
         self.variables = [*dict.fromkeys(self._of_group.values()), *self._others]
         self.charge_sets = self._sort_charges()
+        self._shares = {
+            (charges, variable): self._shares_of(charges, variable, variable.options, {})
+            for charges in self.charge_sets
+            for variable in charges.scaled
+        }
         self._terms = self._make_terms()
 
     def offered(self, way: str) -> dict[Any, Variable]:
@@ -109,20 +110,18 @@ class SearchSpace:
 
     def costs(self, config: CompressionConfig) -> dict[ChargeSet, float]:
         """Return what a config leaves of each set of charges. A size counts as the nearest one on offer."""
-        widths, choice, shares = config["channels"], dict.fromkeys(self.variables, 0), {}
+        widths, choice = config["channels"], dict.fromkeys(self.variables, 0)
         for group, variable in self._of_group.items():
             choice[variable] = int(abs(variable.options - widths.get(group, group.width)).argmin())
-        for variable in self._others:
-            transform = variable.transform
-            option = config[transform.name].get(variable.part)
+        chosen = {variable: config[variable.transform.name].get(variable.part) for variable in self._others}
+        for variable, option in chosen.items():
             if option is not None and variable.pricing:
-                place = transform.nearest(variable.options[1:], option)
+                place = variable.transform.nearest(variable.options[1:], option)
                 choice[variable] = 0 if place is None else place + 1
-            elif option is not None:
-                shares[variable] = transform.cost_share(variable.part, option, widths)
         return {
-            charges: float(term.cost(choice)) * prod(shares.get(variable, 1) for variable in charges.scaled)
-            for charges, term in self._terms.items()
+            charges: float(self._unscaled(charges, choice))
+            * prod(self._shares_of(charges, each, [chosen[each]], widths)[0] for each in charges.scaled)
+            for charges in self.charge_sets
             if charges.blocks.isdisjoint(config["blocks"])
         }
 
@@ -202,7 +201,26 @@ class SearchSpace:
             charges = sets.setdefault(key, ChargeSet(blocks, priced, groups=groups))
             charges.scaled += [variable for variable in scaled if variable not in charges.scaled]
             charges.charges.append(charge)
-        return list(sets.values())
+        adding = [v for v in self._others if v.transform.added_work(v.part, v.options[1])]
+        return [*sets.values(), *(ChargeSet(frozenset(), None, [variable]) for variable in adding)]
+
+    def _shares_of(
+        self, charges: ChargeSet, variable: Variable, options: Sequence[Any], widths: Widths
+    ) -> Array:
+        """Return the share of some charges that each option keeps, or the cost of the work that it adds."""
+        transform, part = variable.transform, variable.part
+        if not charges.charges:
+            works = (None if option is None else transform.added_work(part, option) for option in options)
+            return np.array([self.cost.price(work) if work else 0.0 for work in works])
+        shares = np.array(
+            [
+                [1.0 if o is None else transform.share_of(c.of, part, o, widths) for c in charges.charges]
+                for o in options
+            ]
+        )
+        if (shares == shares[:, :1]).all():
+            return shares[:, 0]
+        return np.average(shares, 1, [float(charge.at(widths)) + 1e-300 for charge in charges.charges])
 
     def _make_terms(self) -> dict[ChargeSet, Term]:
         uses = defaultdict(list)
@@ -222,12 +240,16 @@ class SearchSpace:
         return terms
 
     def _cost(self, charges: ChargeSet, choice: Mapping[Any, Any]) -> Any:
+        cost = self._unscaled(charges, choice)
+        for variable in charges.scaled:
+            cost = cost * self._shares[charges, variable][choice[variable]]
+        return cost
+
+    def _unscaled(self, charges: ChargeSet, choice: Mapping[Any, Any]) -> Any:
         widths = self._widths(charges.groups, choice)
-        cost = sum(charge.at(widths) for charge in charges.charges)
+        cost = sum(charge.at(widths) for charge in charges.charges) if charges.charges else 1.0
         if charges.priced and charges.priced.pricing:
             cost = charges.priced.pricing.cost(choice[charges.priced], cost, widths)
-        for variable in charges.scaled:
-            cost = cost * variable.shares[choice[variable]]
         return cost
 
     def _widths(self, groups: Iterable[Group], choice: Mapping[Any, Any]) -> dict[Group, Any]:

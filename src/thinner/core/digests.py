@@ -106,12 +106,15 @@ def is_library(file: str) -> bool:
 
 def _settings(module: nn.Module) -> list[Any]:
     """Return what a layer prints of itself or, for the user's own classes, its plain attributes."""
-    shim = getattr(ForwardOverride.find(module), "rewrites", ())
+    overridden, override = list[Any](), vars(module).get("forward")
+    while isinstance(override, ForwardOverride):
+        overridden += [getattr(override, name) for name in override.settings]
+        override = override.previous
     if not _users_methods(type(module)):
-        return [shim, module.extra_repr()]
+        return [overridden, module.extra_repr()]
     kinds = (*_PLAIN, tuple, Tensor, FunctionType, type(len), partial)
     public = {k: v for k, v in _attributes(module).items() if k != "training" and not k.startswith("_")}
-    return [shim, {key: value for key, value in public.items() if isinstance(value, kinds)}]
+    return [overridden, {key: value for key, value in public.items() if isinstance(value, kinds)}]
 
 
 class _Digester:

@@ -5,7 +5,10 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, Self
 
+import torch
 from torch import nn
+
+from thinner.core.errors import ThinnerError
 
 
 class ForwardOverride:
@@ -30,6 +33,8 @@ class ForwardOverride:
     name = "forward"
     previous: Callable[..., Any] | None = None
     """What stood in the place of the class's method before, if anything did."""
+    settings: tuple[str, ...] = ()
+    """The attributes that decide what it computes, by which a digest tells two models apart."""
 
     def __init__(self, module: nn.Module, name: str = "forward") -> None:
         self.module, self.name = module, name
@@ -51,6 +56,15 @@ class ForwardOverride:
         """Return the module's `forward` if it is an override of this class."""
         found = vars(module).get("forward")
         return found if isinstance(found, cls) else None
+
+    @classmethod
+    def acts_in(cls, model: nn.Module) -> bool:
+        """Return whether any module's `forward` has an override of this class, also under others."""
+        found = [vars(module).get("forward") for module in model.modules()]
+        for override in found:
+            if isinstance(override, ForwardOverride):
+                found.append(override.previous)
+        return any(isinstance(override, cls) for override in found)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -81,6 +95,15 @@ def _picklable(parameter: inspect.Parameter) -> inspect.Parameter:
     if parameter.annotation is parameter.empty:
         return parameter
     return parameter.replace(annotation=inspect.formatannotation(parameter.annotation))
+
+
+def refuse_tracing(does: str) -> None:
+    """Raise under `torch.jit.trace`, which cannot follow an override that computes with sizes."""
+    if torch.jit.is_tracing():
+        raise ThinnerError(
+            f"torch.jit.trace cannot follow a model that {does}. Use thinner.export, or compress with "
+            'using=["channels", "rank", "blocks"].'
+        )
 
 
 def has_own_forward(module: nn.Module) -> bool:

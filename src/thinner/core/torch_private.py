@@ -42,6 +42,12 @@ weight_norm_op = torch._weight_norm
 item_op = torch.ops.aten._local_scalar_dense.default
 """The op behind `Tensor.item`."""
 
+
+def version_of(x: Tensor) -> int | None:
+    """Return how often a tensor has been written in place, or None for one that keeps no count."""
+    return None if x.is_inference() else x._version
+
+
 _SYMBOLIC = {
     "Mod": "functions",
     "PythonMod": "functions",

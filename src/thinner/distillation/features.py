@@ -22,6 +22,8 @@ class Recovery(FeatureMethod):
     """The method for a student that was cut from its teacher: match the last features, and the outputs."""
 
     soft_weight: float = Field(default=0.01, ge=0)
+    pooled: bool = False
+    """Whether to match only the features' means, as for a student whose positions are not the teacher's."""
 
     taps: ClassVar[DefaultTaps] = "last"
     needs_taps: ClassVar[bool] = False
@@ -41,6 +43,8 @@ class Recovery(FeatureMethod):
         return super().terms(paired, adapters, given) if paired.pairs else self.output_terms(paired, given)
 
     def compare(self, pair: FeaturePair, adapter: nn.Module) -> Tensor:
+        if self.pooled:
+            pair = FeaturePair(*(mean[:, :, None] for mean in pair.means()))
         return relative_error(pair.mapped(adapter, pair.student), pair.teacher)
 
 

@@ -14,10 +14,13 @@ from thinner.core.outputs import Outputs, outputs_on
 from thinner.distillation.distiller import Distiller, HeldOutScore
 from thinner.distillation.features import Recovery
 from thinner.training import Hook, Trainer, TrainingSummary
+from thinner.training.augment import augmented
 from thinner.training.hooks import Terms
 from thinner.training.optimizer import TUNING_RATE
 
 _ROUNDED_RATE = 1e-3
+_INTACT_RATE = 0.1
+"""The share of the learning rate for a model that lost only positions, and whose weights are still good."""
 
 
 def recover(
@@ -27,21 +30,24 @@ def recover(
     hooks: Sequence[Hook] = (),
     *,
     soft_weight: float | None = None,
+    by_positions: float = 0.0,
 ) -> TrainingSummary:
     """Train `model` in place to copy the trainer's original, and keep the weights with the least damage.
 
     The damage is taken on held-out data, and labels are not used. `soft_weight` is the factor on the loss
-    between the outputs, beside that between the last features.
+    between the outputs, beside that between the last features. `by_positions` is the share of the damage
+    that a lower resolution or fewer tokens did.
     """
     assert trainer.sample
-    distiller = imitation(trainer, outputs, soft_weight)
+    distiller = imitation(trainer, outputs, soft_weight, same_positions=not by_positions)
     return trainer.train(
         model,
         [distiller, *hooks],
-        rate=TUNING_RATE * trainer.scale.share,
+        rate=TUNING_RATE * trainer.scale.share * _INTACT_RATE**by_positions,
         longest=trainer.scale.longest,
         match_norms=True,
         score=HeldOutScore(distiller, trainer.sample.held_out),
+        vary=augmented if trainer.options.augment else None,
     )
 
 
@@ -63,7 +69,8 @@ def recover_rounded(trainer: Trainer, simulation: nn.Module, outputs: Outputs) -
     def score(model: nn.Module) -> float:
         return agreements(trainer.original, [model], held_out, outputs)[0].damage
 
-    return trainer.train(simulation, [_CopyOutputs(trainer.original, outputs)], score=score)
+    vary = augmented if trainer.options.augment else None
+    return trainer.train(simulation, [_CopyOutputs(trainer.original, outputs)], score=score, vary=vary)
 
 
 class _CopyOutputs(Hook):
@@ -75,15 +82,19 @@ class _CopyOutputs(Hook):
         return {"damage": self.outputs.damage(*(self.outputs.select(y, batch) for y in (output, wanted)))}
 
 
-def imitation(trainer: Trainer, outputs: Outputs, soft_weight: float | None = None) -> Distiller:
+def imitation(
+    trainer: Trainer, outputs: Outputs, soft_weight: float | None = None, *, same_positions: bool = True
+) -> Distiller:
     """Make the hook by which a changed copy learns the last features and the outputs of its original."""
     assert trainer.sample
     batch = trainer.sample.largest_batch
     logits = outputs.counted(outputs_on(trainer.original, [batch])[0]).get(outputs.logits or "")
-    options = {}
+    options: dict[str, Any] = {}
     if outputs.finds_objects or (logits is not None and logits.ndim > 2):
         # The last features are mostly background in an image, and a few outliers in a text.
         options = {"soft_weight": 1.0, "temperature": 1.0}
+    elif not same_positions and logits is not None:
+        options = {"soft_weight": 1.0, "pooled": True}
     if soft_weight:
         options["soft_weight"] = soft_weight
     return Distiller(trainer.original, batch, Recovery(**options), outputs=outputs)

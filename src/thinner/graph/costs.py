@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 from torch import nn
 
 from thinner.core.batches import Batch
-from thinner.graph import Axis, Graph, Group, Op, record
+from thinner.graph import Axis, Graph, Group, Op, Trace, record
 from thinner.graph.coupling import Coupling
 from thinner.graph.layers import Layer, Window, read_product
 
@@ -23,6 +23,8 @@ Surface: TypeAlias = Callable[[Any, Any], Any]
 """A kernel's cost for some numbers of inputs and outputs. Arrays broadcast."""
 ACCESS = 200
 """Moving one value to or from main memory takes the energy of so many MACs (Eyeriss, Chen 2016)."""
+CALL, MACS_PER_VALUE = 2000, 16
+"""An op without a measured kernel is weighed in values written: its own, 2000 a call, and one for 16 MACs."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +80,26 @@ def count_of(graph: Graph, of: Op | str, factor: float, axes: Iterable[Axis]) ->
 
 def count_macs(model: nn.Module, example: Batch) -> int:
     """Count the multiply-accumulates of products, convolutions, attention and recurrent layers in one run."""
-    facts = Coupling(model, [record(model, example)], ()).facts.values()
-    return sum(factor * prod(map(len, axes)) for fact in facts for factor, axes in fact.macs)
+    return sum(macs_by_op(model, record(model, example)).values())
+
+
+def macs_by_op(model: nn.Module, trace: Trace) -> dict[Op, int]:
+    """Return the multiply-accumulates of each op in a run."""
+    facts = Coupling(model, [trace], ()).facts
+    return {op: sum(factor * prod(map(len, axes)) for factor, axes in facts[op].macs) for op in facts}
+
+
+class Work(NamedTuple):
+    """What some ops do, where their time is not measured: their calls, MACs and values written."""
+
+    calls: float = 0
+    macs: float = 0
+    values: float = 0
+
+    @property
+    def size(self) -> float:
+        """All of it in one figure: the values that could be written in the same time."""
+        return self.values + CALL * self.calls + self.macs / MACS_PER_VALUE
 
 
 class Stage(NamedTuple):
@@ -164,6 +184,9 @@ class Cost(Protocol):
     def surface(self, layer: Layer, kernel: Kernel, inputs: int, outputs: int) -> Surface:
         """Return the cost of one run of a factor of `layer` that has at most so many inputs and outputs."""
 
+    def price(self, work: Work) -> float:
+        """Return the cost of ops that a transform adds."""
+
 
 class Counted:
     """A cost that is counted, not measured: MACs, parameters, or the mean of their shares."""
@@ -181,6 +204,9 @@ class Counted:
         stored = self.weights.get("params", 0) / len(layer.ops)
         each = (stored + self.weights.get("macs", 0) * prod(kernel.made)) * prod(kernel.window.kernel)
         return lambda n, m: each * m * (1 if kernel.depthwise else n)
+
+    def price(self, work: Work) -> float:
+        return self.weights.get("macs", 0) * work.macs
 
 
 def charge(count: Count, rate: float) -> Charge:
@@ -223,3 +249,6 @@ class Energy:
         return lambda n, m: (
             (pair * m * (1 if kernel.depthwise else n) + self.access * (read * n + made * m)) / self.unit
         )
+
+    def price(self, work: Work) -> float:
+        return (work.macs + self.access * work.values) / (self.unit or 1)

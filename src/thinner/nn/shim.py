@@ -24,6 +24,8 @@ class Rewrite(NamedTuple):
 class Shim(ForwardOverride):
     """Runs a module's `forward` with some of the sizes that its code passes to torch rewritten."""
 
+    settings = ("rewrites",)
+
     def __init__(self, module: nn.Module, rewrites: Iterable[Rewrite]) -> None:
         super().__init__(module)
         self.rewrites = tuple(rewrites)

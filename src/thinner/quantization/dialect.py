@@ -24,3 +24,5 @@ class Dialect:
     """The kinds of layer whose inputs must have a zero point of 0, or "all" for every tensor, signed."""
     lanes: int = 1
     """A convolution with fewer input channels runs faster with channels of zeros added."""
+    slow_resize: bool = False
+    """Whether matrix products shrink an image of few channels faster than its Resize does."""

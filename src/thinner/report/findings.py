@@ -153,7 +153,7 @@ class Findings(BaseModel):
     kernels: dict[str, int] = Field(default_factory=dict)
     """How many kernels of each op and type the runtime says that it runs for that file."""
     simulated_damage: float | None = None
-    """The damage of that file against `result.model`, by its simulation in PyTorch."""
+    """The damage of that file as its simulation in PyTorch predicted it."""
     instead_of_int8: str | None = None
     """Why the result is in float, if a precision was asked for."""
     portable: bool = False

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from thinner.core import distributed
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError
+from thinner.core.products import fast_products
 from thinner.core.progress import track
 from thinner.core.state import drop_caches, evaluating, freezing, in_mode, seeded, unwrap
 from thinner.core.weights import device_of, named_tensors
@@ -51,6 +52,7 @@ def fit(
     held_out: Sequence[Batch] = (),
     train_mode: bool = True,
     origin: nn.Module | None = None,
+    vary: Callable[[Batch], Batch] | None = None,
 ) -> TrainingSummary:
     """Train `model` in place, on `loss` where batches have labels and on whatever the hooks add.
 
@@ -65,6 +67,7 @@ def fit(
         held_out: Batches whose rows are skipped wherever they appear in `data`.
         train_mode: Whether dropout is on and BatchNorm uses each batch's statistics.
         origin: The model that this one was derived from, by which a checkpoint recognises the run.
+        vary: Changes a batch whose samples have all been trained on before.
 
     >>> fit(nn.Linear(4, 1), [(torch.randn(8, 4), torch.randn(8, 1))], TrainingOptions(steps=5)).steps
     5
@@ -89,7 +92,9 @@ def fit(
         hooks = [*hooks, KeepZeros(sparse)] if sparse else hooks
         run = stack.enter_context(Run(model, build(parameters), hooks, steps=options.steps))
         checkpoint = Checkpoint(start, run, data, held_out, loss, options) if start else None
-        batches = endless(model, data, options.seed, held_out, checkpoint.note_batch if checkpoint else None)
+        note = checkpoint.note_batch if checkpoint else None
+        batches = endless(model, data, options.seed, held_out, note, vary)
+        stack.enter_context(fast_products(device_of(model)))
         best = BestWeights(model, score, may_undo)
         return _Loop(run, Task(model, loss), best, options, checkpoint).complete(batches)
 

@@ -60,6 +60,8 @@ class TrainingOptions(Options):
     """The type that autocast computes in. "fp16" scales the loss, and has no effect on the CPU."""
     channels_last: bool | None = None
     """Whether to feed images in that memory layout. By default, verbs do if the models take it."""
+    augment: bool = True
+    """Whether recovery varies images and signals when they come round again. Other training never does."""
     validations: int = Field(default=4, ge=1)
     """How often the run is scored on held-out data, besides once before it starts."""
     checkpoint: Path | None = None

@@ -72,19 +72,24 @@ def endless(
     seed: int,
     held_out: Sequence[Batch] = (),
     note: Callable[[Batch], None] | None = None,
+    vary: Callable[[Batch], Batch] | None = None,
 ) -> Iterator[tuple[Batch, float]]:
     """Yield this process's batches, each with the weight of its loss in the average over processes.
 
     Shuffling and augmentation draw from seeds of their own, so the stream can be replayed without the model.
     Processes that read the same batches divide each of them; data that is already sharded is left as it is.
-    `note` is told of each batch before it is divided.
+    `note` is told of each batch before it is divided. `vary` changes a batch that has all come before.
     """
     batches = _passes(model, data, {mark for batch in held_out for mark in _fingerprints(batch)})
     rank, size = distributed.world()
-    same = False
+    same, seen = False, set[int]()
     for index in itertools.count():
         with seeded(derive_seed(seed, "data", index)):
             batch, separable = next(batches)
+            if vary and separable:
+                marks = _fingerprints(batch)
+                batch = vary(batch) if seen.issuperset(marks) else batch
+                seen.update(marks)
         if note:
             note(batch)
         if index == 0 and size > 1:

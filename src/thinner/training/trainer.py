@@ -90,6 +90,7 @@ class Trainer:
         derived: bool = True,
         score: Callable[[nn.Module], float] | None = None,
         may_undo: bool = True,
+        vary: Callable[[Batch], Batch] | None = None,
     ) -> TrainingSummary:
         """Train `model` in place. An optimizer or a learning rate in the options overrides the defaults.
 
@@ -124,6 +125,7 @@ class Trainer:
                 held_out=sample.unseen if sample else (),
                 train_mode=train_mode,
                 origin=self.original if derived else None,
+                vary=vary,
             )
 
 

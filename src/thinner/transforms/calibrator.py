@@ -18,8 +18,9 @@ from thinner.calibration.taps import consumers
 from thinner.core.distributed import broadcast
 from thinner.core.errors import ThinnerError
 from thinner.core.outputs import Outputs
+from thinner.core.products import fast_products
 from thinner.core.state import differentiating, evaluating, sandbox
-from thinner.core.weights import named_tensors
+from thinner.core.weights import device_of, named_tensors
 from thinner.graph import Graph, Group
 from thinner.graph.layers import Layer
 from thinner.training.replicas import copy_from_main
@@ -48,7 +49,8 @@ class Calibrator:
     def once(self, measure: Callable[..., T], *arguments: Hashable) -> T:
         """Return `measure(self, *arguments)`, which is computed only the first time."""
         if (measure, arguments) not in self._results:
-            self._results[measure, arguments] = measure(self, *arguments)
+            with fast_products(device_of(self.graph.model)):
+                self._results[measure, arguments] = measure(self, *arguments)
         return self._results[measure, arguments]
 
     @cached_property
@@ -66,22 +68,24 @@ class Calibrator:
         layers = [part for part in parts if isinstance(part, Layer)]
         readers = consumers(self.graph, self.layers)
         needed = {*layers, *(layer for group in groups for layer, _ in readers.get(group, ()))}
-        return gather(
-            self.graph.model,
-            [layer for layer in dict.fromkeys([*self.layers, *layers]) if layer in needed],
-            self.sample.fitting,
-            self.outputs,
-            gated=[group for group in groups if group not in readers or not group.exact],
-            seed=self.seed,
-            backward=self.backward,
-        )
+        with fast_products(device_of(self.graph.model)):
+            return gather(
+                self.graph.model,
+                [layer for layer in dict.fromkeys([*self.layers, *layers]) if layer in needed],
+                self.sample.fitting,
+                self.outputs,
+                gated=[group for group in groups if group not in readers or not group.exact],
+                seed=self.seed,
+                backward=self.backward,
+            )
 
 
 def least_damaged(
     original: nn.Module, models: Sequence[nn.Module], sample: Sample, outputs: Outputs
 ) -> tuple[nn.Module, Agreement]:
     """Return the model that follows the original best on the held-out samples, and its agreement."""
-    found = agreements(original, models, sample.held_out, outputs)
+    with fast_products(device_of(original)):
+        found = agreements(original, models, sample.held_out, outputs)
     finite = [index for index, agreement in enumerate(found) if agreement.damage < inf]
     if not finite:
         raise ThinnerError("The smaller model gives NaN or infinity. Remove less of it, or use float32.")

@@ -1,6 +1,6 @@
 """What is to be done to a model, and the model while that is being carried out."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,10 @@ class CompressionConfig:
     def total_damage(self) -> float:
         """The predicted damage of all the changes."""
         return sum(self.damage.values())
+
+    def damage_by(self, ways: Collection[str]) -> float:
+        """Return the predicted damage of the changes that some transforms make."""
+        return sum(lost for (way, _), lost in self.damage.items() if way in ways)
 
     def drops(self, name: str) -> bool:
         """Return whether a module or a tensor lies in a block that is removed."""

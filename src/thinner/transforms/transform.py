@@ -10,7 +10,7 @@ from thinner.calibration.backward import measure_damage
 from thinner.core.plugins import Plugins
 from thinner.core.state import clone
 from thinner.graph import Cut, Graph, Group, Op
-from thinner.graph.costs import Charge, Cost, Widths
+from thinner.graph.costs import Charge, Cost, Widths, Work
 from thinner.graph.edits.plan import by_edits_only
 from thinner.graph.layers import Layer
 from thinner.training import Hook
@@ -65,6 +65,9 @@ class Transform(Generic[Part, Option]):
     """Transforms are applied from the lowest order to the highest."""
     saves_only_time: ClassVar[bool] = False
     """Whether it lowers no MACs, parameters or energy, and its time can only be measured on this machine."""
+    shrinks_positions: ClassVar[bool] = False
+    """Whether it changes the positions that layers work on. It then saves only MACs and time, and is applied
+    after the refit."""
     writes_weights: ClassVar[bool] = True
     """Whether `apply` may write into weights, which a copy can then not share with the original."""
     soft_weight: ClassVar[float | None] = None
@@ -97,6 +100,14 @@ class Transform(Generic[Part, Option]):
     def cost_share(self, part: Part, option: Option, widths: Widths) -> float:
         """Return the share of their cost that the touched ops and parameters keep, at these group widths."""
         raise NotImplementedError
+
+    def share_of(self, item: Op | str, part: Part, option: Option, widths: Widths) -> float:
+        """Return the share that one touched op or parameter keeps. Override this if they are not alike."""
+        return self.cost_share(part, option, widths)
+
+    def added_work(self, part: Part, option: Option) -> Work | None:
+        """Return the work of any new ops that the shares leave out."""
+        return None
 
     def pricing(
         self, part: Part, options: Sequence[Option], charges: Sequence[Charge], graph: Graph, cost: Cost

@@ -20,6 +20,7 @@ from thinner.calibration.agreement import Agreement, agreements
 from thinner.calibration.backward import Probe
 from thinner.core.batches import Batch
 from thinner.core.errors import PrecisionError
+from thinner.core.products import fast_products
 from thinner.core.weights import device_of
 from thinner.quantization import Precision
 from thinner.quantization.dialect import Dialect
@@ -44,7 +45,8 @@ class FileBuilder:
         self, backend: Backend, dialect: Dialect, exported: onnx.ModelProto, model: nn.Module, example: Batch
     ) -> None:
         self.backend, self.dialect, self.example = backend, dialect, example
-        self.graph = OnnxGraph.read(exported, device_of(model))
+        self.device = device_of(model)
+        self.graph = OnnxGraph.read(exported, self.device)
         self.module = GraphModule(input_shapes(exported), model, example)
         self._quantizer: Quantizer | None = None
         simplify(self.graph, self.module.feeds(example)[0])
@@ -56,13 +58,18 @@ class FileBuilder:
             feed, dialect = self.module.feeds(self.example)[0], self.dialect
             samples = self._samples(options.calibration) if options.calibration else None
             protected = {name.rpartition(".")[0] for name in options.protected}
-            self._quantizer = Quantizer(
-                self.graph.copy(), feed, dialect, options.precision, samples, protected
-            )
+            with fast_products(self.device):
+                self._quantizer = Quantizer(
+                    self.graph.copy(), feed, dialect, options.precision, samples, protected
+                )
         return self._quantizer
 
     def build(self, model: nn.Module, options: BuildOptions) -> Artifact:
         """Return the first file that keeps the model's answers. Without data, none is checked."""
+        with fast_products(self.device):
+            return self._build(model, options)
+
+    def _build(self, model: nn.Module, options: BuildOptions) -> Artifact:
         precision, data, floats = options.precision, options.calibration, frozenset(options.floats)
         assert precision
         quantizer = None if precision.is_float else self.quantizer(options)
@@ -73,8 +80,13 @@ class FileBuilder:
         artifact = self._open(model, precision, rounded)
         if not data:
             return artifact
+        fit, found = True, _compared(artifact, data, options.tolerance)
+        if quantizer and _excess(found, options.tolerance) > 1:  # the fit itself may be at fault
+            nearest = quantizer.rounded(floats, fit=False)
+            unfitted = self._open(model, precision, nearest)
+            if (other := _compared(unfitted, data, options.tolerance)).damage < found.damage / 2:
+                fit, rounded, artifact, found = False, nearest, unfitted, other
         for attempt in range(1, _ATTEMPTS + 1):
-            found = _compared(artifact, data, options.tolerance)
             if (excess := _excess(found, options.tolerance)) <= 1:
                 break
             more = (
@@ -82,15 +94,16 @@ class FileBuilder:
             )
             if not quantizer or attempt == _ATTEMPTS or more == floats:
                 raise _refusal(precision, found, len(floats))
-            floats, rounded = more, quantizer.rounded(more, fit=True)
+            floats, rounded = more, quantizer.rounded(more, fit=fit)
             artifact = self._open(model, precision, rounded)
-        simulation = Simulation(rounded, self.module.inputs, model, self.example)
+            found = _compared(artifact, data, options.tolerance)
+        simulation = Simulation(rounded, precision.float_type, self.module.inputs, model, self.example)
         if options.train and rounded.int8:
             options.train(simulation)
             artifact = self._open(model, precision, simulation.learnt())
-        if rounded.grids:
+        if rounded.grids or precision.float_type != "float32":
             held_out, outputs = data.sample.held_out, data.outputs
-            artifact.simulated_damage = agreements(model, [simulation], held_out, outputs)[0].damage
+            artifact.simulated_damage = agreements(data.original, [simulation], held_out, outputs)[0].damage
         artifact.repaired = floats != frozenset(options.floats)
         _read_back(artifact, rounded)
         return artifact

@@ -19,12 +19,17 @@ class Simulation(GraphModule):
     """A rounded graph as a module. It learns its scales, as in LSQ (Esser et al., 2020), and its weights.
 
     Each parameter starts at zero, and counts in steps of its own grid. So one learning rate suits them all,
-    however the channels were rescaled.
+    however the channels were rescaled. The layers that are not in int8 work on values of `float_type`.
     """
 
-    def __init__(self, rounded: RoundedGraph, inputs: Shapes, model: nn.Module, example: Batch) -> None:
+    def __init__(
+        self, rounded: RoundedGraph, float_type: str, inputs: Shapes, model: nn.Module, example: Batch
+    ) -> None:
         super().__init__(inputs, model, example)
         self.rounded, graph = rounded, rounded.graph
+        self.float_type = getattr(torch, float_type)
+        floats = {node for node in find_layers(graph) if node.output not in rounded.int8}
+        self.narrow = floats if self.float_type != torch.float32 else set()
         self.scale_names = [*dict.fromkeys(node.inputs[1] for node in graph.nodes if node.op == "Round")]
         self.bias_units: dict[str, Tensor] = {}
         for node, layer in find_layers(graph).items():
@@ -46,7 +51,18 @@ class Simulation(GraphModule):
         )
 
     def run(self, feed: Mapping[str, Tensor]) -> list[Tensor]:
-        return self.rounded.graph.run({**self._constants(), **feed})
+        graph, values = self.rounded.graph, {**self._constants(), **feed}
+
+        def narrow(*names: str) -> None:
+            values.update({name: values[name].to(self.float_type).float() for name in names})
+
+        for node in graph.nodes:
+            if node in self.narrow:
+                narrow(*node.inputs[:2])
+            graph.step(node, values)
+            if node in self.narrow:
+                narrow(node.output)
+        return [values[name] for name in graph.outputs]
 
     def learnt(self) -> RoundedGraph:
         """Return the graph with what training has changed."""

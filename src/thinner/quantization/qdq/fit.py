@@ -27,6 +27,7 @@ _ROWS, _ROWS_PER_INPUT = 8192, 2
 _DAMPING = 0.01
 _REFIT_ROWS = 8
 """The refit goes half-way with this many rows for each column, and further with more."""
+_CHOICES = ("TopK", "ArgMax")
 
 
 def fit_layers(
@@ -43,8 +44,10 @@ def fit_layers(
             exact.step(twin, values)
         layer = layers.get(node)
         if not layer or node.inputs[1] not in precisions:
-            for values in ours:
+            for values, exact_values in zip(ours, theirs, strict=True):
                 graph.step(node, values)
+                if node.op in _CHOICES:  # or the two graphs' rows would stand for different things
+                    values[node.outputs[-1]] = exact_values[node.outputs[-1]]
             continue
         wanted = [values[node.output] for values in theirs]
         if layer.can_change and layer.weight[0].numel() <= WIDEST:

@@ -213,5 +213,6 @@ _OPS: dict[str, Callable[..., Any]] = {name: getattr(torch, name.lower()) for na
     "Split": _split,
     "Slice": _slice,
     "Gather": lambda x, index, axis=0: x[(slice(None),) * (axis % x.ndim) + (index.long(),)],
+    "GatherElements": lambda x, index, axis=0: x.gather(axis, index.long() % x.shape[axis]),
     "Pad": _pad,
 }

@@ -13,6 +13,7 @@ from thinner.quantization.dialect import Dialect
 from thinner.quantization.qdq.graph import Node, OnnxGraph
 from thinner.quantization.qdq.layers import Layer, find_layers
 from thinner.quantization.qdq.placement import MOVES
+from thinner.quantization.qdq.resize import as_products
 
 _LARGEST_BIAS = 2**30
 _GATES = ("Swish", "HardSwish", "HardSigmoid")
@@ -72,6 +73,8 @@ class _Writer:
                     node.name,
                 )
                 self._widen(rows, self.grids[node.inputs[0]].scales.flatten(), node.output)
+            elif node.op == "Resize" and self._is_slow(node) and (nodes := as_products(self.graph, node)):
+                self.nodes += nodes
             else:
                 self._other(node)
         self.graph.set_nodes(self.nodes)
@@ -92,6 +95,9 @@ class _Writer:
             shape = self.graph.add_constant(f"{node.output}.shape", sizes)
             inputs[0] = self._add("Reshape", [inputs[0], shape], f"{node.output}.sized")
         self.nodes.append(Node(op, inputs, node.outputs, given, node.name))
+
+    def _is_slow(self, resize: Node) -> bool:
+        return self.dialect.slow_resize and not self.graph.made_by(resize.inputs[0], "Round")
 
     def _would_undo_product(self, activation: Node) -> bool:
         """Whether it follows an int8 Gemm or MatMul, and no rounding takes its place. Both would be float."""
