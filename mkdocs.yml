@@ -19,6 +19,7 @@ nav:
       - Model compression: compress.md
       - Latency: speed.md
       - Quantization: quantization.md
+      - Resolution and token merging: positions.md
       - Transformers: transformers.md
       - Detection and segmentation: vision.md
       - Knowledge distillation: training.md
@@ -50,6 +51,7 @@ nav:
       - architecture.md
   - Benchmarks:
       - benchmarks/field.md
+      - benchmarks/ways.md
       - benchmarks/speed.md
       - benchmarks/accuracy.md
       - benchmarks/kinds.md

@@ -84,6 +84,7 @@ class Bench:
         from thinner import compress
 
         options: dict[str, Any] = {budget: values, "example": self.example, "threads": 1}
+        options["using"] = ["channels", "rank", "blocks"]  # as the peers change only weights
         if budget == "speedup":
             options |= {"runtime": "onnxruntime" if self.device == "cpu" else "CUDAExecutionProvider"}
         one_pass = forward_seconds(self.task, batches=4)

@@ -30,6 +30,8 @@ class Contest:
 
     def enter(self, tool: str, again: bool = False) -> None:
         """Make and score what the results lack of a tool. With `again`, thinner's file is made afresh."""
+        if tool in OURS and tool not in self.entry.goals:
+            return
         print(f"{time.strftime('%X')} {self.name}: {tool}", file=sys.stderr)
         torch.manual_seed(0)
         if tool in OURS:
@@ -66,12 +68,12 @@ class Contest:
             self._score(rival)
         if any("speed" not in row for row in self._with_files() if row["tool"] in RIVALS):
             self.time()
-        speedup = ours.request(tool, self.entry.target, self.results.find(task=self.name))
+        speedup = ours.request(tool, self.entry.goals[tool].target, self.results.find(task=self.name))
         file = self.folder / f"{tool}.onnx"
         row = ours.make(tool, self.task, self.rivals.example, speedup, file)
         row |= {} if "error" in row else _described(file)
         self.results.remove(task=self.name, tool=tool)
-        self.results.add(task=self.name, tool=tool, runtime=OURS[tool][0], **row)
+        self.results.add(task=self.name, tool=tool, runtime=OURS[tool].runtime, **row)
 
     def _with_files(self, **fields: str) -> list[Row]:
         rows = self.results.find(task=self.name, **fields)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -38,40 +39,53 @@ class MixedEmbedding(Embedding):
         return [batch for start in range(0, count, 8) for batch in self._encode(rows[start : start + 8])]
 
 
+class Goal(NamedTuple):
+    """What one of thinner's tools is to reach on a model."""
+
+    target: float = 1.0
+    """The speed, as a multiple of the best rival's."""
+    most_lost: float | None = None
+    """The points that it may lose. By default, half a point more than the best rival."""
+
+
+MATCH = {"thinner-onnxruntime": Goal(), "thinner-openvino": Goal()}
+LEAN = MATCH | {"thinner-faster": Goal(1.5, 2.5), "thinner-trained": Goal(2, 3)}
+LARGE = MATCH | {"thinner-faster": Goal(2, 2.5)}
+RESNET = LARGE | {"thinner-openvino": Goal(1.6, 1.5)}
+
+
 @dataclass(frozen=True)
 class Entry:
     """One model of the field."""
 
     title: str
     load: Callable[[Path], Task]
-    target: float = 1.0
-    """The speed to reach, as a multiple of the best rival's."""
-    most_lost: float | None = None
-    """The points that thinner may lose. By default, half a point more than the best rival."""
+    goals: dict[str, Goal]
     test_samples: int | None = None
     nncf_samples: int = 300
 
 
-def _timm(title: str, source: str, **options: float) -> Entry:
-    return Entry(title, partial(ImageNetSample, title=title, source=source, macs=1), **options)
+def _timm(title: str, source: str, goals: dict[str, Goal], **options: int) -> Entry:
+    return Entry(title, partial(ImageNetSample, title=title, source=source, macs=1), goals, **options)
 
 
 def _embedding(title: str, source: str) -> Entry:
-    return Entry(title, partial(MixedEmbedding, title=title, source=source, macs=1))
+    return Entry(title, partial(MixedEmbedding, title=title, source=source, macs=1), MATCH)
 
 
 FIELD = {
-    "mobilenetv3": _timm("MobileNetV3-Small", "mobilenetv3_small_100.lamb_in1k"),
-    "mobilenetv2": _timm("MobileNetV2", "mobilenetv2_100.ra_in1k"),
-    "resnet18": _timm("ResNet-18", "resnet18.a1_in1k", target=1.6, most_lost=1.5),
-    "efficientnet": _timm("EfficientNet-B0", "efficientnet_b0.ra_in1k"),
+    "mobilenetv3": _timm("MobileNetV3-Small", "mobilenetv3_small_100.lamb_in1k", LEAN),
+    "mobilenetv2": _timm("MobileNetV2", "mobilenetv2_100.ra_in1k", LEAN),
+    "resnet18": _timm("ResNet-18", "resnet18.a1_in1k", RESNET),
+    "efficientnet": _timm("EfficientNet-B0", "efficientnet_b0.ra_in1k", LEAN),
     "minilm": _embedding("MiniLM", "sentence-transformers/all-MiniLM-L6-v2"),
-    "distilbert": Entry("DistilBERT", TASKS["distilbert"], target=2.5, most_lost=1.0),
-    "deit": _timm("DeiT-Tiny", "deit_tiny_patch16_224.fb_in1k"),
-    "resnet50": _timm("ResNet-50", "resnet50.a1_in1k", target=1.6, most_lost=1.5),
+    "distilbert": Entry("DistilBERT", TASKS["distilbert"], MATCH | {"thinner-openvino": Goal(2.5, 1)}),
+    "deit": _timm("DeiT-Tiny", "deit_tiny_patch16_224.fb_in1k", LEAN),
+    "resnet50": _timm("ResNet-50", "resnet50.a1_in1k", RESNET),
     "vit": _timm(
         "ViT-B/16, 500 images",
         "vit_base_patch16_224.augreg2_in21k_ft_in1k",
+        LARGE,
         test_samples=500,
         nncf_samples=100,
     ),
@@ -82,7 +96,7 @@ KEPT_BACK = {"e5": _embedding("e5-small-v2", "intfloat/e5-small-v2")}
 def entry_of(name: str) -> Entry:
     """A model of the field, one that is kept back, or "timm:" and any of timm's names."""
     if name.startswith("timm:"):
-        return _timm(source := name.removeprefix("timm:"), source)
+        return _timm(source := name.removeprefix("timm:"), source, LEAN)
     return (FIELD | KEPT_BACK)[name]
 
 

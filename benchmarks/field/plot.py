@@ -22,6 +22,8 @@ STYLES = {
     "nncf": ("NNCF", "X", "tab:green"),
     "thinner-onnxruntime": ("thinner, ONNX Runtime", "p", "tab:orange"),
     "thinner-openvino": ("thinner, OpenVINO", "*", "tab:red"),
+    "thinner-faster": ("thinner, asked for more", "*", "tab:pink"),
+    "thinner-trained": ("thinner, with 400 steps", "*", "gold"),
 }
 """Each tool's label, marker and colour."""
 RING = {"marker": "o", "markersize": 15, "markerfacecolor": "none", "color": "black", "linestyle": ""}
@@ -36,7 +38,10 @@ def plot(field: dict[str, list[Row]], path: Path) -> None:
     figure = Figure(figsize=(3.6 * COLUMNS, 2.7 * lines + 1), layout="constrained")
     for position, (name, rows) in enumerate(field.items(), start=1):
         _panel(figure.add_subplot(lines, COLUMNS, position, title=entry_of(name).title), rows)
-    keys = [Line2D([], [], label=label, **_style(tool)) for tool, (label, *_) in STYLES.items()]
+    drawn = {row["tool"] for rows in field.values() for row in rows}
+    keys = [
+        Line2D([], [], label=label, **_style(tool)) for tool, (label, *_) in STYLES.items() if tool in drawn
+    ]
     keys += [
         Line2D([], [], label="Best rival", **RING),
         Line2D([], [], label="Least that qualifies", **LIMIT),

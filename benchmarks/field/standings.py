@@ -1,10 +1,25 @@
 """Who qualifies, and who is the best rival, from the rows of one model."""
 
+from typing import NamedTuple
+
 from benchmarks.results import Row
 
+
+class Request(NamedTuple):
+    """What one of thinner's tools asks `compress` for, besides a speed."""
+
+    runtime: str
+    precision: str
+    steps: int = 0
+
+
 MOST_LOST, LEAST_COSINE = 1.5, 0.99
-OURS = {"thinner-onnxruntime": ("onnxruntime", "int8"), "thinner-openvino": ("openvino", "auto")}
-"""thinner's tools, each with the runtime and the precision that it asks for."""
+OURS = {
+    "thinner-onnxruntime": Request("onnxruntime", "int8"),
+    "thinner-openvino": Request("openvino", "auto"),
+    "thinner-faster": Request("openvino", "auto"),
+    "thinner-trained": Request("openvino", "auto", steps=400),
+}
 FLOAT32 = {"onnxruntime": "original", "openvino": "openvino-f32"}
 """The tool that is the float32 original in each runtime."""
 
@@ -27,14 +42,11 @@ def best_rival(rows: list[Row]) -> Row | None:
     return fastest(rivals) if rivals and all("speed" in row for row in rivals) else None
 
 
-def bar_for(tool: str, target: float, rows: list[Row]) -> tuple[Row | None, float]:
-    """The rival that one of thinner's tools must beat, and by what factor.
-
-    A user who is bound to ONNX Runtime has only the rivals that run in it.
-    """
-    if OURS[tool][0] == "onnxruntime":
-        return best_rival([row for row in rows if row["runtime"] == "onnxruntime"]), 1.0
-    return best_rival(rows), target
+def rival_of(tool: str, rows: list[Row]) -> Row | None:
+    """The rival that a tool of thinner's must beat. ONNX Runtime's users have only those that run in it."""
+    if OURS[tool].runtime == "onnxruntime":
+        return best_rival([row for row in rows if row["runtime"] == "onnxruntime"])
+    return best_rival(rows)
 
 
 def by_tool(rows: list[Row]) -> dict[str, Row]:

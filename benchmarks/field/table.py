@@ -2,7 +2,7 @@
 
 from benchmarks.field.models import entry_of
 from benchmarks.field.rivals import RIVALS
-from benchmarks.field.standings import LEAST_COSINE, OURS, bar_for, best_rival, by_tool, qualifies
+from benchmarks.field.standings import LEAST_COSINE, OURS, best_rival, by_tool, qualifies, rival_of
 from benchmarks.results import Row, cell, markdown_table
 
 MARGIN = 0.5
@@ -44,15 +44,14 @@ def _lines(name: str, rows: list[Row]) -> list[list[str]]:
 
 def _against(name: str, row: Row, rows: list[Row]) -> list[str]:
     entry = entry_of(name)
-    rival, target = bar_for(row["tool"], entry.target, rows)
-    best = rival or {}
+    (target, most), best = entry.goals[row["tool"]], rival_of(row["tool"], rows) or {}
     ratio = row["speed"] / best["speed"] if "speed" in row and best else None
     if "long" in row:
         kept = qualifies(row) and row["bytes"] <= best.get("bytes", 0)
         lost = f"cosine {_cosines(row)}, {_megabytes(row)} MB"
         limit = f"cosine {LEAST_COSINE}, {_megabytes(best)} MB" if best else ""
     else:
-        most = best.get("lost", 0) + MARGIN if target == 1 else entry.most_lost
+        most = most or best.get("lost", 0) + MARGIN
         kept, lost, limit = qualifies(row, round(most, 6)), f"{row['lost']:.2f}", f"{most:.2f}"
     details = {
         "asked": "{:.2f}",

@@ -55,6 +55,8 @@ def ours(kind: Kind, **options: Any) -> nn.Module:
     """One call of `compress`."""
     workload = thinner.Generate(kind.tokens) if kind.tokens and "speedup" in kind.budget else None
     data = kind.training[: kind.fitted]
+    if not options:
+        options = {"using": ["channels", "rank", "blocks"]}  # as the rivals change only weights
     result = thinner.compress(
         kind.model, data, **kind.budget, example=kind.example, workload=workload, **options
     )
