@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from thinner.core.files import sha256_of
-from thinner.core.forward import ForwardOverride
+from thinner.core.forward import overrides_of
 from thinner.core.weights import named_tensors
 
 _LENGTH = 16
@@ -106,10 +106,7 @@ def is_library(file: str) -> bool:
 
 def _settings(module: nn.Module) -> list[Any]:
     """Return what a layer prints of itself or, for the user's own classes, its plain attributes."""
-    overridden, override = list[Any](), vars(module).get("forward")
-    while isinstance(override, ForwardOverride):
-        overridden += [getattr(override, name) for name in override.settings]
-        override = override.previous
+    overridden = [getattr(each, name) for each in overrides_of(module) for name in each.settings]
     if not _users_methods(type(module)):
         return [overridden, module.extra_repr()]
     kinds = (*_PLAIN, tuple, Tensor, FunctionType, type(len), partial)

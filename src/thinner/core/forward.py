@@ -1,7 +1,7 @@
 """Replacing the `forward` of one module, while the module keeps its class, its name and its state dict."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, Self
 
@@ -60,11 +60,7 @@ class ForwardOverride:
     @classmethod
     def acts_in(cls, model: nn.Module) -> bool:
         """Return whether any module's `forward` has an override of this class, also under others."""
-        found = [vars(module).get("forward") for module in model.modules()]
-        for override in found:
-            if isinstance(override, ForwardOverride):
-                found.append(override.previous)
-        return any(isinstance(override, cls) for override in found)
+        return any(isinstance(each, cls) for module in model.modules() for each in overrides_of(module))
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -95,6 +91,14 @@ def _picklable(parameter: inspect.Parameter) -> inspect.Parameter:
     if parameter.annotation is parameter.empty:
         return parameter
     return parameter.replace(annotation=inspect.formatannotation(parameter.annotation))
+
+
+def overrides_of(module: nn.Module) -> Iterator[ForwardOverride]:
+    """Yield the overrides of a module's `forward`, in the order in which they are called."""
+    found = vars(module).get("forward")
+    while isinstance(found, ForwardOverride):
+        yield found
+        found = found.previous
 
 
 def refuse_tracing(does: str) -> None:

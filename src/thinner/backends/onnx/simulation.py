@@ -28,11 +28,12 @@ class Simulation(GraphModule):
         super().__init__(inputs, model, example)
         self.rounded, graph = rounded, rounded.graph
         self.float_type = getattr(torch, float_type)
-        floats = {node for node in find_layers(graph) if node.output not in rounded.int8}
+        layers = find_layers(graph)
+        floats = {node for node in layers if node.output not in rounded.int8}
         self.narrow = floats if self.float_type != torch.float32 else set()
         self.scale_names = [*dict.fromkeys(node.inputs[1] for node in graph.nodes if node.op == "Round")]
         self.bias_units: dict[str, Tensor] = {}
-        for node, layer in find_layers(graph).items():
+        for node, layer in layers.items():
             rounding, grid = (
                 graph.made_by(node.inputs[0], "Round"),
                 rounded.grids.get(layer.weight_name or ""),
