@@ -18,7 +18,7 @@ class Misjudged(Resolution):
 def test_a_way_that_is_misjudged_does_not_leave_the_mix_worse_than_another_alone(other):
     model, data = classifier(), smooth(3, 32, 32, count=16, detail=32)
     mixed, alone, misjudged = (
-        thinner.compress(model, data, macs=0.6, using=using).report.agreement.damage
+        thinner.compress(model, data, macs=0.4, using=using).report.agreement.damage
         for using in ([other, Misjudged()], [other], [Misjudged()])
     )
     assert mixed <= 1.01 * alone < misjudged

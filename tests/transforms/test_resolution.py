@@ -36,10 +36,13 @@ class Net(nn.Module):
 
     def __init__(self, end, body=None, **layers):
         super().__init__()
-        torch.manual_seed(0)
         self.end, self.body = end, body or trunk()
         for name, layer in layers.items():
             self.add_module(name, layer)
+        torch.manual_seed(0)  # the caller made some of the layers, from whatever seed came before
+        for layer in self.modules():
+            if hasattr(layer, "reset_parameters"):
+                layer.reset_parameters()
         self.eval()
 
     def forward(self, x):
