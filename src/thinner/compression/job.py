@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from math import inf
+from operator import itemgetter
 from pathlib import Path
 
 import torch
@@ -37,6 +38,8 @@ _TRAINED_TRIALS, _TRAINED_REACH = 3, 0.4
 """With steps, so many more sizes are tried, down to this share of the size that passed without."""
 _REBUILDS = 3
 """A model that is slower than its mock was is built again, with a higher aim, up to so many times."""
+_OVERSHOOT = 1.15
+"""A model that was built again and is so much faster than was asked for is built once more, cut less."""
 _NEARLY = 0.93
 """A rounding whose rough timing gave this share of a request is timed with care before anything is cut."""
 _THROUGH_ROUNDING = 1 / 4
@@ -93,8 +96,7 @@ class Job:
         untimed, nearly = list(self.roundings), request * (1 if self.harness.remote_table else _NEARLY)
         while rounding := enough_for(request, untimed) or enough_for(nearly, untimed):
             untimed.remove(rounding)
-            rounding.apply_to(self.harness)
-            candidate, speedup = self._time(self._uncut())
+            candidate, speedup = self._uncut_with(rounding)
             if self.harness.remote_table:
                 return replace(self._uncut(steps, trial) if steps else candidate, predicted=rounding.speedup)
             if speedup >= _met(request):
@@ -191,12 +193,15 @@ class Job:
         better = [each for each in self.roundings if each.speedup >= request and each.damage < lost]
         if not better or self.harness.remote_table:
             return None
-        min(better, key=lambda rounding: rounding.damage).apply_to(self.harness)
-        uncut, speedup = self._time(self._uncut())
+        uncut, speedup = self._uncut_with(min(better, key=lambda rounding: rounding.damage))
         if speedup >= _met(request) and _simulated_damage(uncut) < lost:
             return uncut
         self.harness.options = options
         return None
+
+    def _uncut_with(self, rounding: Rounding) -> tuple[Candidate, float]:
+        rounding.apply_to(self.harness)
+        return self._time(self._uncut())
 
     def _uncut(self, steps: int = 0, trial: int = 0) -> Candidate:
         return self._finish(Candidate(clone(self.shrinker.graph.model), 1.0), steps, trial)
@@ -226,10 +231,12 @@ class Job:
                 break
             finished, speedup = self._time(self._finish(refitted))
             tries.append((speedup, refitted, finished))
-            if self.harness.remote_table or speedup >= _met(request):
+            overshoots = len(tries) > 1 and speedup > request * _OVERSHOOT
+            if self.harness.remote_table or (speedup >= _met(request) and not overshoots):
                 break
-            aim *= request / speedup
-        _, refitted, finished = max(tries, key=lambda found: found[0])
+            aim *= (request / speedup) ** (0.5 if overshoots else 1)
+        enough = [found for found in tries if found[0] >= _met(request)]
+        _, refitted, finished = min(enough, key=itemgetter(0)) if enough else max(tries, key=itemgetter(0))
         return refitted, finished
 
     def _cross_checked(self, make: Callable[[Shrinker], Candidate]) -> tuple[Shrinker, Candidate]:

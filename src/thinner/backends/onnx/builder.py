@@ -80,12 +80,7 @@ class FileBuilder:
         artifact = self._open(model, precision, rounded)
         if not data:
             return artifact
-        fit, found = True, _compared(artifact, data, options.tolerance)
-        if quantizer and _excess(found, options.tolerance) > 1:  # the fit itself may be at fault
-            nearest = quantizer.rounded(floats, fit=False)
-            unfitted = self._open(model, precision, nearest)
-            if (other := _compared(unfitted, data, options.tolerance)).damage < found.damage / 2:
-                fit, rounded, artifact, found = False, nearest, unfitted, other
+        found = _compared(artifact, data, options.tolerance)
         for attempt in range(1, _ATTEMPTS + 1):
             if (excess := _excess(found, options.tolerance)) <= 1:
                 break
@@ -94,7 +89,7 @@ class FileBuilder:
             )
             if not quantizer or attempt == _ATTEMPTS or more == floats:
                 raise _refusal(precision, found, len(floats))
-            floats, rounded = more, quantizer.rounded(more, fit=fit)
+            floats, rounded = more, quantizer.rounded(more, fit=True)
             artifact = self._open(model, precision, rounded)
             found = _compared(artifact, data, options.tolerance)
         simulation = Simulation(rounded, precision.float_type, self.module.inputs, model, self.example)

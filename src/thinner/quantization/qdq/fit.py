@@ -3,11 +3,15 @@
 The float graph and the rounded one run in lockstep. A layer's weights first move towards those that map its
 rounded inputs to the float outputs, which makes up for the errors so far. They are then rounded with error
 feedback, and the bias takes what is left of the mean error.
+
+Ranges are chosen by damage, so huge values that the answer does not depend on are clipped hard, as at padding
+or at a separator token. Those errors would rule the fit, so a position counts for less if its error is
+unusual.
 """
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from math import ceil, prod
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -27,6 +31,8 @@ _ROWS, _ROWS_PER_INPUT = 8192, 2
 _DAMPING = 0.01
 _REFIT_ROWS = 8
 """The refit goes half-way with this many rows for each column, and further with more."""
+_USUAL = 2.0
+"""A position counts in full if its error is at most so many times the median."""
 _CHOICES = ("TopK", "ArgMax")
 
 
@@ -52,7 +58,8 @@ def fit_layers(
         wanted = [values[node.output] for values in theirs]
         if layer.can_change and layer.weight[0].numel() <= WIDEST:
             x, y = _rows(layer, [values[node.inputs[0]] for values in ours], wanted, generator)
-            _fit_weight(layer, x, y, precisions[node.inputs[1]], node.inputs[1] in sparse)
+            if x.numel():
+                _fit_weight(layer, x, y, precisions[node.inputs[1]], node.inputs[1] in sparse)
         for values in ours:
             graph.step(node, values)
         if layer.bias is not None:
@@ -78,15 +85,19 @@ def _rows(
 
 def _fit_weight(layer: Layer, x: Tensor, y: Tensor, precision: Precision, keep_zeros: bool) -> None:
     weight, (_, rows, columns) = layer.matrices().flatten(2), x.shape
+    errors = y - x @ weight.mT
     if layer.bias is not None:
-        x, y = x - x.mean(1, keepdim=True), y - y.mean(1, keepdim=True)
+        errors -= errors.median(1, keepdim=True).values
+    trust = _trust(errors.square().sum((0, 2)))[:, None]
+    if layer.bias is not None:
+        x, errors = (each - (trust * each).sum(1, keepdim=True) / trust.sum() for each in (x, errors))
     # From few rows, correlations are mostly chance, so the covariance is shrunk towards its diagonal.
     covariance = x.mT @ x
     diagonal = covariance.diagonal(dim1=1, dim2=2)
     typical = diagonal.median(1, keepdim=True).values + 1e-6 * diagonal.mean(1, keepdim=True)
     diagonal += (diagonal + typical) * (_DAMPING + min(columns / (4 * rows + 1), 1.0)) + 1e-20
     if rows >= _REFIT_ROWS * columns / 4 and not keep_zeros:
-        correction = ridge_solve(covariance, x.mT @ (y - x @ weight.mT)).mT
+        correction = ridge_solve(covariance, x.mT @ (trust * errors)).mT
         weight = weight + rows / (rows + _REFIT_ROWS * columns) * correction.nan_to_num(0, 0, 0)
     layer.set_weight(round_with_feedback(weight, covariance, precision, keep_zeros=keep_zeros))
 
@@ -94,14 +105,16 @@ def _fit_weight(layer: Layer, x: Tensor, y: Tensor, precision: Precision, keep_z
 def _correct_bias(layer: Layer, got: list[Tensor], wanted: list[Tensor]) -> None:
     """Shift the bias by the mean error, and with it the outputs that were just computed."""
     assert layer.bias is not None
-
-    def total(y: Tensor) -> Tensor:
-        return y.flatten(2).sum((0, 2)) if layer.axis == 1 else y.reshape(-1, y.shape[-1]).sum(0)
-
-    count = sum(prod(y.shape) for y in got) / len(layer.bias)
-    shift = (
-        torch.stack([total(b) - total(a) for a, b in zip(got, wanted, strict=True)]).sum(0) / count
-    ).nan_to_num(0, 0, 0)
+    errors = [(b - a).movedim(layer.axis, -1).flatten(0, -2) for a, b in zip(got, wanted, strict=True)]
+    trust = _trust(torch.cat([each.square().sum(1) for each in errors]))
+    shares = (trust / trust.sum()).split([len(each) for each in errors])
+    shift = torch.stack([w @ each for w, each in zip(shares, errors, strict=True)]).sum(0).nan_to_num(0, 0, 0)
     layer.set_bias(layer.bias + shift)
     for y in got:
         y.movedim(layer.axis, -1).add_(shift)
+
+
+def _trust(squared_errors: Tensor) -> Tensor:
+    """Return each position's weight in the fit, from 0 to 1."""
+    usual = _USUAL**2 * squared_errors.nanmedian()
+    return torch.where(squared_errors <= usual, 1.0, (usual / squared_errors).square())
