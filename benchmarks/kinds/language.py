@@ -141,10 +141,13 @@ class Speech(Kind):
         return transformers.AutoProcessor.from_pretrained(self.source)
 
     @cached_property
+    def recordings(self) -> list[dict[str, Tensor]]:
+        return [self._spoken(sentence) for sentence in _sentences(self.folder, "train.tsv")[:112]]
+
+    @cached_property
     def training(self) -> list[Inputs]:
         batches: list[Inputs] = []
-        for sentence in _sentences(self.folder, "train.tsv")[:112]:
-            heard = self._spoken(sentence)
+        for heard in self.recordings:
             ids = self.model.generate(**heard, max_new_tokens=40, return_dict_in_generate=True).sequences
             batches.append(heard | {"decoder_input_ids": ids[:, :-1]})
         return batches

@@ -289,8 +289,21 @@ def test_a_resized_model_is_not_resized_again():
         resized(resized(Points(), data).model, data, 0.7)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-def test_tracing_is_refused():
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_tracing_and_scripting_are_refused():
     data = smooth(3, 32, 32, count=1)
-    with pytest.raises(thinner.ThinnerError, match="resizes its input"):
-        torch.jit.trace(resized(classifier(), data).model, data[0])
+    small = resized(classifier(), data).model
+    with pytest.raises(thinner.ThinnerError, match="trace cannot follow a model that resizes its input"):
+        torch.jit.trace(small, data[0])
+    with pytest.raises(thinner.ThinnerError, match="script cannot follow a model that resizes its input"):
+        torch.jit.script(small)
+
+
+def test_a_method_that_assumes_the_old_grid_is_refused_also_after_loading(tmp_path):
+    timm = pytest.importorskip("timm")
+    model = timm.models.VisionTransformer(32, 4, num_classes=6, embed_dim=16, depth=1, num_heads=2).eval()
+    data = smooth(3, 32, 32)
+    thinner.save(resized(model, data, 0.3), tmp_path / "small")
+    with pytest.raises(thinner.ThinnerError, match=r"forward_intermediates assumes \[8, 8\] positions"):
+        thinner.load(tmp_path / "small", model).forward_intermediates(data[0])
+    assert model.forward_intermediates(data[0], intermediates_only=True)[0].shape == (8, 16, 8, 8)

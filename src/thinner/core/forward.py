@@ -101,11 +101,35 @@ def overrides_of(module: nn.Module) -> Iterator[ForwardOverride]:
         found = found.previous
 
 
-def refuse_tracing(does: str) -> None:
-    """Raise under `torch.jit.trace`, which cannot follow an override that computes with sizes."""
-    if torch.jit.is_tracing():
-        raise ThinnerError(
-            f"torch.jit.trace cannot follow a model that {does}. Use thinner.export, or compress with "
+class Refusal(ForwardOverride):
+    """Takes the place of a method that an edit has made wrong, and says why."""
+
+    def __init__(self, module: nn.Module, name: str, message: str) -> None:
+        super().__init__(module, name)
+        self.message = message
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise ThinnerError(self.message)
+
+
+class SizeOverride(ForwardOverride):
+    """An override that computes with its input's sizes, which `torch.jit` can neither script nor trace."""
+
+    does: str
+    """What the model then does, for a message."""
+
+    def install(self) -> None:
+        super().install()
+        Refusal(self.module, "__prepare_scriptable__", self._refusal("script")).install()
+
+    def refuse_tracing(self) -> None:
+        """Raise under `torch.jit.trace`."""
+        if torch.jit.is_tracing():
+            raise ThinnerError(self._refusal("trace"))
+
+    def _refusal(self, verb: str) -> str:
+        return (
+            f"torch.jit.{verb} cannot follow a model that {self.does}. Use thinner.export, or compress with "
             'using=["channels", "rank", "blocks"].'
         )
 

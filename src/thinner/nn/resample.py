@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from thinner.core.forward import ForwardOverride, refuse_tracing
+from thinner.core.forward import ForwardOverride, SizeOverride
 from thinner.core.nests import tensors_in, walk
 from thinner.core.torch_private import tree_map_only
 
@@ -90,17 +90,17 @@ class Coordinates(NamedTuple):
         return (scaled if y.is_floating_point() else scaled.round()).movedim(-1, self.axis).to(y.dtype)
 
 
-class Resizing(ForwardOverride):
+class Resizing(SizeOverride):
     """Resizes a module's input on its last axes, and with it any other argument of those sides."""
 
-    settings = ("sides",)
+    settings, does = ("sides",), "resizes its input"
 
     def __init__(self, module: nn.Module, sides: Iterable[Side]) -> None:
         super().__init__(module)
         self.sides = tuple(sides)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        refuse_tracing("resizes its input")
+        self.refuse_tracing()
         if full := sides_of((args, kwargs), len(self.sides)):
             args, kwargs = tree_map_only(Tensor, lambda x: self._resized(x, full), (args, kwargs))
         return super().__call__(*args, **kwargs)

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from thinner.core.errors import ThinnerError
-from thinner.core.forward import ForwardOverride, refuse_tracing
+from thinner.core.forward import SizeOverride
 from thinner.core.torch_private import version_of
 from thinner.nn.merging import Quota, Tokens
 
@@ -151,17 +151,17 @@ class TokenMode(TorchFunctionMode):
         return x
 
 
-class MergingBlock(ForwardOverride):
+class MergingBlock(SizeOverride):
     """Runs a block on the tokens that the block before it left, with a quota for each of its attentions."""
 
-    settings = ("quotas",)
+    settings, does = ("quotas",), "merges tokens"
 
     def __init__(self, module: nn.Module, quotas: Iterable[Quota]) -> None:
         super().__init__(module)
         self.quotas = tuple(quotas)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        refuse_tracing("merges tokens")
+        self.refuse_tracing()
         x = _first_tensor(args, kwargs)
         run = partial(self._run, _Handover.to(x), **kwargs)
         if self.module.training and torch.is_grad_enabled() and (checkpoint := _own_checkpoint(self.module)):

@@ -1,5 +1,6 @@
 """The edits that give a model fewer positions to work on: a lower resolution, or merged tokens."""
 
+from itertools import product
 from math import prod
 from typing import Annotated, Literal, Self, TypeAlias
 
@@ -9,6 +10,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 from torch import nn
 
 from thinner.core.errors import ThinnerError
+from thinner.core.forward import Refusal
 from thinner.graph.edits.base import Length, Reach, Strict, tensor_at
 from thinner.nn.merging import Quota
 from thinner.nn.resample import Coordinates, Map, Resizing, Restoring, Side, resampled
@@ -16,6 +18,8 @@ from thinner.nn.tokens import MergingBlock, unnest
 
 _MOST_GROWTH, _MOST_OFFSET = 64, 2**12
 """Limits on how much longer than the input's side a restored map's may be, as a factor and as a term."""
+_ON_THE_GRID = ("forward_intermediates", "get_intermediate_layers")
+"""The customary names of methods that lay tokens out on a grid, whose sides they take from the input."""
 
 
 def _shrinks(side: Side) -> Side:
@@ -96,6 +100,13 @@ class ResizeTable(Strict):
         setattr(
             model.get_submodule(owner), name, nn.Parameter(new, table.requires_grad) if is_learned else new
         )
+        for module, method in product(model.modules(), _ON_THE_GRID):
+            if hasattr(type(module), method):
+                message = (
+                    f"{method} assumes {self.old} positions, and the model now has {self.new}. Compress a "
+                    'module whose forward calls it, or leave "resolution" out of using=.'
+                )
+                Refusal(module, method, message).install()
 
     def _resized(self, grid: torch.Tensor) -> torch.Tensor:
         if len(self.new) != 2:
