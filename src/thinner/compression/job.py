@@ -38,6 +38,8 @@ _TRAINED_TRIALS, _TRAINED_REACH = 3, 0.4
 """With steps, so many more sizes are tried, down to this share of the size that passed without."""
 _REBUILDS = 3
 """A model that is slower than its mock was is built again, with a higher aim, up to so many times."""
+_LESS_THAN_CUTS = 0.05
+"""A file with no more damage is not repaired for a speed, since cuts that win the time back would do more."""
 _OVERSHOOT = 1.15
 """A model that was built again and is so much faster than was asked for is built once more, cut less."""
 _NEARLY = 0.93
@@ -201,6 +203,8 @@ class Job:
 
     def _uncut_with(self, rounding: Rounding) -> tuple[Candidate, float]:
         rounding.apply_to(self.harness)
+        options = self.harness.options
+        self.harness.options = replace(options, tolerance=max(options.tolerance, _LESS_THAN_CUTS))
         return self._time(self._uncut())
 
     def _uncut(self, steps: int = 0, trial: int = 0) -> Candidate:
