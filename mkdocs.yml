@@ -21,6 +21,7 @@ nav:
       - Quantization: quantization.md
       - Resolution and token merging: positions.md
       - Transformers: transformers.md
+      - Language models in GGUF: language.md
       - Detection and segmentation: vision.md
       - Knowledge distillation: training.md
       - Metrics: metrics.md
@@ -52,6 +53,7 @@ nav:
   - Benchmarks:
       - benchmarks/field.md
       - benchmarks/ways.md
+      - benchmarks/language.md
       - benchmarks/speed.md
       - benchmarks/accuracy.md
       - benchmarks/kinds.md

@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import nn
 
 from thinner.backends.backend import BACKENDS, Backend
 from thinner.backends.contention import Contention
+from thinner.backends.language import WeightsBackend
 from thinner.backends.onnxruntime import PROVIDER_SUFFIX, OnnxRuntime
 from thinner.backends.pytorch import Eager, UserTimer
 from thinner.backends.table import LatencyTable
@@ -89,6 +90,14 @@ def read_backend(runtime: RuntimeSpec = None, threads: int | None = None) -> Bac
     if target.remote_table:
         raise ThinnerError("This is timed on this machine, so it takes the name of a runtime, not a table.")
     return target.backend
+
+
+def weights_backend(runtime: RuntimeSpec, threads: int | None = None) -> WeightsBackend | None:
+    """Resolve a runtime that reads a language model's packed weights, or return None for any other."""
+    kind = BACKENDS.get(runtime) if isinstance(runtime, str) else type(runtime)
+    if not (kind and issubclass(kind, WeightsBackend)):
+        return None
+    return cast(WeightsBackend, read_backend(runtime, threads))
 
 
 def _backend_of(runtime: Any) -> Backend:

@@ -155,6 +155,11 @@ def draw(model: nn.Module, data: Iterable[Any], samples: int = 1024, seed: int =
     return Sample(fitting, held_out, capped or narrowed, example, stopped_at, positions)
 
 
+def draw_rows(batches: Iterator[Batch], samples: int, seed: int) -> list[Batch]:
+    """Draw at most `samples` rows evenly, in one pass and in a random order, without running any model."""
+    return [drawn.piece for drawn in _reservoir(batches, samples, True, np.random.default_rng(seed))[0]]
+
+
 def some_of(batches: Sequence[Batch], count: int) -> list[Batch]:
     """Return evenly spaced batches that together hold about `count` samples."""
     total = sum(batch.size for batch in batches)

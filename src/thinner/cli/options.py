@@ -56,6 +56,12 @@ def _read_budget(flag: str, text: str) -> float | list[float]:
     return list(dict.fromkeys(values)) if len(set(values)) > 1 else values[0]
 
 
+def _read_sizes(flag: str, text: str) -> str | list[str]:
+    """Read `92MB` and `80MB,92MB`. Only a comma after a unit separates, so `1,5GB` is no list."""
+    sizes = list(dict.fromkeys(re.split(r"(?<=[a-zA-Z])\s*,\s*", text)))
+    return sizes if len(sizes) > 1 else sizes[0]
+
+
 def _read_shares(flag: str, text: str) -> tuple[float, ...]:
     try:
         return tuple(map(float, split_numbers(text)))
@@ -97,7 +103,8 @@ _SHAPE = CommandOption(
     str, "The shape of one input or of a batch: 3,32,32, or 8,64 for 64 tokens.", _read_shape
 )
 _RUNTIMES = (
-    "eager (the default), compile, sparse, openvino, onnxruntime or a provider; for compress, a table."
+    "eager (the default), compile, sparse, openvino, onnxruntime or a provider; for compress, also a table, "
+    "llama.cpp or compressed-tensors."
 )
 
 OPTIONS = {
@@ -108,9 +115,12 @@ OPTIONS = {
     "params": _budget("The share of the parameters to keep."),
     "energy": _budget("The share of the energy to keep, by an analytic model."),
     "max_drop": _budget("The most that the metric on --eval-data may worsen."),
+    "max_bytes": CommandOption(str, "The most that the served file may take: 92MB.", _read_sizes, "Budget"),
     "runtime": CommandOption(str, _RUNTIMES, panel="Timing"),
     "precision": CommandOption(
-        str, "int8 where it pays, bfloat16, or auto for all that the runtime has.", panel="Timing"
+        str,
+        "int8 where it pays, bfloat16, a type such as Q4_0, or auto for all that the runtime has.",
+        panel="Timing",
     ),
     "processor": CommandOption(
         str, "Where int8 will run: this, or vnni. By default, anywhere.", panel="Timing"
@@ -120,8 +130,8 @@ OPTIONS = {
     "method": CommandOption(str, "A method's id, from `thinner methods`."),
     "using": CommandOption(
         list[str],
-        "Ways to shrink: channels, rank, blocks, resolution, tokens (the defaults), kernels, crop. "
-        "To round, use --precision.",
+        "Ways to shrink: channels, rank, blocks, resolution, tokens (the defaults), kernels, crop, "
+        "vocabulary. To round, use --precision.",
         _read_names,
     ),
     "ignore": CommandOption(list[str], "Modules to leave unchanged, such as 'layer1.*'. May be repeated."),

@@ -32,7 +32,7 @@ def make_result(
     out: Annotated[Path | None, Option(*OUT_FLAGS, help="The folder to write (a new thinner-out).")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the result in --out.")] = False,
     *,
-    data: Path,
+    data: Path | None = None,
     eval_data: Path | None = None,
     shape: Sequence[int] = (),
     **options: Any,
@@ -41,6 +41,7 @@ def make_result(
     if verb == "sparsify" and "sparsity" not in options and "pattern" not in options:
         raise BudgetError("There is no sparsity. Pass --sparsity 0.9, or --pattern 2:4.")
 
+    from thinner.backends.resolve import weights_backend
     from thinner.graph.saving import store
     from thinner.graph.saving.manifest import PAGE, is_saved, read_manifest
     from thinner.recipes.document import one_step
@@ -53,7 +54,7 @@ def make_result(
         options,
         source,
         out or unused_folder("thinner-out"),
-        data=find_files(data, "fitting"),
+        data=find_files(data, "fitting") if data else None,
         eval_data=find_files(eval_data, "evaluation") if eval_data else None,
         shape=shape,
     )
@@ -68,6 +69,8 @@ def make_result(
         scoring = eval_command(folder, spec, eval_data or "DATA", None if labelled else source)
         reports.append(report.to_dict() | {"folder": str(folder)})
         shown += [report, f"\nSaved in {folder}, with {PAGE}. To score it:\n  {scoring}"]
+        if backend := weights_backend(options.get("runtime"), 1):
+            shown.append(f"To run it:\n  {shlex.join([*backend.command, str(folder / backend.file_name)])}")
     return CommandOutput(reports if len(reports) > 1 else reports[0], shown)
 
 

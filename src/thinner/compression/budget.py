@@ -1,10 +1,14 @@
 """Reading and checking the budget that the caller gives `compress`."""
 
 import math
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Self
+
+from pydantic import ByteSize, TypeAdapter
 
 from thinner.core.errors import BudgetError
 from thinner.graph import Graph
@@ -27,7 +31,7 @@ class Budget:
         if len(chosen) != 1:
             problem = f"There are several budgets ({', '.join(chosen)})" if chosen else "There is no budget"
             raise BudgetError(
-                f"{problem}. Pass one of speedup=2, macs=0.5, params=0.5, energy=0.5, "
+                f"{problem}. Pass one of speedup=2, macs=0.5, params=0.5, energy=0.5, max_bytes='50MB', "
                 "or max_drop=1.0 with eval_data."
             )
         ((name, values),) = chosen.items()
@@ -56,7 +60,7 @@ class Budget:
         )
 
     def __str__(self) -> str:
-        return f"{self.name}={self.value:g}"
+        return f"{self.name}={self.value:{'.0f' if self.name == 'max_bytes' else 'g'}}"
 
 
 def is_several(value: Any) -> bool:
@@ -64,7 +68,21 @@ def is_several(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str) and len(value) > 0
 
 
+class _Size(ByteSize):
+    byte_string_pattern = r"^\s*(\d*\.?\d+)\s*([a-zA-Z]+)?\s*$"
+    byte_string_re = re.compile(byte_string_pattern)
+
+
+def _bytes(value: Any) -> int:
+    with suppress(ValueError, OverflowError):
+        if not isinstance(value, bool) and (size := TypeAdapter(_Size).validate_python(value)) > 0:
+            return size
+    raise BudgetError(f"max_bytes is a number of bytes, or a size such as '92MB' or '1.5GiB'; got {value!r}.")
+
+
 def _number(name: str, value: Any) -> float:
+    if name == "max_bytes":
+        return _bytes(value)
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     if name == "max_drop" and not 0 <= number < math.inf:
         raise BudgetError(f"max_drop is a number of at least 0, in the metric's units; got {value!r}.")

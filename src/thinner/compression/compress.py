@@ -11,12 +11,13 @@ from torch import nn
 
 from thinner.backends.backend import BuildOptions
 from thinner.backends.harness import LatencyCost, LatencyHarness
-from thinner.backends.resolve import PrecisionSpec, RuntimeSpec, ServingTarget, read_target
+from thinner.backends.resolve import PrecisionSpec, RuntimeSpec, ServingTarget, read_target, weights_backend
 from thinner.backends.workload import WorkloadSpec
 from thinner.calibration.context import ModelContext, read_evaluator
 from thinner.calibration.metrics import MetricSpec
 from thinner.compression.budget import Budget, is_several
 from thinner.compression.job import Job
+from thinner.compression.language.options import compress_weights
 from thinner.compression.meter import Meter, fit_energy
 from thinner.compression.method import CompressionMethod, MethodSpec, Way
 from thinner.compression.parts import PrunableParts
@@ -26,9 +27,9 @@ from thinner.compression.shrinker import Shrinker
 from thinner.compression.solve import solve_budgets
 from thinner.compression.space import SearchSpace
 from thinner.core.batches import Batch
-from thinner.core.errors import BudgetError, PrecisionError
+from thinner.core.errors import BudgetError, DataError, PrecisionError, ThinnerError
 from thinner.core.outputs import OutputSpec
-from thinner.core.verbs import training_device, verb
+from thinner.core.verbs import stated_arguments, training_device, verb
 from thinner.graph import Graph
 from thinner.graph.costs import Cost, Counted, Energy
 from thinner.graph.edits.substitutions import fold_norms
@@ -45,38 +46,41 @@ from thinner.transforms.lowrank import Rank
 @overload
 def compress(
     model: nn.Module,
-    data: Iterable[Any],
+    data: Iterable[Any] | None = None,
     *,
     speedup: float | None = None,
     macs: float | None = None,
     params: float | None = None,
     energy: float | None = None,
     max_drop: float | None = None,
+    max_bytes: int | str | None = None,
     **others: Any,
 ) -> Result: ...
 @overload
 def compress(
     model: nn.Module,
-    data: Iterable[Any],
+    data: Iterable[Any] | None = None,
     *,
     speedup: Sequence[float] | None = None,
     macs: Sequence[float] | None = None,
     params: Sequence[float] | None = None,
     energy: Sequence[float] | None = None,
     max_drop: Sequence[float] | None = None,
+    max_bytes: list[int | str] | None = None,
     **others: Any,
 ) -> list[Result]: ...
 @verb
 @torch.no_grad()
 def compress(
     model: nn.Module,
-    data: Iterable[Any],
+    data: Iterable[Any] | None = None,
     *,
     speedup: float | Sequence[float] | None = None,
     macs: float | Sequence[float] | None = None,
     params: float | Sequence[float] | None = None,
     energy: float | Sequence[float] | None = None,
     max_drop: float | Sequence[float] | None = None,
+    max_bytes: int | str | list[int | str] | None = None,
     runtime: RuntimeSpec = None,
     precision: PrecisionSpec = None,
     processor: str | None = None,
@@ -101,6 +105,7 @@ def compress(
     example: Any = None,
     extra_examples: Sequence[Any] = (),
     shims: bool = True,
+    tokenizer: Any = None,
     samples: int = 1024,
     seed: int = 0,
     **training: Any,
@@ -111,16 +116,19 @@ def compress(
 
     Args:
         model: Any module. It is left as it was.
-        data: Batches of inputs, or of (inputs, labels).
+        data: Batches of inputs, or of (inputs, labels). For llama.cpp and compressed-tensors also
+            strings, or None for text that the model writes itself.
         speedup: How many times as fast as the original to be, as measured on `example` in `runtime`.
         macs: The share of the multiply-accumulates to keep.
         params: The share of the parameters to keep.
         energy: The share of the energy to keep, by an analytic model or by `meter`.
         max_drop: The most that the metric on `eval_data` may worsen. The smallest such model is returned or,
             with a `runtime`, the fastest.
+        max_bytes: The most that the served file may take, in bytes or as text such as "92MB".
         runtime: "eager", "compile", "openvino", "onnxruntime" or one of its providers, the file that
             `profile` wrote on another machine, a `Backend`, or `timer(model, example) -> seconds`. "sparse"
-            meets a `speedup` with zeros in the weights, and compiles the result for them.
+            meets a `speedup` with zeros in the weights, and compiles the result for them. "llama.cpp" and
+            "compressed-tensors" pack a language model's weights into a few bits.
         precision: "int8" quantizes the layers where that pays, by default for ONNX Runtime. "auto" allows
             all that the runtime has. "bfloat16" and any other `Precision` of the back end are taken too.
         processor: Where an int8 file will run: "this", or "vnni" for any with int8 dot products. Weights
@@ -139,8 +147,8 @@ def compress(
         options: The options of a strategy that `method` names.
         loss: `loss(output, labels)`, for the methods that use one.
         using: The ways to shrink that are allowed: by default "channels", "rank" and "blocks" and, for a
-            budget in MACs or time, "resolution" and "tokens". Also "crop", "kernels", or a `Transform` of
-            your own.
+            budget in MACs or time, "resolution" and "tokens". Also "crop", "kernels", "vocabulary" for
+            llama.cpp, or a `Transform` of your own.
         portable: Only make changes that keep every module's type and that the model's config can state, so
             that the result works without thinner.
         refit: Whether the remaining weights may change to make up for what goes.
@@ -151,6 +159,7 @@ def compress(
         extra_examples: Inputs that take other paths through the model.
         shims: Whether sizes that are written into a module's code may be corrected as it runs. Without
             them, "resolution" and "tokens" are used only when named.
+        tokenizer: For llama.cpp and compressed-tensors. By default, the one that came with the model.
         samples: The most samples to draw from `data` for calibration.
         seed: The same seed gives the same model.
         **training: Further fields of `TrainingOptions` for recovery, such as `learning_rate` and `augment`.
@@ -163,7 +172,15 @@ def compress(
         True
     """
     # 1. Check the options, without touching the model.
-    given = {"speedup": speedup, "macs": macs, "params": params, "energy": energy, "max_drop": max_drop}
+    shares = {"speedup": speedup, "macs": macs, "params": params, "energy": energy}
+    given: dict[str, Any] = shares | {"max_drop": max_drop, "max_bytes": max_bytes}
+    if backend := weights_backend(runtime, threads):
+        results = compress_weights(model, data, backend, stated_arguments())
+        return results if any(map(is_several, given.values())) else results[0]
+    if data is None:
+        raise DataError("There is no data. Pass some of the model's inputs as data=; labels are optional.")
+    if tokenizer is not None:
+        raise ThinnerError("tokenizer= goes with runtime='llama.cpp' or 'compressed-tensors'. Leave it out.")
     budgets = Budget.all_of(**given)
     kind, steered = budgets[0].name, max_drop is not None
     target, device = read_target(runtime, precision, threads, workload, processor), training_device(train_on)
@@ -246,6 +263,8 @@ def _cost(kind: str, graph: Graph, harness: LatencyHarness, has_runtime: bool) -
         return harness.cost(graph)
     if kind == "energy":
         return Energy(graph)
+    if kind == "max_bytes":
+        return Counted(graph, "params")
     return Counted(graph, "macs", "params") if kind == "max_drop" else Counted(graph, kind)  # type: ignore[arg-type]
 
 

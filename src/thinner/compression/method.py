@@ -179,7 +179,9 @@ class CompressionMethod:
                 "Leave out method and using, or portable."
             )
         for way, transform in self.transforms.items():
-            if transform.shrinks_positions and (budget in ("params", "energy") or target.remote_table):
+            if transform.shrinks_positions and (
+                budget in ("params", "energy", "max_bytes") or target.remote_table
+            ):
                 raise BudgetError(
                     f"Shrinking by {way} takes macs, a max_drop, or a speedup that is timed on this machine. "
                     "Pass one of those, or leave it out of using."
@@ -199,9 +201,9 @@ class CompressionMethod:
                 f"method={self.name!r} trains the model as it searches. Pass steps=, such as 400, "
                 "or choose 'amc', which needs none."
             )
-        if "steps" in self.needs and budget == "max_drop":
+        if "steps" in self.needs and budget in ("max_drop", "max_bytes"):
             raise ThinnerError(
-                f"method={self.name!r} trains towards one size, which max_drop does not give. "
+                f"method={self.name!r} trains towards one size, which {budget} does not give. "
                 "Pass a list of values for macs, params, energy or speedup."
             )
         if ("meter" in self.needs or meter is not None) and not (callable(meter) and budget == "energy"):

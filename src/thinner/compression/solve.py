@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from thinner.calibration.context import ModelContext
 from thinner.compression.analyze import describe_groups, graph_notes
 from thinner.compression.budget import Budget
+from thinner.compression.file_size import least_share, within_bytes
 from thinner.compression.finish import Candidate
 from thinner.compression.job import Job
 from thinner.compression.notes import describe_changes
@@ -40,6 +41,8 @@ def solve_budgets(budgets: Sequence[Budget], job: Job, context: ModelContext, st
         else:
             if budget.name == "speedup":
                 candidate = job.at_speed(budget.value, steps, number)
+            elif budget.name == "max_bytes":
+                candidate = within_bytes(budget, job, steps, number)
             else:
                 candidate = job.within(budget.value, steps, number)
             if evaluator and before:
@@ -55,6 +58,7 @@ def solve_budgets(budgets: Sequence[Budget], job: Job, context: ModelContext, st
 def point_of(budget: Budget, result: Result) -> Point:
     """Return a result's place on the curve of quality against size."""
     report = result.report
+    assert report.speedup
     return Point(
         budget=str(budget),
         speedup=report.speedup,
@@ -107,6 +111,8 @@ def _check_reach(budgets: Sequence[Budget], job: Job) -> None:
         job.search.check_reach(request, shrinker.space(), shrinker.shims)
         shrinker.aim_at(job.search.share_for(request))
         job.search.floor = shrinker.floor
+    elif budgets[0].name == "max_bytes":
+        shrinker.aim_at(min(least_share(budget, job) for budget in budgets))
     elif min(shares) < 1:
         for budget in budgets:
             budget.check_reach(shrinker.floor, shrinker.graph)

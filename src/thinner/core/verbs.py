@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
@@ -58,6 +58,19 @@ def verb(function: Callable[P, R]) -> Callable[P, R]:
             current_call.reset(token)
 
     return opened
+
+
+def stated_arguments() -> dict[str, Any]:
+    """Return the arguments of the running verb that are not its defaults, any further keywords included."""
+    call, stated = current_call.get(), dict[str, Any]()
+    assert call
+    for name, value in call.bound.arguments.items():
+        parameter = call.bound.signature.parameters[name]
+        if parameter.kind is parameter.VAR_KEYWORD:
+            stated |= value
+        elif type(value) is not type(parameter.default) or value != parameter.default:
+            stated[name] = value
+    return stated
 
 
 def training_device(name: str | None) -> torch.device | None:

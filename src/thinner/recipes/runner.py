@@ -101,7 +101,7 @@ def _try_inputs(recipe: Recipe, pending: list[RecipeStep]) -> None:
         origins[str(step.out)] = origin
         if step in pending:
             with locating_errors(recipe.file, step.name):
-                arguments_of(step, opened(origin))
+                arguments_of(step, opened(origin, as_stored=step.packs_weights))
                 if step.teacher:
                     opened(step.teacher)
 

@@ -59,6 +59,7 @@ SUPPLIED: dict[str, TomlTable] = {
     "example": {key: SHARED_KEYS[key] for key in ("data", "shape")},
     "extra_examples": {},
     "original": {},
+    "tokenizer": {},
     "path": {"out": Path},
     "overwrite": {},
 }
@@ -124,7 +125,5 @@ VERBS = {
     "export": Verb(export),
     "eval": Verb(evaluate),
 }
-BUDGETS = [
-    name for name, kind in VERBS["compress"].options.items() if kind == VERBS["compress"].options["macs"]
-]
+BUDGETS = ("speedup", "macs", "params", "energy", "max_drop", "max_bytes")
 """The options for which a list of values gives a list of results."""

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 from torch import nn
 
 from thinner.backends.measure import size_of
-from thinner.backends.resolve import read_target
-from thinner.compression.budget import is_several
+from thinner.backends.resolve import read_target, weights_backend
+from thinner.compression.budget import Budget, is_several
 from thinner.core import distributed
 from thinner.core.batches import as_example
 from thinner.core.errors import BudgetError, ThinnerError
@@ -57,6 +57,11 @@ class RecipeStep:
         """The folders or the file that the step writes."""
         return result_folders(self.out, self.options) if self.out else []
 
+    @property
+    def packs_weights(self) -> bool:
+        """Whether the step packs a language model's weights, which then stay in the type of their files."""
+        return self.verb is VERBS["compress"] and bool(weights_backend(self.options.get("runtime"), 1))
+
     def call(self, **supplied: Any) -> Any:
         """Call the verb with the step's options, and with as much of `supplied` as it takes."""
         taken = {name: value for name, value in supplied.items() if name in self.verb.parameters}
@@ -68,7 +73,7 @@ class RecipeStep:
         with TemporaryDirectory() as scratch, suppress(_ModelTouched):
             self.call(
                 **dict.fromkeys(("model", "teacher", "student"), model),
-                data=[] if self.data or self.eval_data else None,
+                data=[] if self.data or (self.eval_data and self.verb is not VERBS["compress"]) else None,
                 eval_data=[] if self.eval_data else None,
                 example=None,
                 path=Path(scratch, self.out.name if self.out else ""),
@@ -92,6 +97,12 @@ class RecipeStep:
             raise ThinnerError(
                 f"{earlier.name} makes an elastic model, which only eval or extract may follow."
             )
+        if earlier.packs_weights:
+            if self.verb is not VERBS["eval"]:
+                raise ThinnerError(
+                    f"{earlier.name} writes the served file itself, so only eval may follow it."
+                )
+            return
         precision = earlier.options.get("precision") if earlier.verb is VERBS["compress"] else None
         target = read_target(earlier.options.get("runtime"), precision) if precision else None
         if not (target and target.precisions):
@@ -116,11 +127,18 @@ def result_folders(out: Path, options: TomlTable) -> list[Path]:
         if is_several(values) and len(values) > 1:
             if len(values) > MAX_BUDGETS:
                 raise BudgetError(f"{name} lists {len(values):,} values, past the limit of {MAX_BUDGETS}.")
-            folders = [out / f"{name}-{value:g}" for value in values]
+            folders = [out / f"{name}-{_in_a_name(name, value)}" for value in values]
             if len(set(folders)) < len(values):
                 raise BudgetError(f"{name} lists a value twice. Remove one.")
             return folders
     return [out]
+
+
+def _in_a_name(budget: str, value: Any) -> str:
+    if budget != "max_bytes":
+        return f"{value:g}"
+    Budget.all_of(max_bytes=value)  # so that the text is a size, and no path
+    return "".join(str(value).split())
 
 
 class _ModelTouched(BaseException):
@@ -135,6 +153,12 @@ class _UntouchableModel(nn.Module):
 def arguments_of(step: RecipeStep, loaded: LoadedModel) -> TomlTable:
     """Make the arguments that a recipe supplies to a verb, except a teacher. This tries the model on data."""
     arguments: TomlTable = {"model": loaded.model, "student": loaded.model}
+    if step.packs_weights and loaded.tokenizer is None:
+        raise ThinnerError(
+            "This runtime serves a language model with its tokenizer. Name one with --tokenizer."
+        )
+    if step.packs_weights:
+        arguments["tokenizer"] = loaded.tokenizer
     if step.data:
         purpose: Purpose = "fitting" if step.verb.makes_model else "inspection"
         arguments["data"] = open_data(step.data, loaded, purpose, seed=step.options.get("seed", 0))
@@ -143,7 +167,8 @@ def arguments_of(step: RecipeStep, loaded: LoadedModel) -> TomlTable:
         if step.data:
             warn_of_overlap(arguments["data"], batches)
         arguments |= {"eval_data": batches, "metric": metric_for(loaded, batches, step.options.get("metric"))}
-        arguments.setdefault("data", batches)
+        if step.verb is not VERBS["compress"]:
+            arguments.setdefault("data", batches)
     example = step.verb.parameters.get("example")
     if example and (step.shape or example.default is example.empty):
         arguments["example"] = example_from(arguments["data"] if step.data else None, loaded, step.shape)
@@ -155,7 +180,7 @@ def execute(step: RecipeStep, command: str, overwrite: bool) -> list[Any]:
 
     The model always comes from files, so that a resumed run goes on exactly as an uninterrupted one does.
     """
-    loaded = step.source.open()
+    loaded = step.source.open(as_stored=step.packs_weights)
     arguments = arguments_of(step, loaded)
     if "metric" in step.options and step.eval_data:  # the one among the arguments has the tokenizer
         step = replace(step, options=step.options | {"metric": arguments["metric"]})

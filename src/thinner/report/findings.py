@@ -119,12 +119,36 @@ class Point(BaseModel):
     metric: Score | None = None
 
 
+class TextScores(BaseModel):
+    """A language model's predictions of each next token beside the original's, on one kind of text."""
+
+    kind: str
+    texts: int
+    tokens: int
+    divergence: float
+    same_top: float
+    """The percentage of predictions whose likeliest token is the original's."""
+    interval: Interval
+    """The 95% interval of that."""
+    perplexity: tuple[float, float]
+    """Before and after."""
+
+
+class Answer(BaseModel):
+    """What the original and the new language model write after a prompt, by greedy decoding."""
+
+    prompt: str
+    before: str
+    after: str
+
+
 class Findings(BaseModel):
     """The fields of a Report, from which its verdict, tables and page are made."""
 
     before: Measurement
     after: Measurement
-    speedup: Speedup
+    speedup: Speedup | None
+    """None only for packed weights whose runtime cannot be timed here."""
     agreement: Agreement
     """The agreement with the original, on samples held out from fitting."""
     metric: Scores | None = None
@@ -156,6 +180,10 @@ class Findings(BaseModel):
     """The damage of that file as its simulation in PyTorch predicted it."""
     instead_of_int8: str | None = None
     """Why the result is in float, if a precision was asked for."""
+    weight_types: dict[str, str] = Field(default_factory=dict)
+    """For packed weights, the type of each matrix in the file."""
+    texts: list[TextScores] = Field(default_factory=list)
+    answers: list[Answer] = Field(default_factory=list)
     portable: bool = False
     """Whether the model works without thinner."""
     curve: list[Point] = Field(default_factory=list)

@@ -5,6 +5,7 @@ import platform
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -83,6 +84,9 @@ class Result:
         files = {REPORT: self.report.to_json().encode(), PAGE: self.report.to_html().encode()}
         return files | artifact_files(self.artifact) if self.artifact else files
 
+    def write_served(self, folder: Path) -> None:
+        """Write into the draft of a saved folder whatever is too large for `files`."""
+
     def export(self, path: str | os.PathLike[str], *, overwrite: bool = False, **options: Any) -> Exported:
         """Write the back end's file, or else the model as `thinner.export` does, with its options."""
         if self.artifact:
@@ -145,7 +149,7 @@ def compare(
         speedup=Speedup(median=median, low=low, high=high),
         agreement=agreement,
         metric=metric or _held_out_scores(original, scored, sample, outputs),
-        versions=_versions(backend),
+        versions=versions_for(backend),
         notes=[*_conditions(harness, small, sample, outputs), *notes],
         **fields,
     )
@@ -175,7 +179,8 @@ def _held_out_scores(original: nn.Module, new: nn.Module, sample: Sample, output
     return scores if is_meaningful(scores.before, outputs) and not says_nothing else None
 
 
-def _versions(backend: Backend) -> dict[str, str]:
+def versions_for(backend: Backend) -> dict[str, str]:
+    """Return the releases of all that a result depends on."""
     try:
         own = version("thinner")
     except PackageNotFoundError:

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from pydantic import SerializerFunctionWrapHandler, computed_field, model_serializer
 from rich.console import RenderableType
+from rich.filesize import decimal
 from rich.text import Text
 
 from thinner.calibration.agreement import Agreement
@@ -78,6 +79,12 @@ class Report(Findings, Printable):
         yield Text(self.verdict, style="bold" if self.quality == "kept" else "bold red")
         yield wording.comparison(self)
         yield from map(Text, wording.remarks(self))
+        if self.texts:
+            yield wording.texts(self)
+        if self.answers:
+            yield wording.answers(self)
+        if self.weight_types:
+            yield wording.weight_types(self)
         if self.curve:
             yield wording.budgets(self)
         if self.parts:
@@ -156,6 +163,8 @@ def verdict(report: Findings) -> Verdict:
         f"The model keeps {kept(report, 'macs'):.1%} of the MACs and {kept(report, 'parameters'):.1%} of the "
         "parameters."
     )
+    if report.weight_types:
+        size = f"The file takes {decimal(report.after.bytes)}, {kept(report, 'bytes'):.1%} of the 16-bit one."
     if report.instead_of_int8:
         size += f" It is in float, since {report.instead_of_int8}"
     answers, worst = _answers(report), _worst(report.agreement)
@@ -169,6 +178,8 @@ def verdict(report: Findings) -> Verdict:
 def _speed(report: Findings) -> tuple[str, str, bool]:
     """Return what to say first (or ""), the measured speed in words, and whether that is bad news."""
     speedup, requested = report.speedup, report.requested
+    if not speedup:
+        return "", "the speed was not measured", False
     speed = f"the measured speed is {speedup} the original's{_where(report)}"
     if report.outcome:
         return report.outcome, speed, False

@@ -1,7 +1,7 @@
 """The sentences and tables of a report, as plain text that the terminal and the page share."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -52,12 +52,50 @@ def in_float(report: Findings) -> list[str]:
     """Name the layers in float. Many that differ only in their numbers become one, as "blocks.*.fc (12)"."""
     alike = defaultdict(list)
     for name in report.unquantized:
-        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name)
+        alike[_pattern(name)].append(name)
     merged = (
         [f"{key} ({len(names)})"] if len(names) > _LISTED and key.strip("*.") else names
         for key, names in alike.items()
     )
     return [name for names in merged for name in names]
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
+def weight_types(report: Findings) -> PrintedTable:
+    """Tabulate how many matrices of each kind have each type."""
+    alike = defaultdict[str, Counter[str]](Counter)
+    for name, kind in report.weight_types.items():
+        alike[_pattern(name)][kind] += 1
+    rows = (
+        [name, ", ".join(f"{n} {kind}" for kind, n in kinds.most_common())] for name, kinds in alike.items()
+    )
+    return PrintedTable(["matrices", "types"], rows)
+
+
+def texts(report: Findings) -> PrintedTable:
+    """Tabulate a language model's scores on each kind of text."""
+    headers = ["held-out text", ">tokens", ">divergence", ">same top token", ">perplexity before", ">after"]
+    rows = (
+        [
+            t.kind,
+            f"{t.tokens:,}",
+            f"{t.divergence:.3g}",
+            f"{t.same_top:.1f}%",
+            *(f"{p:.2f}" for p in t.perplexity),
+        ]
+        for t in report.texts
+    )
+    return PrintedTable(headers, rows)
+
+
+def answers(report: Findings) -> PrintedTable:
+    """Tabulate what a language model writes, before and after. Control characters are left out."""
+    cells = ([each.prompt, each.before, each.after] for each in report.answers)
+    rows = ([re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text).strip() for text in row] for row in cells)
+    return PrintedTable(["prompt", "before", "after"], rows)
 
 
 def kept(report: Findings, figure: str) -> float:
@@ -68,7 +106,8 @@ def kept(report: Findings, figure: str) -> float:
 def shares(report: Findings) -> list[tuple[str, float]]:
     """Return the names and values of the two shares that sum the result up."""
     own = [(figure.name, figure.share) for figure in report.figures]
-    return [*own, *((name, kept(report, name.lower())) for name in ("MACs", "parameters"))][:2]
+    usual = "bytes" if report.weight_types else "MACs", "parameters"
+    return [*own, *((name, kept(report, name.lower())) for name in usual)][:2]
 
 
 def change(metric: Scores) -> str:
@@ -88,7 +127,7 @@ def likeness(agreement: Agreement) -> Likeness:
 def comparison(report: Findings) -> PrintedTable:
     """Tabulate size, speed and metric, before and after."""
     changes = {label: f"{kept(report, label.lower()):.1%}" for label in ("parameters", "MACs", "bytes")}
-    changes["latency"] = f"{report.speedup.median:.2f}x speed"
+    changes["latency"] = f"{report.speedup.median:.2f}x speed" if report.speedup else ""
     before, after = report.before.figures(), report.after.figures()
     rows = [[label, figure, after[label], changes.get(label, "")] for label, figure in before.items()]
     for own in report.figures:

@@ -35,7 +35,9 @@ They are what speech models put in place of masked frames, and the pooler of an 
 """
 
 
-def open_hf(name: str, options: DataOptions, config: dict[str, Any], pretrained: bool) -> LoadedModel:
+def open_hf(
+    name: str, options: DataOptions, config: dict[str, Any], pretrained: bool, as_stored: bool = False
+) -> LoadedModel:
     """Read the hub or a folder; or, given the `config` of an earlier call, build from that alone."""
     transformers = _transformers()
     if config:
@@ -45,7 +47,12 @@ def open_hf(name: str, options: DataOptions, config: dict[str, Any], pretrained:
         name = str(Path(name).expanduser()) if name.startswith("~") else name
         model_config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     stored = model_config.dtype if isinstance(model_config.dtype, torch.dtype) else None
-    model = _download(name, model_config) if pretrained else _architecture(model_config)(model_config).float()
+    dtype = "auto" if as_stored else torch.float32
+    model = (
+        _download(name, model_config, dtype)
+        if pretrained
+        else _architecture(model_config)(model_config).float()
+    )
     described = _safe_config(json.loads(model_config.to_json_string(use_diff=False)))
     loaded = LoadedModel(model, options, {"model": described}, stored=stored)
     names = [str(label) for _, label in sorted((model_config.id2label or {}).items())]
@@ -141,9 +148,9 @@ def _architecture(config: Any) -> Any:
     return _public_class(config.architectures[0], transformers.PreTrainedModel)
 
 
-def _download(name: str, config: Any) -> Any:
+def _download(name: str, config: Any, dtype: torch.dtype | str) -> Any:
     model, found = _architecture(config).from_pretrained(
-        name, config=config, dtype=torch.float32, weights_only=True, output_loading_info=True
+        name, config=config, dtype=dtype, weights_only=True, output_loading_info=True
     )
     idle = {key for key in found["missing_keys"] if _NEVER_READ.search(key)}
     for key in idle:

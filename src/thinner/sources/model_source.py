@@ -37,8 +37,8 @@ class ModelSource:
         own = {f.name: getattr(self, f.name) for f in fields(self)[:-1] if getattr(self, f.name) != f.default}
         return own | self.options.stated
 
-    def open(self) -> "LoadedModel":
-        """Load the model."""
+    def open(self, *, as_stored: bool = False) -> "LoadedModel":
+        """Load the model. `as_stored` keeps that of transformers in its files' type, and mapped from them."""
         from thinner.graph.saving.manifest import is_saved
         from thinner.sources.huggingface import open_tokenizer
         from thinner.sources.labels import with_class_list
@@ -53,7 +53,7 @@ class ModelSource:
         elif self.architecture:
             raise ThinnerError(f"--model goes with a saved result, but {self.model} holds no plan.json.")
         else:
-            loaded = open_model(self.model, options, self.weights)
+            loaded = open_model(self.model, options, self.weights, as_stored=as_stored)
         if self.tokenizer:
             loaded.tokenizer = open_tokenizer(self.tokenizer)
         loaded.model.to(device)

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -27,24 +28,29 @@ _TORCHVISION_SETTINGS = ("aux_logits", "image_size", "transform_input")
 """Arguments that torchvision's builders change when they load trained weights."""
 
 
-def open_model(spec: str, options: DataOptions, weights: Path | None = None) -> LoadedModel:
+def open_model(
+    spec: str, options: DataOptions, weights: Path | None = None, *, as_stored: bool = False
+) -> LoadedModel:
     """Open `timm:NAME`, `hf:NAME_OR_DIR`, `torchvision:NAME` or `file.py:factory`, in eval mode.
 
     With `weights`, a hub gives only the architecture and its preprocessing.
     """
-    loaded = build(spec, options, {}, pretrained=weights is None)
+    loaded = build(spec, options, {}, pretrained=weights is None, as_stored=as_stored)
     if weights:
         load_weights(loaded.model, weights)
     return loaded
 
 
-def build(spec: str, options: DataOptions, config: dict[str, Any], *, pretrained: bool) -> LoadedModel:
+def build(
+    spec: str, options: DataOptions, config: dict[str, Any], *, pretrained: bool, as_stored: bool = False
+) -> LoadedModel:
     """Ask the source for its model. `config` is that of an earlier `LoadedModel` from its hub, or empty."""
     hub, _, name = spec.partition(":")
     with seeded(0):
         if hub in HUBS:
             try:
-                loaded = HUBS[hub](name, options, config, pretrained)
+                opener = partial(open_hf, as_stored=True) if as_stored and hub == "hf" else HUBS[hub]
+                loaded = opener(name, options, config, pretrained)
             except ThinnerError:
                 raise
             except Exception as error:

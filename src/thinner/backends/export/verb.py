@@ -57,6 +57,8 @@ class Exported(Printable):
 
     def sections(self) -> Iterator[RenderableType]:
         yield Text(f"Wrote {' and '.join(self.files)} ({decimal(self.bytes)}).", style="bold")
+        if not self.inputs:  # weights alone, for a runtime that has the model's code
+            return
         free = "free" if self.conditions else "any"
         shapes = (
             [name, " x ".join(str(free if size is None else size) for size in shape)]

@@ -16,6 +16,7 @@ from thinner.core.errors import ThinnerError
 from thinner.graph.edits.adaptive import Downscale, MakeElastic, Route
 from thinner.graph.edits.base import Strict
 from thinner.graph.edits.growing import Growing
+from thinner.graph.edits.packed import Pack
 from thinner.graph.edits.positions import Positions
 from thinner.graph.edits.primitives import Replacing, Resizing, Slice
 from thinner.nn.switch import refuse_elastic
@@ -24,7 +25,8 @@ _ATTRIBUTE, _SHAPES, _CHANGE = "_thinner_plan", "_thinner_shapes", "_thinner_cha
 """A model carries its plan, the shapes that the last edit left, and any change made outside the plan."""
 
 Edit: TypeAlias = Annotated[
-    Resizing | Replacing | Growing | Positions | MakeElastic | Downscale | Route, Field(discriminator="edit")
+    Resizing | Replacing | Growing | Positions | Pack | MakeElastic | Downscale | Route,
+    Field(discriminator="edit"),
 ]
 
 

@@ -83,7 +83,9 @@ def save(
     ['plan.json', 'weights.safetensors']
     """
     contents = {name: text.encode() for name, text in (files or {}).items()}
+    write_served = None
     if not isinstance(model, nn.Module) and isinstance(model, Reported):
+        write_served = getattr(model, "write_served", None)
         example = getattr(model, "example", None) if example is None else example
         contents, model = contents | model.files(), model.model
     module = unwrap(model)
@@ -96,6 +98,8 @@ def save(
             path = Path(folder).resolve()
             with drafting(path) as draft:
                 _write_files(draft, contents, beside)
+                if write_served:
+                    write_served(draft)
                 _write_model(draft, module, inputs, source)
                 names = files_in(draft)
                 check_destination(folder, overwrite, names)

@@ -1,0 +1,1 @@
+"""Language models in llama.cpp: quality, speed and memory, beside llama.cpp's own quantizer."""

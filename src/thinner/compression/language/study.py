@@ -1,0 +1,189 @@
+"""One pass forward and one back, which tell what each format of each matrix, and each cut, would cost.
+
+Labels are drawn from the model's own predictions, so the gradients' second moment is the curvature of the KL
+divergence from it. Only the residual stream is kept between branches, and each is run again on the way back.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from thinner.backends.language.families import HEAD
+from thinner.compression.language.decoder import Decoder, WorkingBranch
+from thinner.compression.language.moments import SecondMoment, caps
+from thinner.compression.language.stages import Stages, Tensors
+from thinner.core.progress import track
+from thinner.nn.weight_formats import WeightFormat
+from thinner.quantization.blocks import Moments, expected_damage, row_costs
+
+_TOKENS_PER_CHANNEL, _FEWEST_TOKENS = 2, 6144
+_AT_ONCE = 128
+"""So many tokens have their logits at a time."""
+_OCTAVES = 2
+"""The most that a column is rescaled."""
+
+
+def study(
+    decoder: Decoder, texts: list[Tensor], formats: Mapping[str, list[WeightFormat]], stages: Stages
+) -> dict[str, Tensors]:
+    """Return the findings on each branch, by its place, and on the "tables". They are mapped from the disk.
+
+    Each has "LAYER.damage" for the layer's `formats`. A branch has the scales "inputs" and "hidden", the
+    damage without each of its "units" and without the "branch", and for some layers "LAYER.gradients". The
+    tables have "LAYER.inputs", under which they are rounded.
+    """
+    if stages.read("study-tables") is None:
+        step = max(1, round(sum(map(len, texts)) / studied_tokens(decoder)))
+        _study(decoder, texts[::step], formats, stages)
+    return {name: stages.read(f"study-{name}") or {} for name in (*map(str, decoder.places), "tables")}
+
+
+def studied_tokens(decoder: Decoder) -> int:
+    """Return about how many of the tokens go through the study."""
+    return max(_FEWEST_TOKENS, _TOKENS_PER_CHANNEL * decoder.config.hidden_size)
+
+
+def _study(
+    decoder: Decoder, texts: list[Tensor], formats: Mapping[str, list[WeightFormat]], stages: Stages
+) -> None:
+    table, lengths = decoder.matrix(decoder.family.table), list(map(len, texts))
+    streams = [decoder.embedded(table[ids.to(table.device)]) for ids in texts]
+    for place in track(decoder.places, "Running the original"):
+        stages.write(f"stream-{place}", {"stream": torch.cat(streams).bfloat16()})
+        streams = list(map(WorkingBranch(decoder, place), streams))
+    gradients, head_inputs, head_rows = _from_the_head(decoder, streams)
+    for place in track(decoder.places[::-1], "Weighing the layers"):
+        streams = list(stages.take(f"stream-{place}")["stream"].to(gradients[0]).split(lengths))
+        stages.write(
+            f"study-{place}", _back_through(WorkingBranch(decoder, place), streams, gradients, formats)
+        )
+    at_start = SecondMoment()
+    for gradient in gradients:
+        at_start.add(gradient[1:])
+    counts = torch.cat(texts).bincount(minlength=len(table)).to(head_rows)
+    uses = {decoder.family.table: (at_start.of_gradients(), counts / counts.sum())}
+    if (
+        decoder.is_tied
+    ):  # a token is read about as often as it is predicted, so its row has one weight for both
+        both = uses[decoder.family.table][0] + head_rows.sum() * head_inputs
+        uses = {decoder.family.table: (both, head_rows / head_rows.sum())}
+    else:
+        uses[HEAD] = head_inputs, head_rows
+    found: Tensors = {}
+    for name, (inputs, rows) in uses.items():
+        damage = expected_damage(decoder.matrix(name), formats[name], rows, Moments.of(inputs).costs)
+        found |= {f"{name}.inputs": inputs, f"{name}.damage": torch.tensor(damage)}
+    stages.write("study-tables", found)
+
+
+def _from_the_head(decoder: Decoder, streams: list[Tensor]) -> tuple[list[Tensor], Tensor, Tensor]:
+    """Return each stream's gradient, the moment of the head's inputs, and the cost of each of its rows."""
+    norm, inputs, gradients = decoder.in_float(decoder.family.last_norm), SecondMoment(), list[Tensor]()
+    rows, generator = torch.zeros(decoder.config.vocab_size).to(streams[0]), torch.Generator().manual_seed(0)
+
+    def gradient_at(normed: Tensor) -> Tensor:
+        chances = decoder.logits(normed).softmax(1)
+        rows.add_((chances * (1 - chances)).sum(0))
+        marks = torch.rand(len(normed), 1, generator=generator).to(chances)
+        labels = torch.searchsorted(chances.cumsum(1), marks).clamp_(max=len(rows) - 1)
+        chances.scatter_(1, labels, chances.gather(1, labels) - 1)
+        total, start = torch.zeros_like(normed), 0
+        for part in decoder.head_parts():
+            total.addmm_(chances[:, start : (start := start + len(part))], part)
+        return total
+
+    for stream in streams:
+        with torch.enable_grad():
+            normed = norm(stream.requires_grad_())
+        inputs.add(normed.detach())
+        gradient = torch.cat([gradient_at(part) for part in normed.split(_AT_ONCE)])
+        gradients += torch.autograd.grad(normed, stream, gradient)
+    return gradients, inputs.of_inputs(), rows / inputs.count
+
+
+def _back_through(
+    branch: WorkingBranch,
+    streams: list[Tensor],
+    gradients: list[Tensor],
+    formats: Mapping[str, list[WeightFormat]],
+) -> Tensors:
+    """Move the gradients from behind a branch to before it, in place, and return the findings on it."""
+    normed_moment, hidden_moment, removal = SecondMoment(), SecondMoment(), 0.0
+    # The hidden units of a feed-forward layer are many, and their gradients are hardly correlated.
+    is_attention = branch.place.branch.kind == "attention"
+    full = {layer: SecondMoment() for layer in (*branch.readers * is_attention, branch.writer)}
+    diagonals = {layer: torch.zeros_like(layer.weight[:, 0]) for layer in branch.readers if layer not in full}
+    outputs: dict[nn.Linear, Tensor] = {}
+    for reader in branch.readers:
+        reader.register_forward_hook(partial(_note_output, outputs))
+    for stream, gradient in zip(streams, gradients, strict=True):
+        with torch.enable_grad():
+            stream = stream.detach().requires_grad_()
+            added = branch.writer(hidden := branch.hidden(normed := branch.norm(stream)))
+        through, *at_readers = torch.autograd.grad(added, [stream, *outputs.values()], gradient)
+        normed_moment.add(normed * caps(normed))
+        hidden_moment.add(hidden * caps(hidden))
+        removal += float((added * gradient).sum(1).square().sum())
+        for layer, behind in (*zip(outputs, at_readers, strict=True), (branch.writer, gradient[None])):
+            if layer in full:
+                full[layer].add(behind[0, 1:])
+            else:
+                diagonals[layer] += behind[0, 1:].square().sum(0)
+        gradient += through
+    outputs.clear()
+    moments = {layer: moment.of_gradients() for layer, moment in full.items()}
+    rows = {layer: total / normed_moment.count for layer, total in diagonals.items()}
+    rows |= {layer: row_costs(moment) for layer, moment in moments.items()}
+    hidden_sizes = hidden_moment.square.diagonal() / hidden_moment.count
+    writing = (moments[branch.writer] @ branch.writer.weight * branch.writer.weight).sum(0)
+    units = (hidden_sizes * writing / 2).view(branch.decoder.units(branch.place.branch), -1).sum(1)
+    found = {"units": units, "branch": torch.tensor(removal / normed_moment.count / 2)}
+    columns = [Moments.of(moment.of_inputs()).costs for moment in (normed_moment, hidden_moment)]
+    found |= _rescaled(branch, rows, columns, moments)
+    for name, layer in zip(branch.decoder.layers(branch.place), branch.layers.values(), strict=True):
+        damage = expected_damage(layer.weight, formats[name], rows[layer], columns[layer is branch.writer])
+        found[f"{name}.damage"] = torch.tensor(damage)
+        if layer in moments:
+            found[f"{name}.gradients"] = moments[layer].bfloat16()
+    return found
+
+
+def _note_output(outputs: dict[nn.Linear, Tensor], layer: nn.Linear, inputs: object, output: Tensor) -> None:
+    outputs[layer] = output
+
+
+def _rescaled(
+    branch: WorkingBranch,
+    rows: dict[nn.Linear, Tensor],
+    columns: list[Tensor],
+    moments: dict[nn.Linear, Tensor],
+) -> Tensors:
+    """Rescale the branch's columns for the least damage, update the costs to match, and return the scales.
+
+    A group's step grows with its weights, and a column's error costs less once its input is divided. The
+    product is least at the fourth root of their ratio. Powers of two change no digit of any type of float.
+    """
+
+    def scales(costs: Tensor, sizes: Tensor) -> Tensor:
+        octaves = (costs / sizes).log2().nan_to_num(0, 0, 0) / 4
+        return 2 ** (octaves - octaves.median()).round().clamp(-_OCTAVES, _OCTAVES)
+
+    def sizes_in(layer: nn.Linear) -> Tensor:
+        return rows[layer] @ layer.weight.square()
+
+    inputs, hidden = scales(columns[0], torch.stack([*map(sizes_in, branch.readers)]).sum(0)), torch.ones(1)
+    columns[0] = columns[0] / inputs**2
+    if name := branch.place.branch.feeder:
+        feeder, units = branch.layers[name], branch.decoder.units(branch.place.branch)
+        shape = units, -1, len(feeder.weight) // units  # several heads may read the same values
+        hidden = scales(
+            *(each.view(shape).sum(1).flatten() for each in (columns[1], sizes_in(branch.writer)))
+        )
+        columns[1] = (columns[1].view(shape) / hidden.view(units, 1, -1) ** 2).flatten()
+        rows[feeder] = rows[feeder] * hidden**2
+        if feeder in moments:
+            moments[feeder] *= hidden[:, None] * hidden
+    branch.rescale(inputs, hidden)
+    return {"inputs": inputs, "hidden": hidden}
