@@ -17,7 +17,7 @@ def _run(*words: object) -> str:
 
 
 def _over(text: Path, chunks: int) -> list[object]:
-    return ["-f", text, "-c", CHUNK, "-b", CHUNK, "--chunks", chunks, "-t", 1, "--no-warmup"]
+    return ["-f", text, "-c", CHUNK, "-b", CHUNK, "--chunks", chunks, "-t", 1]
 
 
 def importance_matrix(model: Path, text: Path, out: Path) -> None:
@@ -34,7 +34,7 @@ def save_logits(model: Path, text: Path, chunks: int, out: Path) -> None:
 
 def divergence(model: Path, logits: Path) -> dict[str, float]:
     """The mean KL divergence from saved logits, the percentage of equal top tokens, and the perplexity."""
-    options = ["-c", CHUNK, "-b", CHUNK, "-t", 1, "--no-warmup", "--kl-divergence"]
+    options = ["-c", CHUNK, "-b", CHUNK, "-t", 1, "--kl-divergence"]
     printed = _run("llama-perplexity", "-m", model, "--kl-divergence-base", logits, *options)
     labels = {"kl": r"Mean +KLD", "same": "Same top p", "perplexity": r"Mean PPL\(Q\)"}
     return {name: float(re.findall(rf"{label} *: *([\d.]+)", printed)[0]) for name, label in labels.items()}

@@ -25,6 +25,7 @@ def test_the_folder_holds_the_file_scores_and_repeats(thinner):
     assert 80_000 < Path("small/model.gguf").stat().st_size <= 90_000
     before, after = (thinner(f"eval {m} --data text.txt --json").json["value"] for m in ("hf:tiny", "small"))
     assert after == pytest.approx(before, rel=0.05)
+    assert "already holds its served file" in thinner("export small --out other.gguf").err
     assert thinner("run small --out again").status == 0
     assert next(Path("again").rglob("model.gguf")).read_bytes() == Path("small/model.gguf").read_bytes()
 

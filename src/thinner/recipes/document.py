@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 import tomlkit
 
+from thinner.backends import BACKENDS
 from thinner.core.errors import ThinnerError, suggest
 from thinner.recipes.schema import TOP_KEYS, VERBS, TomlTable
 from thinner.sources.model_source import ModelSource
@@ -159,7 +160,7 @@ def _split_path(key: str, text: str, base: Path) -> tuple[str, str, str] | None:
         return ("hf:", name, "") if hub == "hf" and os.path.isdir(_under(base, name)) else None
     is_path = (
         key in (*_PATH_KEYS, *_MODEL_KEYS)
-        or (key in _PATH_IF_SUFFIXED and Path(text).suffix)
+        or (key in _PATH_IF_SUFFIXED and Path(text).suffix and text not in BACKENDS)
         or (key in _PATH_IF_EXISTS and os.path.exists(_under(base, text)))
     )
     return ("", text, "") if text and is_path else None

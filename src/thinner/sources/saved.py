@@ -43,6 +43,7 @@ from thinner.graph.saving.manifest import (
     read_manifest,
 )
 from thinner.graph.saving.paths import short_command, short_path
+from thinner.nn.packed import Packed
 from thinner.sources.example import example_from, without_labels
 from thinner.sources.huggingface import describe_tokenizer, rebuild_tokenizer
 from thinner.sources.loaded import LoadedModel
@@ -185,6 +186,10 @@ def export_source(
         backend, content, _ = read_artifact(spec)
         return backend.export_file(content, path, **options)
     model, example, data = open_model()
+    if any(isinstance(module, Packed) for module in model.modules()):
+        raise ThinnerError(
+            f"{spec} has packed weights, and already holds its served file. Copy that from there."
+        )
     if data is not None:  # prepared as the example is
         data = (with_targets(model, without_labels(batch).rows(slice(ROWS))) for batch in data)
     return export(model, example, path, data=data, **options)

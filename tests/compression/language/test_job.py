@@ -106,9 +106,7 @@ def test_idle_units_heads_and_blocks_are_cut_instead_of_bits_and_the_result_relo
         ("channels", 1),
         ("block", 0),
     }
-    assert divergence(model, result.model) < 0.2 * divergence(
-        model, packed(model, max_bytes=260_000, using=[]).model
-    )
+    assert divergence(model, result.model) < 0.2 * divergence(model, packed(model, precision="Q4_0").model)
     result.save(tmp_path / "small")
     loaded, ids = thinner.load(tmp_path / "small", model), windows()[0]
     assert torch.equal(loaded(ids).logits, result.model(ids).logits)

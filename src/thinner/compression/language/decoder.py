@@ -32,10 +32,10 @@ class Decoder:
 
     def __init__(self, model: nn.Module, device: torch.device | None = None) -> None:
         self.family, self.device = family_of(model), device or device_of(model)
-        self.model: Any = clone(model, share_weights=True).eval()
-        cast(Any, self.model).set_attn_implementation("sdpa")
-        self.config: Any = self.model.config
-        self.is_tied, count = is_tied(model), self.config.num_hidden_layers
+        self.model = cast(Any, clone(model, share_weights=True).eval())
+        self.model.set_attn_implementation("sdpa")
+        self.config, self.is_tied = self.model.config, is_tied(model)
+        count = self.config.num_hidden_layers
         self.places = [Place(block, branch) for block in range(count) for branch in self.family.branches]
         self.tables = [self.family.table] if self.is_tied else [self.family.table, HEAD]
         """The embedding, and the head if it has a matrix of its own."""

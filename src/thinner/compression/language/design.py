@@ -67,12 +67,14 @@ class Design:
         packs.setdefault(HEAD, packs[table].model_copy(update={"module": HEAD}))
         blocks = (f"{decoder.family.blocks}.{block}" for block in sorted(self.cuts.blocks))
         edits: list[Edit] = [*packs.values(), *(Drop(module=name, passes=True) for name in blocks)]
-        apply_edits(model, edits)
+        matrices = {model.get_parameter(f"{name}.weight") for name in decoder.shapes}
         for module in model.modules():
             for name, values in [*module.named_parameters(recurse=False)]:
-                if values.is_floating_point():
-                    setattr(module, name, nn.Parameter(values.detach().to("cpu", torch.float32, copy=True)))
-        model.cpu()
+                own = (
+                    torch.empty(()).expand_as(values) if values in matrices else values.detach().cpu().clone()
+                )
+                setattr(module, name, nn.Parameter(own.float()))
+        apply_edits(model.cpu(), edits)
         if decoder.is_tied:
             model.get_submodule(HEAD).blocks = model.get_submodule(table).blocks
         for name in (table, HEAD) if self.cuts.tokens else ():

@@ -1,6 +1,7 @@
 """Reading the options of `compress` for a runtime that reads packed weights."""
 
 import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ def compress_weights(
             "There is no budget. Pass max_bytes='500MB', speedup=2, or one type for all matrices, such as "
             f"precision={allowed[-1].name!r}."
         )
-    budgets = Budget.all_of(**given) if given else [None]
+    budgets = Budget.all_of(**given) if given else [Budget("max_bytes", math.inf)]
     using = stated.get("using", [way for way in _USUAL_WAYS if way in backend.ways and given])
     backend.check_ways(ways := [using] if isinstance(using, str) else list(using))
     device = training_device(stated.get("train_on"))

@@ -78,6 +78,10 @@ class Space:
         }
         return Design(cuts, formats)
 
+    def least(self, resource: Resource, cuts: Cuts) -> float:
+        """Return the least cost with these cuts."""
+        return self.total(resource, self.cheapest(resource, cuts))
+
     def widths(self, branch: Branch) -> list[int]:
         """Return the numbers of units that a kind of branch may keep, the most first."""
         decoder, whole = self.decoder, self.decoder.units(branch)
@@ -130,8 +134,8 @@ class Planner:
 
         def merit(cuts: Cuts) -> tuple[float, float]:
             """Until the budget is in reach, the cut is taken that does the least damage for what it saves."""
-            if (least := self._least(resource, cuts)) > budget:
-                saved = self._least(resource, start) - least
+            if (least := self.space.least(resource, cuts)) > budget:
+                saved = self.space.least(resource, start) - least
                 return inf, self._damage_of(cuts) / saved if saved > 0 else inf
             return self._formats(resource, budget, cuts).damage, 0
 
@@ -148,9 +152,6 @@ class Planner:
         return self._formats(
             resource, budget, cuts, _PRICE * plan.damage / self.space.total("time", plan.design)
         )
-
-    def _least(self, resource: Resource, cuts: Cuts) -> float:
-        return self.space.total(resource, self.space.cheapest(resource, cuts))
 
     def _further(self, cuts: Cuts) -> Iterator[Cuts]:
         """Yield the next smaller width of each kind, and the model without its least useful block."""

@@ -17,7 +17,7 @@ class PackedResult(Result):
 
     backend: WeightsBackend = field(kw_only=True)
     tokenizer: Any = field(kw_only=True)
-    most_bytes: float | None = field(kw_only=True)
+    most_bytes: float = field(kw_only=True)
 
     def export(self, path: str | os.PathLike[str], *, overwrite: bool = False, **options: Any) -> Exported:
         """Write the served file. It holds the tokenizer that `compress` had, unless `tokenizer=` is one."""
@@ -28,7 +28,7 @@ class PackedResult(Result):
             )
         self.backend.check_model(self.model, tokenizer)
         is_new = tokenizer is not self.tokenizer
-        if is_new and (size := self.backend.size(self.model, tokenizer)) > (self.most_bytes or size):
+        if is_new and (size := self.backend.size(self.model, tokenizer)) > self.most_bytes:
             raise BudgetError(
                 f"With this tokenizer the file would take {size:,} bytes, past max_bytes. Pass tokenizer= to "
                 "compress too, so that it is counted."
