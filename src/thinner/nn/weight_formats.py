@@ -43,7 +43,7 @@ class FloatFormat:
 
     name: str
     dtype: torch.dtype
-    block, block_bytes = 1, 2
+    block, block_bytes, input_block = 1, 2, None
 
     def encode(self, weight: Tensor) -> Tensor:
         """Return the bytes of each row."""
@@ -72,10 +72,16 @@ class BlockFormat:
     dtype: torch.dtype = torch.float16
     """The type of a block's step and base."""
     signed_steps: bool = True
+    rounds_inputs: bool = True
 
     @property
     def block(self) -> int:
         return 256 if self.multipliers else self.group
+
+    @property
+    def input_block(self) -> int | None:
+        """How many inputs share a scale when the runtime rounds them to 8 bits, if it does."""
+        return self.block if self.rounds_inputs else None
 
     @cached_property
     def block_bytes(self) -> int:
@@ -228,6 +234,7 @@ INTEGER_GROUPS: list[BlockFormat] = [
         group,
         dtype=torch.bfloat16,
         signed_steps=False,
+        rounds_inputs=False,
     )
     for bits in (8, 4)
     for group in (128, 64, 32)

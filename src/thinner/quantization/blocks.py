@@ -68,6 +68,15 @@ def round_matrix(
     return torch.cat(stages)[order.argsort()]
 
 
+def rounded_inputs(x: Tensor, block: int | None) -> Tensor:
+    """Return a layer's inputs as the runtime multiplies them, given its format's `input_block`."""
+    if block is None:
+        return x
+    blocks = x.unflatten(-1, (-1, block))
+    step = blocks.abs().amax(-1, keepdim=True) / 127
+    return ((blocks * _inverse(step)).round() * step).flatten(-2)
+
+
 def row_costs(gradients: Tensor) -> Tensor:
     """Return what a unit of error in each row still costs once the later stages have made up for it."""
     order, root = _factorized(gradients)

@@ -83,6 +83,14 @@ def test_a_width_never_gets_a_type_that_it_rules_out():
     assert set(packed(tiny(width=48), precision="Q4_0").report.weight_types.values()) == {"F16", "Q4_0"}
 
 
+def test_huge_channels_before_the_head_show_in_the_scores_and_steer_it_from_long_blocks():
+    model = tiny("gpt2", width=256, layers=1)
+    model.transformer.ln_f.bias.data[3], model.transformer.wte.weight.data[:, 3] = 300, 0
+    long, chosen = packed(model, precision="Q6_K"), packed(model, max_bytes="900kB")
+    assert long.report.agreement.damage > 10 * divergence(model, long.model)
+    assert FORMATS[chosen.report.weight_types["transformer.wte"]].input_block != 256
+
+
 def test_ignored_layers_keep_sixteen_bits():
     types = packed(tiny(), max_bytes=150_000, ignore="lm_head").report.weight_types
     assert types["lm_head"] == "F16" and types["model.embed_tokens"] != "F16"

@@ -165,11 +165,17 @@ class WorkingBranch:
         for reader in self.readers:
             reader.weight.mul_(inputs)
         if name := self.place.branch.feeder:
-            units = self.decoder.units(self.place.branch)
             for values in self.layers[name].parameters():
                 values.view(len(hidden), -1).div_(hidden[:, None])
-            writing = self.writer.weight.view(len(self.writer.weight), units, -1, len(hidden) // units)
-            writing *= hidden.view(units, 1, -1)
+            self.writer.weight.mul_(self.by_column(hidden))
+
+    def by_column(self, values: Tensor) -> Tensor:
+        """Turn a value for each of the feeder's rows into one for each of the writer's columns."""
+        columns = self.writer.weight.shape[1]
+        units = self.decoder.units(self.place.branch) if self.place.branch.feeder else 1
+        return (
+            values.view(units, 1, -1).expand(-1, columns // len(values), -1).flatten().to(self.decoder.device)
+        )
 
     def indices(self, units: Tensor, length: int) -> Tensor:
         """Return the entries of an axis of this length that belong to some units."""

@@ -6,6 +6,7 @@ original's outputs. For a layer that writes to the residual stream, that include
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from thinner.compression.language.moments import SecondMoment, caps
 from thinner.compression.language.planner import kept_units
 from thinner.compression.language.stages import Stages, Tensors
 from thinner.core.progress import track
-from thinner.quantization.blocks import Moments, round_matrix
+from thinner.quantization.blocks import Moments, round_matrix, rounded_inputs
 
 _REFIT = 0.5
 """The share of the way to the ridge solution, the rest of which is mostly noise. After a cut it is all."""
@@ -67,8 +68,11 @@ class Lockstep:
                 stages.write(stage, found := found | self._round_writer(exact, ours) | self._floats(ours))
             self._set(found)
             self._decode_into(ours, found)
-            _apply(ours, self.rounded, 0)
-        _apply(exact, self.exact, moved)
+            _apply(ours, self.rounded, 0, self.fitted)
+            for name, layer in zip(self.decoder.layers(place), ours.layers.values(), strict=True):
+                layer.register_forward_pre_hook(partial(_as_served, self.design.formats[name].input_block))
+            _apply(ours, self.rounded, self.fitted, len(self.texts))
+        _apply(exact, self.exact, moved, len(self.texts))
 
     def _rescaled(self, place: Place) -> WorkingBranch:
         branch, found = WorkingBranch(self.decoder, place), self.findings[str(place)]
@@ -164,6 +168,11 @@ class Lockstep:
             self.model.get_parameter(name).copy_(values)
 
 
-def _apply(branch: WorkingBranch, streams: list[Tensor], start: int) -> None:
-    for at in range(start, len(streams)):
+def _apply(branch: WorkingBranch, streams: list[Tensor], start: int, stop: int) -> None:
+    for at in range(start, stop):
         streams[at] = branch(streams[at])
+
+
+def _as_served(block: int | None, layer: object, inputs: tuple[Tensor]) -> Tensor:
+    """Round a layer's inputs as the runtime will, for the texts that are scored."""
+    return rounded_inputs(inputs[0], block)

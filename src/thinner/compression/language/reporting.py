@@ -113,7 +113,7 @@ class Reporter:
         backend = self.space.backend
         yield untimed or f"Latency is that of one token, on the CPU with {plural(backend.threads, 'thread')}."
         yield from () if untimed else backend.contention.notes()
-        yield "Size and speed are beside the 16-bit file's. The file's weights were scored in PyTorch."
+        yield "Size and speed are beside the 16-bit file's. The scores are simulated in PyTorch."
         yield f"The model was calibrated on {sum(map(len, self.texts.fitting)):,} tokens."
         yield from self.texts.notes
         if cuts.tokens:

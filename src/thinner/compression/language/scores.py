@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from thinner.calibration.agreement import Agreement
 from thinner.compression.language import prompts
 from thinner.compression.language.decoder import Decoder
 from thinner.compression.language.texts import continued, is_chat, requests
 from thinner.core.uncertainty import ratio_error, wilson
+from thinner.nn.packed import PackedLinear
+from thinner.quantization.blocks import rounded_inputs
 from thinner.report.findings import Answer, TextScores
 
 _AT_ONCE = 128
@@ -27,7 +29,7 @@ class Passage(NamedTuple):
     start: int = 1
 
 
-def scores_on(kind: str, passages: Sequence[Passage], decoder: Decoder, head: nn.Module) -> TextScores:
+def scores_on(kind: str, passages: Sequence[Passage], decoder: Decoder, head: PackedLinear) -> TextScores:
     """Compare the two networks' predictions. Tokens that were cut from the vocabulary count for neither."""
     sums = np.array([torch.cat([*_by_token(p, decoder, head)]).sum(0).tolist() for p in passages])
     tokens, divergence, same, before, after = sums.sum(0)
@@ -54,12 +56,13 @@ def agreement_of(scores: TextScores) -> Agreement:
     )
 
 
-def _by_token(passage: Passage, decoder: Decoder, head: nn.Module) -> Iterator[Tensor]:
+def _by_token(passage: Passage, decoder: Decoder, head: PackedLinear) -> Iterator[Tensor]:
     """Yield for each prediction a one, the divergence, whether the top token is the same, and both losses."""
     ids, exact, rounded, start = passage
     parts = ids[start:], exact[start - 1 : -1], rounded[start - 1 : -1]
     for labels, theirs, ours in zip(*(part.split(_AT_ONCE) for part in parts), strict=True):
-        before, after = decoder.logits(theirs).cpu(), head(ours.cpu()).log_softmax(1)
+        before = decoder.logits(theirs).cpu()
+        after = head(rounded_inputs(ours.cpu(), head.format.input_block)).log_softmax(1)
         before = before.masked_fill_(after.isneginf(), -torch.inf).log_softmax(1)
         losses = (-each.gather(1, labels[:, None])[:, 0] for each in (before, after))
         divergence = (before - after).nan_to_num_(0).mul_(before.exp()).sum(1)

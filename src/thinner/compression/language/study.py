@@ -4,7 +4,7 @@ Labels are drawn from the model's own predictions, so the gradients' second mome
 divergence from it. Only the residual stream is kept between branches, and each is run again on the way back.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -16,11 +16,13 @@ from thinner.compression.language.moments import SecondMoment, caps
 from thinner.compression.language.stages import Stages, Tensors
 from thinner.core.progress import track
 from thinner.nn.weight_formats import WeightFormat
-from thinner.quantization.blocks import Moments, expected_damage, row_costs
+from thinner.quantization.blocks import Moments, expected_damage, rounded_inputs, row_costs
 
 _TOKENS_PER_CHANNEL, _FEWEST_TOKENS = 2, 6144
 _AT_ONCE = 128
 """So many tokens have their logits at a time."""
+_TRIED = 128
+"""On about so many tokens it is tried what the runtime's rounding of the inputs does."""
 _OCTAVES = 2
 """The most that a column is rescaled."""
 
@@ -54,6 +56,8 @@ def _study(
         stages.write(f"stream-{place}", {"stream": torch.cat(streams).bfloat16()})
         streams = list(map(WorkingBranch(decoder, place), streams))
     gradients, head_inputs, head_rows = _from_the_head(decoder, streams)
+    norm = decoder.in_float(decoder.family.last_norm)
+    tried = torch.cat([_some(norm(stream.detach()), len(texts)) for stream in streams])
     for place in track(decoder.places[::-1], "Weighing the layers"):
         streams = list(stages.take(f"stream-{place}")["stream"].to(gradients[0]).split(lengths))
         stages.write(
@@ -75,7 +79,28 @@ def _study(
     for name, (inputs, rows) in uses.items():
         damage = expected_damage(decoder.matrix(name), formats[name], rows, Moments.of(inputs).costs)
         found |= {f"{name}.inputs": inputs, f"{name}.damage": torch.tensor(damage)}
+    head, chances = decoder.tables[-1], decoder.logits(tried).softmax(1)
+
+    def at_the_head(errors: Tensor) -> Tensor:
+        moved = decoder.logits(errors)
+        return (chances * (moved - (chances * moved).sum(1, keepdim=True)).square()).sum(1)
+
+    found[f"{head}.damage"] += _damage_of_inputs(tried, formats[head], at_the_head)
     stages.write("study-tables", found)
+
+
+def _some(rows: Tensor, texts: int) -> Tensor:
+    """Return one text's share of the tokens to try. The first of a text is unlike the others."""
+    return rows[1 :: max(1, len(rows) * texts // _TRIED)].detach().clone()
+
+
+def _damage_of_inputs(
+    x: Tensor, formats: list[WeightFormat], curvature: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Return what each format does by having the inputs rounded, which a few huge channels make coarse."""
+    blocks = {format.input_block for format in formats} - {None}
+    damage = {block: float(curvature(rounded_inputs(x, block) - x).mean()) / 2 for block in blocks}
+    return torch.tensor([damage.get(format.input_block, 0.0) for format in formats])
 
 
 def _from_the_head(decoder: Decoder, streams: list[Tensor]) -> tuple[list[Tensor], Tensor, Tensor]:
@@ -116,6 +141,7 @@ def _back_through(
     full = {layer: SecondMoment() for layer in (*branch.readers * is_attention, branch.writer)}
     diagonals = {layer: torch.zeros_like(layer.weight[:, 0]) for layer in branch.readers if layer not in full}
     outputs: dict[nn.Linear, Tensor] = {}
+    tried: tuple[list[Tensor], list[Tensor]] = [], []
     for reader in branch.readers:
         reader.register_forward_hook(partial(_note_output, outputs))
     for stream, gradient in zip(streams, gradients, strict=True):
@@ -125,6 +151,8 @@ def _back_through(
         through, *at_readers = torch.autograd.grad(added, [stream, *outputs.values()], gradient)
         normed_moment.add(normed * caps(normed))
         hidden_moment.add(hidden * caps(hidden))
+        for kept, x in zip(tried, (normed, hidden), strict=True):
+            kept.append(_some(x, len(streams)))
         removal += float((added * gradient).sum(1).square().sum())
         for layer, behind in (*zip(outputs, at_readers, strict=True), (branch.writer, gradient[None])):
             if layer in full:
@@ -142,12 +170,19 @@ def _back_through(
     found = {"units": units, "branch": torch.tensor(removal / normed_moment.count / 2)}
     columns = [Moments.of(moment.of_inputs()).costs for moment in (normed_moment, hidden_moment)]
     found |= _rescaled(branch, rows, columns, moments)
+    inputs = torch.cat(tried[0]) / found["inputs"], torch.cat(tried[1]) / branch.by_column(found["hidden"])
     for name, layer in zip(branch.decoder.layers(branch.place), branch.layers.values(), strict=True):
         damage = expected_damage(layer.weight, formats[name], rows[layer], columns[layer is branch.writer])
-        found[f"{name}.damage"] = torch.tensor(damage)
+        curvature = partial(_curvature, layer, moments[layer].diagonal() if layer in moments else rows[layer])
+        by_inputs = _damage_of_inputs(inputs[layer is branch.writer], formats[name], curvature)
+        found[f"{name}.damage"] = torch.tensor(damage) + by_inputs
         if layer in moments:
             found[f"{name}.gradients"] = moments[layer].bfloat16()
     return found
+
+
+def _curvature(layer: nn.Linear, rows: Tensor, errors: Tensor) -> Tensor:
+    return (errors @ layer.weight.T).square() @ rows
 
 
 def _note_output(outputs: dict[nn.Linear, Tensor], layer: nn.Linear, inputs: object, output: Tensor) -> None:
@@ -181,7 +216,7 @@ def _rescaled(
         hidden = scales(
             *(each.view(shape).sum(1).flatten() for each in (columns[1], sizes_in(branch.writer)))
         )
-        columns[1] = (columns[1].view(shape) / hidden.view(units, 1, -1) ** 2).flatten()
+        columns[1] = columns[1] / branch.by_column(hidden) ** 2
         rows[feeder] = rows[feeder] * hidden**2
         if feeder in moments:
             moments[feeder] *= hidden[:, None] * hidden
