@@ -1,11 +1,15 @@
-"""How much memory is left to this process."""
+"""How much memory is left to this process, and giving back what files stand behind."""
 
-from collections.abc import Iterator
+import ctypes
+import mmap
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import psutil
 import torch
+from torch import Tensor
 
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _FILES = {
@@ -13,6 +17,29 @@ _FILES = {
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 """For the controller of cgroup v2, and that of v1: the limit, the usage, and the prefix in memory.stat."""
+_PAGE_OUT = 21
+"""MADV_PAGEOUT, which never changes what memory holds."""
+
+
+class MappedFiles:
+    """The parts of this process's memory that are now mapped from files. Only Linux tells."""
+
+    def __init__(self) -> None:
+        maps = psutil.Process().memory_maps(grouped=False) if sys.platform == "linux" else []
+        self.spans = [
+            range(*(int(end, 16) for end in each.addr.split("-"))) for each in maps if each.path[0] == "/"
+        ]
+
+    def release(self, tensors: Iterable[Tensor]) -> None:
+        """Let go of the pages of those tensors that are mapped. They are read again when next used."""
+        for tensor in tensors:
+            if tensor.is_cpu and any(tensor.data_ptr() in span for span in self.spans):
+                before = tensor.data_ptr() % mmap.PAGESIZE
+                start, length = (
+                    ctypes.c_void_p(tensor.data_ptr() - before),
+                    ctypes.c_size_t(tensor.nbytes + before),
+                )
+                ctypes.CDLL(None).madvise(start, length, _PAGE_OUT)
 
 
 def free_memory(device: torch.device) -> int:

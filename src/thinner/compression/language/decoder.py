@@ -1,5 +1,6 @@
 """A language model as an embedding, a row of residual branches and a head, each of which can run alone."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,9 +11,12 @@ from torch import Tensor, nn
 
 from thinner.backends.language.families import HEAD, Branch, family_of, head_width, is_tied, matrix_of
 from thinner.core.errors import ThinnerError
+from thinner.core.memory import MappedFiles
 from thinner.core.state import clone
 from thinner.core.weights import device_of
 
+_LARGE = 2**29
+"""A model of more weights is read from its files again in each pass."""
 _TABLE_ROWS = 4096
 """So many rows of the head are in float32 at a time."""
 
@@ -40,6 +44,7 @@ class Decoder:
         self.tables = [self.family.table] if self.is_tied else [self.family.table, HEAD]
         """The embedding, and the head if it has a matrix of its own."""
         self._arguments: dict[int, list[_Call]] = {}
+        self._mapped = MappedFiles()
         self._check_layers()
         names = (*self.tables, *(layer for place in self.places for layer in self.layers(place)))
         self.shapes = {name: self.matrix(name).shape for name in names}
@@ -66,6 +71,11 @@ class Decoder:
     def in_float(self, name: str) -> nn.Module:
         """Return a copy of a module to work on."""
         return clone(self.model.get_submodule(name)).to(self.device, torch.float32).requires_grad_(False)
+
+    def release(self) -> None:
+        """Give back the memory of weights that are mapped from their files, if the model is large."""
+        if sum(map(math.prod, self.shapes.values())) > _LARGE:
+            self._mapped.release(self.model.parameters())
 
     def embedded(self, vectors: Tensor) -> Tensor:
         """Return the residual stream before the first block, given the vectors of a text's tokens."""
@@ -145,6 +155,7 @@ class WorkingBranch:
         self.norm, self.body = (
             self.decoder.in_float(self.decoder.path(self.place, part)) for part in (branch.norm, branch.body)
         )
+        self.decoder.release()
         self.layers = {name: _as_linear(self.body.get_submodule(name)) for name in branch.layers}
         *self.readers, self.writer = self.layers.values()
         for name, layer in self.layers.items():

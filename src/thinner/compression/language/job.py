@@ -41,7 +41,6 @@ class LanguageJob:
     def __post_init__(self) -> None:
         self.decoder, self.backend = self.space.decoder, self.space.backend
         self.timer = DecodingTimer(self.space)
-        self.reporter = Reporter(self.space, self.timer, self.texts, self.tokenizer)
 
     def run(self, budgets: Sequence[Budget]) -> list[Result]:
         """Return a result for each budget. All are checked before the long work."""
@@ -50,21 +49,23 @@ class LanguageJob:
             self.texts.add_own(self.decoder.model, self.tokenizer)
             if "vocabulary" in self.space.ways:  # which has grown
                 self._check(budgets)
+            reporter = Reporter(self.space, self.timer, self.texts, self.tokenizer)
             stages = Stages(self.checkpoint, self._digest(budgets))
             findings = study(self.decoder, self.texts.fitting, self.space.uncut_formats(), stages)
-            results = [self._meet(budget, Planner(self.space, findings), stages) for budget in budgets]
+            planner = Planner(self.space, findings)
+            results = [self._meet(budget, planner, stages, reporter) for budget in budgets]
         stages.remove()
         return results
 
-    def _meet(self, budget: Budget, planner: Planner, stages: Stages) -> Result:
+    def _meet(self, budget: Budget, planner: Planner, stages: Stages, reporter: Reporter) -> Result:
         design, fitting = self._design(budget, planner, stages), self.texts.fitting
         texts = [*fitting, *chain.from_iterable(self.texts.held_out.values())]
-        lockstep = Lockstep(self.decoder, design, planner.findings, texts, len(fitting))
-        lockstep.run(stages, _name_of(design))
+        lockstep = Lockstep(self.decoder, design, planner.findings, texts, len(fitting), stages)
+        lockstep.run(_name_of(design))
         is_speed = budget.name == "speedup"
         return PackedResult(
             lockstep.model,
-            self.reporter.report(lockstep, budget.value if is_speed else None),
+            reporter.report(lockstep, budget.value if is_speed else None),
             Batch(kwargs={"input_ids": self.texts.held_out[PROSE][0][None, :_EXAMPLE_TOKENS]}),
             backend=self.backend,
             tokenizer=self.tokenizer,

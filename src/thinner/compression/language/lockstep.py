@@ -18,6 +18,7 @@ from thinner.compression.language.design import Design
 from thinner.compression.language.moments import SecondMoment, caps
 from thinner.compression.language.planner import kept_units
 from thinner.compression.language.stages import Stages, Tensors
+from thinner.compression.language.study import moment_of
 from thinner.core.progress import track
 from thinner.quantization.blocks import Moments, round_matrix, rounded_inputs
 
@@ -35,6 +36,7 @@ class Lockstep:
     findings: Mapping[str, Tensors]
     texts: list[Tensor]
     fitted: int
+    stages: Stages
 
     def __post_init__(self) -> None:
         self.model: Any = self.design.build(self.decoder)
@@ -42,30 +44,32 @@ class Lockstep:
         self.rounded: list[Tensor] = []
         """Each text's residual stream in either network and, in the end, its head's inputs."""
 
-    def run(self, stages: Stages, name: str) -> None:
+    def run(self, name: str) -> None:
         """Round every matrix. What an interrupted run of this `name` has finished is only run through."""
-        decoder, table = self.decoder, self.decoder.family.table
+        decoder, table, stages = self.decoder, self.decoder.family.table, self.stages
         self._set(stages.kept(f"{name}-table", self._round_table))
         original, packed = decoder.matrix(table), self.model.get_submodule(table)
         self.exact = [decoder.embedded(original[ids.to(original.device)]) for ids in self.texts]
         self.rounded = [decoder.embedded(packed(ids)) for ids in self.texts]
         for place in track(decoder.places, "Rounding weights"):
-            self._pass(place, stages, f"{name}-{place}")
+            self._pass(place, f"{name}-{place}")
         norm = decoder.in_float(decoder.family.last_norm)
         for streams in (self.exact, self.rounded):
             streams[:] = map(norm, streams)
         if not decoder.is_tied:
             self._set(stages.kept(f"{name}-head", self._round_head))
 
-    def _pass(self, place: Place, stages: Stages, stage: str) -> None:
+    def _pass(self, place: Place, stage: str) -> None:
         exact, moved = self._rescaled(place), 0
         if place.block not in self.design.cuts.blocks:
             ours = self._rescaled(place)
             if count := self.design.cuts.units.get(place.branch.kind):
                 ours.keep(kept_units(self.findings[str(place)], count).to(self.decoder.device))
-            if (found := stages.read(stage)) is None:
+            if (found := self.stages.read(stage)) is None:
                 found, moved = self._round_readers(ours), self.fitted
-                stages.write(stage, found := found | self._round_writer(exact, ours) | self._floats(ours))
+                self.stages.write(
+                    stage, found := found | self._round_writer(exact, ours) | self._floats(ours)
+                )
             self._set(found)
             self._decode_into(ours, found)
             _apply(ours, self.rounded, 0, self.fitted)
@@ -81,7 +85,9 @@ class Lockstep:
 
     def _round_table(self) -> Tensors:
         name = self.decoder.family.table
-        inputs = Moments.of(self.findings["tables"][f"{name}.inputs"].to(self.decoder.device))
+        moment = moment_of(self.stages, "tables", name)
+        assert moment is not None
+        inputs = Moments.of(moment.to(self.decoder.device))
         return {f"{name}.blocks": round_matrix(self._kept_rows(name), self.design.formats[name], inputs)}
 
     def _round_head(self) -> Tensors:
@@ -144,7 +150,7 @@ class Lockstep:
 
     def _gradients(self, branch: WorkingBranch, name: str) -> Tensor | None:
         found = self.findings[str(branch.place)]
-        if (moment := found.get(f"{name}.gradients")) is None:
+        if (moment := moment_of(self.stages, str(branch.place), name)) is None:
             return None
         count = self.design.cuts.units.get(branch.place.branch.kind)
         if count and name != self.decoder.layers(branch.place)[-1]:

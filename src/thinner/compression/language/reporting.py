@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -34,6 +33,10 @@ class Reporter:
     texts: Texts
     tokenizer: Any
 
+    def __post_init__(self) -> None:
+        """The original answers now, so that it need not be in memory whole beside a result."""
+        self._examples = Examples(self.space.decoder.model, self.tokenizer, self.texts.held_out[PROSE])
+
     def report(self, lockstep: Lockstep, requested: float | None) -> Report:
         """Return the report on a model that has been rounded."""
         model, design, scores = lockstep.model, lockstep.design, list(self._scores(lockstep))
@@ -59,10 +62,6 @@ class Reporter:
             versions=versions_for(self.space.backend),
             notes=[*self._notes(untimed, design.cuts)],
         )
-
-    @cached_property
-    def _examples(self) -> Examples:
-        return Examples(self.space.decoder.model, self.tokenizer, self.texts.held_out[PROSE])
 
     def _scores(self, lockstep: Lockstep) -> Iterator[TextScores]:
         every = zip(lockstep.texts, lockstep.exact, lockstep.rounded, strict=True)

@@ -30,16 +30,21 @@ _OCTAVES = 2
 def study(
     decoder: Decoder, texts: list[Tensor], formats: Mapping[str, list[WeightFormat]], stages: Stages
 ) -> dict[str, Tensors]:
-    """Return the findings on each branch, by its place, and on the "tables". They are mapped from the disk.
+    """Return the findings on each branch, by its place, and on the "tables".
 
-    Each has "LAYER.damage" for the layer's `formats`. A branch has the scales "inputs" and "hidden", the
-    damage without each of its "units" and without the "branch", and for some layers "LAYER.gradients". The
-    tables have "LAYER.inputs", under which they are rounded.
+    Each has "LAYER.damage" for the layer's `formats`. A branch has the scales "inputs" and "hidden", and the
+    damage without each of its "units" and without the "branch". The large moments are left to `moment_of`.
     """
     if stages.read("study-tables") is None:
         step = max(1, round(sum(map(len, texts)) / studied_tokens(decoder)))
         _study(decoder, texts[::step], formats, stages)
-    return {name: stages.read(f"study-{name}") or {} for name in (*map(str, decoder.places), "tables")}
+    found = ((name, stages.read(f"study-{name}") or {}) for name in (*map(str, decoder.places), "tables"))
+    return {name: {key: each.clone() for key, each in its.items() if each.ndim < 2} for name, its in found}
+
+
+def moment_of(stages: Stages, part: str, layer: str) -> Tensor | None:
+    """Read the moment of a table's inputs, or that of a layer's gradients if its branch's study kept it."""
+    return (stages.read(f"study-{part}") or {}).get(f"{layer}.moment")
 
 
 def studied_tokens(decoder: Decoder) -> int:
@@ -78,7 +83,7 @@ def _study(
     found: Tensors = {}
     for name, (inputs, rows) in uses.items():
         damage = expected_damage(decoder.matrix(name), formats[name], rows, Moments.of(inputs).costs)
-        found |= {f"{name}.inputs": inputs, f"{name}.damage": torch.tensor(damage)}
+        found |= {f"{name}.moment": inputs, f"{name}.damage": torch.tensor(damage)}
     head, chances = decoder.tables[-1], decoder.logits(tried).softmax(1)
 
     def at_the_head(errors: Tensor) -> Tensor:
@@ -177,7 +182,7 @@ def _back_through(
         by_inputs = _damage_of_inputs(inputs[layer is branch.writer], formats[name], curvature)
         found[f"{name}.damage"] = torch.tensor(damage) + by_inputs
         if layer in moments:
-            found[f"{name}.gradients"] = moments[layer].bfloat16()
+            found[f"{name}.moment"] = moments[layer].bfloat16()
     return found
 
 
