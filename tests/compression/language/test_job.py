@@ -11,9 +11,9 @@ from thinner.backends.language import LlamaCpp
 from thinner.backends.language.families import matrix_of
 from thinner.compression.language import lockstep
 from thinner.compression.language.decoder import Decoder, WorkingBranch
+from thinner.compression.language.stages import Stages
 from thinner.core.digests import digest_weights
 from thinner.core.errors import BudgetError, DataError
-from thinner.core.files import cache_folder
 from thinner.nn.weight_formats import FORMATS
 
 gguf = pytest.importorskip("gguf")
@@ -55,7 +55,7 @@ def test_it_beats_nearest_rounding_and_reports_what_the_model_does(family):
     ours = divergence(model, result.model)
     assert ours < 0.75 * divergence(model, nearest) and set(result.report.weight_types.values()) == {"Q4_0"}
     assert result.report.agreement.damage == pytest.approx(ours, rel=0.25)
-    assert digest_weights(model) == digest and not any((cache_folder() / "unfinished").iterdir())
+    assert digest_weights(model) == digest
 
 
 def test_files_fill_their_budgets_and_more_bytes_do_less_damage(tmp_path):
@@ -164,6 +164,12 @@ def test_an_interrupted_run_resumes_at_its_branch_and_ends_alike(monkeypatch, tm
     resumed = packed(model, max_bytes=130_000, checkpoint=tmp_path)
     assert rounded[3:] == ["1.feed-forward", "1.feed-forward", "2.attention", "2.feed-forward"]
     assert digest_weights(resumed.model) == digest_weights(whole.model) and not any(tmp_path.iterdir())
+
+
+def test_a_second_run_of_a_running_job_is_refused(tmp_path):
+    first, second = Stages(tmp_path, "job"), Stages(tmp_path, "job")
+    with first.working(), pytest.raises(thinner.ThinnerError, match="already running"), second.working():
+        pass
 
 
 def test_without_a_tokenizer_room_is_kept_for_the_one_that_export_gets(tmp_path):

@@ -50,12 +50,11 @@ class LanguageJob:
             if "vocabulary" in self.space.ways:  # which has grown
                 self._check(budgets)
             reporter = Reporter(self.space, self.timer, self.texts, self.tokenizer)
-            stages = Stages(self.checkpoint, self._digest(budgets))
+        stages = Stages(self.checkpoint, self._digest(budgets))
+        with stages.working(), fast_products(self.decoder.device):
             findings = study(self.decoder, self.texts.fitting, self.space.uncut_formats(), stages)
             planner = Planner(self.space, findings)
-            results = [self._meet(budget, planner, stages, reporter) for budget in budgets]
-        stages.remove()
-        return results
+            return [self._meet(budget, planner, stages, reporter) for budget in budgets]
 
     def _meet(self, budget: Budget, planner: Planner, stages: Stages, reporter: Reporter) -> Result:
         design, fitting = self._design(budget, planner, stages), self.texts.fitting

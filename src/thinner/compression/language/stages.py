@@ -1,13 +1,16 @@
 """The folder in which a job keeps each finished stage, so that an interrupted one resumes."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
+from filelock import FileLock, Timeout
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from thinner.core.errors import ThinnerError
 from thinner.core.files import cache_folder
 from thinner.core.resume_file import ResumeFile
 
@@ -47,8 +50,19 @@ class Stages:
         self._file(stage).remove()
         return found
 
-    def remove(self) -> None:
-        """Delete the folder, once the job is done."""
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Keep a second run of the job out, and delete the folder unless the work ends in an exception."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.folder / "lock").acquire(timeout=0)
+        except Timeout:
+            raise ThinnerError(
+                f"The same job is already running, in {self.folder}. Wait for it, or name another folder as "
+                "checkpoint=."
+            ) from None
+        with held:
+            yield
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _file(self, stage: str) -> ResumeFile:
