@@ -55,6 +55,12 @@ def test_a_result_exports_what_was_scored_in_either_format(result, name, files, 
     torch.testing.assert_close(run(tmp_path / name, x), result.artifact.model(x))
 
 
+def test_a_file_that_is_wrong_only_when_reshaped_is_given_up(backend, clock, monkeypatch):
+    monkeypatch.setattr(_Session, "work", lambda self, feed: lambda: [-y for y in self.run(feed)])
+    report = thinner.compress(trained(), unlabelled(2), macs=1, runtime="openvino", precision="int8").report
+    assert report.precision is None and "wrongly when reshaped" in report.instead_of_int8
+
+
 def test_a_result_takes_no_other_format(result, tmp_path):
     with pytest.raises(thinner.ThinnerError, match=r"very \.onnx or \.xml file"):
         result.export(tmp_path / "small.pt2")

@@ -164,3 +164,11 @@ def test_the_symmetric_form_has_only_signed_zero_points_of_zero(make):
     ]
     assert points and all(point.dtype == "int8" and not point.any() for point in points)
     assert error(simulated(rounded.graph, x), simulated(graph, x)) < 0.02
+
+
+def test_a_layer_that_reads_only_the_inputs_shape_stays_in_float():
+    net = Sketch()
+    ones = net.op("Expand", "ones", torch.linspace(-1, 1, 16), net.op("Shape", "shape", "x"))
+    net.op("Add", "sum", net.linear("positions", ones, 16, 16), net.linear("values", "x", 16, 16))
+    quantizer = quantizer_of(net.graph(16), noise(32, 16), OpenVino.dialect)
+    assert quantizer.rounded((), fit=True).int8 == {"values"}

@@ -92,6 +92,10 @@ class FileBuilder:
             floats, rounded = more, quantizer.rounded(more, fit=True)
             artifact = self._open(model, precision, rounded)
             found = _compared(artifact, data, options.tolerance)
+        if cast(OnnxModule, artifact.model).is_wrong_as_timed(self.example):
+            raise PrecisionError(
+                f"{self.backend.name} computes the {precision} file wrongly when reshaped to the example."
+            )
         simulation = Simulation(rounded, precision.float_type, self.module.inputs, model, self.example)
         if options.train and rounded.int8:
             options.train(simulation)

@@ -22,6 +22,8 @@ Shapes: TypeAlias = dict[str, list[int | None]]
 """The shape of each input of a file. None is an axis of any length."""
 Arrays: TypeAlias = dict[str, np.ndarray]
 
+_FAR_WORSE, _NEGLIGIBLE = 10, 1e-2
+
 
 class KernelRun(NamedTuple):
     """One kernel of a loaded file, as its runtime reports it."""
@@ -118,6 +120,22 @@ class OnnxModule(GraphModule):
     def stopwatch(self, example: Batch) -> Stopwatch:
         """Return a function that times the file alone, without the conversions around it."""
         return partial(seconds_of, self.session.work(_arrays(self.feeds(example)[0])), torch.device("cpu"))
+
+    def is_wrong_as_timed(self, example: Batch) -> bool:
+        """Return whether the file is far worse on the example once it is compiled for just those shapes."""
+        feeds, wanted = self.feeds(example), [y.detach().cpu().double() for _, y in walk(self.template)]
+        if len(feeds) > 1:
+            return False
+        scored, timed = self.session.run(_arrays(feeds[0])), self.session.work(_arrays(feeds[0]))()
+
+        def error(outputs: Any, at: int) -> Tensor:
+            return (torch.tensor(outputs[at]) - wanted[at]).nan_to_num(0, 0, 0).norm()
+
+        return any(
+            error(timed, at) > _FAR_WORSE * error(scored, at) + _NEGLIGIBLE * y.nan_to_num(0, 0, 0).norm()
+            for at, y in enumerate(wanted)
+            if y.shape == scored[at].shape == timed[at].shape
+        )
 
     def kernels(self, example: Batch, rounds: int = 1) -> list[KernelRun]:
         """Return the kernels with which the runtime computes the example."""

@@ -1,7 +1,7 @@
 """An ONNX graph as plain objects that are easy to edit, and that run in PyTorch."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self, TypeAlias
@@ -143,6 +143,14 @@ class OnnxGraph:
         """Return the one node that reads a tensor's values, if there is just one."""
         readers = [node for node in self.readers.get(name, ()) if node.op != "Shape"]
         return readers[0] if len(readers) == 1 else None
+
+    def following(self, inputs: Iterable[str]) -> set[str]:
+        """Return the tensors that depend on the values of some inputs, and not just on their shapes."""
+        found = set(inputs)
+        for node in self.nodes:
+            if node.op not in ("Shape", "Size") and not found.isdisjoint(node.reads):
+                found.update(node.outputs)
+        return found
 
     def made_by(self, name: str, op: str) -> Node | None:
         """Return the node that makes a tensor, if it is of this op."""

@@ -84,10 +84,14 @@ class Quantizer(Study):
         graph.trace(example)
 
         self._all = find_layers(graph)
+        # At a fixed shape, any other layer is a constant, which OpenVINO computes wrongly if it is rounded.
+        varying = graph.following(example)
         self._layers = {
             node: layer
             for node, layer in self._all.items()
-            if node.op in dialect.layers and not is_among(layer.name, {*protected, *uneven})
+            if node.op in dialect.layers
+            and node.output in varying
+            and not is_among(layer.name, {*protected, *uneven})
         }
         self._placer = Placer(graph, self._all, dialect)
         self._axes = {
