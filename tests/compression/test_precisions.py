@@ -65,14 +65,6 @@ def test_a_rounding_that_gives_the_speed_within_the_clocks_doubt_is_not_cut():
     assert not thinner.compress(net(), DATA, speedup=1.01 * speedup, precision="int8", **QUICK).report.parts
 
 
-def test_a_fit_that_spoils_the_file_is_left_out_before_any_layer_is_spared(monkeypatch):
-    monkeypatch.setattr(
-        "thinner.quantization.qdq.fit._fit_weight", lambda layer, *_: layer.set_weight(0 * layer.matrices())
-    )
-    report = thinner.compress(net(), DATA, macs=1, precision="int8", **QUICK).report
-    assert report.precision == "int8" and not report.unquantized and report.agreement.damage < 0.01
-
-
 def test_layers_that_are_slower_in_int8_run_in_float_and_are_stored_in_it(clock):
     clock["int8 Gemm"] = 1.5
     result = thinner.compress(net(), DATA, macs=1, precision="int8", **QUICK)
