@@ -34,7 +34,7 @@ def result(backend, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         make_up_time(patch, tmp_path_factory.mktemp("clock"))
         options = {"runtime": "openvino", "precision": "int8", "eval_data": digits()[1]}
-        return thinner.compress(trained(), unlabelled(2), speedup=1.5, **options)
+        return thinner.compress(trained(), unlabelled(16), speedup=1.5, **options)
 
 
 def run(path, x):
