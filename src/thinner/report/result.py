@@ -5,7 +5,6 @@ import platform
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -83,9 +82,6 @@ class Result:
         """Return the files that are saved beside the model, by name."""
         files = {REPORT: self.report.to_json().encode(), PAGE: self.report.to_html().encode()}
         return files | artifact_files(self.artifact) if self.artifact else files
-
-    def write_served(self, folder: Path) -> None:
-        """Write into the draft of a saved folder whatever is too large for `files`."""
 
     def export(self, path: str | os.PathLike[str], *, overwrite: bool = False, **options: Any) -> Exported:
         """Write the back end's file, or else the model as `thinner.export` does, with its options."""

@@ -78,7 +78,8 @@ class Vocabulary:
         writer.add_tokenizer_model("gpt2" if self.split else "llama")
         writer.add_tokenizer_pre(self.split or "default")
         writer.add_token_list(texts)
-        writer.add_token_types([self._kind(id) for id in kept])
+        kinds = require("gguf", "gguf").TokenType
+        writer.add_token_types([self._kind(id, kinds) for id in kept])
         known = set(texts)
         merges = [pair for pair in self.merges if known.issuperset((*pair, "".join(pair)))]
         if self.split:
@@ -96,8 +97,7 @@ class Vocabulary:
         if tokenizer.chat_template:
             writer.add_chat_template(tokenizer.get_chat_template())
 
-    def _kind(self, id: int) -> int:
-        kinds = require("gguf", "gguf").TokenType
+    def _kind(self, id: int, kinds: Any) -> int:
         if id in self.added:
             return kinds.CONTROL if self.added[id]["special"] else kinds.USER_DEFINED
         if id not in self.texts:

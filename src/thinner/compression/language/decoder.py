@@ -157,6 +157,7 @@ class WorkingBranch:
         )
         self.decoder.release()
         self.layers = {name: _as_linear(self.body.get_submodule(name)) for name in branch.layers}
+        self.by_full_name = dict(zip(self.decoder.layers(self.place), self.layers.values(), strict=True))
         *self.readers, self.writer = self.layers.values()
         for name, layer in self.layers.items():
             self.body.set_submodule(name, nn.Identity() if layer is self.writer else layer)

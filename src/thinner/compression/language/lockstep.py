@@ -73,7 +73,7 @@ class Lockstep:
             self._set(found)
             self._decode_into(ours, found)
             _apply(ours, self.rounded, 0, self.fitted)
-            for name, layer in zip(self.decoder.layers(place), ours.layers.values(), strict=True):
+            for name, layer in ours.by_full_name.items():
                 layer.register_forward_pre_hook(partial(_as_served, self.design.formats[name].input_block))
             _apply(ours, self.rounded, self.fitted, len(self.texts))
         _apply(exact, self.exact, moved, len(self.texts))
@@ -161,11 +161,11 @@ class Lockstep:
     def _floats(self, branch: WorkingBranch) -> Tensors:
         """Return the norm's parameters and the biases, which rescaling and cuts have changed."""
         found = dict(branch.norm.named_parameters(self.decoder.path(branch.place, branch.place.branch.norm)))
-        layers = zip(self.decoder.layers(branch.place), branch.layers.values(), strict=True)
+        layers = branch.by_full_name.items()
         return {**found, **{f"{name}.bias": layer.bias for name, layer in layers if layer.bias is not None}}
 
     def _decode_into(self, branch: WorkingBranch, found: Tensors) -> None:
-        for name, layer in zip(self.decoder.layers(branch.place), branch.layers.values(), strict=True):
+        for name, layer in branch.by_full_name.items():
             if (blocks := found.get(f"{name}.blocks")) is not None:
                 layer.weight.data = self.design.formats[name].decode(blocks.to(self.decoder.device))
 

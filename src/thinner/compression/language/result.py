@@ -37,5 +37,6 @@ class PackedResult(Result):
         return Exported(files=list(map(str, files)), bytes=sum(file.stat().st_size for file in files))
 
     def write_served(self, folder: Path) -> None:
+        """Add the served file to the draft of a saved folder. It is too large for `files`."""
         if self.tokenizer is not None or not self.backend.needs_tokenizer:
             self.export(folder / self.backend.file_name)

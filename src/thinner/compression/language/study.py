@@ -73,9 +73,8 @@ def _study(
         at_start.add(gradient[1:])
     counts = torch.cat(texts).bincount(minlength=len(table)).to(head_rows)
     uses = {decoder.family.table: (at_start.of_gradients(), counts / counts.sum())}
-    if (
-        decoder.is_tied
-    ):  # a token is read about as often as it is predicted, so its row has one weight for both
+    if decoder.is_tied:
+        # A token is read about as often as it is predicted, so its row has one weight for both uses.
         both = uses[decoder.family.table][0] + head_rows.sum() * head_inputs
         uses = {decoder.family.table: (both, head_rows / head_rows.sum())}
     else:
@@ -176,7 +175,7 @@ def _back_through(
     columns = [Moments.of(moment.of_inputs()).costs for moment in (normed_moment, hidden_moment)]
     found |= _rescaled(branch, rows, columns, moments)
     inputs = torch.cat(tried[0]) / found["inputs"], torch.cat(tried[1]) / branch.by_column(found["hidden"])
-    for name, layer in zip(branch.decoder.layers(branch.place), branch.layers.values(), strict=True):
+    for name, layer in branch.by_full_name.items():
         damage = expected_damage(layer.weight, formats[name], rows[layer], columns[layer is branch.writer])
         curvature = partial(_curvature, layer, moments[layer].diagonal() if layer in moments else rows[layer])
         by_inputs = _damage_of_inputs(inputs[layer is branch.writer], formats[name], curvature)
