@@ -132,9 +132,10 @@ class LatencyHarness:
         build = self.backend.quantize if self.precision else self.backend.build
         return build(model, self.example, options)
 
-    def time_pair(self, artifact: Artifact, *, precise: bool = True) -> Times:
-        """Return the original's times and an artifact's, which the main process takes in turn."""
-        timing = partial(time_in_turn, (self.original.stopwatch, artifact.stopwatch), precise=precise)
+    def time_pair(self, artifact: Artifact, *, precise: bool = True, beside: Artifact | None = None) -> Times:
+        """Return the times of the original, or of `beside`, and an artifact's. The main process takes them."""
+        stopwatches = (beside or self.original).stopwatch, artifact.stopwatch
+        timing = partial(time_in_turn, stopwatches, precise=precise)
         times, contention = self.contention.watch(timing, self.backend.threads if self._shares_cpu else 1)
         if self._shares_cpu:
             self.contention = contention

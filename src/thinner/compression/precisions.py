@@ -3,6 +3,9 @@
 What int8 gains on a layer depends on its neighbours, through the ops that a runtime fuses and the conversions
 that it adds. So whole files are timed: first with each kind of layer in float, to see where int8 pays, and
 then with ever more of the layers that rounding hurts most.
+
+These files differ by a few percent, while their lead over the original moves by a tenth with what else is in
+the shared cache. So only the first is timed beside the original, and the others beside the first.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -80,7 +83,7 @@ def choose_precision(harness: LatencyHarness, precisions: Sequence[Precision]) -
         for other in quantized[1:]:
             first = other if other.speedup > _GAIN * first.speedup else first
         found += finder.safer_than(first)
-    roundings = _unbeaten(found)
+    roundings = _unbeaten([*found, *finder.passed_over])
     roundings = [each for each in roundings if each.damage <= _MOST_DAMAGE] or roundings[:1]
     best = best_of(roundings)
     if finder.uses_clock and best.speedup < SHORTFALL:
@@ -102,6 +105,10 @@ class _Finder:
         self.studies: dict[Precision, Study] = {}
         self.float_damage = {"float32": 0.0}
         self.uses_clock = not harness.remote_table
+        self.passed_over: list[Rounding] = []
+        """Those that were timed on the way to the fastest, and may do less damage."""
+        self.first: tuple[Artifact, float] | None = None
+        """The first file that was timed, and its speed-up."""
 
     def fastest(self, precision: Precision) -> Rounding:
         """Round every kind of layer that gains by it."""
@@ -115,9 +122,9 @@ class _Finder:
         self.uses_clock &= study.is_timed or precision.is_float
         for kind in dict.fromkeys(study.kinds.values()) if self.uses_clock else ():
             floats = best.floats.union(name for name, its in study.kinds.items() if its == kind)
-            if self._timed(precision, floats).speedup > _GAIN * best.speedup:  # which may be noise
-                best, other = (self._timed(precision, each) for each in (best.floats, floats))
-                best = other if other.speedup > _GAIN * best.speedup else best
+            other = self._timed(precision, floats)
+            best, other = (other, best) if other.speedup > _GAIN * best.speedup else (best, other)
+            self.passed_over.append(other)
         return best
 
     def safer_than(self, first: Rounding) -> Iterator[Rounding]:
@@ -137,9 +144,18 @@ class _Finder:
             yield last
 
     def _timed(self, precision: Precision, floats: frozenset[str]) -> Rounding:
-        before, after = self.harness.time_pair(self._mock(precision, floats), precise=False)
-        self.uses_clock &= bool(before.min() > _SHORTEST)
-        return self._rounding(precision, floats, ratio_of(before, after)[1])
+        return self._rounding(precision, floats, self._speedup(self._mock(precision, floats)))
+
+    def _speedup(self, mock: Artifact) -> float:
+        time_pair = partial(self.harness.time_pair, mock)
+        if self.first:
+            first, speedup = self.first
+            before, after = time_pair(precise=False, beside=first)
+            return speedup * float(before.min() / after.min())  # noise only ever adds time
+        times = time_pair(precise=False)
+        self.uses_clock &= bool(times[0].min() > _SHORTEST)
+        self.first = mock, ratio_of(*(time_pair() if self.uses_clock else times))[1]
+        return self.first[1]
 
     def _rounding(self, precision: Precision, floats: frozenset[str], speedup: float) -> Rounding:
         study = self.studies[precision]
