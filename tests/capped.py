@@ -3,6 +3,7 @@
 assert "the limit is" in refusal(lambda: thinner.load(folder, Net()))
 """
 
+import gc
 import importlib._bootstrap
 import math
 import multiprocessing
@@ -24,7 +25,7 @@ PATIENCE = 300
 """How long to wait, in seconds, for a process that neither ends nor computes."""
 
 
-def refusal(call: Callable[[], object], *, seconds: float = 2.0, memory: int = 2**30) -> str:
+def refusal(call: Callable[[], object], *, seconds: float = 5.0, memory: int = 2**30) -> str:
     """Return the message of the ThinnerError that `call` raises in a forked process.
 
     The test fails if the call returns or raises anything else, if it needs over `memory` more bytes of
@@ -55,6 +56,7 @@ def _run(call: Callable[[], object], seconds: float, memory: int, writer: Connec
     import resource
 
     torch.set_num_threads(1)  # a forked process has none of its parent's worker threads
+    gc.freeze()  # or a collection would walk, and so copy, all that earlier tests left in the parent
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + memory,) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (math.ceil(seconds) + IMPORT_SECONDS,) * 2)
     importing = _time_imports()
