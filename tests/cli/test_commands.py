@@ -80,6 +80,7 @@ def test_a_transformer_result_needs_nothing_outside_its_folder(thinner, tmp_path
     assert "--tokenizer" in thinner(f"eval out --data {name}").err
 
 
+@pytest.mark.slow
 def test_a_hub_result_can_be_compressed_again(thinner, tmp_path):
     pytest.importorskip("timm")
     trained = build("timm:test_resnet", DataOptions(classes=("a", "b")), {}, pretrained=False)

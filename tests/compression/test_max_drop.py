@@ -27,6 +27,7 @@ def test_the_callers_metric_and_direction():
     assert after.value <= error_rate(trained(), test) + 2 and after.standard_error > 0
 
 
+@pytest.mark.slow
 def test_steps_buy_a_smaller_model():
     train, test = digits()
     plain, tuned = (thinner.compress(trained(), train, max_drop=3, eval_data=test, steps=n) for n in (0, 150))

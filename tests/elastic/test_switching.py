@@ -220,6 +220,7 @@ def test_code_that_reaches_its_parts_in_other_ways_runs_as_the_subnet():
     assert_close(net.first(x), small.first(x))
 
 
+@pytest.mark.slow
 def test_generate_runs_the_encoder_as_the_subnet_too():
     model, data = t5()
     switch(net := thinner.make_elastic(model, data, steps=0, widths=[0.5], samples=16).model, 0.5)

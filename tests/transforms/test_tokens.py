@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import thinner
 from tests.backends.clocks import clock  # noqa: F401
-from tests.backends.export.files import answers, both_formats, opened
+from tests.backends.export.files import answers, opened
 from thinner.core.nests import tensors_in
 from thinner.core.outputs import relative_error, same_outputs
 from thinner.graph.edits import plan_of
@@ -147,8 +147,8 @@ def test_it_saves_loads_and_trains(tmp_path):
     assert same_outputs(thinner.load(tmp_path / "small", Encoder())(**batch), result.model(**batch))
 
 
-@both_formats
-@pytest.mark.parametrize("style", ["fused", "eager"])
+@pytest.mark.parametrize("suffix", [".onnx", pytest.param(".pt2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("style", ["fused", pytest.param("eager", marks=pytest.mark.slow)])
 def test_it_exports_for_other_sizes(style, suffix, tmp_path):
     result = merged(Encoder(style))
     result.export(path := tmp_path / f"small{suffix}")
@@ -156,7 +156,7 @@ def test_it_exports_for_other_sizes(style, suffix, tmp_path):
         assert answers(opened(path), result.model, *batch.values())
 
 
-@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("runtime", [pytest.param("onnxruntime", marks=pytest.mark.slow), "openvino"])
 def test_it_is_quantized(runtime, tmp_path, clock):  # noqa: F811
     pytest.importorskip(runtime)
     result = merged(Encoder(), precision="int8", runtime=runtime, data=[texts(64)])
@@ -245,6 +245,7 @@ def test_gradients_pass_through_each_blocks_output():
     assert torch.autograd.grad(small(**texts()).sum(), seen)[0].any()
 
 
+@pytest.mark.slow
 def test_it_is_compiled():
     small = merged(Encoder()).model
     compiled = torch.compile(small, backend="eager")

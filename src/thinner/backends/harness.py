@@ -133,7 +133,7 @@ class LatencyHarness:
         return build(model, self.example, options)
 
     def time_pair(self, artifact: Artifact, *, precise: bool = True, beside: Artifact | None = None) -> Times:
-        """Return the times of the original, or of `beside`, and an artifact's. The main process takes them."""
+        """Return the times of the original, or of `beside`, and an artifact's, from the main process."""
         stopwatches = (beside or self.original).stopwatch, artifact.stopwatch
         timing = partial(time_in_turn, stopwatches, precise=precise)
         times, contention = self.contention.watch(timing, self.backend.threads if self._shares_cpu else 1)

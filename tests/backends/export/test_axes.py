@@ -148,6 +148,7 @@ def test_a_loop_over_the_batch_fixes_only_the_batch(tmp_path, suffix):
     assert not answers(opened(path), model, torch.rand(2, 8))
 
 
+@pytest.mark.slow
 def test_padded_windows_are_not_traced_for_minutes(tmp_path):
     swin = pytest.importorskip("torchvision.models.swin_transformer")
     model = swin.SwinTransformer([4, 4], 8, [2, 2], [1, 2], [4, 4], num_classes=3).eval()

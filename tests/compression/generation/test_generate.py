@@ -41,6 +41,7 @@ def flops_of(workload, model, example):
     return 1e-9 * counter.get_total_flops()
 
 
+@pytest.mark.slow
 def test_a_budget_is_about_the_workload(clock, monkeypatch):
     monkeypatch.setattr(
         Eager, "_time", lambda self, model, example, _: flops_of(self.workload, model, example)
