@@ -7,7 +7,7 @@ import argparse
 import csv
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
@@ -108,17 +108,20 @@ class Files:
         answers = self.model.generate(**prompts, max_new_tokens=96, do_sample=True)
         return "\n".join(self.tokenizer.batch_decode(answers, skip_special_tokens=True))
 
-    def ours(self, rivals: list[str]) -> float:
-        """Make a file for the bytes of each rival, in one call, and return its seconds."""
+    def ours(self, names: list[str], **budget: Any) -> float:
+        """Make a file for each value of a budget, in one call, and return its seconds."""
         text = (self.data / "wikitext2" / "valid.txt").read_text(encoding="utf-8")
         windows = torch.tensor(self.tokenizer(text, verbose=False)["input_ids"]).unfold(0, 256, 256).split(4)
-        sizes: list[int | str] = [self.rival(name).stat().st_size for name in rivals]
-        job = partial(thinner.compress, self.model, windows, runtime="llama.cpp", max_bytes=sizes, threads=1)
-        results, taken = seconds(job)
-        for name, result in zip(rivals, results, strict=True):
+        results, taken = seconds(
+            partial(thinner.compress, self.model, windows, runtime="llama.cpp", threads=1, **budget)
+        )
+        for name, result in zip(names, results, strict=True):
             print(result, file=sys.stderr)
             result.export(self.folder / f"thinner-{name}.gguf")
         return taken
+
+    def speeds(self, paths: Iterable[Path]) -> list[float]:
+        return serving.speedups(tools.one_token(self.original()), [*map(tools.one_token, paths)])
 
 
 @torch.no_grad()
@@ -128,6 +131,7 @@ def main() -> None:
     parser.add_argument("--files", type=Path, required=True, help="a folder in which to keep the files")
     add_names(parser, "--rivals", RIVALS)
     add_names(parser, "--texts", CHUNKS)
+    parser.add_argument("--faster", type=float, help="also ask for so many times the first rival's speed")
     parser.add_argument("--time", action="store_true", help="time the files in turn, on an idle machine")
     options = parser.parse_args()
     files = Files(options.model, options.data, options.files / Path(options.model).name)
@@ -138,8 +142,14 @@ def main() -> None:
         results.add(**next(iter(results.find(**keys)), keys) | fields)
 
     if lacking := [name for name in options.rivals if not (files.folder / f"thinner-{name}.gguf").exists()]:
-        update(f"thinner-{lacking[0]}", seconds=files.ours(lacking))
+        sizes = [files.rival(name).stat().st_size for name in lacking]
+        update(f"thinner-{lacking[0]}", seconds=files.ours(lacking, max_bytes=sizes))
     paths = {name: files.folder / f"{name}.gguf" for r in options.rivals for name in (r, f"thinner-{r}")}
+    if options.faster:
+        paths["thinner-faster"] = files.folder / "thinner-faster.gguf"
+        if not paths["thinner-faster"].exists():
+            speedup = round(options.faster * files.speeds([files.rival(options.rivals[0])])[0], 2)
+            update("thinner-faster", asked=speedup, seconds=files.ours(["faster"], speedup=[speedup]))
     for name, path in paths.items():
         update(name, megabytes=path.stat().st_size / 1e6)
         for kind in options.texts:
@@ -148,8 +158,7 @@ def main() -> None:
                     name, **{f"{kind} {k}": v for k, v in tools.divergence(path, files.logits(kind)).items()}
                 )
     if options.time:
-        speeds = serving.speedups(tools.one_token(files.original()), [*map(tools.one_token, paths.values())])
-        for name, speed in zip(paths, speeds, strict=True):
+        for name, speed in zip(paths, files.speeds(paths.values()), strict=True):
             update(name, speed=speed)
     rows = [row for name in paths for row in results.find(model=options.model, file=name)]
     print(

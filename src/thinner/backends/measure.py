@@ -1,7 +1,7 @@
 """The verb `measure`, and the figures for a model's size and speed that reports are made of."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from thinner.backends.resolve import RuntimeSpec, read_backend
 from thinner.core.batches import Batch, as_example
 from thinner.core.printable import Printable, PrintedTable
 from thinner.core.state import clone
-from thinner.core.timing import Times, time_in_turn
+from thinner.core.timing import Times, ratio_of, time_in_turn
 from thinner.core.verbs import verb
 from thinner.core.weights import device_of, named_tensors
 from thinner.graph.costs import count_macs
@@ -45,6 +45,12 @@ class Speedup(BaseModel):
     median: float
     low: float
     high: float
+
+    @classmethod
+    def of(cls, times: Times, doubt: float) -> Self:
+        """Compare two models' times. The interval is wider by the factor `doubt`."""
+        low, median, high = ratio_of(*times)
+        return cls(median=median, low=low / doubt, high=high * doubt)
 
     def __str__(self) -> str:
         return f"{self.median:.2f}x ({self.low:.2f} to {self.high:.2f})"

@@ -8,7 +8,7 @@ These files differ by a few percent, while their lead over the original moves by
 the shared cache. So only the first is timed beside the original, and the others beside the first.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from math import log
@@ -20,6 +20,7 @@ from thinner.calibration.backward import measure_damage
 from thinner.calibration.sample import some_of
 from thinner.core.distributed import broadcast
 from thinner.core.errors import PrecisionError
+from thinner.core.pareto import unbeaten
 from thinner.core.progress import track
 from thinner.core.timing import ratio_of
 from thinner.quantization import Precision
@@ -83,19 +84,13 @@ def choose_precision(harness: LatencyHarness, precisions: Sequence[Precision]) -
         for other in quantized[1:]:
             first = other if other.speedup > _GAIN * first.speedup else first
         found += finder.safer_than(first)
-    roundings = _unbeaten([*found, *finder.passed_over])
+    roundings = unbeaten([*found, *finder.passed_over], lambda each: (each.damage, -each.speedup))
     roundings = [each for each in roundings if each.damage <= _MOST_DAMAGE] or roundings[:1]
     best = best_of(roundings)
     if finder.uses_clock and best.speedup < SHORTFALL:
         raise PrecisionError(f"{best.precision} runs this model at {best.speedup:.2f}x the speed of float.")
     best.apply_to(harness)
     return roundings
-
-
-def _unbeaten(roundings: Iterable[Rounding]) -> list[Rounding]:
-    """Return the roundings that no other beats in both damage and speed, the least damage first."""
-    found = sorted(roundings, key=lambda rounding: (rounding.damage, -rounding.speedup))
-    return [each for i, each in enumerate(found) if all(each.speedup > other.speedup for other in found[:i])]
 
 
 class _Finder:

@@ -27,7 +27,7 @@ from thinner.core.batches import Batch
 from thinner.core.errors import DataError, MissingExtraError, ThinnerError
 from thinner.core.outputs import Outputs
 from thinner.core.state import set_modes
-from thinner.core.timing import Times, ratio_of
+from thinner.core.timing import Times
 from thinner.graph.saving import store
 from thinner.graph.saving.companions import Companions, has_config
 from thinner.graph.saving.manifest import PAGE, REPORT
@@ -132,8 +132,6 @@ def compare(
     file = None
     if artifact and artifact.content is not None:
         file, after.bytes = artifact, len(artifact.content)
-    low, median, high = ratio_of(*times)
-    low, high = low / harness.contention.doubt, high * harness.contention.doubt
     agreement = agreement or agreements(original, [scored], sample.held_out, outputs)[0]
     agreement = agreement.with_worst(sample.positions)
     if agreement.one_sided and sample.unseen:
@@ -142,7 +140,7 @@ def compare(
     report = Report(
         before=before,
         after=after,
-        speedup=Speedup(median=median, low=low, high=high),
+        speedup=Speedup.of(times, harness.contention.doubt),
         agreement=agreement,
         metric=metric or _held_out_scores(original, scored, sample, outputs),
         versions=versions_for(backend),

@@ -11,6 +11,7 @@ from torch import nn
 
 from thinner.calibration.metrics import Score
 from thinner.core.errors import ThinnerError
+from thinner.core.pareto import unbeaten
 from thinner.graph import Graph
 from thinner.morphism.base import Morphism, MorphSite, usable
 from thinner.training.options import Options
@@ -71,11 +72,7 @@ class SearchTrial(BaseModel):
 
 def pareto_front(trials: Sequence[SearchTrial]) -> list[SearchTrial]:
     """Return the trials that no other dominates. Of equal ones, the first stays."""
-    front: list[SearchTrial] = []
-    for trial in sorted((trial for trial in trials if not trial.error), key=lambda trial: trial.objectives):
-        if not any(np.less_equal(better.objectives, trial.objectives).all() for better in front):
-            front.append(trial)
-    return front
+    return unbeaten((trial for trial in trials if not trial.error), lambda trial: trial.objectives)
 
 
 Sizes: TypeAlias = Callable[[Sequence[ChildProposal]], list[Size | None]]

@@ -1,5 +1,7 @@
 """The served files, as the libraries that read them see them. llama.cpp's own tests skip without it."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -73,6 +75,27 @@ def test_llama_cpp_gives_the_tokenizers_ids_on_hard_text(style, tmp_path):
     served = in_llama_cpp(tmp_path / "model.gguf")
     for text in (TEXT, *HARD):
         assert served.tokenize(text.encode()) == tokenizer(text)["input_ids"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+def test_llama_cpp_gives_a_published_tokenizers_ids(name, tmp_path):
+    pytest.importorskip("llama_cpp")
+    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(name)
+    model = tiny(vocab_size=len(tokenizer), bos_token_id=None, eos_token_id=tokenizer.eos_token_id)
+    packed(model, precision="Q8_0", tokenizer=tokenizer).export(tmp_path / "model.gguf")
+    served = in_llama_cpp(tmp_path / "model.gguf")
+    for text in (TEXT, *HARD, " cafe\u0301", f"one{tokenizer.eos_token}two", inspect.getsource(inspect)):
+        assert served.tokenize(text.encode(), special=True) == tokenizer(text, verbose=False)["input_ids"]
+
+
+def test_the_two_differences_from_a_tokenizer_that_the_manual_names(tmp_path):
+    pytest.importorskip("llama_cpp")
+    for style, text, read_as in (("qwen2", "cafe\u0301", "café"), ("pieces", " the", "the")):
+        tokenizer = tokenizer_of(style)
+        packed(tiny(), precision="Q8_0", tokenizer=tokenizer).export(file := tmp_path / f"{style}.gguf")
+        tokenize = in_llama_cpp(file).tokenize
+        assert tokenize(text.encode()) != tokenizer(text)["input_ids"] == tokenize(read_as.encode())
 
 
 @pytest.mark.parametrize("style", ["gpt-2", "pieces"])

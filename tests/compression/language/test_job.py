@@ -218,7 +218,10 @@ def test_too_little_room_is_refused(lacking, monkeypatch):
         packed(tiny(), max_bytes="1MB")
 
 
-def test_a_speed_is_met_with_the_least_damage_by_a_clock_that_counts_bytes(monkeypatch):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_speed_is_met_with_the_least_damage_by_a_clock_that_counts_bytes(is_large, monkeypatch):
+    opened, at_once = [], set()
+
     class Clock:
         def __init__(self, backend, model, mock):
             self.seconds = 1e-9 * (
@@ -226,15 +229,21 @@ def test_a_speed_is_met_with_the_least_damage_by_a_clock_that_counts_bytes(monke
             )
 
         def __enter__(self):
+            opened.append(self)
+            at_once.add(len(opened))
             return lambda: self.seconds
 
         def __exit__(self, *error):
-            pass
+            opened.remove(self)
 
+    if is_large:
+        monkeypatch.setattr("thinner.compression.language.decoder._LARGE", 0)
     monkeypatch.setattr(LlamaCpp, "why_untimed", lambda self: "")
     monkeypatch.setattr(LlamaCpp, "version", "clock 1")
     monkeypatch.setattr(LlamaCpp, "decoding", lambda self, model, mock: Clock(self, model, mock))
     report = packed(tiny(layers=4), speedup=2.4).report
     assert 2.4 <= report.speedup.median < 2.6 and "Q8_0" in report.weight_types.values()
+    assert max(at_once) == (1 if is_large else 2)
+    assert any("timed apart" in note for note in report.notes) == is_large
     with pytest.raises(BudgetError, match="smallest model within reach decodes at"):
         packed(tiny(layers=4), speedup=20)

@@ -16,7 +16,7 @@ from thinner.core.state import clone
 from thinner.core.weights import device_of
 
 _LARGE = 2**29
-"""A model of more weights is read from its files again in each pass."""
+"""A model of more weights is read from its files again in each pass, and is never in memory twice."""
 _TABLE_ROWS = 4096
 """So many rows of the head are in float32 at a time."""
 
@@ -49,6 +49,7 @@ class Decoder:
         names = (*self.tables, *(layer for place in self.places for layer in self.layers(place)))
         self.shapes = {name: self.matrix(name).shape for name in names}
         """The rows and columns of each matrix."""
+        self.is_large = sum(map(math.prod, self.shapes.values())) > _LARGE
 
     def layers(self, place: Place) -> list[str]:
         """Return the full names of a branch's layers, the writer last."""
@@ -74,7 +75,7 @@ class Decoder:
 
     def release(self) -> None:
         """Give back the memory of weights that are mapped from their files, if the model is large."""
-        if sum(map(math.prod, self.shapes.values())) > _LARGE:
+        if self.is_large:
             self._mapped.release(self.model.parameters())
 
     def embedded(self, vectors: Tensor) -> Tensor:

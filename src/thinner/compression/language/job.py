@@ -45,6 +45,7 @@ class LanguageJob:
     def run(self, budgets: Sequence[Budget]) -> list[Result]:
         """Return a result for each budget. All are checked before the long work."""
         self._check(budgets)
+        self.timer.start()
         with fast_products(self.decoder.device):
             self.texts.add_own(self.decoder.model, self.tokenizer)
             if "vocabulary" in self.space.ways:  # which has grown

@@ -16,6 +16,7 @@ from thinner.compression.allocate import Term, allocate
 from thinner.compression.language.decoder import Decoder
 from thinner.compression.language.design import Cuts, Design
 from thinner.compression.language.stages import Tensors
+from thinner.core.pareto import unbeaten
 from thinner.nn.weight_formats import BlockFormat, WeightFormat, row_bytes
 
 Resource: TypeAlias = Literal["bytes", "time"]
@@ -188,7 +189,8 @@ class Planner:
         offers = {}
         for stage, names in self._groups(cuts):
             shared = set.intersection(*({*space.formats(name, shapes[name][2])} for name in names))
-            offers[names] = _unbeaten([option(stage, names, format) for format in shared])
+            options = sorted(option(stage, names, format) for format in shared)
+            offers[names] = unbeaten(options, lambda each: (each.loss, each.cost))
         costs = {names: np.array([option.cost for option in options]) for names, options in offers.items()}
         losses = {names: np.array([option.loss for option in options]) for names, options in offers.items()}
         choice = allocate(losses, [Term(partial(_cost, n, c), (), n) for n, c in costs.items()], budget)
@@ -229,12 +231,6 @@ class _Option(NamedTuple):
     damage: float
     name: str
     format: WeightFormat
-
-
-def _unbeaten(options: list[_Option]) -> list[_Option]:
-    """Return the options that are cheaper than all with less loss, the least loss first."""
-    ordered = sorted(options)
-    return [each for at, each in enumerate(ordered) if all(each.cost < other.cost for other in ordered[:at])]
 
 
 def _cost(variable: Any, costs: np.ndarray, choice: Mapping[Any, Any]) -> Any:

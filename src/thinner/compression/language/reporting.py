@@ -17,7 +17,6 @@ from thinner.compression.language.planner import Space
 from thinner.compression.language.scores import Examples, Passage, agreement_of, scores_on
 from thinner.compression.language.speed import DecodingTimer
 from thinner.compression.language.texts import CHAT, EVAL_DATA, PROSE, Texts, requests
-from thinner.core.timing import ratio_of
 from thinner.report import Part, Report, Scores
 from thinner.report.findings import TextScores
 from thinner.report.result import versions_for
@@ -45,7 +44,7 @@ class Reporter:
             Score(name=PERPLEXITY, value=value, higher_is_better=False) for value in main.perplexity
         )
         before = self._measured(self.space.plain(), self.timer.plain_model)
-        after, untimed = self._measured(design, model), self.timer.why_untimed()
+        after, untimed = self._measured(design, model), self.timer.why_untimed
         return Report(
             speedup=None if untimed else self._timed(model, before, after),
             before=before,
@@ -91,10 +90,7 @@ class Reporter:
         for measured, seconds in zip((before, after), times, strict=True):
             measured.latency = latency_of(seconds, backend, model)
             measured.latency.tokens_per_second = 1000 / measured.latency.median_ms
-        low, median, high = ratio_of(*times)
-        return Speedup(
-            median=median, low=low / backend.contention.doubt, high=high * backend.contention.doubt
-        )
+        return Speedup.of(times, self.timer.doubt)
 
     def _parts(self, cuts: Cuts) -> Iterator[Part]:
         decoder, family = self.space.decoder, self.space.decoder.family
@@ -111,7 +107,7 @@ class Reporter:
     def _notes(self, untimed: str, cuts: Cuts) -> Iterator[str]:
         backend = self.space.backend
         yield untimed or f"Latency is that of one token, on the CPU with {plural(backend.threads, 'thread')}."
-        yield from () if untimed else backend.contention.notes()
+        yield from () if untimed else self.timer.notes()
         yield "Size and speed are beside the 16-bit file's. The scores are simulated in PyTorch."
         yield f"The model was calibrated on {sum(map(len, self.texts.fitting)):,} tokens."
         yield from self.texts.notes

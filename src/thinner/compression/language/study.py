@@ -153,10 +153,9 @@ def _back_through(
             stream = stream.detach().requires_grad_()
             added = branch.writer(hidden := branch.hidden(normed := branch.norm(stream)))
         through, *at_readers = torch.autograd.grad(added, [stream, *outputs.values()], gradient)
-        normed_moment.add(normed * caps(normed))
-        hidden_moment.add(hidden * caps(hidden))
-        for kept, x in zip(tried, (normed, hidden), strict=True):
-            kept.append(_some(x, len(streams)))
+        for moment, kept, x in zip((normed_moment, hidden_moment), tried, (normed, hidden), strict=True):
+            moment.add(capped := x * caps(x))
+            kept.append(_some(capped, len(streams)))
         removal += float((added * gradient).sum(1).square().sum())
         for layer, behind in (*zip(outputs, at_readers, strict=True), (branch.writer, gradient[None])):
             if layer in full:
