@@ -201,7 +201,7 @@ def eager_work(model: nn.Module, example: Inputs) -> Work:
 
 
 def speedups(before: Work, after: Sequence[Work], rounds: int = ROUNDS) -> list[float]:
-    """For each of `after`, the median over rounds of the ratio of two median times. All take turns."""
+    """For each of `after`, the ratio of two median times. All take turns, and each counts its best turn."""
 
     def turn(work: Work) -> float:
         times: list[float] = []
@@ -212,8 +212,8 @@ def speedups(before: Work, after: Sequence[Work], rounds: int = ROUNDS) -> list[
         return statistics.median(times)
 
     taken = [[turn(work) for work in (before, *after)] for _ in range(rounds)]
-    ratios = [[unit / seconds for seconds in others] for unit, *others in taken]
-    return [statistics.median(column) for column in zip(*ratios, strict=True)]
+    unit, *others = map(min, zip(*taken, strict=True))
+    return [unit / seconds for seconds in others]
 
 
 def speedup(before: Work, after: Work) -> float:

@@ -16,8 +16,6 @@ from benchmarks.field.standings import FLOAT32, OURS
 from benchmarks.results import Results, Row
 from benchmarks.tasks import Labelled, Text
 
-ROUNDS = 9
-
 
 class Contest:
     """One model, with a row for each of its files in each precision."""
@@ -48,7 +46,7 @@ class Contest:
         original = serving.Session(self.rivals.file("original")).work(example)
         others = [row for row in rows if row["tool"] != "original"]
         works = [self._opened(row, fixed=True).work(example) for row in others]
-        for row, speed in zip(others, serving.speedups(original, works, ROUNDS), strict=True):
+        for row, speed in zip(others, serving.speedups(original, works), strict=True):
             self.results.add(**row | {"speed": speed})
 
     def _enter_rival(self, tool: str) -> None:

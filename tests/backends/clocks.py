@@ -92,6 +92,14 @@ def make_up_time(patch, folder):
     return shares
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_waiting():
+    """A machine that runs tests side by side does not become quiet."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("thinner.core.timing._WAIT", 0)
+        yield
+
+
 @pytest.fixture
 def clock(monkeypatch, tmp_path):
     """Made-up time, with a cache of its own."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from thinner.core.distributed import broadcast, is_main
-from thinner.core.timing import Times, cores_are_free
+from thinner.core.timing import Times, cores_are_free, quiet_rounds, ratio_of
 
 _FEWER_THREADS = 1.25
 """The factor by which a speed-up on one thread may differ from that on several."""
@@ -26,6 +26,8 @@ class Contention:
     """Whether the timing spent much of its time waiting for a core."""
     sharing_threads: int = 0
     """How many threads were timed, if they had to share their cores."""
+    drift: float = 1.0
+    """The factor between the speed-up in the quiet rounds and that in all."""
 
     @classmethod
     def choose_threads(cls) -> tuple[int, "Contention"]:
@@ -34,23 +36,23 @@ class Contention:
         return (threads, cls()) if cores_are_free(threads) else (1, cls(single_thread=True))
 
     def watch(self, timing: Callable[[], Times], threads: int) -> tuple[Times, "Contention"]:
-        """Take times in the main process, and return them to every process with the contention they met."""
+        """Take times in the main process. Every process gets the quiet rounds, and the contention."""
         if not is_main():
             return broadcast((np.empty(0), self))
         start, used = time.perf_counter(), time.process_time()
         times = timing()
         waited = time.process_time() - used < _OWN_CORE * (time.perf_counter() - start)
         sharing = 0 if cores_are_free(threads) else threads
-        return broadcast((times, replace(self, waited=waited, sharing_threads=sharing)))
+        quiet = quiet_rounds(times)
+        low, high = sorted(ratio_of(*rounds)[1] for rounds in (quiet, times))
+        return broadcast((quiet, replace(self, waited=waited, sharing_threads=sharing, drift=high / low)))
 
     @property
     def doubt(self) -> float:
         """The factor by which a speed-up may be off, beyond its own scatter."""
         if self.sharing_threads:
             return self.sharing_threads
-        if self.single_thread:
-            return _FEWER_THREADS
-        return _SHARED_CACHES if self.waited else 1
+        return max(self.drift, _FEWER_THREADS if self.single_thread else _SHARED_CACHES if self.waited else 1)
 
     def notes(self) -> list[str]:
         """Return what the report should say of it."""

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,8 @@ class LatencyHarness:
         self._shares_cpu = self.backend.device(self.model) == "cpu" and not self.backend.has_own_clock
         self.contention = self.backend.contention if self._shares_cpu else Contention()
         """What other work did to the last timing."""
+        self._usual = inf
+        """The original's seconds when the machine was last known to be quiet."""
 
     @property
     def precision(self) -> Precision | None:
@@ -135,10 +137,12 @@ class LatencyHarness:
     def time_pair(self, artifact: Artifact, *, precise: bool = True, beside: Artifact | None = None) -> Times:
         """Return the times of the original, or of `beside`, and an artifact's, from the main process."""
         stopwatches = (beside or self.original).stopwatch, artifact.stopwatch
-        timing = partial(time_in_turn, stopwatches, precise=precise)
+        timing = partial(time_in_turn, stopwatches, precise=precise, usual=inf if beside else self._usual)
         times, contention = self.contention.watch(timing, self.backend.threads if self._shares_cpu else 1)
         if self._shares_cpu:
             self.contention = contention
+        if not beside:  # if a precise timing has waited in vain, the machine has become slower for good
+            self._usual = min(float(np.median(times[0])), inf if precise else self._usual)
         return times
 
     def speedup_of(self, mock: nn.Module) -> float:

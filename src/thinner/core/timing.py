@@ -6,6 +6,7 @@ import time
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from math import inf
 from statistics import fmean
 from typing import Any, TypeAlias
 
@@ -23,16 +24,19 @@ Times: TypeAlias = NDArray[np.float64]
 _FEWEST, _MOST, _SECONDS = 7, 101, 0.3
 _STEADY, _PATIENCE = 0.015, 6.0
 """Precise timing goes on until the ratio's interval is within this share of it, or for so many seconds."""
+_QUIET, _WAIT = 1.06, 20.0
+"""A turn is quiet up to this factor over its usual time. Precise timing waits so many seconds for some."""
 _CALLS, _TURN = 16, 0.1
 """A turn is so many calls, or fewer if they take more seconds than this."""
 _PROBE, _FREE = 0.04, 0.8
 """Cores are free if, over so many seconds, busy threads get this share of one each."""
 
 
-def time_in_turn(stopwatches: Sequence[Stopwatch], *, precise: bool = False) -> Times:
+def time_in_turn(stopwatches: Sequence[Stopwatch], *, precise: bool = False, usual: float = inf) -> Times:
     """Run the stopwatches in turn, and return their seconds in the shape (stopwatches, rounds).
 
-    Each turn counts its quickest call: the caches take several to fill, and any may be interrupted.
+    Each turn counts its quickest call: the caches take several to fill, and any may be interrupted. `usual`
+    is what the first stopwatch takes on a quiet machine, if that is known.
     """
     for stopwatch in stopwatches:
         stopwatch()
@@ -43,6 +47,8 @@ def time_in_turn(stopwatches: Sequence[Stopwatch], *, precise: bool = False) -> 
         spent = time.perf_counter() - start
         if len(rounds) < _FEWEST or (spent < _SECONDS and len(rounds) < _MOST):
             return True
+        if precise and spent < _WAIT and sum(first <= _QUIET * usual for first, *_ in rounds) < _FEWEST:
+            return True
         if not precise or spent > _PATIENCE:
             return False
         low, middle, high = ratio_of(*np.array(rounds).T[[0, -1]])
@@ -51,6 +57,15 @@ def time_in_turn(stopwatches: Sequence[Stopwatch], *, precise: bool = False) -> 
     while goes_on():
         rounds.append([_turn(stopwatch) for stopwatch in stopwatches])
     return np.array(rounds).T
+
+
+def quiet_rounds(times: Times) -> Times:
+    """Return the rounds in which nothing ran much slower than at its best, or else the nearest to that.
+
+    Other work on a shared cache can slow one model by a half and the other by a fifth, for many seconds.
+    """
+    slowness = (times / times.min(1, keepdims=True).clip(min=1e-12)).max(0)
+    return times[:, slowness <= max(_QUIET, np.sort(slowness)[:_FEWEST].max())]
 
 
 def quickest(works: Sequence[Callable[[], Any]], device: torch.device, rounds: int = 5) -> list[float]:
