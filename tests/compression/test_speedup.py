@@ -3,6 +3,7 @@
 import itertools
 import json
 import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from tests.compression.models import (
     transformer,
     unlabelled,
 )
+from thinner.backends.contention import Contention
 from thinner.backends.pytorch import Eager
 from thinner.core.errors import BudgetError
 from thinner.core.timing import ratio_of, time_in_turn
@@ -67,6 +69,14 @@ def test_it_holds_on_a_noisy_machine():
 
     model = trained()
     assert 0.95 * 2 <= gain(thinner.compress(model, unlabelled(), speedup=2, runtime=noisy), model) < 2.4
+
+
+def test_a_disturbed_machine_is_waited_for_and_only_widens_the_interval(monkeypatch):
+    monkeypatch.setattr("thinner.core.timing._WAIT", 60)
+    first, second = (itertools.chain([slow] * 30, itertools.repeat(1)) for slow in (1.2, 1.5))
+    timing = partial(time_in_turn, [lambda: 6 * next(first), lambda: next(second)], precise=True, usual=6)
+    times, contention = Contention().watch(timing, threads=1)
+    assert ratio_of(*times)[1] == 6 and contention.doubt == pytest.approx(1.5 / 1.2)
 
 
 def test_a_stall_does_not_move_the_ratio():

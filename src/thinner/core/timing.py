@@ -51,7 +51,7 @@ def time_in_turn(stopwatches: Sequence[Stopwatch], *, precise: bool = False, usu
             return True
         if not precise or spent > _PATIENCE:
             return False
-        low, middle, high = ratio_of(*np.array(rounds).T[[0, -1]])
+        low, middle, high = ratio_of(*quiet_rounds(np.array(rounds).T[[0, -1]]))
         return high - low > _STEADY * middle
 
     while goes_on():
