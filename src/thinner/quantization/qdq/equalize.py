@@ -7,10 +7,12 @@ as SiLU it takes a multiplication, as in SmoothQuant (Xiao et al., 2023).
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import inf
 
 import torch
 from torch import Tensor
 
+from thinner.quantization.qdq.clips import ceiling_of
 from thinner.quantization.qdq.graph import Feed, Node, OnnxGraph
 from thinner.quantization.qdq.layers import Layer, find_layers
 
@@ -107,7 +109,8 @@ class Equalizer:
         is_free = self.free_multiplies and all(name in self.graph.producers for name in unfolded)
         if unfolded and not (is_free and len(group.sources) == 1):
             return False
-        if (factors := self._best_factors(group.readers, least_gain=1.1)) is not None:
+        ceiling = min((ceiling_of(self.graph, name) for name in unfolded), default=inf)
+        if (factors := self._best_factors(group.readers, 1.1, ceiling)) is not None:
             for name in group.sources:
                 if name in unfolded:
                     self._multiply(name, self.graph.readers[name], 1 / factors, group.axis, group.readers)
@@ -196,17 +199,21 @@ class Equalizer:
         self.graph.shapes[new.output] = self.graph.shapes[new.inputs[0]]
         self.graph.rewrite(lambda node: [new, node] if node is readers[0] else None)
 
-    def _best_factors(self, readers: list[Layer], least_gain: float) -> Tensor | None:
-        """Return what to divide each channel by, unless that lowers the rounding's error too little."""
+    def _best_factors(self, readers: list[Layer], least_gain: float, ceiling: float = inf) -> Tensor | None:
+        """Return what to divide each channel by, unless that lowers the rounding's error too little.
+
+        No channel gets a range that goes past the `ceiling` of its values.
+        """
         found = [(layer, extremes) for layer in readers if (extremes := self.extremes[layer])]
         if not found:
             return None
         heaviest = max(found, key=lambda pair: pair[0].work)[0]
-        peaks = torch.stack([extremes.channels for _, extremes in found]).amax(0)
-        peaks = peaks + _QUIETEST * peaks.median() + 1e-4 * peaks.max() + 1e-30
+        seen = torch.stack([extremes.channels for _, extremes in found]).amax(0)
+        peaks = seen + _QUIETEST * seen.median() + 1e-4 * seen.max() + 1e-30
         weights = heaviest.matrices().abs().amax((1, 3)).flatten()
         weights = weights + 1e-3 * weights.max() + 1e-30
         options = [torch.ones_like(peaks), peaks, *(peaks**a / weights ** (1 - a) for a in _SHARES)]
+        options = [factors.clamp(max=ceiling / (seen / factors).max()) for factors in options]
         options = [factors / factors.median() for factors in options]
         errors = torch.stack([sum(_error(*pair, factors) for pair in found) for factors in options])  # type: ignore[misc]
         return options[int(errors.argmin())] if errors[0] > least_gain * errors.min() else None

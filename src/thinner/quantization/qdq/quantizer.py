@@ -13,6 +13,7 @@ from thinner.core.batches import Batch
 from thinner.quantization.dialect import Dialect
 from thinner.quantization.int8 import WHOLE_BYTE
 from thinner.quantization.precision import Precision
+from thinner.quantization.qdq.clips import drop_clips, find_clipped
 from thinner.quantization.qdq.equalize import (
     Equalizer,
     Extremes,
@@ -106,7 +107,11 @@ class Quantizer(Study):
             self._sensitivity = measure_sensitivity(graph, tensors, self._axes, objectives, count)
         else:
             self._sensitivity = extremes_only(graph, tensors, example)
-        self._ranges = {name: self._sensitivity.range_of(name, self._form(name)) for name in tensors}
+        ceilings = {name: each.ceiling for name, each in find_clipped(graph, self._multiplies).items()}
+        self._ranges = {
+            name: self._sensitivity.range_of(name, self._form(name), ceilings.get(name, torch.inf))
+            for name in tensors
+        }
 
         self.kinds = {layer.name: layer.kind for layer in self._layers.values()}
         self.work = dict.fromkeys(self.kinds, 0.0)
@@ -141,6 +146,8 @@ class Quantizer(Study):
         if fit and self.samples:
             sparse = [name for name in precisions if (graph.constants[name] == 0).float().mean() > _SPARSE]
             fit_layers(graph, self._feeds(self._fitting), precisions, sparse)
+        if not self.dialect.rounds_outputs:  # such a runtime drops them itself
+            drop_clips(graph, self._multiplies, int8)
         grids = {name: self._put_on_grid(graph, name, precision) for name, precision in precisions.items()}
         return RoundedGraph(graph, grids, int8, self.dialect)
 

@@ -56,10 +56,10 @@ class Sensitivity:
     weights: dict[str, Tensor]
     """For each weight, the sum of its squared gradients at each of its scales."""
 
-    def range_of(self, name: str, form: Form) -> Range:
-        """Return the range of that form with the least damage."""
+    def range_of(self, name: str, form: Form, ceiling: float = torch.inf) -> Range:
+        """Return the range of that form with the least damage, for the values up to a `ceiling`."""
         values, weights = self.histograms[name]
-        low, high = min(float(values.min()), 0.0), max(float(values.max()), 0.0)
+        low, high = min(float(values.min()), 0.0), max(min(float(values.max()), ceiling), 0.0)
         signed = form in ("signed", "narrow") or (form == "symmetric" and low < 0)
         lows, highs = (
             (max(-low, high) * _SHARES * sign for sign in (-1, 1))
