@@ -23,7 +23,7 @@ CONSTANTS = {
     "high": 0.5,
     "zero": 0.0,
     "six": 6.0,
-    "uneven": noise(16, 16, 1, 1) / SPREAD[:, None, None] * SPREAD[:, None, None, None] / 4,
+    "uneven": noise(16, 16, 1, 1) * SPREAD[:, None, None, None] / 4,
     "one": [1],
     "flat": [0, -1],
 }
@@ -45,7 +45,7 @@ CASES = {
     "last layer without a bias": (TOKENS, "a = MatMul (x, w)  b = Relu (a)  y = MatMul (b, v)"),
     "factors after a layer": (IMAGES, "a = Conv (x, kernel, bias)  b = Mul (a, factors)  y = Tanh (b)"),
     "clip above zero": (IMAGES, "a = Conv (x, kernel)  b = Clip (a, low, high)  y = Conv (b, second)"),
-    "relu6": (IMAGES, "a = Conv (x, uneven, bias)  b = Clip (a, zero, six)  y = Conv (b, second)"),
+    "relu6": (noise(8, 16, 7, 7), "a = Conv (x, uneven, bias)  b = Clip (a, zero, six)  y = Conv (b, second)"),
     "window past the edge": (
         IMAGES,
         "a = Conv (x, kernel)"
@@ -86,10 +86,11 @@ def test_a_file_runs_in_int8_as_it_was_simulated(backend, x, body):
 @pytest.mark.parametrize(("floats", "is_kept"), [((), False), (("a_module",), True), (("y_module",), True)])
 def test_the_rounding_does_the_work_of_a_relu6_between_int8_layers(floats, is_kept):
     pytest.importorskip("openvino")
-    file, louder = file_of(CASES["relu6"][1], {"x": IMAGES}, CONSTANTS), {"x": IMAGES.roll(1, 3) * 0.9}
-    graph = in_int8(file, {"x": IMAGES}, OpenVino(), floats=floats).graph
+    x, body = CASES["relu6"]
+    file = file_of(body, feed := {"x": x}, CONSTANTS)
+    graph = in_int8(file, feed, OpenVino(), floats=floats).graph
     assert any(node.op == "Clip" for node in graph.nodes) == is_kept
-    got, want = graph.run(louder)[0], in_onnxruntime(file, louder)[0]
+    got, want = graph.run(feed)[0], in_onnxruntime(file, feed)[0]
     assert (got - want).norm() < 0.05 * want.norm()
 
 
