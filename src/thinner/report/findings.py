@@ -9,7 +9,7 @@ from thinner.backends.sparse import Compilation
 from thinner.calibration.agreement import Agreement
 from thinner.calibration.metrics import Score
 from thinner.core.uncertainty import Interval
-from thinner.core.verbs import current_call
+from thinner.core.verbs import current_call, stated_arguments
 from thinner.graph import Reason
 from thinner.graph.saving.paths import short_path
 from thinner.training import TrainingSummary
@@ -26,15 +26,12 @@ def current_command() -> str:
     call = current_call.get()
     if call is None:
         return ""
-    words = []
-    for name, value in call.bound.arguments.items():
-        parameter = call.bound.signature.parameters[name]
-        if parameter.kind is parameter.VAR_KEYWORD:
-            words += [_keyword(key, item) for key, item in value.items()]
-        elif parameter.default is parameter.empty and parameter.kind is not parameter.KEYWORD_ONLY:
-            words.append(name)
-        elif value is not parameter.default and not (_is_literal(value) and value == parameter.default):
-            words.append(_keyword(name, value))
+    leading = {
+        name
+        for name, parameter in call.bound.signature.parameters.items()
+        if parameter.default is parameter.empty and parameter.kind is not parameter.KEYWORD_ONLY
+    }
+    words = [name if name in leading else _keyword(name, value) for name, value in stated_arguments().items()]
     return f"thinner.{call.name}({', '.join(words)})"
 
 
