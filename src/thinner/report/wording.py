@@ -29,7 +29,7 @@ class Likeness(NamedTuple):
 
 def plural(count: int, noun: str) -> str:
     """Write a count with its noun, as in "1 thread" and "2 threads"."""
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+    return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def first_few(names: Iterable[str], listed: int = _LISTED) -> str:
@@ -149,7 +149,7 @@ def remarks(report: Findings) -> Iterator[str]:
         alike = f"{figure} of predictions{where} are the same, divergence {found.damage:.3g}"
     confirmed = report.metric and report.metric.on == "eval_data"
     yield (
-        f"Agreement with the original on {found.samples:,} samples of the data: {alike}."
+        f"Agreement with the original on {plural(found.samples, 'sample')} of the data: {alike}."
         f"{'' if confirmed else ' ' + _FLATTERS}"
     )
     if found.worst:
