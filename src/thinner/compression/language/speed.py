@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -34,16 +34,16 @@ class DecodingTimer:
         """Why nothing can be timed, or "" if it can."""
         if 1.5 * self.space.total("bytes", self.space.plain()) > free_memory(torch.device("cpu")):
             self.why_untimed = "The 16-bit file, which speed is measured against, does not fit in memory."
-        self._most = 1.0
+        self._most, self._contention = 1.0, self.backend.contention
 
     @property
     def doubt(self) -> float:
         """The factor by which a speed-up may be off, beyond its own scatter."""
-        return self.backend.contention.doubt * (_APART if self.is_apart else 1)
+        return self._contention.doubt * (_APART if self.is_apart else 1)
 
     def notes(self) -> Iterator[str]:
         """Yield what the report should say of the timing."""
-        yield from self.backend.contention.notes()
+        yield from self._contention.notes()
         if self.is_apart:
             yield "To save memory the two files were timed apart, and the speed's interval is wider for that."
 
@@ -59,7 +59,9 @@ class DecodingTimer:
             return np.array([np.resize(before, len(after)), after])
         decoding = self.backend.decoding
         with decoding(self.plain_model, mock=True) as original, decoding(model, mock=mock) as packed:
-            return time_in_turn([original, packed], precise=not mock)
+            timing = partial(time_in_turn, [original, packed], precise=True)
+            times, self._contention = self._contention.watch(timing, self.backend.threads)
+        return times
 
     def check_reach(self, request: float, cuts: Cuts) -> None:
         """Refuse a speed that not even the smallest design has."""
