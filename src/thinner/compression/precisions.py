@@ -39,6 +39,8 @@ _GOALS = (0.1, 0.03, 0.01, 0.003, 0.001)
 """The damages for which the layers in float are chosen."""
 _GAIN = 1.02
 """A file must be this many times as fast as another for the clock to tell."""
+_SAFER = 1.2
+"""A file that is no faster needs this factor less damage, since its float layers weigh more after cuts."""
 _SHORTEST = 1e-4
 """A model that takes fewer seconds spends them on the call, so its layers are not weighed by the clock."""
 _FLOAT_PENALTY = 2.0
@@ -101,7 +103,7 @@ class _Finder:
         self.float_damage = {"float32": 0.0}
         self.uses_clock = not harness.remote_table
         self.passed_over: list[Rounding] = []
-        """Those that were timed on the way to the fastest, and may do less damage."""
+        """Those that were timed on the way to the fastest, and do less damage."""
         self.first: tuple[Artifact, float] | None = None
         """The first file that was timed, and its speed-up."""
 
@@ -118,8 +120,12 @@ class _Finder:
         for kind in dict.fromkeys(study.kinds.values()) if self.uses_clock else ():
             floats = best.floats.union(name for name, its in study.kinds.items() if its == kind)
             other = self._timed(precision, floats)
-            best, other = (other, best) if other.speedup > _GAIN * best.speedup else (best, other)
-            self.passed_over.append(other)
+            if other.speedup > _GAIN * best.speedup:  # which may be noise
+                other = self._timed(precision, floats)
+            if other.speedup > _GAIN * best.speedup:
+                best, other = other, best
+            if _SAFER * other.damage < best.damage:
+                self.passed_over.append(other)
         return best
 
     def safer_than(self, first: Rounding) -> Iterator[Rounding]:
