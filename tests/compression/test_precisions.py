@@ -72,6 +72,14 @@ def test_layers_that_are_slower_in_int8_run_in_float_and_are_stored_in_it(clock)
     assert result.report.speedup.median > 1.25 and result.report.after.bytes < result.report.before.bytes / 2
 
 
+@pytest.mark.parametrize(("safer", "floats"), [(1.2, ["3", "5"]), (1e9, [])])
+def test_layers_that_are_as_fast_in_float_run_so_only_if_that_is_safer(safer, floats, clock, monkeypatch):
+    monkeypatch.setattr("thinner.compression.precisions._SAFER", safer)
+    monkeypatch.setattr("thinner.compression.precisions._GOALS", ())
+    clock["int8 Gemm"] = 1.01
+    assert thinner.compress(net(), DATA, macs=1, precision="int8", **QUICK).report.unquantized == floats
+
+
 def test_a_model_that_is_slower_in_int8_is_only_stored_in_it(clock):
     clock["int8"] = 1.5
     report = thinner.compress(net(), DATA, macs=1, precision="int8", **QUICK).report

@@ -45,7 +45,10 @@ CASES = {
     "last layer without a bias": (TOKENS, "a = MatMul (x, w)  b = Relu (a)  y = MatMul (b, v)"),
     "factors after a layer": (IMAGES, "a = Conv (x, kernel, bias)  b = Mul (a, factors)  y = Tanh (b)"),
     "clip above zero": (IMAGES, "a = Conv (x, kernel)  b = Clip (a, low, high)  y = Conv (b, second)"),
-    "relu6": (noise(8, 16, 7, 7), "a = Conv (x, uneven, bias)  b = Clip (a, zero, six)  y = Conv (b, second)"),
+    "relu6": (
+        noise(8, 16, 7, 7),
+        "a = Conv (x, uneven, bias)  b = Clip (a, zero, six)  y = Conv (b, second)",
+    ),
     "window past the edge": (
         IMAGES,
         "a = Conv (x, kernel)"
