@@ -1,5 +1,6 @@
 """The served files, as the libraries that read them see them. llama.cpp's own tests skip without it."""
 
+import copy
 import inspect
 
 import pytest
@@ -10,7 +11,7 @@ from tests.compression.language.models import FAMILIES, HARD, TEXT, TOKENS, tiny
 from tests.compression.language.test_job import packed, untimed, with_idle_parts  # noqa: F401
 from thinner.core.errors import DataError
 
-gguf = pytest.importorskip("gguf")
+gguf, tokenizers = pytest.importorskip("gguf"), pytest.importorskip("tokenizers")
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 32, "rope_theta": 500.0}
 
@@ -92,7 +93,9 @@ def test_llama_cpp_gives_a_published_tokenizers_ids(name, tmp_path):
 def test_the_two_differences_from_a_tokenizer_that_the_manual_names(tmp_path):
     pytest.importorskip("llama_cpp")
     for style, text, read_as in (("qwen2", "cafe\u0301", "café"), ("pieces", " the", "the")):
-        tokenizer = tokenizer_of(style)
+        tokenizer = copy.deepcopy(tokenizer_of(style))
+        if style == "qwen2":
+            tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.NFC()
         packed(tiny(), precision="Q8_0", tokenizer=tokenizer).export(file := tmp_path / f"{style}.gguf")
         tokenize = in_llama_cpp(file).tokenize
         assert tokenize(text.encode()) != tokenizer(text)["input_ids"] == tokenize(read_as.encode())
@@ -115,10 +118,6 @@ def test_a_cut_vocabulary_spells_the_users_text_as_before_and_any_other_somehow(
 
 
 def test_a_tokenizer_that_llama_cpp_lacks_is_refused():
-    import copy
-
-    import tokenizers
-
     tokenizer = copy.deepcopy(tokenizer_of())
     tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     with pytest.raises(thinner.ThinnerError, match="splits text by a rule of its own"):
