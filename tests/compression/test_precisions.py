@@ -76,6 +76,7 @@ def test_layers_that_are_slower_in_int8_run_in_float_and_are_stored_in_it(clock)
 def test_layers_that_are_as_fast_in_float_run_so_only_if_that_is_safer(safer, floats, clock, monkeypatch):
     monkeypatch.setattr("thinner.compression.precisions._SAFER", safer)
     monkeypatch.setattr("thinner.compression.precisions._GOALS", ())
+    monkeypatch.setattr("thinner.compression.precisions._NEGLIGIBLE", 0)
     clock["int8 Gemm"] = 1.01
     assert thinner.compress(net(), DATA, macs=1, precision="int8", **QUICK).report.unquantized == floats
 

@@ -39,8 +39,8 @@ _GOALS = (0.1, 0.03, 0.01, 0.003, 0.001)
 """The damages for which the layers in float are chosen."""
 _GAIN = 1.02
 """A file must be this many times as fast as another for the clock to tell."""
-_SAFER = 1.2
-"""A file that is no faster needs this factor less damage, since its float layers weigh more after cuts."""
+_SAFER, _NEGLIGIBLE = 1.2, 0.001
+"""A file that is no faster needs less damage by this factor and amount, as floats weigh more after cuts."""
 _SHORTEST = 1e-4
 """A model that takes fewer seconds spends them on the call, so its layers are not weighed by the clock."""
 _FLOAT_PENALTY = 2.0
@@ -124,7 +124,7 @@ class _Finder:
                 other = self._timed(precision, floats)
             if other.speedup > _GAIN * best.speedup:
                 best, other = other, best
-            if _SAFER * other.damage < best.damage:
+            if _SAFER * other.damage + _NEGLIGIBLE < best.damage:
                 self.passed_over.append(other)
         return best
 
