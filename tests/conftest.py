@@ -1,4 +1,3 @@
-import gc
 import os
 import signal
 import tempfile
@@ -10,7 +9,5 @@ _cache = tempfile.TemporaryDirectory()
 os.environ["THINNER_CACHE"] = _cache.name
 # A job in the background starts with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# With torch and transformers loaded, collecting at the usual rate takes an eighth of the time.
-gc.set_threshold(100_000)
 
 pytest_plugins = ["tests.backends.clocks"]
