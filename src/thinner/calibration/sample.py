@@ -27,6 +27,7 @@ from thinner.calibration.pinned_decisions import PinnedBatch
 from thinner.core.batches import Batch, read_batches
 from thinner.core.distributed import broadcast
 from thinner.core.errors import DataError
+from thinner.core.layout import channels_last, takes_channels_last
 from thinner.core.nests import tensors_in, walk
 from thinner.core.outputs import are_close
 from thinner.core.progress import track
@@ -71,6 +72,13 @@ class Sample:
         if self.pinned:
             return _Prepared(original, data, PinnedBatch.to_match)
         return _Prepared(original, data, with_targets) if generates(original) else data
+
+    def lay_out_for(self, model: nn.Module) -> None:
+        """Lay the images out channels last, one batch at a time, if that suits a model on the CPU."""
+        if device_of(model).type == "cpu" and takes_channels_last(model, self.fitting[0], plain_outputs=True):
+            for batches in (self.fitting, self.unseen):
+                for index, batch in enumerate(batches):
+                    batches[index] = channels_last(batch)
 
     def _map(self, change: Callable[[Batch], Batch]) -> "Sample":
         fitting, unseen = list(map(change, self.fitting)), list(map(change, self.unseen))

@@ -211,6 +211,8 @@ def compress(
         steers=steered,
     )
     graph, sample = context.graph, context.sample
+    if method is None:  # a method's own code may count on the usual layout
+        sample.lay_out_for(context.original)
     scorer = None
     if chosen.criterion:
         check_criterion(

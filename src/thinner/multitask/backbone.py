@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from thinner.core.batches import Batch, as_example
 from thinner.core.errors import ThinnerError, check_count, suggest
+from thinner.core.layout import takes_channels_last
 from thinner.core.outputs import outputs_on
 from thinner.core.state import clone
 from thinner.core.torch_private import AnyBatchNorm, parameter_table
@@ -30,7 +31,6 @@ from thinner.graph.layers import VIEWS, Layer, Window, find_layers, read_product
 from thinner.multitask.wrappers import Headed, Rewired, allow_handlers
 from thinner.nn import Factorized
 from thinner.training.optimizer import TUNING_RATE, default_rate
-from thinner.training.stream import takes_channels_last
 
 _AFTER_A_HEAD = re.compile(
     r"flatten|(un)?squeeze|permute|transpose|select|slice|index|mean|.*avg_pool.d|upsample.*|.*softmax"

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from thinner.core import distributed
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError
+from thinner.core.layout import channels_last
 from thinner.core.products import fast_products
 from thinner.core.progress import track
 from thinner.core.state import drop_caches, evaluating, freezing, in_mode, seeded, unwrap
@@ -24,7 +25,7 @@ from thinner.training.labels import Loss, Task, label_loss
 from thinner.training.optimizer import Soap, default_rate
 from thinner.training.options import MixedPrecision, TrainingOptions, TrainingSummary
 from thinner.training.replicas import average_gradients, copy_from_main
-from thinner.training.stream import channels_last, check_repeatable, derive_seed, endless
+from thinner.training.stream import check_repeatable, derive_seed, endless
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

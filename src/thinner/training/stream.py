@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from thinner.calibration.sample import has_row_labels, rows_are_independent
 from thinner.core import distributed
@@ -154,24 +154,3 @@ def _fingerprints(batch: Batch) -> list[int]:
             content = real.flatten().contiguous().view(torch.uint8).numpy().data
             marks[index] = zlib.crc32(content, marks[index])
     return marks
-
-
-def channels_last(batch: Batch) -> Batch:
-    """Lay out a batch's images channels last."""
-    return batch.map(lambda t: t.contiguous(memory_format=torch.channels_last) if _is_image(t) else t)
-
-
-def takes_channels_last(model: nn.Module, example: Batch) -> bool:
-    """Tell whether there are images and the model runs on them in that layout, which `view` may prevent."""
-    if not any(map(_is_image, example.tensors)):
-        return False
-    try:
-        with evaluating(model):
-            channels_last(example.to(device_of(model)).map(Tensor.clone)).feed(model)
-    except RuntimeError:
-        return False
-    return True
-
-
-def _is_image(tensor: Tensor) -> bool:
-    return tensor.ndim == 4 and tensor.is_floating_point()

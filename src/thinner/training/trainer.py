@@ -12,6 +12,7 @@ from torch import nn
 
 from thinner.calibration.sample import Sample
 from thinner.core.batches import Batch, read_batches
+from thinner.core.layout import takes_channels_last
 from thinner.core.state import copy_on, freezing, seeded
 from thinner.core.weights import device_of
 from thinner.graph.costs import count_macs
@@ -21,7 +22,6 @@ from thinner.training.labels import Loss
 from thinner.training.loop import fit
 from thinner.training.optimizer import LONGEST_ROTATED, Soap, default_rate
 from thinner.training.options import TrainingOptions, TrainingSummary
-from thinner.training.stream import takes_channels_last
 
 _WEIGHTS_PER_ROW = 8000
 """The full learning rate needs a row of data in each batch for every so many weights."""
@@ -35,6 +35,7 @@ class LearningRateScale(NamedTuple):
     full steps along it undo more than they teach."""
     longest: int
     """The longest side of a matrix to rotate. Rotating it takes as long as that many rows of data do."""
+    batch_size: int
 
     @classmethod
     def of(cls, model: nn.Module, data: Iterable[Any], example: Batch) -> Self:
@@ -43,7 +44,8 @@ class LearningRateScale(NamedTuple):
             batch_size = next(read_batches(model, data)).size
         weights = sum(parameter.numel() for parameter in model.parameters())
         rows = max(count_macs(model, example) * batch_size / example.size / weights, 1)
-        return cls(min(1, _WEIGHTS_PER_ROW * rows / weights), int(min(max(2 * rows, 256), LONGEST_ROTATED)))
+        longest = int(min(max(2 * rows, 256), LONGEST_ROTATED))
+        return cls(min(1, _WEIGHTS_PER_ROW * rows / weights), longest, batch_size)
 
 
 @dataclass(frozen=True)

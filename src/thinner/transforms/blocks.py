@@ -44,4 +44,5 @@ TRANSFORMS.add(Blocks.name, Blocks)
 def _try_without_each(calibrator: Calibrator) -> dict[Block, float]:
     blocks = calibrator.parts[Blocks.name]
     trials = {block: Trial(block.name, Bypass(block.passes, None)) for block in blocks}
-    return try_out(calibrator.backward, trials, calibrator.sample.fitting, calibrator.seed)
+    with calibrator.roughly():
+        return try_out(calibrator.backward, trials, calibrator.sample.fitting, calibrator.seed)

@@ -1,6 +1,7 @@
 """What transforms know of the original model and its data, from which they predict damage."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from thinner.calibration.agreement import Agreement, agreements
 from thinner.calibration.backward import Backward
+from thinner.calibration.bfloat16 import Bfloat16Products, bfloat16_pays
 from thinner.calibration.sample import Sample
 from thinner.calibration.statistics import Statistics, gather
 from thinner.calibration.taps import consumers
@@ -54,6 +56,11 @@ class Calibrator:
         return self._results[measure, arguments]
 
     @cached_property
+    def roughly(self) -> Callable[[], AbstractContextManager[Any]]:
+        """Makes a context for passes over the data that need not be exact. Nothing may be traced in it."""
+        return Bfloat16Products if bfloat16_pays(self.graph.model, self.sample, self.outputs) else nullcontext
+
+    @cached_property
     def backward(self) -> Backward:
         """The way to take gradients through the original."""
         model = self.graph.model
@@ -68,7 +75,7 @@ class Calibrator:
         layers = [part for part in parts if isinstance(part, Layer)]
         readers = consumers(self.graph, self.layers)
         needed = {*layers, *(layer for group in groups for layer, _ in readers.get(group, ()))}
-        with fast_products(device_of(self.graph.model)):
+        with fast_products(device_of(self.graph.model)), self.roughly():
             return gather(
                 self.graph.model,
                 [layer for layer in dict.fromkeys([*self.layers, *layers]) if layer in needed],

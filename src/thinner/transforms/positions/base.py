@@ -88,6 +88,7 @@ class Reference:
 
     def __init__(self, calibrator: Calibrator) -> None:
         self.model, self.outputs = calibrator.graph.model, calibrator.outputs
+        self.roughly = calibrator.roughly
         self.heads = list(
             find_heads(calibrator.graph, calibrator.layers, self.outputs) if calibrator.refit else ()
         )
@@ -96,7 +97,7 @@ class Reference:
         enough = min(SAMPLES, max(_FEWEST, _MACS * example.size / (count_macs(self.model, example) or 1)))
         for batch in calibrator.sample.fitting:
             self.batches.append(batch)
-            self.wanted.append(self.outputs.select(outputs_on(self.model, [batch])[0], batch))
+            self.wanted += self._selected(self.model, [batch])
             samples, read = samples + batch.size, read + sum(x.numel() for x in batch.tensors)
             made += sum(y.numel() for y in self.wanted[-1].values())
             if samples >= enough or read >= _INPUT_VALUES or made >= _OUTPUT_VALUES:
@@ -116,7 +117,7 @@ class Reference:
         batches = self.some(share)
         wanted = self.wanted[: len(batches)]
         try:
-            got = list(map(self.outputs.select, outputs_on(model, batches), batches))
+            got = self._selected(model, batches)
             for name in self.heads:
                 match = matched([each[name] for each in got], [each[name] for each in wanted])
                 got = [each | {name: match(each[name])} for each in got]
@@ -124,6 +125,10 @@ class Reference:
         except Exception:  # the data holds a size that the changed model cannot take
             total = _HOPELESS
         return broadcast(max(total, 0.0) if total < _HOPELESS else _HOPELESS)
+
+    def _selected(self, model: nn.Module, batches: list[Batch]) -> list[dict[str, Tensor]]:
+        with self.roughly():
+            return list(map(self.outputs.select, outputs_on(model, batches), batches))
 
     def _summed(self, got: dict[str, Tensor], want: dict[str, Tensor]) -> float:
         """Sum over a batch's predictions what `Probe` estimates: squared errors, and twice a divergence."""
