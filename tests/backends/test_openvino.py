@@ -118,3 +118,14 @@ def test_its_telemetry_is_off_before_it_is_imported(tmp_path):
     env = {name: value for name, value in os.environ.items() if not name.startswith("OPENVINO")}
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=env, text=True) == "1\n"
     assert sys.modules["openvino_telemetry"].Telemetry().consent is False
+
+
+def test_the_pooling_before_a_late_resize_stays_in_int8():
+    torch.manual_seed(0)
+    stem = nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Upsample(10, mode="bilinear")
+    model = nn.Sequential(*stem, nn.Conv2d(16, 16, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    options = {"macs": 1, "runtime": "openvino", "precision": "int8"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("thinner.compression.precisions._SHORTEST", 1)  # so that the clock chooses nothing
+        report = thinner.compress(model, list(torch.rand(4, 8, 3, 30, 30)), **options).report
+    assert "Pooling int8" in report.kernels

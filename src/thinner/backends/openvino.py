@@ -36,7 +36,7 @@ class OpenVino(OnnxBackend):
     dialect = Dialect(
         layers=("Conv", "ConvTranspose", "Linear", "MatMul"),
         products=("Convolution", "FullyConnected", "MatMul"),
-        between=("MaxPool", "Concat", "Add"),
+        between=("MaxPool", "Concat", "Add", "Resize"),
         fused=("Relu", "Clip", "LeakyRelu", "PRelu", "Swish", "HardSwish", "Gelu", "Mul"),
         free_multiplies=True,
         symmetric=("attention",),
