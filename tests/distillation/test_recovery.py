@@ -9,7 +9,7 @@ from thinner.calibration.sample import draw
 from thinner.core.outputs import Outputs
 from thinner.core.state import clone, seeded
 from thinner.distillation.recovery import recover
-from thinner.training import Trainer, TrainingOptions
+from thinner.training import Hook, Trainer, TrainingOptions
 
 INPUTS = [x for x, _ in images()]
 
@@ -81,3 +81,29 @@ def test_a_recovered_classifier_is_not_undone_for_being_too_sure():
     before = accuracy(small, images(seed=1))
     assert run(teacher(), small, INPUTS, steps=30, kinds={"output": "logits"}).kept
     assert accuracy(small, images(seed=1)) > before + 0.1
+
+
+class FirstLayerGradients(Hook):
+    """Notes, at each step, whether the loss on the outputs reaches the first layer."""
+
+    def setup(self, run):
+        self.weight, self.reached = next(run.model.parameters()), []
+
+    def loss(self, batch, output, terms):
+        (gradient,) = torch.autograd.grad(terms["outputs"], self.weight, retain_graph=True, allow_unused=True)
+        self.reached.append(gradient is not None)
+        return terms
+
+
+@pytest.mark.parametrize(
+    ("build", "data"), [(cnn, INPUTS), (bert, sentences(16))], ids=["cnn", "transformer"]
+)
+@pytest.mark.parametrize("by_positions", [0.0, 0.5])
+def test_a_refitted_model_learns_block_by_block_and_then_whole(build, data, by_positions):
+    original, watcher = build(), FirstLayerGradients()
+    small, sample = damaged(original), draw(original, data)
+    trainer = Trainer(data, TrainingOptions(steps=18), original, sample)
+    outputs = Outputs.infer(sample.example.feed(original), sample.example)
+    summary = recover(trainer, small, outputs, [watcher], by_positions=by_positions, refitted=True)
+    assert watcher.reached == [bool(by_positions)] * 6 + [True] * 12
+    assert summary.kept and not has_hooks(small)

@@ -18,6 +18,7 @@ from thinner.compression.meter import Meter
 from thinner.compression.method import StrategyRun
 from thinner.compression.notes import notes_on
 from thinner.compression.portable import Portable
+from thinner.compression.position_gains import time_positions
 from thinner.compression.precisions import Rounding, best_of, enough_for
 from thinner.compression.resume import SavedConfig
 from thinner.compression.shrinker import BuiltModel, Shrinker
@@ -112,6 +113,7 @@ class Job:
             share = self.shrinker.space().share(config)
             refitted = self._refit(_build(self.shrinker, config, share), share)
         else:
+            self._time_positions(self.search.share_for(request))
             refitted, finished = self._fast_enough(request, run)
             if not run and (uncut := self._uncut_if_better(request, finished)):
                 return self._uncut(steps, trial) if steps else uncut
@@ -130,6 +132,7 @@ class Job:
     ) -> Candidate:
         """Bisect for the cheapest model whose score drops by at most `max_drop`. Trials share the steps."""
         best: Candidate | None = None
+        self._time_positions((self.shrinker.floor + 1) / 2)
         low, high = self.shrinker.floor, 1.0
 
         def attempt(share: float, steps: int = 0, trial: int = 0) -> None:
@@ -171,6 +174,10 @@ class Job:
                 "runtime."
             )
         return best
+
+    def _time_positions(self, share: float) -> None:
+        if self.aims_at_time and not (self.harness.remote_table or self.strategy):
+            time_positions(self.shrinker, self.search, share)
 
     def _rounding_with_cuts(self, request: float) -> Rounding:
         """Return the rounding of least damage, together with the cuts that a speed-up then needs."""
@@ -291,12 +298,15 @@ class Job:
         transforms = self.shrinker.parts.in_order(config.options)
         hooks = [*hooks, *(hook for each in transforms for hook in each.recovery_hooks(config[each.name]))]
         soft_weight = next((each.soft_weight for each in transforms if each.soft_weight), None)
-        trainer = self._trainer(steps, checkpoint, keep_checkpoint)
-        by_positions = config.damage_by(self.shrinker.parts.of_positions(config.options)) / (
-            config.total_damage or 1
-        )
+        positions = self.shrinker.parts.of_positions(config.options)
         return recover(
-            trainer, model, self.shrinker.outputs, hooks, soft_weight=soft_weight, by_positions=by_positions
+            self._trainer(steps, checkpoint, keep_checkpoint),
+            model,
+            self.shrinker.outputs,
+            hooks,
+            soft_weight=soft_weight,
+            by_positions=config.damage_by(positions) / (config.total_damage or 1),
+            refitted=self.shrinker.refit and not self.strategy,
         )
 
     def _finish(self, candidate: Candidate, steps: int = 0, trial: int = 0) -> Candidate:

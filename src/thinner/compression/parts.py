@@ -30,6 +30,14 @@ class Tie(NamedTuple):
     allows: Callable[[int], bool]
 
 
+class Kind(NamedTuple):
+    """Those of a part's options that the report calls by one word, such as the sizes at one placement."""
+
+    way: str
+    part: Any
+    word: str
+
+
 @dataclass(frozen=True)
 class PrunableParts:
     """What each transform may change in a model, such as `parts["channels"]`, its groups of channels."""
@@ -42,6 +50,8 @@ class PrunableParts:
     ties: Sequence[Tie] = ()
     allows: Mapping[str, Callable[[Any, Any], bool]] = field(default_factory=dict)
     """For some transforms, a test of a part and an option that narrows what is offered."""
+    gains: Mapping[Kind, float] = field(default_factory=dict)
+    """For the kinds of option that were timed, the share of their predicted saving that is real."""
 
     @classmethod
     def of(
@@ -70,6 +80,10 @@ class PrunableParts:
     def of_positions(self, ways: Iterable[str]) -> set[str]:
         """Return those of the ways that shrink positions."""
         return {way for way in ways if self.transform(way).shrinks_positions}
+
+    def kind_of(self, way: str, part: Any, option: Any) -> Kind:
+        """Return the kind of one of a part's options."""
+        return Kind(way, part, self.transform(way).describe(part, option)[0])
 
     def with_parts(self, **found: Sequence[Any]) -> Self:
         """Return a copy in which some transforms have other parts."""

@@ -1,6 +1,6 @@
 """Shrinking without training: calibrate once, then choose, build and refit a model for any budget."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -16,7 +16,7 @@ from thinner.calibration.refit import Pair, refit
 from thinner.calibration.sample import Sample
 from thinner.compression.allocate import Array
 from thinner.compression.choose import choose
-from thinner.compression.parts import CORE, SLICING, PrunableParts
+from thinner.compression.parts import CORE, SLICING, Kind, PrunableParts
 from thinner.compression.space import COARSE, FINE, SearchSpace, Variable
 from thinner.core.distributed import broadcast
 from thinner.core.errors import BudgetError, brief
@@ -102,6 +102,11 @@ class Shrinker:
         if 1 - share <= _WITHOUT_NORMED * (1 - SearchSpace(exact, self.cost).floor(dropped=())):
             self.parts, self.wider = exact, self.wider and exact_only(self.wider)
             self.floor = self.space(self.grids[-1]).floor()
+
+    def discount(self, gains: Mapping[Kind, float]) -> None:
+        """From now on, credit some kinds of option with only a share of the cost that they seem to save."""
+        self.parts = replace(self.parts, gains={**self.parts.gains, **gains})
+        self.floor = self.space(self.grids[-1]).floor()
 
     def varied(self, *, way: str | None = None, correction: float = 1.0) -> Self:
         """Return a shrinker with the same calibration that has a correction, and may use only one way."""
@@ -190,7 +195,7 @@ class Shrinker:
         if self.refit and built.pairs:
             refitted, backward = clone(built.model), self.calibrator.backward
             try:
-                with fast_products(device_of(refitted)):
+                with fast_products(device_of(refitted)), self.calibrator.roughly():
                     trace = self.graph.traces[0]
                     refit(backward, refitted, built.pairs, trace, self.sample.fitting, self.seed)
                 models.append(refitted)

@@ -209,18 +209,25 @@ class SearchSpace:
     ) -> Array:
         """Return the share of some charges that each option keeps, or the cost of the work that it adds."""
         transform, part = variable.transform, variable.part
+        gains = np.array([self._gain(variable, option) for option in options])
         if not charges.charges:
             works = (None if option is None else transform.added_work(part, option) for option in options)
-            return np.array([self.cost.price(work) if work else 0.0 for work in works])
+            return gains * np.array([self.cost.price(work) if work else 0.0 for work in works])
         shares = np.array(
             [
                 [1.0 if o is None else transform.share_of(c.of, part, o, widths) for c in charges.charges]
                 for o in options
             ]
         )
+        shares = shares + (1 - gains[:, None]) * (1 - shares)
         if (shares == shares[:, :1]).all():
             return shares[:, 0]
         return np.average(shares, 1, [float(charge.at(widths)) + 1e-300 for charge in charges.charges])
+
+    def _gain(self, variable: Variable, option: Any) -> float:
+        if option is None or not self.parts.gains:
+            return 1.0
+        return self.parts.gains.get(self.parts.kind_of(variable.transform.name, variable.part, option), 1.0)
 
     def _make_terms(self) -> dict[ChargeSet, Term]:
         uses = defaultdict(list)

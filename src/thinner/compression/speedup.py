@@ -41,6 +41,10 @@ class SpeedupSearch:
         factor = uncut / self.uncut
         self.timed = {share: factor * speedup for share, speedup in self.timed.items()}
 
+    def restart(self, floor: float) -> None:
+        """Go on with a corrected cost, by which the models that were timed have other shares."""
+        self.floor, self.timed = floor, {1.0: self.uncut}
+
     @property
     def uncut(self) -> float:
         """The speed-up with nothing cut."""

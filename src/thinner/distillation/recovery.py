@@ -13,6 +13,7 @@ from thinner.core.digests import digest_of
 from thinner.core.outputs import Outputs, outputs_on
 from thinner.distillation.distiller import Distiller, HeldOutScore
 from thinner.distillation.features import Recovery
+from thinner.distillation.stagewise import StagewiseDistiller, StagewiseRecovery
 from thinner.training import Hook, Trainer, TrainingSummary
 from thinner.training.augment import augmented
 from thinner.training.hooks import Terms
@@ -21,6 +22,8 @@ from thinner.training.optimizer import TUNING_RATE
 _ROUNDED_RATE = 1e-3
 _INTACT_RATE = 0.1
 """The share of the learning rate for a model that lost only positions, and whose weights are still good."""
+_FULL_BATCH, _SMALL_BATCH = 128, 32
+"""A refitted model is near its best, where noise harms. Its rate follows the batch between these sizes."""
 
 
 def recover(
@@ -31,19 +34,22 @@ def recover(
     *,
     soft_weight: float | None = None,
     by_positions: float = 0.0,
+    refitted: bool = False,
 ) -> TrainingSummary:
     """Train `model` in place to copy the trainer's original, and keep the weights with the least damage.
 
     The damage is taken on held-out data, and labels are not used. `soft_weight` is the factor on the loss
     between the outputs, beside that between the last features. `by_positions` is the share of the damage
-    that a lower resolution or fewer tokens did.
+    that a lower resolution or fewer tokens did. A model that was `refitted` from the original learns block
+    by block at first, unless it lost positions: its features are then rightly not the original's.
     """
     assert trainer.sample
-    distiller = imitation(trainer, outputs, soft_weight, same_positions=not by_positions)
+    distiller = imitation(trainer, outputs, soft_weight, same_positions=not by_positions, by_stage=refitted)
+    most = max(trainer.scale.batch_size, _SMALL_BATCH) / _FULL_BATCH if refitted else 1
     return trainer.train(
         model,
         [distiller, *hooks],
-        rate=TUNING_RATE * trainer.scale.share * _INTACT_RATE**by_positions,
+        rate=TUNING_RATE * min(trainer.scale.share * _INTACT_RATE**by_positions, most),
         longest=trainer.scale.longest,
         match_norms=True,
         score=HeldOutScore(distiller, trainer.sample.held_out),
@@ -83,7 +89,12 @@ class _CopyOutputs(Hook):
 
 
 def imitation(
-    trainer: Trainer, outputs: Outputs, soft_weight: float | None = None, *, same_positions: bool = True
+    trainer: Trainer,
+    outputs: Outputs,
+    soft_weight: float | None = None,
+    *,
+    same_positions: bool = True,
+    by_stage: bool = False,
 ) -> Distiller:
     """Make the hook by which a changed copy learns the last features and the outputs of its original."""
     assert trainer.sample
@@ -97,4 +108,6 @@ def imitation(
         options = {"soft_weight": 1.0, "pooled": True}
     if soft_weight:
         options["soft_weight"] = soft_weight
+    if by_stage and same_positions:
+        return StagewiseDistiller(trainer.original, batch, StagewiseRecovery(**options), outputs=outputs)
     return Distiller(trainer.original, batch, Recovery(**options), outputs=outputs)

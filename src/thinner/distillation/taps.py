@@ -151,6 +151,12 @@ def choose_taps(student: Trace, teacher: Trace, *, only_last: bool) -> list[tupl
     return [(s.tap, t.tap) for s, t in zip(ours[::-1], theirs[::-1], strict=False)][::-1]
 
 
+def shared_stages(student: Trace, teacher: Trace) -> list[Tap]:
+    """Return the ends of the teacher's stages, where the student runs a module of the same name."""
+    calls = {(call.module, call.index) for call in student.calls if feature_of(call)}
+    return [end.tap for end in _stage_ends(_trunk(teacher)) if (end.tap.module, end.tap.call) in calls]
+
+
 def named_taps(student: Trace, teacher: Trace, spec: TapSpec) -> list[tuple[Tap, Tap]]:
     """Pair the taps that the caller named, and check them against the traces."""
     names = [spec] if isinstance(spec, str | Tap) else spec
