@@ -52,8 +52,7 @@ def main() -> None:
             contest = Contest(
                 name, options.data, Path(options.files or scratch), results, options.test_samples
             )
-            for tool in tools:
-                contest.enter(tool, options.again)
+            contest.enter(tools, options.again)
             if tools in ([], TOOLS):
                 contest.time()
     names = dict.fromkeys([*FIELD, *(row["task"] for row in results.rows)])

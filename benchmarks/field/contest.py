@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -26,17 +27,15 @@ class Contest:
         self.rivals = Rivals(self.task, self.folder, self.entry.nncf_samples)
         self.cap = min(filter(None, (samples, self.entry.test_samples)), default=None)
 
-    def enter(self, tool: str, again: bool = False) -> None:
-        """Make and score what the results lack of a tool. With `again`, thinner's file is made afresh."""
-        if tool in OURS and tool not in self.entry.goals:
-            return
-        print(f"{time.strftime('%X')} {self.name}: {tool}", file=sys.stderr)
-        torch.manual_seed(0)
-        if tool in OURS:
-            self._enter_ours(tool, again)
-        else:
-            self._enter_rival(tool)
-        self._score(tool)
+    def enter(self, tools: list[str], again: bool = False) -> None:
+        """Make and score what the results lack of some tools. With `again`, thinner's are made afresh."""
+        self._enter_rivals([tool for tool in tools if tool in RIVALS])
+        entered = [tool for tool in tools if tool in self.entry.goals]
+        missing = [tool for tool in entered if again or not self._with_files(tool=tool)]
+        for _, alike in groupby(missing, OURS.get):
+            self._enter_ours(list(alike))
+        for tool in entered:
+            self._score(tool)
 
     def time(self) -> None:
         """Time all the files in turn."""
@@ -49,6 +48,13 @@ class Contest:
         for row, speed in zip(others, serving.speedups(original, works), strict=True):
             self.results.add(**row | {"speed": speed})
 
+    def _enter_rivals(self, tools: list[str]) -> None:
+        for tool in tools:
+            print(f"{time.strftime('%X')} {self.name}: {tool}", file=sys.stderr)
+            torch.manual_seed(0)
+            self._enter_rival(tool)
+            self._score(tool)
+
     def _enter_rival(self, tool: str) -> None:
         runtime, precisions = RIVALS[tool]
         if file := self.rivals.file(tool):
@@ -58,20 +64,22 @@ class Contest:
                     unit = {"speed": 1.0} if tool == "original" else {}
                     self.results.add(**keys, runtime=runtime, **_described(file), **unit)
 
-    def _enter_ours(self, tool: str, again: bool) -> None:
-        if self._with_files(tool=tool) and not again:
-            return
-        for rival in RIVALS:
-            self._enter_rival(rival)
-            self._score(rival)
+    def _enter_ours(self, tools: list[str]) -> None:
+        """The tools differ only in their speed, so they share one call and its calibration."""
+        self._enter_rivals(list(RIVALS))
         if any("speed" not in row for row in self._with_files() if row["tool"] in RIVALS):
             self.time()
-        speedup = ours.request(tool, self.entry.goals[tool].target, self.results.find(task=self.name))
-        file = self.folder / f"{tool}.onnx"
-        row = ours.make(tool, self.task, self.rivals.example, speedup, file)
-        row |= {} if "error" in row else _described(file)
-        self.results.remove(task=self.name, tool=tool)
-        self.results.add(task=self.name, tool=tool, runtime=OURS[tool].runtime, **row)
+        print(f"{time.strftime('%X')} {self.name}: {', '.join(tools)}", file=sys.stderr)
+        request, rows = OURS[tools[0]], self.results.find(task=self.name)
+        speedups = {
+            self.folder / f"{tool}.onnx": ours.request(tool, self.entry.goals[tool].target, rows)
+            for tool in tools
+        }
+        made = ours.make(request, self.task, self.rivals.example, speedups)
+        for tool, file, row in zip(tools, speedups, made, strict=True):
+            self.results.remove(task=self.name, tool=tool)
+            described = {} if "error" in row else _described(file)
+            self.results.add(task=self.name, tool=tool, runtime=request.runtime, **row, **described)
 
     def _with_files(self, **fields: str) -> list[Row]:
         rows = self.results.find(task=self.name, **fields)

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.cost import timed
-from benchmarks.field.standings import FLOAT32, OURS, by_tool, rival_of
+from benchmarks.field.standings import FLOAT32, OURS, Request, by_tool, rival_of
 from benchmarks.results import Row
 from benchmarks.serving import PRECISIONS
 from benchmarks.tasks import Inputs, Task
@@ -18,25 +18,29 @@ def request(tool: str, target: float, rows: list[Row]) -> float:
     return max(LEAST_SPEEDUP, round(target * rival_of(tool, rows)["speed"] / original["speed"], 2))
 
 
-def make(tool: str, task: Task, example: Inputs, speedup: float, file: Path) -> Row:
-    """Compress and export. The row holds what the report says, or the refusal."""
+def make(request: Request, task: Task, example: Inputs, speedups: dict[Path, float]) -> list[Row]:
+    """Compress for some speeds in one call, and export each to its file. A row holds what the report says."""
     import thinner
 
-    options = {"speedup": speedup, "example": example, **OURS[tool]._asdict()}
+    options = {"speedup": [*speedups.values()], "example": example, "threads": 1, **request._asdict()}
     try:
-        result, seconds = timed(lambda: thinner.compress(task.model, task.calibration, threads=1, **options))
-        result.export(file, overwrite=True)
+        results, seconds = timed(lambda: thinner.compress(task.model, task.calibration, **options))
     except thinner.ThinnerError as error:
-        return {"precision": "", "asked": speedup, "error": str(error)}
-    report = result.report
-    print(report, file=sys.stderr)
-    return {
-        "precision": PRECISIONS[report.float_type] if options["runtime"] == "openvino" else "f32",
-        "asked": speedup,
-        "seconds": seconds,
-        "macs": report.after.macs / report.before.macs,
-        "reported_precision": report.precision,
-        "unquantized": len(report.unquantized),
-        "damage": report.agreement.damage,
-        "simulated_damage": report.simulated_damage,
-    }
+        return [{"precision": "", "asked": speedup, "error": str(error)} for speedup in speedups.values()]
+    rows = []
+    for (file, speedup), result in zip(speedups.items(), results, strict=True):
+        result.export(file, overwrite=True)
+        print(report := result.report, file=sys.stderr)
+        rows.append(
+            {
+                "precision": PRECISIONS[report.float_type] if request.runtime == "openvino" else "f32",
+                "asked": speedup,
+                "seconds": seconds,
+                "macs": report.after.macs / report.before.macs,
+                "reported_precision": report.precision,
+                "unquantized": len(report.unquantized),
+                "damage": report.agreement.damage,
+                "simulated_damage": report.simulated_damage,
+            }
+        )
+    return rows
