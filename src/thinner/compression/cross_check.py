@@ -7,6 +7,7 @@ any single way that might beat the mix is built too.
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from thinner.compression.finish import Candidate
 from thinner.compression.shrinker import Shrinker
@@ -19,20 +20,30 @@ _LARGE = 0.05
 """An allocation is checked from this damage on, which costs a classifier about a point."""
 _DOUBT = 1.5
 """A prediction that is off by this factor is corrected. If it fell short, any way within it is tried."""
+_MOST_CORRECTION = 20.0
+"""A larger factor comes from weights that were hardly cut, and says nothing of deeper cuts."""
 
 
-def cross_checked(
-    shrinker: Shrinker, make: Callable[[Shrinker], Candidate], data: Calibration
-) -> tuple[Shrinker, Candidate]:
-    """Return the refitted candidate with the least held-out damage, and the shrinker that made it."""
+class Checked(NamedTuple):
+    """The refitted candidate with the least held-out damage, and the shrinker that made it."""
+
+    shrinker: Shrinker
+    candidate: Candidate
+    correction: float
+    """The factor by which the damage of the cut weights was really larger than their plain prediction."""
+
+
+def cross_checked(shrinker: Shrinker, make: Callable[[Shrinker], Candidate], data: Calibration) -> Checked:
+    """Make a candidate and, if its damage is large, any others that might do less."""
     best = shrinker
     found = first = make(shrinker)
     if _measured(first) < _LARGE:
-        return best, found
+        return Checked(best, found, shrinker.correction)
     unit = data.predictions * sum(2 if kind == "logits" else 1 for kind in shrinker.outputs.kinds.values())
     positions = shrinker.parts.of_positions(way for way, parts in shrinker.parts.found.items() if parts)
     predicted = first.config.damage_by(first.config.options.keys() - positions)
-    correction = broadcast(unit * first.damage_of_weights / predicted) if predicted else 1.0
+    error = broadcast(unit * first.damage_of_weights / predicted) if predicted else 1.0
+    correction = error * shrinker.correction
 
     def attempt(other: Shrinker, is_promising: Callable[[CompressionConfig], bool]) -> None:
         nonlocal best, found
@@ -48,15 +59,15 @@ def cross_checked(
     def might_win(config: CompressionConfig) -> bool:
         return config.total_damage < unit * _measured(found)
 
-    if positions and not 1 / _DOUBT < correction < _DOUBT:
+    if positions and not 1 / _DOUBT < error < _DOUBT:
         attempt(shrinker.varied(correction=correction), has_other_positions)
-    expected = first.config.damage_by(positions) + correction * predicted
+    expected = first.config.damage_by(positions) + error * predicted
     has_held = correction < _DOUBT and unit * _measured(first) < _DOUBT * expected
     hope = correction if has_held else min(correction / _DOUBT, 1.0)
     for way in [way for way, parts in shrinker.parts.found.items() if parts]:
         if {each for each in found.config.options if found.config[each]} != {way}:
             attempt(shrinker.varied(way=way, correction=hope), might_win)
-    return best, found
+    return Checked(best, found, min(correction, _MOST_CORRECTION))
 
 
 def _measured(candidate: Candidate) -> float:

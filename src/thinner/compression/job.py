@@ -12,7 +12,7 @@ from torch import nn
 
 from thinner.backends.harness import LatencyCost, LatencyHarness
 from thinner.calibration.metrics import Evaluator, Score
-from thinner.compression.cross_check import cross_checked
+from thinner.compression.cross_check import Checked, cross_checked
 from thinner.compression.finish import Candidate, Finisher
 from thinner.compression.meter import Meter
 from thinner.compression.method import StrategyRun
@@ -91,7 +91,7 @@ class Job:
             return self._refit(built, share, notes)
 
         is_free = check and not (run or config or self.meter)
-        candidate = self._cross_checked(make)[1] if is_free else make(self.shrinker)
+        candidate = self._cross_checked(make).candidate if is_free else make(self.shrinker)
         return self._train(candidate, steps, trial, run, saved)
 
     def at_speed(self, request: float, steps: int = 0, trial: int = 0) -> Candidate:
@@ -99,10 +99,10 @@ class Job:
         untimed, nearly = list(self.roundings), request * (1 if self.harness.remote_table else _NEARLY)
         while rounding := enough_for(request, untimed) or enough_for(nearly, untimed):
             untimed.remove(rounding)
-            candidate, speedup = self._uncut_with(rounding)
+            candidate, speedup = self._uncut_with(rounding, request)
             if self.harness.remote_table:
                 return replace(self._uncut(steps, trial) if steps else candidate, predicted=rounding.speedup)
-            if speedup >= _met(request):
+            if speedup >= SHORTFALL * request:  # the first cut does the most damage for its time
                 return self._uncut(steps, trial) if steps else candidate
             self.roundings[self.roundings.index(rounding)] = rounding._replace(speedup=speedup)
         if self.roundings:
@@ -113,7 +113,6 @@ class Job:
             share = self.shrinker.space().share(config)
             refitted = self._refit(_build(self.shrinker, config, share), share)
         else:
-            self._time_positions(self.search.share_for(request))
             refitted, finished = self._fast_enough(request, run)
             if not run and (uncut := self._uncut_if_better(request, finished)):
                 return self._uncut(steps, trial) if steps else uncut
@@ -132,7 +131,7 @@ class Job:
     ) -> Candidate:
         """Bisect for the cheapest model whose score drops by at most `max_drop`. Trials share the steps."""
         best: Candidate | None = None
-        self._time_positions((self.shrinker.floor + 1) / 2)
+        self._time_positions(self.shrinker, (self.shrinker.floor + 1) / 2)
         low, high = self.shrinker.floor, 1.0
 
         def attempt(share: float, steps: int = 0, trial: int = 0) -> None:
@@ -175,9 +174,9 @@ class Job:
             )
         return best
 
-    def _time_positions(self, share: float) -> None:
+    def _time_positions(self, shrinker: Shrinker, share: float) -> None:
         if self.aims_at_time and not (self.harness.remote_table or self.strategy):
-            time_positions(self.shrinker, self.search, share)
+            time_positions(shrinker, self.search, share)
 
     def _rounding_with_cuts(self, request: float) -> Rounding:
         """Return the rounding of least damage, together with the cuts that a speed-up then needs."""
@@ -202,17 +201,17 @@ class Job:
         better = [each for each in self.roundings if each.speedup >= request and each.damage < lost]
         if not better or self.harness.remote_table:
             return None
-        uncut, speedup = self._uncut_with(min(better, key=lambda rounding: rounding.damage))
+        uncut, speedup = self._uncut_with(min(better, key=lambda rounding: rounding.damage), request)
         if speedup >= _met(request) and _simulated_damage(uncut) < lost:
             return uncut
         self.harness.options = options
         return None
 
-    def _uncut_with(self, rounding: Rounding) -> tuple[Candidate, float]:
+    def _uncut_with(self, rounding: Rounding, request: float) -> tuple[Candidate, float]:
         rounding.apply_to(self.harness)
         options = self.harness.options
         self.harness.options = replace(options, tolerance=max(options.tolerance, _LESS_THAN_CUTS))
-        return self._time(self._uncut())
+        return self._time(self._uncut(), SHORTFALL * request)
 
     def _uncut(self, steps: int = 0, trial: int = 0) -> Candidate:
         return self._finish(Candidate(clone(self.shrinker.graph.model), 1.0), steps, trial)
@@ -225,22 +224,27 @@ class Job:
 
     def _fast_enough(self, request: float, run: StrategyRun | None) -> tuple[Candidate, Candidate]:
         """Return a refitted model and its finished form. The search times mocks, and then this is timed."""
-        space, aim, shrinker = self.shrinker.space(), request, self.shrinker
+        aim, shrinker = request, self.shrinker
         tries: list[tuple[float, Candidate, Candidate]] = []
 
         def make(shrinker: Shrinker) -> Candidate:
+            self._time_positions(shrinker, self.search.share_for(aim))
+            space = shrinker.space()
             sliced = self.search.search(aim, partial(_slice, shrinker), space)
             share = space.share(sliced.config)
             return self._refit(run.build(share) if run else shrinker.build(sliced), share)
 
         for _ in range(_REBUILDS):
             try:
-                shrinker, refitted = (shrinker, make(shrinker)) if tries or run else self._cross_checked(make)
+                if tries or run:
+                    refitted = make(shrinker)
+                else:  # the next budget starts from what this one has learnt
+                    shrinker, refitted, self.shrinker.correction = self._cross_checked(make)
             except BudgetError:
                 if not tries:
                     raise
                 break
-            finished, speedup = self._time(self._finish(refitted))
+            finished, speedup = self._time(self._finish(refitted), _met(request))
             tries.append((speedup, refitted, finished))
             overshoots = len(tries) > 1 and speedup > request * _OVERSHOOT
             if self.harness.remote_table or (speedup >= _met(request) and not overshoots):
@@ -250,7 +254,7 @@ class Job:
         _, refitted, finished = min(enough, key=itemgetter(0)) if enough else max(tries, key=itemgetter(0))
         return refitted, finished
 
-    def _cross_checked(self, make: Callable[[Shrinker], Candidate]) -> tuple[Shrinker, Candidate]:
+    def _cross_checked(self, make: Callable[[Shrinker], Candidate]) -> Checked:
         assert self.harness.options.calibration
         return cross_checked(self.shrinker, make, self.harness.options.calibration)
 
@@ -319,8 +323,8 @@ class Job:
             self.train_on
         )
 
-    def _time(self, candidate: Candidate) -> tuple[Candidate, float]:
-        times = self.harness.time_pair(candidate.artifact or self.harness.build(candidate.model))
+    def _time(self, candidate: Candidate, wanted: float = 0.0) -> tuple[Candidate, float]:
+        times = self.harness.time_for(candidate.artifact or self.harness.build(candidate.model), wanted)
         return replace(candidate, times=times), ratio_of(*times)[1]
 
     def _checkpoint(self, trial: int) -> Path | None:

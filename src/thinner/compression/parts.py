@@ -50,8 +50,8 @@ class PrunableParts:
     ties: Sequence[Tie] = ()
     allows: Mapping[str, Callable[[Any, Any], bool]] = field(default_factory=dict)
     """For some transforms, a test of a part and an option that narrows what is offered."""
-    gains: Mapping[Kind, float] = field(default_factory=dict)
-    """For the kinds of option that were timed, the share of their predicted saving that is real."""
+    gains: dict[Kind, float] = field(default_factory=dict)
+    """For the kinds of option that were timed, how much of the predicted saving is real. Copies share it."""
 
     @classmethod
     def of(

@@ -22,7 +22,7 @@ def time_positions(shrinker: Shrinker, search: SpeedupSearch, share: float) -> N
     """Correct the cost of the options on positions that are chosen for a share of the time."""
     while kinds := list(_untimed(shrinker, max(share, shrinker.floor))):
         shrinker.discount({kind: _gain(shrinker, search, kind, share) for kind in kinds})
-        search.restart(shrinker.floor)
+        search.restart()
 
 
 def _untimed(shrinker: Shrinker, share: float) -> Iterator[Kind]:

@@ -105,7 +105,7 @@ class Shrinker:
 
     def discount(self, gains: Mapping[Kind, float]) -> None:
         """From now on, credit some kinds of option with only a share of the cost that they seem to save."""
-        self.parts = replace(self.parts, gains={**self.parts.gains, **gains})
+        self.parts.gains.update(gains)
         self.floor = self.space(self.grids[-1]).floor()
 
     def varied(self, *, way: str | None = None, correction: float = 1.0) -> Self:

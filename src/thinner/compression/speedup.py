@@ -41,9 +41,9 @@ class SpeedupSearch:
         factor = uncut / self.uncut
         self.timed = {share: factor * speedup for share, speedup in self.timed.items()}
 
-    def restart(self, floor: float) -> None:
+    def restart(self) -> None:
         """Go on with a corrected cost, by which the models that were timed have other shares."""
-        self.floor, self.timed = floor, {1.0: self.uncut}
+        self.timed = {1.0: self.uncut}
 
     @property
     def uncut(self) -> float:
@@ -72,7 +72,8 @@ class SpeedupSearch:
         """Return the model that keeps the largest share, of those that were timed to be fast enough."""
         tried: dict[float, tuple[SlicedModel, float]] = {}
         aim, enough = (request * (1 + margin * min(1, request - 1)) for margin in (_AIM, _ENOUGH))
-        share = self.share_for(aim)
+        least = max(self.floor, space.floor())
+        share = max(least, self.share_for(aim))
         for attempt in range(1, _MOST_TRIES + 1):
             sliced = slice_to(share)
             kept = space.share(sliced.config)
@@ -82,12 +83,12 @@ class SpeedupSearch:
             passed = [kept for kept, (_, found) in tried.items() if found >= request]
             if passed and (request <= speedup <= enough or attempt >= _TRIES or share == 1):
                 break
-            if not passed and share <= self.floor:
+            if not passed and share <= least:
                 break
             guess = self.share_for(aim)
             # Steps are coarse and timings noisy, so a guess is held to the side that the last one missed on.
             if speedup < request:
-                share = max(self.floor, min(guess, kept * (1 - 0.005 * attempt**2)))
+                share = max(least, min(guess, kept * (1 - 0.005 * attempt**2)))
             else:
                 share = min(1.0, max(guess, share * 1.005))
         if not passed:
