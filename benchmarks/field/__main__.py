@@ -1,6 +1,6 @@
 """thinner against ONNX Runtime's int8, OpenVINO and NNCF, on one thread at batch 1.
 
-The best rival is the fastest that loses at most 1.5 points, and thinner is asked for a multiple of its speed.
+The best rival is the fastest that loses at most 1.5 points, and thinner is to reach a multiple of its speed.
 Every file is scored and timed by `serving.py`. Files and scores are kept, so that tools can run apart. A run
 of all tools, or with `--tools ""` of none, ends each model by timing all its files in turn. A run of some
 times nothing, unless thinner needs the speed of a rival that has not been timed.

@@ -32,7 +32,7 @@ class Contest:
         self._enter_rivals([tool for tool in tools if tool in RIVALS])
         entered = [tool for tool in tools if tool in self.entry.goals]
         missing = [tool for tool in entered if again or not self._with_files(tool=tool)]
-        for _, alike in groupby(missing, OURS.get):
+        for _, alike in groupby(missing, lambda tool: (OURS[tool], self.entry.goals[tool].target > 1)):
             self._enter_ours(list(alike))
         for tool in entered:
             self._score(tool)
@@ -72,7 +72,7 @@ class Contest:
         print(f"{time.strftime('%X')} {self.name}: {', '.join(tools)}", file=sys.stderr)
         request, rows = OURS[tools[0]], self.results.find(task=self.name)
         speedups = {
-            self.folder / f"{tool}.onnx": ours.request(tool, self.entry.goals[tool].target, rows)
+            self.folder / f"{tool}.onnx": ours.speedup_for(tool, self.entry.goals[tool].target, rows)
             for tool in tools
         }
         made = ours.make(request, self.task, self.rivals.example, speedups)

@@ -9,20 +9,22 @@ from benchmarks.results import Row
 from benchmarks.serving import PRECISIONS
 from benchmarks.tasks import Inputs, Task
 
-LEAST_SPEEDUP = 1.01
 
+def speedup_for(tool: str, target: float, rows: list[Row]) -> float | None:
+    """The speed-up over the float32 original in the tool's runtime that is `target` times the best rival.
 
-def request(tool: str, target: float, rows: list[Row]) -> float:
-    """The speed-up over the float32 original in the tool's runtime that is `target` times the best rival."""
+    To match the rivals, thinner is told no speed, as they are not, and only chooses precisions.
+    """
     original = by_tool(rows)[FLOAT32[OURS[tool].runtime]]
-    return max(LEAST_SPEEDUP, round(target * rival_of(tool, rows)["speed"] / original["speed"], 2))
+    return round(target * rival_of(tool, rows)["speed"] / original["speed"], 2) if target > 1 else None
 
 
-def make(request: Request, task: Task, example: Inputs, speedups: dict[Path, float]) -> list[Row]:
+def make(request: Request, task: Task, example: Inputs, speedups: dict[Path, float | None]) -> list[Row]:
     """Compress for some speeds in one call, and export each to its file. A row holds what the report says."""
     import thinner
 
-    options = {"speedup": [*speedups.values()], "example": example, "threads": 1, **request._asdict()}
+    budget = {"speedup": [*speedups.values()]} if all(speedups.values()) else {"macs": [1]}
+    options = {**budget, "example": example, "threads": 1, **request._asdict()}
     try:
         results, seconds = timed(lambda: thinner.compress(task.model, task.calibration, **options))
     except thinner.ThinnerError as error:
