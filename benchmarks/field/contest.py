@@ -71,12 +71,10 @@ class Contest:
             self.time()
         print(f"{time.strftime('%X')} {self.name}: {', '.join(tools)}", file=sys.stderr)
         request, rows = OURS[tools[0]], self.results.find(task=self.name)
-        speedups = {
-            self.folder / f"{tool}.onnx": ours.speedup_for(tool, self.entry.goals[tool].target, rows)
-            for tool in tools
-        }
-        made = ours.make(request, self.task, self.rivals.example, speedups)
-        for tool, file, row in zip(tools, speedups, made, strict=True):
+        budget = ours.budget_for({tool: self.entry.goals[tool] for tool in tools}, rows)
+        files = [self.folder / f"{tool}.onnx" for tool in tools]
+        made = ours.make(request, self.task, self.rivals.example, budget, files)
+        for tool, file, row in zip(tools, files, made, strict=True):
             self.results.remove(task=self.name, tool=tool)
             described = {} if "error" in row else _described(file)
             self.results.add(task=self.name, tool=tool, runtime=request.runtime, **row, **described)

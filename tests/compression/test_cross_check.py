@@ -4,6 +4,8 @@ import pytest
 
 import thinner
 from tests.transforms.test_resolution import classifier, smooth
+from thinner.compression import cross_check
+from thinner.compression.shrinker import Shrinker
 from thinner.transforms.positions import Resolution
 
 
@@ -22,3 +24,13 @@ def test_a_way_that_is_misjudged_does_not_leave_the_mix_worse_than_another_alone
         for using in ([other, Misjudged()], [other], [Misjudged()])
     )
     assert mixed <= 1.01 * alone < misjudged
+
+
+def test_a_prediction_that_is_only_on_another_scale_builds_no_second_mix_of_weights(monkeypatch):
+    """A factor on all the weights' damage leaves their allocation as it is."""
+    built, refit = [], Shrinker.refit_if_better
+    monkeypatch.setattr(cross_check, "_LARGE", 0)
+    monkeypatch.setattr(Resolution, "damage", lambda self, part, options, calibrator: [1e9] * len(options))
+    monkeypatch.setattr(Shrinker, "refit_if_better", lambda *given: built.append(given[1]) or refit(*given))
+    thinner.compress(classifier(), smooth(3, 32, 32), macs=0.4, using=["channels", "resolution"])
+    assert len(built) == 1

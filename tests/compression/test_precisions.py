@@ -10,6 +10,7 @@ from torch import nn
 import thinner
 from tests.compression.models import mlp, noise
 from thinner.backends import load_artifact
+from thinner.backends.harness import LatencyHarness
 from thinner.backends.onnx.backend import OnnxBackend
 from thinner.backends.onnxruntime import OnnxRuntime
 from thinner.backends.resolve import read_target
@@ -172,3 +173,27 @@ def test_what_is_not_in_int8_may_run_in_bfloat16(precision, words, clock, tmp_pa
     loaded = load_artifact(tmp_path / "small", result.model, DATA[0])
     assert torch.equal(loaded.model(DATA[0]), result.artifact.model(DATA[0]))
     assert loaded.precision == result.artifact.precision
+
+
+def test_more_is_rounded_before_anything_is_cut_for_a_size(monkeypatch):
+    monkeypatch.setattr("thinner.compression.precisions.best_of", lambda roundings: roundings[0])
+    monkeypatch.setattr("thinner.quantization.qdq.quantizer._STORAGE", 0)
+    safest = thinner.compress(net(), DATA, macs=1, precision="int8", **QUICK).report
+    report = thinner.compress(
+        net(), DATA, max_bytes=safest.after.bytes // 2, precision="int8", **QUICK
+    ).report
+    assert safest.unquantized and not report.unquantized and not report.parts
+
+
+@pytest.mark.parametrize(("slowness", "is_cut"), [([1.1, 1.1, 1], False), ([1.1] * 4, True)])
+def test_a_file_that_was_slow_by_chance_is_timed_again_before_it_is_cut(slowness, is_cut, monkeypatch):
+    request = thinner.compress(net(), DATA, macs=1, precision="int8", **QUICK).report.speedup.median
+    time_pair, factors = LatencyHarness.time_pair, iter(slowness)
+
+    def disturbed(self, artifact, **options):
+        is_finished = bool(artifact.kernels)
+        return time_pair(self, artifact, **options) * [[1], [next(factors, 1) if is_finished else 1]]
+
+    monkeypatch.setattr(LatencyHarness, "time_pair", disturbed)
+    report = thinner.compress(net(), DATA, speedup=request, precision="int8", **QUICK).report
+    assert bool(report.parts) == is_cut and report.speedup.median > 0.99 * request

@@ -160,9 +160,9 @@ class LatencyHarness:
             times = min(times, self.time_pair(artifact), key=lambda pair: np.median(pair[1]))
         return times
 
-    def speedup_of(self, mock: nn.Module) -> float:
+    def speedup_of(self, mock: nn.Module, expected: float = 0.0) -> float:
         """Return how many times as fast as the original a model of these sizes is."""
-        return ratio_of(*self.time_pair(self.build(self.prepare(mock), mock=True)))[1]
+        return ratio_of(*self.time_for(self.build(self.prepare(mock), mock=True), expected))[1]
 
     def first_token_seconds(self, model: nn.Module) -> list[float] | None:
         """Return the original's and a model's seconds to the first token, if the workload is generation."""

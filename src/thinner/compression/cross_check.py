@@ -18,8 +18,10 @@ from thinner.transforms.config import CompressionConfig
 
 _LARGE = 0.05
 """An allocation is checked from this damage on, which costs a classifier about a point."""
+_OFF = 1.2
+"""A prediction that is off by this factor is corrected."""
 _DOUBT = 1.5
-"""A prediction that is off by this factor is corrected. If it fell short, any way within it is tried."""
+"""If it fell short by this factor, any one way may be to blame, and each of them gets a milder correction."""
 _MOST_CORRECTION = 20.0
 """A larger factor comes from weights that were hardly cut, and says nothing of deeper cuts."""
 
@@ -59,11 +61,11 @@ def cross_checked(shrinker: Shrinker, make: Callable[[Shrinker], Candidate], dat
     def might_win(config: CompressionConfig) -> bool:
         return config.total_damage < unit * _measured(found)
 
-    if positions and not 1 / _DOUBT < error < _DOUBT:
+    if positions and not 1 / _OFF < error < _OFF:
         attempt(shrinker.varied(correction=correction), has_other_positions)
     expected = first.config.damage_by(positions) + error * predicted
     has_held = correction < _DOUBT and unit * _measured(first) < _DOUBT * expected
-    hope = correction if has_held else min(correction / _DOUBT, 1.0)
+    hope = correction if has_held else min(correction / _DOUBT, correction**0.5)
     for way in [way for way, parts in shrinker.parts.found.items() if parts]:
         if {each for each in found.config.options if found.config[each]} != {way}:
             attempt(shrinker.varied(way=way, correction=hope), might_win)

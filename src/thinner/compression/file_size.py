@@ -26,6 +26,9 @@ def within_bytes(budget: Budget, job: Job, steps: int, trial: int) -> Candidate:
     """Return the best model whose file fits. Nothing is cut if the precision alone is enough."""
     share, boldness, candidate = 1.0, 1.02, job.within(1)
     whole = size = _served_bytes(candidate, job)
+    if size > budget.value and _round_more(job):
+        candidate = job.within(1)
+        whole = size = _served_bytes(candidate, job)
     floor = job.shrinker.floor + 1e-9
     while size > budget.value:
         if share <= floor:
@@ -35,6 +38,14 @@ def within_bytes(budget: Budget, job: Job, steps: int, trial: int) -> Candidate:
         size = _served_bytes(candidate, job)
     trained = job.within(share, steps, trial, check=False) if steps else candidate
     return trained if trained is candidate or _served_bytes(trained, job) <= budget.value else candidate
+
+
+def _round_more(job: Job) -> bool:
+    """Go on with the rounding that leaves the fewest layers in float. Return whether that is another one."""
+    quantized, before = [each for each in job.roundings if not each.precision.is_float], job.harness.options
+    if quantized:
+        min(quantized, key=lambda rounding: len(rounding.floats)).apply_to(job.harness)
+    return (job.harness.precision, job.harness.options.floats) != (before.precision, before.floats)
 
 
 def _served_bytes(candidate: Candidate, job: Job) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from thinner.backends.harness import LatencyHarness
 from thinner.compression.space import SearchSpace
 from thinner.core.errors import BudgetError
-from thinner.report import NOTICEABLE
+from thinner.report import NOTICEABLE, SHORTFALL
 from thinner.transforms.config import SlicedModel
 
 _AIM, _ENOUGH = 0.01, 0.04
@@ -96,10 +96,12 @@ class SpeedupSearch:
         return tried[max(passed)][0]
 
     def _time(self, sliced: SlicedModel, space: SearchSpace) -> float:
+        """Time a model's mock, and time it again if it seems slower than a larger one."""
         share = space.share(sliced.config)
         if self.harness.remote_table:
             return self.predicted(share)
-        self.timed[share] = self.harness.speedup_of(space.parts.mock(sliced))
+        larger = max((speedup for other, speedup in self.timed.items() if other > share), default=0.0)
+        self.timed[share] = self.harness.speedup_of(space.parts.mock(sliced), SHORTFALL * larger)
         return self.timed[share]
 
     def _curve(self) -> tuple[np.ndarray, np.ndarray]:
