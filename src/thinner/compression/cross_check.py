@@ -45,6 +45,8 @@ def cross_checked(shrinker: Shrinker, make: Callable[[Shrinker], Candidate], dat
     positions = shrinker.parts.of_positions(way for way, parts in shrinker.parts.found.items() if parts)
     predicted = first.config.damage_by(first.config.options.keys() - positions)
     error = broadcast(unit * first.damage_of_weights / predicted) if predicted else 1.0
+    if shrinker.correction > _DOUBT:  # a deeper cut gave that, and a mild one cannot take it back
+        error = max(error, 1.0)
     correction = error * shrinker.correction
 
     def attempt(other: Shrinker, is_promising: Callable[[CompressionConfig], bool]) -> None:
