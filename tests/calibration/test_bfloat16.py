@@ -69,10 +69,11 @@ class Viewing(nn.Conv2d):
         (nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten()), True),
         (nn.Conv2d(3, 4, 3), False),
         (Viewing(3, 4, 3), False),
+        (nn.Sequential(nn.Conv2d(3, 4, 1, 2), nn.Flatten()), False),
     ],
-    ids=["classifier", "map", "view"],
+    ids=["classifier", "map", "view", "strided 1x1"],
 )
-def test_images_go_channels_last_only_where_no_code_can_tell(model, changes):
+def test_images_go_channels_last_only_where_that_is_safe(model, changes):
     sample = draw(model, list(torch.randn(2, 8, 3, 8, 8)))
     before = sample.fitting[0].args[0]
     sample.lay_out_for(model)

@@ -5,7 +5,7 @@ import torch
 
 from tests.quantization.files import file_of, in_onnxruntime, noise
 from thinner.quantization.qdq.graph import OnnxGraph
-from thinner.quantization.qdq.ops import _OPS
+from thinner.quantization.qdq.ops import _OPS, _conv
 
 FEED = {"x": noise(2, 4, 7, 6), "m": noise(4, 6), "positive": noise(2, 4, 7, 6).abs() + 0.1}
 CONSTANTS = {
@@ -85,3 +85,9 @@ def test_an_op_equals_onnx_runtime(case):
 
 def test_every_op_of_onnx_has_a_case():
     assert _OPS.keys() - {case.split()[0] for case in CASES} == {"Linear", "Swish", "Round"}
+
+
+def test_a_strided_pointwise_convolution_on_few_channels_takes_its_gradient_in_the_usual_layout():
+    x = torch.randn(2, 4, 16, 16).contiguous(memory_format=torch.channels_last)
+    weight = torch.randn(8, 4, 1, 1, requires_grad=True)
+    assert _conv(x, weight, strides=[2, 2]).is_contiguous() and not _conv(x, weight).is_contiguous()

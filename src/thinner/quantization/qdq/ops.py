@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from onnx import helper
 from torch import Tensor
 
+from thinner.core.layout import is_unsafe_channels_last
+
 
 def evaluate(node: Any, given: Mapping[str, Tensor], shell: onnx.ModelProto) -> Sequence[Tensor]:
     """Return a node's outputs, given the tensors that it reads and a file that has its opset."""
@@ -93,6 +95,8 @@ def _conv(
     dimensions = x.ndim - 2
     if pads[:dimensions] != pads[dimensions:]:
         x, pads = padded(x, pads), ()
+    if weight.requires_grad and is_unsafe_channels_last(weight, strides):
+        x = x.clone(memory_format=torch.contiguous_format)
     convolve = getattr(F, f"conv{dimensions}d")
     return convolve(x, weight, bias, strides, _padding(pads, auto_pad, dimensions), dilations, group)
 
