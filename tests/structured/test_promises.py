@@ -40,6 +40,7 @@ def test_a_cnn_meets_the_budget_and_reloads(id, tmp_path):
 
 @pytest.mark.parametrize("id", IDS)
 def test_a_run_that_is_stopped_in_each_phase_repeats_the_result(id, tmp_path):
+    wanted = uninterrupted(id).model  # first, or the hook would count the steps that train the original
     taken, stops = [], (1 if id == "prune-from-scratch" else 5, 11)
 
     def count(optimizer, *_):
@@ -53,7 +54,7 @@ def test_a_run_that_is_stopped_in_each_phase_repeats_the_result(id, tmp_path):
             with pytest.raises(KeyboardInterrupt):
                 compress(id, checkpoint=tmp_path / "run.pt")
         result = compress(id, checkpoint=tmp_path / "run.pt")
-    assert same_state(result.model, uninterrupted(id).model)
+    assert same_state(result.model, wanted)
     assert len(taken) == 16 and not list(tmp_path.iterdir())
 
 
