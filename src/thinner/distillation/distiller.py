@@ -19,7 +19,7 @@ from thinner.core.torch_private import tree_map_only
 from thinner.core.weights import device_of
 from thinner.distillation.method import DistillationMethod, FeaturePair, PairedBatch
 from thinner.distillation.taps import FeatureTaps, Tap, TapSpec, choose_taps, named_taps
-from thinner.graph import record
+from thinner.graph import Trace, record
 from thinner.registry import make_method
 from thinner.training import Hook, Run, Soap, Terms
 from thinner.training.labels import Loss, Task, classes_last, label_loss, scores_of
@@ -79,7 +79,8 @@ class Distiller(Hook):
                 "teacher. Train a copy.deepcopy of the student, or name the student alone as the model."
             )
         self._run, self._student = run, student
-        self.taps = self._pair_taps()
+        traces = (record(model, self.example.to(device_of(model))) for model in (student, self.teacher))
+        self.taps = [] if self.method.taps == "none" else self._pair_taps(*traces)
         ours, theirs = ([pair[side] for pair in self.taps] for side in (0, 1))
         self._student_taps = FeatureTaps(student, ours, before_relu=self.method.before_relu)
         self._teacher_taps = FeatureTaps(self.teacher, theirs, before_relu=self.method.before_relu)
@@ -120,10 +121,7 @@ class Distiller(Hook):
             raise _unpaired(_shapes(teacher), _shapes(student))
         return student
 
-    def _pair_taps(self) -> list[tuple[Tap, Tap]]:
-        if self.method.taps == "none":
-            return []
-        ours, theirs = (record(m, self.example.to(device_of(m))) for m in (self._student, self.teacher))
+    def _pair_taps(self, ours: Trace, theirs: Trace) -> list[tuple[Tap, Tap]]:
         if self._named is None:
             taps = choose_taps(ours, theirs, only_last=self.method.taps == "last")
         else:

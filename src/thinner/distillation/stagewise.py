@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from thinner.core.torch_private import tree_map_only
-from thinner.core.weights import device_of
 from thinner.distillation.distiller import Distiller
 from thinner.distillation.features import Recovery
 from thinner.distillation.method import PairedBatch
 from thinner.distillation.taps import Tap, shared_stages
-from thinner.graph import record
+from thinner.graph import Trace
 from thinner.training import Run
 
 _BY_STAGE = 1 / 3
@@ -45,7 +44,6 @@ class StagewiseDistiller(Distiller):
         for name in dict.fromkeys(tap.module for tap, _ in self.taps[:-1]):
             self._attached.enter_context(run.model.get_submodule(name).register_forward_hook(detach))
 
-    def _pair_taps(self) -> list[tuple[Tap, Tap]]:
-        last = super()._pair_taps()
-        traces = (record(m, self.example.to(device_of(m))) for m in (self._student, self.teacher))
-        return last and [*((tap, tap) for tap in shared_stages(*traces)), *last]
+    def _pair_taps(self, ours: Trace, theirs: Trace) -> list[tuple[Tap, Tap]]:
+        last = super()._pair_taps(ours, theirs)
+        return last and [*((tap, tap) for tap in shared_stages(ours, theirs)), *last]
