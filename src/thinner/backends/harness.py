@@ -150,7 +150,7 @@ class LatencyHarness:
     def time_for(self, artifact: Artifact, wanted: float) -> Times:
         """Time an artifact, and load and time it again if it only just misses a speed-up.
 
-        One load in a few runs a tenth slower than the others. Noise only adds time, so the quickest counts.
+        Two timings of one file can differ by a tenth. Noise only adds time, so the quickest counts.
         """
         times = self.time_pair(artifact)
         for _ in range(_RELOADS):
