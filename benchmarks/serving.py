@@ -5,7 +5,7 @@ import statistics
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from types import SimpleNamespace
@@ -128,20 +128,25 @@ class OpenVinoSession(Served):
     """
 
     def __init__(self, path: Path, precision: str = "default", example: Inputs | None = None) -> None:
-        import openvino
-
         super().__init__()
-        core = openvino.Core()
-        model = core.read_model(path)
+        model = _core().read_model(path)
         if example is not None:
             model.reshape({position: list(t.shape) for position, t in enumerate(tensors_of(example))})
         config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
         if precision != "default":
             config["INFERENCE_PRECISION_HINT"] = precision
-        self.request = core.compile_model(model, "CPU", config).create_infer_request()
+        self.request = _core().compile_model(model, "CPU", config).create_infer_request()
 
     def work(self, example: Inputs) -> Work:
         return partial(self.request.infer, arrays_of(example), share_inputs=True, share_outputs=True)
+
+
+@cache
+def _core() -> Any:
+    """One for the process, since Cores that are freed out of order make the next signal fatal."""
+    import openvino
+
+    return openvino.Core()
 
 
 def static_int8(source: Path, batches: list[Inputs], path: Path, reduce_range: bool = False) -> Path:
@@ -173,7 +178,7 @@ def nncf_int8(source: Path, batches: list[Inputs], path: Path, transformer: bool
     import openvino
 
     singles = islice(chain.from_iterable(map(samples_of, batches)), samples)
-    model = openvino.Core().read_model(source)
+    model = _core().read_model(source)
     names = [given.any_name for given in model.inputs]
     data = nncf.Dataset([dict(zip(names, arrays_of(sample), strict=True)) for sample in singles])
     kind = nncf.ModelType.TRANSFORMER if transformer else None

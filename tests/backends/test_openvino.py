@@ -129,3 +129,21 @@ def test_the_pooling_before_a_late_resize_stays_in_int8():
         patch.setattr("thinner.compression.precisions._SHORTEST", 1)  # so that the clock chooses nothing
         report = thinner.compress(model, list(torch.rand(4, 8, 3, 30, 30)), **options).report
     assert "Pooling int8" in report.kernels
+
+
+def test_ctrl_c_is_no_crash_after_sessions_have_been_freed_in_any_order():
+    program = [
+        "import signal",
+        "from thinner.backends.onnx.kernels import lone_layers",
+        "from thinner.backends.openvino import OpenVino",
+        "from thinner.graph.costs import Kernel",
+        "from thinner.graph.layers import Window",
+        "backend = OpenVino().replace(threads=1)",
+        "content, feed = lone_layers(Kernel(Window(), (16,)), [(8, 8)], backend.dialect, None)",
+        "first, second = (backend.load(content).work(feed) for _ in range(2))",
+        "del first, second",
+        "signal.signal(signal.SIGINT, lambda *_: print('handled'))",
+        "signal.raise_signal(signal.SIGINT)",
+    ]
+    done = subprocess.run([sys.executable, "-c", "\n".join(program)], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "handled\n"), done.stderr

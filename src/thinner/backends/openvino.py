@@ -13,6 +13,7 @@ from thinner.backends.backend import BACKENDS
 from thinner.backends.export.formats import (
     compile_in_openvino,
     import_openvino,
+    openvino_core,
     read_in_openvino,
     save_as_xml,
 )
@@ -44,7 +45,7 @@ class OpenVino(OnnxBackend):
     )
 
     def __init__(self) -> None:
-        if "BF16" not in import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        if "BF16" not in openvino_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
             self.precisions = (INT8,)
 
     @property

@@ -4,6 +4,7 @@ import io
 import os
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -169,10 +170,21 @@ def import_openvino() -> Any:
     return require("openvino", "openvino")
 
 
+@cache
+def openvino_core() -> Any:
+    """Return the one Core of this process.
+
+    Each Core gives the thread a stack for signals, and puts the previous one back when it is freed. If two
+    are freed in the wrong order, that stack is gone, and the next Ctrl-C is a segmentation fault.
+    """
+    core = import_openvino().Core()
+    core.set_property({"ENABLE_MMAP": False})  # a file may be a draft, which is soon replaced
+    return core
+
+
 def read_in_openvino(source: Path | bytes) -> Any:
     """Read a file into OpenVINO's own form of a graph."""
-    core = import_openvino().Core()
-    core.set_property({"ENABLE_MMAP": False})  # the file may be a draft, which is soon replaced
+    core = openvino_core()
     try:
         return core.read_model(source)
     except Exception as error:
@@ -188,7 +200,7 @@ def compile_in_openvino(model: Any, float_type: str, threads: int, **settings: A
         "ENABLE_CPU_PINNING": False,
     }
     try:
-        return import_openvino().Core().compile_model(model, "CPU", settings)
+        return openvino_core().compile_model(model, "CPU", settings)
     except Exception as error:
         raise _unsupported(error) from error
 
