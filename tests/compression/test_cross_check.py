@@ -6,6 +6,7 @@ import thinner
 from tests.transforms.test_resolution import classifier, smooth
 from thinner.compression import cross_check
 from thinner.compression.shrinker import Shrinker
+from thinner.transforms.channels import Channels
 from thinner.transforms.positions import Resolution
 
 
@@ -34,3 +35,16 @@ def test_a_prediction_that_is_only_on_another_scale_builds_no_second_mix_of_weig
     monkeypatch.setattr(Shrinker, "refit_if_better", lambda *given: built.append(given[1]) or refit(*given))
     thinner.compress(classifier(), smooth(3, 32, 32), macs=0.4, using=["channels", "resolution"])
     assert len(built) == 1
+
+
+def test_weights_that_do_more_than_was_predicted_give_way_to_positions_in_later_budgets_too(monkeypatch):
+    built, refit, predict = [], Shrinker.refit_if_better, Channels.damage
+    monkeypatch.setattr(cross_check, "_LARGE", 0)
+    monkeypatch.setattr(Channels, "damage", lambda *given: predict(*given) / 30)
+    monkeypatch.setattr(Shrinker, "refit_if_better", lambda *given: built.append(given[1]) or refit(*given))
+    options = {"macs": [0.3, 0.3], "using": ["channels", "resolution"]}
+    data = smooth(3, 32, 32, count=16, detail=8)
+    first, second = thinner.compress(classifier(), data, **options)
+    resized = [bool(each.config["resolution"]) for each in built]
+    assert not resized[0] and all(resized[1:]) and len(built) <= 4
+    assert all(any("resolution" in part.way for part in each.report.parts) for each in (first, second))

@@ -12,7 +12,7 @@ from torch import nn
 
 from thinner.backends.harness import LatencyCost, LatencyHarness
 from thinner.calibration.metrics import Evaluator, Score
-from thinner.compression.cross_check import Checked, cross_checked
+from thinner.compression.cross_check import CrossCheck
 from thinner.compression.finish import Candidate, Finisher
 from thinner.compression.meter import Meter
 from thinner.compression.method import StrategyRun
@@ -91,7 +91,7 @@ class Job:
             return self._refit(built, share, notes)
 
         is_free = check and not (run or config or self.meter)
-        candidate = self._cross_checked(make).candidate if is_free else make(self.shrinker)
+        candidate = self._cross_check.best(make, share).candidate if is_free else make(self.shrinker)
         return self._train(candidate, steps, trial, run, saved)
 
     def at_speed(self, request: float, steps: int = 0, trial: int = 0) -> Candidate:
@@ -202,7 +202,7 @@ class Job:
         if not better or self.harness.remote_table:
             return None
         uncut, speedup = self._uncut_with(min(better, key=lambda rounding: rounding.damage), request)
-        if speedup >= _met(request) and _simulated_damage(uncut) < lost:
+        if speedup >= SHORTFALL * request and _simulated_damage(uncut) < lost:
             return uncut
         self.harness.options = options
         return None
@@ -238,8 +238,8 @@ class Job:
             try:
                 if tries or run:
                     refitted = make(shrinker)
-                else:  # the next budget starts from what this one has learnt
-                    shrinker, refitted, self.shrinker.correction = self._cross_checked(make)
+                else:
+                    shrinker, refitted = self._cross_check.best(make, self.search.share_for(aim))
             except BudgetError:
                 if not tries:
                     raise
@@ -254,9 +254,10 @@ class Job:
         _, refitted, finished = min(enough, key=itemgetter(0)) if enough else max(tries, key=itemgetter(0))
         return refitted, finished
 
-    def _cross_checked(self, make: Callable[[Shrinker], Candidate]) -> Checked:
+    @cached_property
+    def _cross_check(self) -> CrossCheck:
         assert self.harness.options.calibration
-        return cross_checked(self.shrinker, make, self.harness.options.calibration)
+        return CrossCheck(self.shrinker, self.harness.options.calibration)
 
     def _refit(self, built: BuiltModel, share: float, more_notes: Sequence[str] = ()) -> Candidate:
         model, agreement, notes, of_weights = self.shrinker.refit_if_better(built)
