@@ -105,6 +105,8 @@ def recovered(kind: Kind, model: nn.Module, steps: int) -> nn.Module:
 def tools_for(kind: Kind) -> dict[str, Callable[[], nn.Module]]:
     """Us, and the rival."""
     tools: dict[str, Callable[[], nn.Module]] = {"thinner": partial(ours, kind)}
+    if isinstance(kind, Speech):
+        tools["every-way"] = partial(ours, kind, using=None)
     if isinstance(kind, Chat):
         tools["portable"] = partial(ours, kind, portable=True)
     if kind.hidden:
@@ -163,7 +165,7 @@ def time_in_turn(name: str, kind: Kind, options: Namespace, results: Results) ->
 def main() -> None:
     parser = benchmark_parser(__doc__)
     add_names(parser, "--kinds", KINDS)
-    add_names(parser, "--tools", ["thinner", "portable", "torch-pruning", "l1-norm"])
+    add_names(parser, "--tools", ["thinner", "every-way", "portable", "torch-pruning", "l1-norm"])
     parser.add_argument("--models", type=Path, required=True, help="a folder for the models that are made")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--time", type=int, default=0, metavar="ROUNDS", help="only time the models")

@@ -15,7 +15,9 @@ from thinner.backends.onnx.backend import OnnxBackend
 from thinner.backends.onnxruntime import OnnxRuntime
 from thinner.backends.resolve import read_target
 from thinner.compression.job import Job
+from thinner.compression.precisions import Rounding, _start_among
 from thinner.core.errors import BudgetError
+from thinner.quantization.bfloat16 import BFLOAT16
 from thinner.quantization.int8 import INT8
 
 pytest.importorskip("onnxruntime")
@@ -197,3 +199,10 @@ def test_a_file_that_was_slow_by_chance_is_timed_again_before_it_is_cut(slowness
     monkeypatch.setattr(LatencyHarness, "time_pair", disturbed)
     report = thinner.compress(net(), DATA, speedup=request, precision="int8", **QUICK).report
     assert bool(report.parts) == is_cut and report.speedup.median > 0.99 * request
+
+
+@pytest.mark.parametrize(("damage", "rest"), [(0.01, "float32"), (3.0, "bfloat16")])
+def test_where_many_layers_must_leave_int8_they_go_to_the_faster_float(damage, rest):
+    timed = [(INT8, damage, 2.8), (BFLOAT16, 0.001, 1.8), (replace(INT8, float_type="bfloat16"), damage, 2.8)]
+    found = [Rounding(precision, frozenset(), *figures) for precision, *figures in timed]
+    assert _start_among(found).precision.float_type == rest

@@ -81,11 +81,8 @@ def choose_precision(harness: LatencyHarness, precisions: Sequence[Precision]) -
     """Return the roundings that keep a model's answers, and set the harness to the best of them."""
     finder = _Finder(harness)
     found = [finder.fastest(precision) for precision in track(precisions, "Timing precisions")]
-    if quantized := [rounding for rounding in found if not rounding.precision.is_float]:
-        first = quantized[0]
-        for other in quantized[1:]:
-            first = other if other.speedup > _GAIN * first.speedup else first
-        found += finder.safer_than(first)
+    if not all(rounding.precision.is_float for rounding in found):
+        found += finder.safer_than(_start_among(found))
     roundings = unbeaten([*found, *finder.passed_over], lambda each: (each.damage, -each.speedup))
     roundings = [each for each in roundings if each.damage <= _MOST_DAMAGE] or roundings[:1]
     best = best_of(roundings)
@@ -93,6 +90,23 @@ def choose_precision(harness: LatencyHarness, precisions: Sequence[Precision]) -
         raise PrecisionError(f"{best.precision} runs this model at {best.speedup:.2f}x the speed of float.")
     best.apply_to(harness)
     return roundings
+
+
+def _start_among(found: Sequence[Rounding]) -> Rounding:
+    """Return the quantized rounding from which layers go back to float: the first, or a faster one.
+
+    If many will have to, what counts is the speed of their type of float.
+    """
+    in_float = {each.precision.name: each.speedup for each in found if each.precision.is_float}
+    start, *others = (each for each in found if not each.precision.is_float)
+
+    def speed(rounding: Rounding) -> float:
+        return in_float.get(rounding.precision.float_type, 1.0) if needs_many else rounding.speedup
+
+    needs_many = start.damage > _MOST_DAMAGE
+    for other in others:
+        start = other if speed(other) > _GAIN * speed(start) else start
+    return start
 
 
 class _Finder:
