@@ -44,6 +44,9 @@ _PLAIN_IF_POINTWISE = 0.95
 """It is higher still for 1x1 convolutions, where sums over positions measured worse."""
 _INPUT_DAMPING = 0.05
 """A's damping when there are as many rows as inputs. It falls as the rows grow."""
+_UNSEEN = 0.6
+"""The variance, as a share of a typical one, that A gains in every direction when the gradient lies on no
+more rows than there are inputs. A unit that is idle on so few rows may well be busy on others."""
 _GRADIENT_DAMPING, _MOST_SHRINKAGE = 25, 0.6
 """G's damping when there are as many rows as directions in G, and the most that it may be."""
 _SOLVING = 24
@@ -177,11 +180,10 @@ class _LayerSums:
     def observe(self, batch: Batch, generator: torch.Generator, layer: Layer, x: Tensor, g: Tensor) -> None:
         """Add one call of a layer, given its input x and the gradient g at its output."""
         count, part = positions(layer, g), batch.size / self.samples
-        real = int(batch.mask.sum()) if batch.mask is not None and batch.mask.numel() == count else count
         rows = choose_rows(count, rows_wanted(layer) * part, batch.mask, generator)
         if not len(rows):
             return
-        self.gradients[layer].add(output_rows(layer, g, rows), real / len(rows) / self.samples)
+        self.gradients[layer].add(_telling_rows(layer, g, len(rows), generator), 1 / self.samples)
         first = self.first[layer]
         plain = _PLAIN_IF_POINTWISE if layer.window.kernel and layer.area == 1 else self.plain
         if layer is first:
@@ -198,13 +200,14 @@ class _LayerSums:
         moments = {}
         for first in self.sharers:  # each sum is let go as soon as it has been used
             gram, covariances = self.inputs.pop(first), {}
-            for layer in (layer for layer in self.first if self.first[layer] is first):
+            layers = [layer for layer in self.first if self.first[layer] is first]
+            telling = max(float(self.gradients[layer].rows) for layer in layers)
+            for layer in layers:
                 if not (gradients := self.gradients.pop(layer)).rows:
                     continue  # nothing that counts depends on it
                 if layer.shiftable not in covariances:
                     mean, covariance = gram.scatter(centred=layer.shiftable)
-                    damping = _INPUT_DAMPING * len(mean) / float(gram.rows) + 1e-4
-                    covariances[layer.shiftable] = mean, definite(damp(covariance, damping, 1e-3))
+                    covariances[layer.shiftable] = mean, _damped(covariance, float(gram.rows), telling)
                 found = Moments(*covariances[layer.shiftable], _shrunk(gradients))
                 if not (is_finite(found.inputs) and is_finite(found.gradients)):
                     raise DataError(
@@ -212,6 +215,13 @@ class _LayerSums:
                     )
                 moments[layer] = found
         return moments
+
+
+def _damped(covariance: Tensor, rows: float, telling: float) -> Tensor:
+    """Return A, damped in place for its number of rows, and for the fewer that carry the gradient."""
+    scarcity = min(len(covariance) / telling, 1.0) ** 2
+    own = _INPUT_DAMPING * (len(covariance) / rows + scarcity) + 1e-4
+    return definite(damp(covariance, own, _UNSEEN * scarcity + 1e-3))
 
 
 def _shrunk(gradients: Gram) -> Tensor:
@@ -222,6 +232,25 @@ def _shrunk(gradients: Gram) -> Tensor:
     directions = float(scale.count_nonzero() ** 2 / correlations.square().sum().clamp(min=1))
     share = 0.01 + min(_MOST_SHRINKAGE, _GRADIENT_DAMPING * directions / float(gradients.rows))
     return damp(matrix, share, share / 6).div_(1 + share)
+
+
+def _telling_rows(layer: Layer, g: Tensor, about: int, generator: torch.Generator) -> Tensor:
+    """Draw rows of g in proportion to their energy, scaled so that their outer products sum to those of all.
+
+    Drawn evenly, they would miss the few positions that count, such as a class token's.
+    """
+    norms = at_least_float32(g).norm(dim=1 if layer.window.kernel else -1)
+    energy = norms.flatten().cpu().double().square()
+    ends = energy.cumsum(0)
+    if not 0 < ends[-1] < torch.inf:  # the sums are to show that, too
+        return output_rows(layer, g, torch.arange(len(energy)))
+    if about >= len(energy):
+        return output_rows(layer, g, energy.nonzero()[:, 0])
+    step = ends[-1] / about
+    marks = (torch.arange(about) + torch.rand(about, generator=generator, dtype=torch.float64)) * step
+    rows, times = torch.searchsorted(ends, marks).clamp_(max=len(ends) - 1).unique(return_counts=True)
+    found = output_rows(layer, g, rows)
+    return found * (times * step / energy[rows]).sqrt().nan_to_num(0.0, 0.0, 0.0)[:, None].to(found)
 
 
 def _mixed_maps(g: Tensor, about: float, generator: torch.Generator) -> Tensor:

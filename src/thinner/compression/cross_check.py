@@ -20,8 +20,8 @@ from thinner.core.errors import BudgetError
 from thinner.quantization.study import Calibration
 from thinner.transforms.config import CompressionConfig
 
-_LARGE = 0.05
-"""An allocation is checked from this damage on, which costs a classifier about a point."""
+_LARGE = 0.02
+"""An allocation is checked from this damage on, which costs a classifier about half a point."""
 _CORRECTIONS = (1.0, 0.5, 2.0, 4.0, 8.0, 16.0, 64.0)
 """The factors on the weights' predicted damage, each of which gives a mix of weights and positions."""
 _MORE_MIXES = 2
