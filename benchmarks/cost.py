@@ -1,10 +1,12 @@
-"""MACs and time, measured without thinner."""
+"""MACs, time and memory, measured without thinner."""
 
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from threading import Event, Thread
+from typing import Self, TypeVar
 
+import psutil
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -39,6 +41,25 @@ def timed(work: Callable[[], T]) -> tuple[T, float]:
     """What `work` returns, and the seconds that it took."""
     start = time.perf_counter()
     return work(), time.perf_counter() - start
+
+
+class PeakMemory(Thread):
+    """Watches the resident bytes of this process while it is entered."""
+
+    most = 0
+
+    def __enter__(self) -> Self:
+        self._done = Event()
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self.join()
+
+    def run(self) -> None:
+        while not self._done.wait(0.1):
+            self.most = max(self.most, psutil.Process().memory_info().rss)
 
 
 @torch.no_grad()

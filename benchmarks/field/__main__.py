@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.arguments import add_names, benchmark_parser
 from benchmarks.field.contest import Contest
 from benchmarks.field.models import FIELD, KEPT_BACK
-from benchmarks.field.plot import plot
+from benchmarks.field.plot import plot, plot_estimates
 from benchmarks.field.rivals import RIVALS
 from benchmarks.field.standings import OURS
 from benchmarks.field.table import report
@@ -44,6 +44,7 @@ def main() -> None:
     parser.add_argument("--again", action="store_true", help="make thinner's files afresh")
     parser.add_argument("--test-samples", type=sample_count, help="score on at most so many samples")
     parser.add_argument("--plot", type=Path, help="an SVG file for accuracy against speed")
+    parser.add_argument("--estimates", type=Path, help="an SVG file for the estimated against the true loss")
     options = parser.parse_args()
     results = Results(options.results, keys=("task", "tool", "precision"))
     tools = [tool for tool in TOOLS if tool in options.tools]
@@ -60,6 +61,8 @@ def main() -> None:
     print(report(field))
     if options.plot:
         plot(field, options.plot)
+    if options.estimates:
+        plot_estimates(results.rows, options.estimates)
 
 
 if __name__ == "__main__":

@@ -77,7 +77,7 @@ class Contest:
         for tool, file, row in zip(tools, files, made, strict=True):
             self.results.remove(task=self.name, tool=tool)
             described = {} if "error" in row else _described(file)
-            self.results.add(task=self.name, tool=tool, runtime=request.runtime, **row, **described)
+            self.results.add(task=self.name, tool=tool, **row, **described)
 
     def _with_files(self, **fields: str) -> list[Row]:
         rows = self.results.find(task=self.name, **fields)

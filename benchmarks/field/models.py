@@ -48,7 +48,7 @@ class Goal(NamedTuple):
     """The points that it may lose. By default, half a point more than the best rival."""
 
 
-MATCH = {"thinner-onnxruntime": Goal(), "thinner-openvino": Goal()}
+MATCH = {"thinner": Goal(1, 1.5), "thinner-onnxruntime": Goal(), "thinner-openvino": Goal()}
 LEAN = MATCH | {"thinner-faster": Goal(1.5, 2.5), "thinner-trained": Goal(2, 3)}
 LARGE = MATCH | {"thinner-faster": Goal(2, 2.5)}
 RESNET = LARGE | {"thinner-openvino": Goal(1.6, 1.5)}

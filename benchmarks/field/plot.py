@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from benchmarks.field.models import entry_of
-from benchmarks.field.standings import LEAST_COSINE, MOST_LOST, best_rival, by_tool
+from benchmarks.field.standings import LEAST_COSINE, MOST_LOST, MOST_SHOWN, best_rival, by_tool, estimated
 from benchmarks.results import Row
 
 STYLES = {
@@ -20,15 +20,18 @@ STYLES = {
     "openvino": ("OpenVINO as it comes", "^", "tab:purple"),
     "openvino-int8": ("OpenVINO on the int8 file", "P", "tab:brown"),
     "nncf": ("NNCF", "X", "tab:green"),
-    "thinner-onnxruntime": ("thinner, ONNX Runtime", "p", "tab:orange"),
-    "thinner-openvino": ("thinner, OpenVINO", "*", "tab:red"),
-    "thinner-faster": ("thinner, asked for more", "*", "tab:pink"),
-    "thinner-trained": ("thinner, with 400 steps", "*", "gold"),
+    "thinner": ("thinner, no budget", "*", "tab:red"),
+    "thinner-onnxruntime": ("thinner, ONNX Runtime", "p", "tab:olive"),
+    "thinner-openvino": ("thinner, uncut or at its first target", "d", "tab:orange"),
+    "thinner-faster": ("thinner, asked for more", "d", "tab:pink"),
+    "thinner-trained": ("thinner, with 400 steps", "d", "gold"),
 }
 """Each tool's label, marker and colour."""
 RING = {"marker": "o", "markersize": 15, "markerfacecolor": "none", "color": "black", "linestyle": ""}
 LIMIT = {"color": "gray", "linestyle": "--", "linewidth": 0.8}
 COLUMNS = 3
+CROWDED = 1.2
+"""The labels of speeds within this factor are stacked."""
 
 
 def plot(field: dict[str, list[Row]], path: Path) -> None:
@@ -50,6 +53,24 @@ def plot(field: dict[str, list[Row]], path: Path) -> None:
     figure.supxlabel(
         "Speed over the float32 original in ONNX Runtime, on one thread at batch 1", size="medium"
     )
+    _save(figure, path)
+
+
+def plot_estimates(rows: list[Row], path: Path) -> None:
+    """Draw the loss that each report estimated without labels against that on the test set."""
+    figure = Figure(figsize=(4.8, 4.4), layout="constrained")
+    axes = figure.add_subplot(xlabel="Points lost on the test set", ylabel="Points that the report estimated")
+    axes.fill_between([-1, MOST_SHOWN], [-2, MOST_SHOWN - 1], [0, MOST_SHOWN + 1], color="0.92")
+    for tool, (label, *_) in STYLES.items():
+        if pairs := [(row["lost"], row["estimate"]) for row in estimated(rows) if row["tool"] == tool]:
+            axes.plot(*zip(*pairs, strict=True), label=label, **_style(tool))
+    axes.set(xlim=(-1, MOST_SHOWN), ylim=(-1, MOST_SHOWN), aspect="equal")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="upper left", fontsize="small")
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "field"}):
         figure.savefig(path, metadata={"Date": None})
@@ -62,7 +83,8 @@ def _panel(axes: Axes, rows: list[Row]) -> None:
     limit = LEAST_COSINE if is_cosine else top - MOST_LOST
     floor = top - 4 * (top - limit)
     axes.axhline(limit, **LIMIT)
-    for tool, row in tools.items():
+    labelled: list[float] = []
+    for tool, row in sorted(tools.items(), key=lambda item: item[1].get("speed", 0)):
         if "speed" in row and "score" in row:
             point = row["speed"], max(_score(row), floor)
             axes.plot(*point, **_style(tool))
@@ -70,7 +92,9 @@ def _panel(axes: Axes, rows: list[Row]) -> None:
                 axes.plot(*point, **RING)
             if _score(row) < floor:
                 text = f"↓{_score(row):.{2 if is_cosine else 0}f}"
-                axes.annotate(text, point, (0, 7), textcoords="offset points", ha="center", size="small")
+                lift = 7 + 10 * sum(row["speed"] < CROWDED * other for other in labelled)
+                axes.annotate(text, point, (0, lift), textcoords="offset points", ha="center", size="small")
+                labelled.append(row["speed"])
     axes.margins(0.12)
     axes.set_xlim(left=0)
     axes.set_ylabel("Cosine, the lower of two" if is_cosine else "Top-1")

@@ -8,13 +8,16 @@ from benchmarks.results import Row
 class Request(NamedTuple):
     """What one of thinner's tools asks `compress` for, besides a speed."""
 
-    runtime: str
-    precision: str
+    runtime: str | None = None
+    precision: str | None = None
     steps: int = 0
 
 
 MOST_LOST, LEAST_COSINE = 1.5, 0.99
+MOST_SHOWN = 5
+"""The estimate of the loss is judged on results that lose under so many points."""
 OURS = {
+    "thinner": Request(),
     "thinner-onnxruntime": Request("onnxruntime", "int8"),
     "thinner-openvino": Request("openvino", "auto"),
     "thinner-faster": Request("openvino", "auto"),
@@ -52,3 +55,8 @@ def rival_of(tool: str, rows: list[Row]) -> Row | None:
 def by_tool(rows: list[Row]) -> dict[str, Row]:
     """Each tool in its best precision."""
     return {row["tool"]: fastest([same for same in rows if same["tool"] == row["tool"]]) for row in rows}
+
+
+def estimated(rows: list[Row]) -> list[Row]:
+    """The results whose loss was both estimated and measured, and is small enough for that to matter."""
+    return [row for row in rows if "estimate" in row and row.get("lost", MOST_SHOWN) < MOST_SHOWN]

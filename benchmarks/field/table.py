@@ -1,8 +1,10 @@
 """The field's results in Markdown."""
 
-from benchmarks.field.models import entry_of
+from statistics import geometric_mean
+
+from benchmarks.field.models import FIELD, entry_of
 from benchmarks.field.rivals import RIVALS
-from benchmarks.field.standings import LEAST_COSINE, OURS, best_rival, by_tool, qualifies, rival_of
+from benchmarks.field.standings import LEAST_COSINE, OURS, best_rival, by_tool, estimated, qualifies, rival_of
 from benchmarks.results import Row, cell, markdown_table
 
 MARGIN = 0.5
@@ -20,10 +22,22 @@ def report(field: dict[str, list[Row]]) -> str:
     ours = [(name, row) for name, rows in field.items() for row in rows if row["tool"] in OURS]
     if lines := [_against(name, row, field[name]) for name, row in ours if "score" in row]:
         header = ["Model", "Tool", "Over the best rival", "Target", "Points lost", "At most", "Met"]
-        details = ["Asked for", "MACs kept", "Precision", "In float", "Damage", "Simulated", "Seconds"]
-        parts.append(markdown_table(header + details, lines))
+        details = ["Asked for", "MACs kept", "Precision", "In float", "Damage", "Simulated", "Estimate"]
+        parts.append(markdown_table([*header, *details, "Seconds", "Passes", "GB"], lines))
+    if leads := [
+        row["speed"] / best["speed"] for name, row in ours if (best := _lead_over(name, row, field))
+    ]:
+        parts.append(f"With no budget, the geometric mean of the lead is {geometric_mean(leads):.2f}.")
+    if errors := [abs(row["estimate"] - row["lost"]) for row in estimated([row for _, row in ours])]:
+        parts.append(
+            f"The estimate is within a point for {sum(e <= 1 for e in errors)} of {len(errors)} results."
+        )
     parts += [f"{name}, {row['tool']}: {row['error']}" for name, row in ours if "error" in row]
     return "\n\n".join(parts)
+
+
+def _lead_over(name: str, row: Row, field: dict[str, list[Row]]) -> Row | None:
+    return best_rival(field[name]) if name in FIELD and row["tool"] == "thinner" and "speed" in row else None
 
 
 def _lines(name: str, rows: list[Row]) -> list[list[str]]:
@@ -47,9 +61,9 @@ def _against(name: str, row: Row, rows: list[Row]) -> list[str]:
     (target, most), best = entry.goals[row["tool"]], rival_of(row["tool"], rows) or {}
     ratio = row["speed"] / best["speed"] if "speed" in row and best else None
     if "long" in row:
-        kept = qualifies(row) and row["bytes"] <= best.get("bytes", 0)
+        kept = qualifies(row) and (bool(most) or row["bytes"] <= best.get("bytes", 0))
         lost = f"cosine {_cosines(row)}, {_megabytes(row)} MB"
-        limit = f"cosine {LEAST_COSINE}, {_megabytes(best)} MB" if best else ""
+        limit = f"cosine {LEAST_COSINE}" + (f", {_megabytes(best)} MB" if best and not most else "")
     else:
         most = most or best.get("lost", 0) + MARGIN
         kept, lost, limit = qualifies(row, round(most, 6)), f"{row['lost']:.2f}", f"{most:.2f}"
@@ -60,7 +74,10 @@ def _against(name: str, row: Row, rows: list[Row]) -> list[str]:
         "unquantized": "{}",
         "damage": "{:.2g}",
         "simulated_damage": "{:.2g}",
+        "estimate": "{:.2f}",
         "seconds": "{:.0f}",
+        "passes": "{:.0f}",
+        "gigabytes": "{:.1f}",
     }
     return [
         entry.title,

@@ -136,7 +136,7 @@ def test_a_recipe_carries_a_transformer_and_its_tokenizer_from_step_to_step(thin
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (COMPRESS, "no budget"),
+        (COMPRESS, "64 samples are too few"),
         (f"{COMPRESS} --macs 50", "macs"),
         (f"{COMPRESS} --macs 0.5 --ignore '[red]'", "[red]"),
         (f"{COMPRESS} --macs 0.5 --method l1-nrom", "l1-norm"),
@@ -147,7 +147,7 @@ def test_a_recipe_carries_a_transformer_and_its_tokenizer_from_step_to_step(thin
         ("eval train.npz --data test.npz", "--weights"),
         ("inspect net.py:cnn", "--shape"),
         ("inspect net.py:cnn --shape 5,8,8", "rejects its input"),
-        (f"{COMPRESS} --max-drop 1", "--max-drop needs data to score on. Pass --eval-data,"),
+        (f"{COMPRESS} --max-drop 0", "--max-drop 0 needs data to score on. Pass --eval-data,"),
         (f"{COMPRESS} --macs 0.5 --method netadapt", "--method netadapt trains"),
         (f"{COMPRESS} --macs 0.5 --params 0.5", "--speedup 2, --macs 0.5"),
         (f"{COMPRESS} --macs 0.5 --eval-data eval_data", "folder eval_data."),

@@ -18,7 +18,6 @@ def no_long_work(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "no budget"),
         ({"macs": 0.5, "params": 0.5}, "several budgets"),
         *(({"macs": share}, r"in \(0, 1\]") for share in (0, -1, 50, float("nan"), "half", True)),
         ({"macs": 1e-5}, r"smallest model within reach keeps 0\.\d+ of the MACs"),
@@ -33,7 +32,7 @@ def no_long_work(monkeypatch):
         ({"macs": 0.5, "outputs": "logit"}, "no output 'logit'"),
         ({"macs": 0.5, "eval_data": [torch.ones(2, 1, 8, 8)]}, "integer labels"),
         ({"macs": 0.5, "eval_data": [(torch.ones(1, 1, 8, 8), torch.tensor([10]))]}, "Label 10"),
-        ({"max_drop": 1}, "needs data to score on"),
+        ({"max_drop": 1, "metric": "top-1"}, "needs data to score on"),
         ({"max_drop": -1}, "at least 0"),
         ({"max_drop": 1, "eval_data": [], "metric": lambda m, d: 0}, "higher_is_better"),
         ({"macs": 0.5, "eval_data": [], "metric": "top1"}, "Closest: 'top-1'"),

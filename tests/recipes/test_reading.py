@@ -30,7 +30,6 @@ def test_every_option_of_a_verb_is_a_key_with_a_usable_type(name):
     [
         ("compres", "Closest: 'compress'"),
         ("compress; mac = 0.5", "Closest: 'macs'"),
-        ("compress", "no budget"),
         ("compress; macs = 50", "share to keep"),
         ("compress; macs = true", "not true or false"),
         ("compress; macs = 'half'", "macs = 'half' is not valid"),

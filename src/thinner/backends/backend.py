@@ -45,6 +45,8 @@ class BuildOptions:
     """The tensors that the caller has asked to keep, whose modules must not be replaced."""
     mock: bool = False
     """Whether the artifact will only be timed, so that its outputs need not be right."""
+    plain: bool = False
+    """Whether to just round, with no fit to the data and no second attempt, as a stock quantizer does."""
     will_quantize: bool = False
     """Whether this model, which is built in float, is quantized next, so that work may be kept for that."""
     train: Callable[[nn.Module], Any] | None = None
@@ -65,6 +67,8 @@ class Backend:
     """The other formats that `export_file` converts them to."""
     precisions: Sequence[Precision] = ()
     """What it can quantize to."""
+    default_precision: Precision | None = None
+    """The one of these in which it runs a float32 file unless it is told not to."""
     workloads: Collection[str] = ()
     """What it can time besides a forward pass: "generate", and "function" for any of the caller's."""
     ways: tuple[str, ...] | None = None
@@ -75,6 +79,8 @@ class Backend:
     """Whether a result in float is its artifact. If not, artifacts in float are only timed."""
     trains_quantized = False
     """Whether `quantize` uses `options.train`."""
+    takes_any_size = False
+    """Whether an artifact can be timed on inputs of other sizes than the example's, at no great cost."""
     has_own_clock = False
     """Whether its times come from elsewhere than this process, so that the load here says nothing of them."""
 
@@ -254,10 +260,14 @@ class Artifact:
     @cached_property
     def stopwatch(self) -> Stopwatch:
         """A function that runs the artifact once on the example, and gives the seconds."""
+        return self.stopwatch_on(self.example)
+
+    def stopwatch_on(self, example: Batch) -> Stopwatch:
+        """Return such a function for another input."""
         module = self.model
         if module is self.pytorch_model:  # whatever a run leaves behind, it leaves in a copy
             module = clone(module, share_weights=True).eval()
-        return self.backend.stopwatch(module, self.example)
+        return self.backend.stopwatch(module, example)
 
     def report_fields(self, times: Times) -> dict[str, Any]:
         """Return what the report says of the artifact, given the original's times and its own."""

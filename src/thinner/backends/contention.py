@@ -44,7 +44,7 @@ class Contention:
         waited = time.process_time() - used < _OWN_CORE * (time.perf_counter() - start)
         sharing = 0 if cores_are_free(threads) else threads
         quiet = quiet_rounds(times)
-        low, high = sorted(ratio_of(*rounds)[1] for rounds in (quiet, times))
+        low, high = sorted(ratio_of(rounds[0], rounds[-1])[1] for rounds in (quiet, times))
         return broadcast((quiet, replace(self, waited=waited, sharing_threads=sharing, drift=high / low)))
 
     @property

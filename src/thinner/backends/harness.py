@@ -16,8 +16,8 @@ from thinner.backends.table import KernelTimes, LatencyTable
 from thinner.backends.workload import CallCounts, Generate, count_calls
 from thinner.core.batches import Batch
 from thinner.core.errors import ThinnerError
-from thinner.core.progress import track
-from thinner.core.timing import Times, ratio_of, time_in_turn
+from thinner.core.progress import stage, track
+from thinner.core.timing import Stopwatch, Times, ratio_of, time_in_turn
 from thinner.graph import Graph, Op
 from thinner.graph.costs import (
     CALL,
@@ -118,7 +118,10 @@ class LatencyHarness:
 
     def in_float(self) -> "LatencyHarness":
         """Return a harness like this one that does not quantize."""
-        return replace(self, options=replace(self.options, precision=None))
+        other = replace(self, options=replace(self.options, precision=None))
+        if "original" in vars(self):
+            other.original = self.original
+        return other
 
     def round_to(self, precision: Precision, floats: Collection[str], damage: float) -> None:
         """From now on, build in this precision with these layers in float, which should do that damage."""
@@ -138,13 +141,22 @@ class LatencyHarness:
 
     def time_pair(self, artifact: Artifact, *, precise: bool = True, beside: Artifact | None = None) -> Times:
         """Return the times of the original, or of `beside`, and an artifact's, from the main process."""
-        stopwatches = (beside or self.original).stopwatch, artifact.stopwatch
-        timing = partial(time_in_turn, stopwatches, precise=precise, usual=inf if beside else self._usual)
-        times, contention = self.contention.watch(timing, self.backend.threads if self._shares_cpu else 1)
+        if beside:
+            return self.time_all([beside.stopwatch, artifact.stopwatch], precise=precise)
+        times = self.time_all(
+            [self.original.stopwatch, artifact.stopwatch], precise=precise, usual=self._usual
+        )
+        # If a precise timing has waited in vain, the machine has become slower for good.
+        self._usual = min(float(np.median(times[0])), inf if precise else self._usual)
+        return times
+
+    def time_all(self, stopwatches: Sequence[Stopwatch], *, precise: bool, usual: float = inf) -> Times:
+        """Run some stopwatches in turn in the main process, and return their quiet rounds."""
+        timing = partial(time_in_turn, stopwatches, precise=precise, usual=usual)
+        with stage("Timing"):
+            times, contention = self.contention.watch(timing, self.backend.threads if self._shares_cpu else 1)
         if self._shares_cpu:
             self.contention = contention
-        if not beside:  # if a precise timing has waited in vain, the machine has become slower for good
-            self._usual = min(float(np.median(times[0])), inf if precise else self._usual)
         return times
 
     def time_for(self, artifact: Artifact, wanted: float) -> Times:

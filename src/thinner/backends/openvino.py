@@ -33,6 +33,7 @@ class OpenVino(OnnxBackend):
 
     name = "openvino"
     precisions: Sequence[Precision] = (INT8, BFLOAT16)
+    default_precision: Precision | None = BFLOAT16
     other_suffixes = (".xml",)
     dialect = Dialect(
         layers=("Conv", "ConvTranspose", "Linear", "MatMul"),
@@ -46,7 +47,7 @@ class OpenVino(OnnxBackend):
 
     def __init__(self) -> None:
         if "BF16" not in openvino_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
-            self.precisions = (INT8,)
+            self.precisions, self.default_precision = (INT8,), None
 
     @property
     def version(self) -> str:

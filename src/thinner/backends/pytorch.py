@@ -24,6 +24,7 @@ class Eager(Backend):
     workloads: Collection[str] = ("generate", "function")
     folds_norms = True
     ships_float = False
+    takes_any_size = True
 
 
 class TorchCompile(Eager):
@@ -31,6 +32,7 @@ class TorchCompile(Eager):
 
     name = "compile"
     workloads = ()
+    takes_any_size = False
 
     def stopwatch(self, model: nn.Module, example: Batch) -> Stopwatch:
         def call(*args: Any, **kwargs: Any) -> Any:

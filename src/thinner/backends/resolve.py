@@ -11,13 +11,14 @@ from torch import nn
 
 from thinner.backends.backend import BACKENDS, Backend
 from thinner.backends.contention import Contention
+from thinner.backends.export.formats import format_of
 from thinner.backends.language import WeightsBackend
 from thinner.backends.onnxruntime import PROVIDER_SUFFIX, OnnxRuntime
 from thinner.backends.pytorch import Eager, UserTimer
 from thinner.backends.table import LatencyTable
 from thinner.backends.workload import Generate, WorkloadSpec
 from thinner.core.batches import Batch
-from thinner.core.errors import ThinnerError, check_count, suggest
+from thinner.core.errors import MissingExtraError, ThinnerError, check_count, suggest
 from thinner.quantization import PRECISIONS, Precision
 from thinner.quantization.int8 import INT8, WHOLE_BYTE
 
@@ -29,6 +30,8 @@ PrecisionSpec: TypeAlias = str | Precision | None
 """A precision or its name, or "auto" for all that the back end has."""
 
 AUTO = "auto"
+_SERVERS = {"openvino": "openvino", OnnxRuntime.name: "export"}
+"""The runtimes that are tried unless one is named, the likeliest to be fastest first, with their extras."""
 _PROCESSORS = ("this", "vnni")
 
 
@@ -82,6 +85,44 @@ def read_target(
     if processor is not None and _has_dot_products(processor, precisions, backend, table):
         precisions = [replace(p, grid=WHOLE_BYTE) if p.name == INT8.name else p for p in precisions]
     return ServingTarget(backend, precisions, table)
+
+
+def read_targets(
+    runtime: RuntimeSpec,
+    precision: PrecisionSpec,
+    threads: int | None,
+    workload: WorkloadSpec,
+    processor: str | None,
+    *,
+    any_installed: bool,
+) -> tuple[list[ServingTarget], list[str]]:
+    """Return the targets to choose among, and the extras that would add more.
+
+    With `any_installed`, what the options leave open may be anything, and PyTorch comes last.
+    """
+    if any_installed and runtime is None and workload is None:
+        targets, missing = installed_targets(precision or AUTO, threads, processor)
+        is_open = precision in (None, AUTO) and not processor
+        return [*targets, *([read_target(None, None, threads)] if is_open else [])], missing
+    precision = precision or (AUTO if any_installed and runtime is not None else None)
+    return [read_target(runtime, precision, threads, workload, processor)], []
+
+
+def installed_targets(
+    precision: PrecisionSpec, threads: int | None, processor: str | None = None
+) -> tuple[list[ServingTarget], list[str]]:
+    """Return the runtimes of ONNX files that are installed and have a precision, and the missing extras."""
+    targets, missing, refusals = [], [], []
+    for name, extra in _SERVERS.items():
+        try:
+            format_of(Path("model.onnx"))
+            targets.append(read_target(name, precision, threads, processor=processor))
+        except ThinnerError as error:
+            missing += [extra] if isinstance(error, MissingExtraError) else []
+            refusals.append(error)
+    if not targets and (precision != AUTO or processor):
+        raise refusals[0]
+    return targets, missing
 
 
 def read_backend(runtime: RuntimeSpec = None, threads: int | None = None) -> Backend:

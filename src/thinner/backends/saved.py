@@ -36,10 +36,15 @@ class SavedArtifact(NamedTuple):
     note: ArtifactNote
 
 
+def file_name_of(artifact: Artifact) -> str:
+    """Return what an artifact is called in a result's folder."""
+    return f"model.{artifact.precision.name if artifact.precision else 'float'}{artifact.backend.suffix}"
+
+
 def artifact_files(artifact: Artifact) -> dict[str, bytes]:
     """Return the files by which an artifact is saved in a result's folder, by name."""
     backend, precision = artifact.backend, artifact.precision.name if artifact.precision else None
-    name = f"model.{precision or 'float'}{backend.suffix}"
+    name = file_name_of(artifact)
     note = ArtifactNote(
         file=name,
         runtime=type(backend).name,

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
 from thinner.calibration.backward import temperature
+from thinner.calibration.drop import Drop, Rule, regrets, rule_for
 from thinner.core.batches import Batch
 from thinner.core.output_weights import Spread
 from thinner.core.outputs import Outputs
@@ -26,6 +28,9 @@ _FAR_WORSE = 0.75
 _FEW_COLUMNS = 32
 _FEW_OTHERS, _RARE = 8, 0.1
 """Answers are one-sided if under so many of them, and under this share, are not the commonest."""
+_UNSEEN_REGRET = 25.0
+"""The points of one changed answer that the sample may have missed, so that few samples leave a doubt."""
+_KEPT_VALUES = 2**26
 
 
 class Worst(BaseModel):
@@ -57,6 +62,8 @@ class Agreement(BaseModel):
     """Of a few columns of values, the index and the R² of one that is far worse than their mean."""
     kept: float = 1.0
     """The agreement on one scale for every kind of output: 1 is the original, and 0 is guessing."""
+    drop: Drop | None = None
+    """The loss of quality that this should mean. Of several outputs, it is the largest."""
     worst: list[Worst] = Field(default_factory=list)
     samples: int
     softened: float = Field(default=0.0, exclude=True)
@@ -65,53 +72,87 @@ class Agreement(BaseModel):
     """Whether nearly all the original's answers were one class, so that the others were hardly tried."""
     damages: list[float] = Field(default_factory=list, exclude=True, repr=False)
     """The damage on each sample, in the order in which they were compared."""
+    drops: list[float] = Field(default_factory=list, exclude=True, repr=False)
+    """The points that each of them loses."""
 
     def with_worst(self, positions: Sequence[int]) -> "Agreement":
         """Return a copy that lists its worst samples, given each sample's position in the user's data."""
-        if len(positions) != len(self.damages):
+        if len(positions) < len(self.damages):
             return self
         order = np.argsort(-np.nan_to_num(self.damages, nan=np.inf), kind="stable")[:_WORST]
         worst = [Worst(sample=positions[i], damage=self.damages[i]) for i in order if self.damages[i] > 0]
         return self.model_copy(update={"worst": worst})
 
 
+@dataclass
+class Answers:
+    """The original's outputs on some batches, which are kept for the next comparison while they are small."""
+
+    original: nn.Module
+    batches: Sequence[Batch]
+    outputs: Outputs
+    room: int = _KEPT_VALUES
+    """The values that may still be kept. The first batch's always are."""
+    _kept: dict[int, dict[str, Tensor]] = field(default_factory=dict, init=False)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        if index in self._kept:
+            return self._kept[index]
+        with observing(self.original):
+            wanted = _run(self.original, self.batches[index], self.outputs)
+        self.room -= sum(tensor.numel() for tensor in wanted.values())
+        if self.room >= 0 or not index:
+            self._kept[index] = wanted
+        return wanted
+
+    @property
+    def rules(self) -> dict[str, Rule]:
+        """What a point is for each output."""
+        first, size = self[0], self.batches[0].size
+        return {name: rule_for(kind, first[name], size) for name, kind in self.outputs.kinds.items()}
+
+    def agreements(self, models: Sequence[nn.Module]) -> list[Agreement]:
+        """Return each model's agreement with the original, from one pass of each over the batches."""
+        outputs, first, rules = self.outputs, self[0], self.rules
+        tallies = [{name: _Tally(rule) for name, rule in rules.items()} for _ in models]
+        temperatures = {n: temperature(first[n]) if k == "logits" else 1.0 for n, k in outputs.kinds.items()}
+        with observing(*models):
+            for index, batch in track(list(enumerate(self.batches)), "Comparing"):
+                want = self[index]
+                weights = outputs.weights(want)
+                for model, by_output in zip(models, tallies, strict=True):
+                    got = _run(model, batch, outputs)
+                    errors = outputs.errors(got, want)
+                    soft = outputs.errors(
+                        *({n: t / temperatures[n] for n, t in side.items()} for side in (got, want))
+                    )
+                    for name, tally in by_output.items():
+                        tally.add_errors(errors[name], soft[name], batch)
+                        if outputs.kinds[name] == "logits":
+                            tally.add_classes(got[name], want[name], weights.get(name), batch)
+                        else:
+                            tally.add_values(got[name], want[name])
+                            tally.add_columns(errors[name], outputs.spreads.get(name))
+        return [_pooled(by_output) for by_output in tallies]
+
+
 def agreements(
     original: nn.Module, models: Sequence[nn.Module], batches: Sequence[Batch], outputs: Outputs
 ) -> list[Agreement]:
-    """Return each model's agreement with the original, from one pass of each over the batches."""
-    tallies = [{name: _Tally() for name in outputs.kinds} for _ in models]
-    temperatures: dict[str, float] = {}
-    with observing(original, *models):
-        for batch in track(batches, "Comparing"):
-            want = _run(original, batch, outputs)
-            temperatures = temperatures or {
-                n: temperature(want[n]) if k == "logits" else 1.0 for n, k in outputs.kinds.items()
-            }
-            weights = outputs.weights(want)
-            for model, by_output in zip(models, tallies, strict=True):
-                got = _run(model, batch, outputs)
-                errors = outputs.errors(got, want)
-                soft = outputs.errors(
-                    *({n: t / temperatures[n] for n, t in side.items()} for side in (got, want))
-                )
-                for name, tally in by_output.items():
-                    tally.add_errors(errors[name], soft[name], batch)
-                    if outputs.kinds[name] == "logits":
-                        tally.add_classes(got[name], want[name], weights.get(name), batch)
-                    else:
-                        tally.add_values(got[name], want[name])
-                        tally.add_columns(errors[name], outputs.spreads.get(name))
-    return [_pooled(by_output) for by_output in tallies]
+    """Return each model's agreement with the original, on batches that are compared only once."""
+    return Answers(original, batches, outputs, room=0).agreements(models)
 
 
 class _Tally:
     """The running totals for one output of one model. The lists have an entry for each sample."""
 
-    def __init__(self) -> None:
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
         self.errors: list[float] = []
         self.sizes: list[float] = []
         self.softened = 0.0
         self.hits: list[float] = []
+        self.regrets: list[float] = []
         self.ours, self.theirs = Counter[int](), Counter[int]()
         self.values = defaultdict[str, list[Tensor]](list)
 
@@ -124,6 +165,8 @@ class _Tally:
         ours, theirs = got.argmax(-1), want.argmax(-1)
         weights = torch.ones_like(ours, dtype=got.dtype) if weights is None else weights
         self.hits += _by_sample((ours == theirs) * weights, batch)
+        if not self.rule.damage:
+            self.regrets += _by_sample(regrets(got, want) * weights, batch)
         for counter, classes in ((self.ours, ours), (self.theirs, theirs)):
             counts = classes.flatten().cpu().bincount(weights.flatten().cpu())
             counter.update({index: float(counts[index]) for index in counts.nonzero().flatten().tolist()})
@@ -156,7 +199,16 @@ class _Tally:
         else:
             self._fill_in_values(found)
         found.kept = max(found.kept, 0.0) if found.damage < math.inf else 0.0
+        self._fill_in_drop(found)
         return found
+
+    def _fill_in_drop(self, found: Agreement) -> None:
+        sizes, size = np.array(self.sizes), self.rule.damage
+        points = np.array(self.errors) / size if size else np.array(self.regrets)
+        error = math.hypot(ratio_error(points, sizes) or 0.0, 0.0 if size else _UNSEEN_REGRET / self.total)
+        mean = max(float(points.sum()) / self.total, 0.0) if found.damage < math.inf else math.inf
+        found.drop = Drop(points=mean, standard_error=error, point=self.rule.point)
+        found.drops = (points / sizes.clip(min=1e-9)).tolist()
 
     def _fill_in_classes(self, found: Agreement) -> None:
         share = min(sum(self.hits) / self.total, 1.0)
@@ -187,6 +239,7 @@ def _pooled(tallies: dict[str, _Tally]) -> Agreement:
     each = {name: tally.agreement() for name, tally in tallies.items()}
     first, least = next(iter(each)), min(each, key=lambda name: each[name].kept)
     name = least if each[least].kept < _FAR_WORSE * each[first].kept else first
+    most = max(each.values(), key=lambda found: found.drop.points if found.drop else 0.0)
     with np.errstate(invalid="ignore"):
         damages = np.mean([np.divide(t.errors, np.maximum(t.sizes, 1e-9)) for t in tallies.values()], 0)
     return each[name].model_copy(
@@ -194,6 +247,8 @@ def _pooled(tallies: dict[str, _Tally]) -> Agreement:
             "damage": float(np.mean([found.damage for found in each.values()])),
             "softened": float(np.mean([found.softened for found in each.values()])),
             "damages": damages.tolist(),
+            "drop": most.drop,
+            "drops": most.drops,
             "output": name if len(each) > 1 else None,
         }
     )

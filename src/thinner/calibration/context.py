@@ -61,17 +61,23 @@ class ModelContext:
         trace: bool = True,
         evaluator: Evaluator | None = None,
         steers: bool = False,
+        reserve: bool = False,
+        typical: bool = False,
     ) -> Self:
         """Build the context from a verb's arguments, and refuse data that is plainly not the model's.
 
         Without `trace` no graph is recorded, and the model may be any callable module. `evaluator` and
-        `steers` are as for `inform`.
+        `steers` are as for `inform`, and `reserve` as for `draw`. Without an example, the largest sample is
+        taken or, with `typical`, that of the median size.
         """
         original = clone(model).eval()
         check_weights(original)
         extra = [with_targets(original, other) for other in as_examples(original, extra_examples)]
-        sample = draw(original, data, samples, seed)
-        example = sample.example if example is None else with_targets(original, as_example(original, example))
+        sample = draw(original, data, samples, seed, reserve=reserve)
+        if example is None:
+            example = (typical and sample.typical) or sample.example
+        else:
+            example = with_targets(original, as_example(original, example))
         ignore = [ignore] if isinstance(ignore, str) else list(ignore)
         if trace:
             if not portable:

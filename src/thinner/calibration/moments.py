@@ -52,6 +52,20 @@ class Gram:
         return mean, scatter.addr_(mean, mean, alpha=-float(self._mass))
 
 
+class Squares:
+    """The diagonal of a Gram matrix, where the whole would be too large."""
+
+    def __init__(self, size: int, like: Tensor) -> None:
+        self.rows = like.new_zeros((), dtype=torch.float64)
+        self.diagonal = like.new_zeros(size, dtype=torch.promote_types(like.dtype, torch.float32))
+        self.sums = [self.rows, self.diagonal]
+
+    def add(self, rows: Tensor, weight: float) -> None:
+        """Add rows to the sums."""
+        self.rows += len(rows)
+        self.diagonal.add_(rows.to(self.diagonal.dtype).square().sum(0), alpha=weight)
+
+
 @dataclass(frozen=True, eq=False)
 class Moments:
     """A layer's K-FAC factors A and G. Changing its weight by D does the damage trace(G D A D^T)."""
@@ -63,7 +77,7 @@ class Moments:
     gradients: Tensor
     """G: the second moment of the gradient at the output, summed over positions, damped.
 
-    A table's is too large for more than its diagonal, and is a vector.
+    That of a table, or of an output layer with very many classes, is a vector: its diagonal.
     """
 
     def of(self, rows: Tensor, columns: Tensor) -> "Moments":
@@ -72,9 +86,24 @@ class Moments:
         gradients = gradients[:, rows] if gradients.ndim == 2 else gradients
         return Moments(self.mean[columns], self.inputs[columns][:, columns], gradients)
 
+    @property
+    def gradient_diagonal(self) -> Tensor:
+        """The diagonal of G."""
+        return self.gradients.diagonal() if self.gradients.ndim == 2 else self.gradients
+
+    def weighted(self, matrix: Tensor) -> Tensor:
+        """Return G times a matrix."""
+        return self.gradients @ matrix if self.gradients.ndim == 2 else self.gradients[:, None] * matrix
+
+    def whitened(self, matrix: Tensor) -> Tensor:
+        """Return an R with R^T R = matrix^T G matrix, in float64."""
+        if self.gradients.ndim == 2:
+            return torch.linalg.cholesky(self.gradients.double(), upper=True) @ matrix.double()
+        return torch.linalg.qr(self.gradients.sqrt()[:, None] * matrix, mode="r").R.double()
+
     def damage(self, change: Tensor) -> float:
         """Return the damage of adding `change` to the weight."""
-        return float(((self.gradients @ change) * (change @ self.inputs)).sum())
+        return float((self.weighted(change) * (change @ self.inputs)).sum())
 
 
 class DiskMoments(UserDict[Layer, Any]):

@@ -37,6 +37,8 @@ from thinner.core.torch_private import tree_flatten, tree_leaves, tree_unflatten
 from thinner.core.weights import check_device, device_of
 
 _HELD_OUT = 1 / 8
+_UNEVEN = 1.25
+"""Sizes vary if the largest is so many times the median."""
 _LENGTH_STEP = 8
 _VALUES, _TOKENS, _ROWS = 2_500_000, 1024, 64
 """The most floating-point values, tokens and samples in one batch of the sample."""
@@ -56,7 +58,11 @@ class Sample:
     stopped_at: int | None = None
     """If the data did not end, the number of samples that were read."""
     positions: list[int] = field(default_factory=list)
-    """Each held-out sample's index in the data, or in a DataLoader's dataset, if rows are samples."""
+    """If rows are samples, each unseen and then each reserved one's index in the data or its dataset."""
+    reserved: list[Batch] = field(default_factory=list)
+    """Further batches that are held out, and serve only to judge finished models."""
+    typical: Batch | None = None
+    """The input of the median size, where sizes vary."""
 
     def pinned_to(self, original: nn.Module) -> "Sample":
         """Return the sample with its batches pinned to the decisions of `original`, such as its top-k."""
@@ -76,13 +82,18 @@ class Sample:
     def lay_out_for(self, model: nn.Module) -> None:
         """Lay the images out channels last, one batch at a time, if that suits a model on the CPU."""
         if device_of(model).type == "cpu" and takes_channels_last(model, self.fitting[0], plain_outputs=True):
-            for batches in (self.fitting, self.unseen):
+            for batches in (self.fitting, self.unseen, self.reserved):
                 for index, batch in enumerate(batches):
                     batches[index] = channels_last(batch)
 
     def _map(self, change: Callable[[Batch], Batch]) -> "Sample":
-        fitting, unseen = list(map(change, self.fitting)), list(map(change, self.unseen))
-        return replace(self, fitting=fitting, unseen=unseen, example=change(self.example))
+        fitting, unseen, reserved = (list(map(change, b)) for b in (self.fitting, self.unseen, self.reserved))
+        return replace(self, fitting=fitting, unseen=unseen, reserved=reserved, example=change(self.example))
+
+    @property
+    def with_reserved(self) -> "Sample":
+        """The sample with its reserved batches among the unseen ones."""
+        return replace(self, unseen=self.unseen + self.reserved, reserved=[])
 
     @property
     def pinned(self) -> bool:
@@ -122,11 +133,14 @@ class _Prepared:
         return map(partial(self.prepare, self.model), read_batches(self.model, self.data, endless=True))
 
 
-def draw(model: nn.Module, data: Iterable[Any], samples: int = 1024, seed: int = 0) -> Sample:
+def draw(
+    model: nn.Module, data: Iterable[Any], samples: int = 1024, seed: int = 0, *, reserve: bool = False
+) -> Sample:
     """Draw at most `samples` samples evenly from `data`, in one pass, and check that the model takes them.
 
     Where the rows of a batch are independent, single rows are drawn, trimmed of padding and joined into new
-    batches. Otherwise whole batches are drawn. An eighth is held out. All processes get the same sample.
+    batches. Otherwise whole batches are drawn. An eighth is held out or, with `reserve`, a half. All
+    processes get the same sample.
     """
     random, device = np.random.default_rng(seed), device_of(model)
     check_device(device)
@@ -149,18 +163,25 @@ def draw(model: nn.Module, data: Iterable[Any], samples: int = 1024, seed: int =
         for piece in one_of_each_shape.values():
             piece.attempt(model)
 
+        median = sorted(pieces, key=_value_count)[len(pieces) // 2]
+        typical = median if _UNEVEN * _value_count(median) <= _value_count(example) else None
+
         count = max(1, round(len(pieces) * _HELD_OUT)) if len(pieces) > 1 else 0
-        fitting, held_out = pieces[count:], pieces[:count]
-        if positions and held_out:
-            order = chain(*_by_shape(held_out)) if can_stack else range(count)
-            positions = [positions[index] for index in order]
+        stop = max(count, len(pieces) // 2) if reserve else count
+        parts = [pieces[stop:], pieces[:count], pieces[count:stop]]
+        if positions and count:
+            orders = [chain(*_by_shape(part)) if can_stack else range(len(part)) for part in parts[1:]]
+            positions = [
+                positions[start + i] for start, order in zip((0, count), orders, strict=True) for i in order
+            ]
         if can_stack:
-            fitting, held_out = _merge(fitting), _merge(held_out)
+            parts = list(map(_merge, parts))
         if needs_targets:
-            example = with_generated_targets(model, example)
-            fitting = [with_generated_targets(model, b) for b in track(fitting, "Generating targets")]
-            held_out = [with_generated_targets(model, b) for b in track(held_out, "Generating targets")]
-    return Sample(fitting, held_out, capped or narrowed, example, stopped_at, positions)
+            complete = partial(with_generated_targets, model)
+            example, typical = complete(example), typical and complete(typical)
+            parts = [list(map(complete, track(part, "Generating targets"))) for part in parts]
+    fitting, unseen, reserved = parts
+    return Sample(fitting, unseen, capped or narrowed, example, stopped_at, positions, reserved, typical)
 
 
 def draw_rows(batches: Iterator[Batch], samples: int, seed: int) -> list[Batch]:

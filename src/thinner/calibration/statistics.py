@@ -23,7 +23,7 @@ from rich.filesize import decimal
 from torch import Tensor, nn
 
 from thinner.calibration.backward import Backward, Probe
-from thinner.calibration.moments import DiskMoments, Gram, Moments
+from thinner.calibration.moments import DiskMoments, Gram, Moments, Squares
 from thinner.calibration.taps import choose_rows, input_rows, output_rows, pooled_rows, positions
 from thinner.core.batches import Batch
 from thinner.core.distributed import all_reduce, share
@@ -49,6 +49,8 @@ _UNSEEN = 0.6
 more rows than there are inputs. A unit that is idle on so few rows may well be busy on others."""
 _GRADIENT_DAMPING, _MOST_SHRINKAGE = 25, 0.6
 """G's damping when there are as many rows as directions in G, and the most that it may be."""
+_MANY_CLASSES = 2048
+"""An output layer with more keeps only the diagonal of G, which a sample could not fill in anyway."""
 _SOLVING = 24
 """The bytes for each entry of a covariance while it is inverted: three copies in float64."""
 _ROOM, _ROOM_PER_WEIGHT = 2**31, 0.5
@@ -159,12 +161,22 @@ def _split_for_memory(model: nn.Module, layers: Sequence[Layer]) -> list[list[La
 
 
 def _side(layer: Layer) -> int:
-    return max(layer.fan_in, len(layer.outputs))
+    return max(layer.fan_in, _gradient_side(layer))
+
+
+def _gradient_side(layer: Layer) -> int:
+    """Return the side of a layer's G, or 0 if only its diagonal is kept."""
+    if layer.window.kernel or len(layer.outputs) <= _MANY_CLASSES:
+        return len(layer.outputs)
+    value = layer.ops[0].outputs[0]
+    while not value.returned and len(value.readers) == 1 and len(value.readers[0].inputs) == 1:
+        value = value.readers[0].outputs[0]
+    return 0 if value.returned else len(layer.outputs)
 
 
 def _bytes_of(layers: Sequence[Layer]) -> int:
     read = {(layer.reads, layer.window): layer.fan_in for layer in layers}
-    return 4 * sum(side**2 for side in (*read.values(), *(len(layer.outputs) for layer in layers)))
+    return 4 * sum(side**2 for side in (*read.values(), *map(_gradient_side, layers)))
 
 
 class _LayerSums:
@@ -175,7 +187,10 @@ class _LayerSums:
         self.first = {layer: firsts.setdefault((layer.reads, layer.window), layer) for layer in layers}
         self.sharers = Counter(self.first.values())
         self.inputs = {first: Gram(first.fan_in, first.matrix(model)) for first in self.sharers}
-        self.gradients = {layer: Gram(len(layer.outputs), layer.matrix(model)) for layer in layers}
+        self.gradients = {
+            layer: (Gram if _gradient_side(layer) else Squares)(len(layer.outputs), layer.matrix(model))
+            for layer in layers
+        }
 
     def observe(self, batch: Batch, generator: torch.Generator, layer: Layer, x: Tensor, g: Tensor) -> None:
         """Add one call of a layer, given its input x and the gradient g at its output."""
@@ -224,8 +239,10 @@ def _damped(covariance: Tensor, rows: float, telling: float) -> Tensor:
     return definite(damp(covariance, own, _UNSEEN * scarcity + 1e-3))
 
 
-def _shrunk(gradients: Gram) -> Tensor:
+def _shrunk(gradients: Gram | Squares) -> Tensor:
     """Return G, shrunk towards its diagonal. The more directions it has, the more the sample has missed."""
+    if isinstance(gradients, Squares):
+        return gradients.diagonal.lerp(gradients.diagonal.mean(), _EVEN_TOKENS) + 1e-20
     matrix = gradients.scatter(centred=False)[1]
     scale = matrix.diagonal().rsqrt().nan_to_num(0.0, 0.0, 0.0)
     correlations = matrix * scale * scale[:, None]

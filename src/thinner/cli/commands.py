@@ -31,7 +31,8 @@ def inspect(
     shape: Sequence[int] = (),
     **options: Any,
 ) -> CommandOutput:
-    """Show a model's size and speed, what can be pruned, and what cannot and why."""
+    """Show a model's size, where its time goes, what speed is within reach, and what can be pruned."""
+    from thinner.compression.outlook import outlook_for
     from thinner.sources.example import example_and_data
     from thinner.sources.saved import has_artifact
 
@@ -42,7 +43,9 @@ def inspect(
     timing = {name: options.pop(name, None) for name in ("runtime", "threads")}
     measurement = thinner.measure(loaded.model, example, **timing)
     analysis = thinner.analyze(loaded.model, example, **options)
-    return CommandOutput(analysis.to_dict() | {"measurement": measurement.to_dict()}, [measurement, analysis])
+    outlook = outlook_for(loaded.model, example, timing["threads"])
+    fields = analysis.to_dict() | outlook.to_dict() | {"measurement": measurement.to_dict()}
+    return CommandOutput(fields, [measurement, outlook, analysis])
 
 
 def evaluate(
@@ -129,6 +132,9 @@ def export(
     source: ModelSource,
     out: Annotated[Path, Option(*OUT_FLAGS, help="The file to write: NAME.onnx, NAME.xml or NAME.pt2.")],
     data: Annotated[Path | None, Option(help="Data to take the example from, and to check on.")] = None,
+    in_float: Annotated[
+        bool, Option("--float", help="Of a quantized result, export the float model and not its own file.")
+    ] = False,
     shape: Sequence[int] = (),
     **options: Any,
 ) -> CommandOutput:
@@ -140,7 +146,7 @@ def export(
         loaded = source.open()
         return loaded.model, *example_and_data(loaded, data, shape)
 
-    exported = export_source(source.model, open_model, out, **options)
+    exported = export_source(source.model, open_model, out, in_float, **options)
     return CommandOutput(exported.to_dict(), [exported])
 
 

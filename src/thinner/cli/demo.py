@@ -3,7 +3,7 @@
 import logging
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -16,7 +16,7 @@ from thinner.sources.model_source import ModelSource
 
 log = logging.getLogger(__name__)
 
-_SPEEDUP, _SHAPE = 4, (64, 1, 8, 8)
+_SHAPE = (64, 1, 8, 8)
 
 
 def demo(
@@ -32,13 +32,12 @@ def demo(
     with one_thread():
         log.info(f"Training a small residual network on scikit-learn's digits, in {folder}")
         spec, weights, train, test = write_demo(folder)
-        log.info(f"Making it {_SPEEDUP} times as fast on a batch of the shape {shape}")
+        log.info(f"Making it as fast as its answers allow, on a batch of the shape {shape}")
         source = ModelSource(spec, weights)
-        options: dict[str, Any] = {"speedup": _SPEEDUP, "threads": 1}
-        made = make_result("compress", source, small, data=train, eval_data=test, shape=_SHAPE, **options)
+        made = make_result("compress", source, small, data=train, eval_data=test, shape=_SHAPE, threads=1)
         reloaded = evaluate(ModelSource(str(small), architecture=spec), test)
     further = ["thinner", "compress", spec, "--weights", weights, "--data", train, "--eval-data", test]
-    further += ["--shape", shape, "--threads", "1", "--speedup", f"{_SPEEDUP / 2:g},{_SPEEDUP * 1.5:g}"]
+    further += ["--shape", shape, "--threads", "1", "--speedup", "2,6"]
     commands = [eval_command(small, spec, test), shlex.join(map(str, further))]
     return CommandOutput(
         made.data | {"reloaded": reloaded.data, "next": commands},
@@ -46,6 +45,7 @@ def demo(
             made.shown[0],
             f"\nSaved in {small} and loaded again: {reloaded.shown[0]}",
             f"Open {small / 'report.html'} for the full report.",
+            *made.shown[2:],
             f"\nScore it yourself:\n  {commands[0]}\nThen try other speeds:\n  {commands[1]}",
         ],
     )

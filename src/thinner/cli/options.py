@@ -104,7 +104,7 @@ _SHAPE = CommandOption(
 )
 _RUNTIMES = (
     "eager (the default), compile, sparse, openvino, onnxruntime or a provider; for compress, also a table, "
-    "llama.cpp or compressed-tensors."
+    "llama.cpp or compressed-tensors. With no budget, compress picks the fastest that is installed."
 )
 
 OPTIONS = {
@@ -114,7 +114,7 @@ OPTIONS = {
     "macs": _budget("The share of the multiply-accumulates to keep: 0.5."),
     "params": _budget("The share of the parameters to keep."),
     "energy": _budget("The share of the energy to keep, by an analytic model."),
-    "max_drop": _budget("The most that the metric on --eval-data may worsen."),
+    "max_drop": _budget("The most points to lose: of the metric on --eval-data, or else as estimated."),
     "max_bytes": CommandOption(str, "The most that the served file may take: 92MB.", _read_sizes, "Budget"),
     "runtime": CommandOption(str, _RUNTIMES, panel="Timing"),
     "precision": CommandOption(

@@ -14,8 +14,9 @@ from thinner.core.errors import BudgetError
 from thinner.sources.model_source import ModelSource
 
 RESULT_VERBS = {
-    "compress": "Prune, factorize and quantize a model to a budget, save it, and report what that cost and "
-    "gained.\n\nGive one budget. Several values of it, as in --speedup 1.5,2,3, give a result for each.",
+    "compress": "Make a model faster, save it in a folder that serves it, and report what that cost.\n\n"
+    "With no budget, the result is the fastest file that loses at most one point. Several values of a "
+    "budget, as in --speedup 1.5,2,3, give a result for each.",
     "sparsify": "Make most of a model's weights zero, save it compactly, and report what that cost.\n\n"
     "--method takes an id of the kind sparsity. Without --steps, the weights are pruned in one shot.",
     "make_adaptive": "Let a model skip work on easy inputs, save it, and report what that cost and gained."
@@ -43,9 +44,10 @@ def make_result(
 
     from thinner.backends.resolve import weights_backend
     from thinner.graph.saving import store
-    from thinner.graph.saving.manifest import PAGE, is_saved, read_manifest
+    from thinner.graph.saving.manifest import PAGE, PROGRAM, is_saved, read_manifest
     from thinner.recipes.document import one_step
     from thinner.recipes.step import RecipeStep, execute
+    from thinner.report.serving import usage_of
     from thinner.sources.files import find_files
 
     step = RecipeStep(
@@ -59,7 +61,7 @@ def make_result(
         shape=shape,
     )
     for folder in step.targets:
-        store.check_destination(folder, overwrite)
+        store.check_destination(folder, overwrite, step.names)
     step.check_options()
     reports, shown = [], []
     for report, folder in zip(execute(step, command_line.get(), overwrite), step.targets, strict=True):
@@ -71,6 +73,9 @@ def make_result(
         shown += [report, f"\nSaved in {folder}, with {PAGE}. To score it:\n  {scoring}"]
         if backend := weights_backend(options.get("runtime"), 1):
             shown.append(f"To run it:\n  {shlex.join([*backend.command, str(folder / backend.file_name)])}")
+        elif PROGRAM in read_manifest(folder).digests:
+            program = shlex.join(["python", str(folder / PROGRAM)])
+            shown.append(f"To run it, with no need of thinner:\n  {program} {usage_of(folder)}")
     return CommandOutput(reports if len(reports) > 1 else reports[0], shown)
 
 

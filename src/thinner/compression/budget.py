@@ -23,16 +23,19 @@ class Budget:
 
     name: str
     value: float
+    is_default: bool = False
+    """Whether the caller gave none, which stands for the fastest model that loses at most one point."""
 
     @classmethod
     def all_of(cls, **given: Any) -> list[Self]:
-        """Read the budget arguments, of which exactly one must be set, to a number or to several."""
+        """Read the budget arguments, of which at most one may be set, to a number or to several."""
         chosen = {name: value for name, value in given.items() if value is not None}
-        if len(chosen) != 1:
-            problem = f"There are several budgets ({', '.join(chosen)})" if chosen else "There is no budget"
+        if not chosen:
+            return [cls("max_drop", 1.0, is_default=True)]
+        if len(chosen) > 1:
             raise BudgetError(
-                f"{problem}. Pass one of speedup=2, macs=0.5, params=0.5, energy=0.5, max_bytes='50MB', "
-                "or max_drop=1.0 with eval_data."
+                f"There are several budgets ({', '.join(chosen)}). Pass one of speedup=2, macs=0.5, "
+                "params=0.5, energy=0.5, max_bytes='50MB' or max_drop=1.0, or none."
             )
         ((name, values),) = chosen.items()
         return [cls(name, _number(name, value)) for value in (values if is_several(values) else [values])]

@@ -9,20 +9,21 @@ from typing import Any, overload
 import torch
 from torch import nn
 
-from thinner.backends.backend import BuildOptions
 from thinner.backends.harness import LatencyCost, LatencyHarness
-from thinner.backends.resolve import PrecisionSpec, RuntimeSpec, ServingTarget, read_target, weights_backend
+from thinner.backends.resolve import PrecisionSpec, RuntimeSpec, ServingTarget, read_targets, weights_backend
 from thinner.backends.workload import WorkloadSpec
 from thinner.calibration.context import ModelContext, read_evaluator
 from thinner.calibration.metrics import MetricSpec
 from thinner.compression.budget import Budget, is_several
+from thinner.compression.duration import expect_job
 from thinner.compression.job import Job
+from thinner.compression.judge import Judge
 from thinner.compression.language.options import compress_weights
 from thinner.compression.meter import Meter, fit_energy
 from thinner.compression.method import CompressionMethod, MethodSpec, Way
 from thinner.compression.parts import PrunableParts
 from thinner.compression.portable import Portable
-from thinner.compression.precisions import choose_precision
+from thinner.compression.runtimes import fastest_runtime, speedups_elsewhere
 from thinner.compression.shrinker import Shrinker
 from thinner.compression.solve import solve_budgets
 from thinner.compression.space import SearchSpace
@@ -30,13 +31,12 @@ from thinner.core.batches import Batch
 from thinner.core.errors import BudgetError, DataError, PrecisionError, ThinnerError
 from thinner.core.outputs import OutputSpec
 from thinner.core.verbs import stated_arguments, training_device, verb
+from thinner.core.weights import device_of
 from thinner.graph import Graph
 from thinner.graph.costs import Cost, Counted, Energy
-from thinner.graph.edits.substitutions import fold_norms
 from thinner.graph.layers import Layer
 from thinner.pruning import Evidence, check_criterion, score_groups
 from thinner.pruning.evidence import are_labelled
-from thinner.quantization.study import Calibration
 from thinner.report.result import Result
 from thinner.training import Trainer, TrainingOptions, check_repeatable
 from thinner.training.labels import Loss
@@ -110,9 +110,10 @@ def compress(
     seed: int = 0,
     **training: Any,
 ) -> Result | list[Result]:
-    """Return a smaller copy of the model, fitted to `data`, with a report. Give exactly one budget.
+    """Return a smaller copy of the model, fitted to `data`, with a report.
 
-    A list of values for it gives a list of results from one calibration, and each report has their curve.
+    With no budget, it is the fastest that loses at most one point, in any installed runtime and precision.
+    A list of values for a budget gives a list of results from one calibration, each with their curve.
 
     Args:
         model: Any module. It is left as it was.
@@ -122,8 +123,8 @@ def compress(
         macs: The share of the multiply-accumulates to keep.
         params: The share of the parameters to keep.
         energy: The share of the energy to keep, by an analytic model or by `meter`.
-        max_drop: The most that the metric on `eval_data` may worsen. The smallest such model is returned or,
-            with a `runtime`, the fastest.
+        max_drop: The most that the metric on `eval_data` may worsen or, without that, the points that are
+            estimated to be lost. The smallest such model is returned or, with a `runtime`, the fastest.
         max_bytes: The most that the served file may take, in bytes or as text such as "92MB".
         runtime: "eager", "compile", "openvino", "onnxruntime" or one of its providers, the file that
             `profile` wrote on another machine, a `Backend`, or `timer(model, example) -> seconds`. "sparse"
@@ -155,7 +156,8 @@ def compress(
         ignore: Names or patterns of modules to leave unchanged.
         round_to: Make widths and ranks multiples of this. By default, of up to 16 as the width allows.
         outputs: Which of the model's outputs count, and as what.
-        example: The input on which MACs and latency are taken. By default the largest sample.
+        example: The input on which MACs and latency are taken. By default the largest sample or, for a
+            budget in time, the typical one.
         extra_examples: Inputs that take other paths through the model.
         shims: Whether sizes that are written into a module's code may be corrected as it runs. Without
             them, "resolution" and "tokens" are used only when named.
@@ -182,17 +184,24 @@ def compress(
     if tokenizer is not None:
         raise ThinnerError("tokenizer= goes with runtime='llama.cpp' or 'compressed-tensors'. Leave it out.")
     budgets = Budget.all_of(**given)
-    kind, steered = budgets[0].name, max_drop is not None
-    target, device = read_target(runtime, precision, threads, workload, processor), training_device(train_on)
-    has_runtime, shims = bool(runtime or precision or workload), shims and not portable
-    in_work = kind in ("macs", "speedup") or (steered and has_runtime)
-    chosen = CompressionMethod.read(
-        method, options, using, target, in_work and shims and not target.remote_table
+    kind, is_default = budgets[0].name, budgets[0].is_default
+    steered, device = kind == "max_drop", training_device(train_on)
+    targets, missing = read_targets(
+        runtime, precision, threads, workload, processor, any_installed=is_default
     )
-    chosen.check(kind, target, steps, meter, portable, device)
+    has_runtime, shims = bool(runtime or precision or workload or is_default), shims and not portable
+    in_time = kind == "speedup" or (steered and has_runtime)
+
+    def method_for(target: ServingTarget) -> CompressionMethod:
+        positions = (in_time or kind == "macs") and shims and not target.remote_table
+        return CompressionMethod.read(method, options, using, target, positions)
+
+    chosen = method_for(targets[0])
+    chosen.check(kind, targets[0], steps, meter, portable, device)
     training["checkpoint"] = checkpoint
     settings = TrainingOptions(steps=max(steps, 1), seed=seed, **training)
-    evaluator = read_evaluator(eval_data, metric, higher_is_better, needed_by=kind if steered else None)
+    needed_by = "max_drop" if steered and eval_data is not None else None
+    evaluator = read_evaluator(eval_data, metric, higher_is_better, needed_by=needed_by)
     check_repeatable(data, steps)
 
     # 2. Copy the model, sample the data, and record the graph.
@@ -209,10 +218,16 @@ def compress(
         portable=portable,
         evaluator=evaluator,
         steers=steered,
+        reserve=is_default or (steered and not evaluator),
+        typical=in_time,
     )
     graph, sample = context.graph, context.sample
     if method is None:  # a method's own code may count on the usual layout
         sample.lay_out_for(context.original)
+    judge = Judge(context, budgets[0]) if steered else None
+    if judge:
+        judge.check(min(budget.value for budget in budgets))
+    expect_job(context, len(budgets), steps, in_time=in_time)
     scorer = None
     if chosen.criterion:
         check_criterion(
@@ -224,14 +239,21 @@ def compress(
     energy_meter = Meter(meter, context.original, context.example) if meter else None
     trainer = Trainer(data, settings, context.original, sample, graph.protected)
 
-    # 3. Find what may shrink and what that costs, and meet each budget.
+    # 3. Settle the runtime, find what may shrink and what that costs, and meet each budget.
+    if len(targets) > 1 and precision is None and device_of(context.original).type != "cpu":
+        targets, missing = targets[-1:], []
+    serving = fastest_runtime(targets, context, portable)
+    chosen = method_for(serving.target)
+
     def solve(harness: LatencyHarness) -> list[Result]:
-        roundings = choose_precision(harness, target.precisions) if harness.precision else []
+        roundings = serving.roundings() if harness.precision else []
         parts = chosen.find_parts(graph, round_to, shims)
         cost = (
             fit_energy(parts, energy_meter, seed, shims)
             if energy_meter
-            else _cost(kind, graph, harness, has_runtime)
+            else harness.cost(graph)
+            if in_time
+            else _cost(kind, graph)
         )
         if has_runtime and not isinstance(cost, LatencyCost) and any(b.share != 1 for b in budgets):
             parts = _with_faster_ranks_only(parts, harness)
@@ -239,30 +261,25 @@ def compress(
         usable, wider = (limits.parts, parts) if limits else (parts, None)
         shrinker = Shrinker(usable, cost, sample, context.outputs, refit, shims, seed, scorer, wider)
         strategy = chosen.strategy_for(shrinker, data, loss)
-        job = Job(shrinker, harness, trainer, device, strategy, energy_meter, limits, roundings)
-        return solve_budgets(budgets, job, context, steps)
+        precisions = serving.target.precisions
+        job = Job(shrinker, harness, trainer, device, strategy, energy_meter, limits, roundings, precisions)
+        return solve_budgets(budgets, job, context, steps, judge)
 
-    results = _in_float_if_need_be(solve, _harness(target, context, portable))
+    results = _in_float_if_need_be(solve, serving.harness)
+    for result in results:
+        result.report.notes[:0] = [*serving.notes, *map(_would_gain, missing[:1])]
+        if result.report.choice:
+            result.report.choice.runtimes = serving.milliseconds
+        if kind == "macs" and not has_runtime:
+            result.report.elsewhere = speedups_elsewhere(serving.harness, result.model)
     return results if is_several(given[kind]) else results[0]
 
 
-def _harness(target: ServingTarget, context: ModelContext, portable: bool) -> LatencyHarness:
-    """Load the original in its back end, and refuse a model that cannot run there."""
-    graph, calibration = context.graph, Calibration(context.original, context.sample, context.outputs)
-    fold = None if portable else partial(fold_norms, batches=graph.batches, protected=graph.protected)
-    options = BuildOptions(
-        target.precision, calibration=calibration, optimize=True, protected=graph.protected
-    )
-    harness = LatencyHarness(
-        target.backend, context.original, context.example, options, target.remote_table, fold
-    )
-    harness.check()
-    return harness
+def _would_gain(extra: str) -> str:
+    return f'Another runtime may be faster. In a checkout of thinner, run: pip install ".[{extra}]"'
 
 
-def _cost(kind: str, graph: Graph, harness: LatencyHarness, has_runtime: bool) -> Cost:
-    if kind == "speedup" or (kind == "max_drop" and has_runtime):
-        return harness.cost(graph)
+def _cost(kind: str, graph: Graph) -> Cost:
     if kind == "energy":
         return Energy(graph)
     if kind == "max_bytes":

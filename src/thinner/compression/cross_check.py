@@ -57,7 +57,7 @@ class CrossCheck:
         share = made[0].candidate.share
 
         def attempt(shrinker: Shrinker, expected: float) -> None:
-            if expected < _WORTH_BUILDING * self._unit * min(map(_measured, made)):
+            if expected < _WORTH_BUILDING * self.unit * min(map(_measured, made)):
                 with suppress(BudgetError):
                     made.append(self._make(make, shrinker))
 
@@ -76,7 +76,7 @@ class CrossCheck:
         return parts.of_positions(way for way in parts.found if parts[way])
 
     @cached_property
-    def _unit(self) -> float:
+    def unit(self) -> float:
         """The allocator's damage for each unit of a measured one."""
         kinds = self.shrinker.outputs.kinds.values()
         return self.data.predictions * sum(2 if kind == "logits" else 1 for kind in kinds)
@@ -85,7 +85,7 @@ class CrossCheck:
         made = Checked(shrinker, candidate := make(shrinker))
         real, predicted = broadcast(candidate.damage_of_weights), self._of_weights(shrinker, candidate.config)
         if predicted and real > _TELLING * _measured(made):
-            self.factors[predicted] = self._unit * real / predicted
+            self.factors[predicted] = self.unit * real / predicted
         return made
 
     def _best_mix(self, share: float) -> tuple[Shrinker, CompressionConfig]:

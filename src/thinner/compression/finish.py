@@ -7,13 +7,12 @@ from torch import nn
 from thinner.backends import Artifact
 from thinner.backends.harness import LatencyHarness
 from thinner.calibration.agreement import Agreement
-from thinner.calibration.metrics import Score
 from thinner.compression.portable import Portable
 from thinner.core.errors import PrecisionError
 from thinner.core.outputs import Outputs
 from thinner.core.timing import Times, ratio_of
 from thinner.distillation.recovery import recover_rounded
-from thinner.report import NOTICEABLE
+from thinner.report import NOTICEABLE, Scores
 from thinner.training import Trainer, TrainingSummary
 from thinner.transforms.config import CompressionConfig
 
@@ -30,7 +29,9 @@ class Candidate:
     damage_of_weights: float = 0.0
     """The softened damage after the refit, before any positions were taken away."""
     training: TrainingSummary | None = None
-    score: Score | None = None
+    scores: Scores | None = None
+    lost: float = 0.0
+    """What it loses, if it was judged."""
     artifact: Artifact | None = None
     """What the back end made of the model, if that is what will be shipped."""
     times: Times | None = None

@@ -1,6 +1,6 @@
-"""One run of `compress`: making a candidate model for a share of the cost, a speed-up or a largest drop."""
+"""One run of `compress`: making a candidate model for a share of the cost, or for a speed-up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from math import inf
@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from thinner.backends.harness import LatencyCost, LatencyHarness
-from thinner.calibration.metrics import Evaluator, Score
 from thinner.compression.cross_check import CrossCheck
 from thinner.compression.finish import Candidate, Finisher
 from thinner.compression.meter import Meter
@@ -29,14 +28,11 @@ from thinner.core.resume_file import ResumeFile
 from thinner.core.state import clone
 from thinner.core.timing import ratio_of
 from thinner.distillation.recovery import recover
+from thinner.quantization import Precision
 from thinner.report import SHORTFALL
 from thinner.training import Hook, Trainer, TrainingSummary
 from thinner.transforms.config import CompressionConfig, SlicedModel
 
-_RESOLUTION = 0.04
-"""A bisection ends when the sizes that pass and fail are within this share of each other."""
-_TRAINED_TRIALS, _TRAINED_REACH = 3, 0.4
-"""With steps, so many more sizes are tried, down to this share of the size that passed without."""
 _REBUILDS = 3
 """A model that is slower than its mock was is built again, with a higher aim, up to so many times."""
 _LESS_THAN_CUTS = 0.05
@@ -66,6 +62,8 @@ class Job:
     portable: Portable | None = None
     roundings: list[Rounding] = field(default_factory=list)
     """The ways to round the model, if it may be."""
+    precisions: Sequence[Precision] = ()
+    """All that were allowed."""
 
     @cached_property
     def search(self) -> SpeedupSearch:
@@ -91,7 +89,7 @@ class Job:
             return self._refit(built, share, notes)
 
         is_free = check and not (run or config or self.meter)
-        candidate = self._cross_check.best(make, share).candidate if is_free else make(self.shrinker)
+        candidate = self.cross_check.best(make, share).candidate if is_free else make(self.shrinker)
         return self._train(candidate, steps, trial, run, saved)
 
     def at_speed(self, request: float, steps: int = 0, trial: int = 0) -> Candidate:
@@ -126,57 +124,25 @@ class Job:
         rounding.apply_to(self.harness)
         self.search.rescale(rounding.speedup)
 
-    def within_drop(
-        self, evaluator: Evaluator, before: Score, max_drop: float, steps: int, budget_number: int = 0
-    ) -> Candidate:
-        """Bisect for the cheapest model whose score drops by at most `max_drop`. Trials share the steps."""
-        best: Candidate | None = None
-        self._time_positions(self.shrinker, (self.shrinker.floor + 1) / 2)
-        low, high = self.shrinker.floor, 1.0
-
-        def attempt(share: float, steps: int = 0, trial: int = 0) -> None:
-            nonlocal best, low, high
-            try:
-                candidate = self.within(share, steps, trial, check=False)
-            except BudgetError:
-                low = share
-                return
-            score = broadcast(evaluator.score(candidate.served))
-            if score.drop_from(before) <= max_drop + 1e-9:
-                best, high = replace(candidate, score=score), share
-            else:
-                low = share
-
-        while high - low > max(_RESOLUTION * high, 0.002):
-            attempt((low + high) / 2)
-        low, trials = max(self.shrinker.floor, _TRAINED_REACH * high), min(_TRAINED_TRIALS, steps)
-        for trial in range(trials):
-            attempt((low + high) / 2, len(range(trial, steps, trials)), budget_number * trials + trial)
-        if not best and self.harness.ships_artifact:
-            attempt(1)
+    def safer_roundings(self) -> Iterator[None]:
+        """Yield with the present rounding, and then with each one that does less damage."""
+        yield
         safer = self.roundings[: self.roundings.index(best_of(self.roundings))] if self.roundings else []
-        while safer and not best:
-            safer.pop().apply_to(self.harness)
-            attempt(1)
-        if not best:
-            raise BudgetError(
-                f"No smaller model stays within max_drop={max_drop:g} of the original's {before}. "
-                f"Allow a larger drop, or give it {'more steps' if steps else 'steps='} to recover in."
-            )
-        if not self.aims_at_time or self.harness.remote_table:
-            return best
-        best, speedup = self._time(best)
-        if speedup <= 1:
-            raise BudgetError(
-                f"No faster model stays within max_drop={max_drop:g}: the best runs at {speedup:.2f}x in "
-                f"{self.harness.backend.name}. Allow a larger drop, or try a larger example or another "
-                "runtime."
-            )
-        return best
+        for rounding in reversed(safer):
+            rounding.apply_to(self.harness)
+            yield
 
-    def _time_positions(self, shrinker: Shrinker, share: float) -> None:
+    def time_positions(self, shrinker: Shrinker, share: float) -> bool:
+        """Correct the cost of fewer positions by the clock, if time is the aim. Return whether it changed."""
+        known = len(shrinker.parts.gains)
         if self.aims_at_time and not (self.harness.remote_table or self.strategy):
             time_positions(shrinker, self.search, share)
+        return len(shrinker.parts.gains) > known
+
+    def time(self, candidate: Candidate, wanted: float = 0.0) -> tuple[Candidate, float]:
+        """Return a candidate with its times, and its speed-up. A near miss of `wanted` is timed again."""
+        times = self.harness.time_for(candidate.artifact or self.harness.build(candidate.model), wanted)
+        return replace(candidate, times=times), ratio_of(*times)[1]
 
     def _rounding_with_cuts(self, request: float) -> Rounding:
         """Return the rounding of least damage, together with the cuts that a speed-up then needs."""
@@ -211,7 +177,7 @@ class Job:
         rounding.apply_to(self.harness)
         options = self.harness.options
         self.harness.options = replace(options, tolerance=max(options.tolerance, _LESS_THAN_CUTS))
-        return self._time(self._uncut(), SHORTFALL * request)
+        return self.time(self._uncut(), SHORTFALL * request)
 
     def _uncut(self, steps: int = 0, trial: int = 0) -> Candidate:
         return self._finish(Candidate(clone(self.shrinker.graph.model), 1.0), steps, trial)
@@ -228,7 +194,7 @@ class Job:
         tries: list[tuple[float, Candidate, Candidate]] = []
 
         def make(shrinker: Shrinker) -> Candidate:
-            self._time_positions(shrinker, self.search.share_for(aim))
+            self.time_positions(shrinker, self.search.share_for(aim))
             space = shrinker.space()
             sliced = self.search.search(aim, partial(_slice, shrinker), space)
             share = space.share(sliced.config)
@@ -239,12 +205,12 @@ class Job:
                 if tries or run:
                     refitted = make(shrinker)
                 else:
-                    shrinker, refitted = self._cross_check.best(make, self.search.share_for(aim))
+                    shrinker, refitted = self.cross_check.best(make, self.search.share_for(aim))
             except BudgetError:
                 if not tries:
                     raise
                 break
-            finished, speedup = self._time(self._finish(refitted), _met(request))
+            finished, speedup = self.time(self._finish(refitted), _met(request))
             tries.append((speedup, refitted, finished))
             overshoots = len(tries) > 1 and speedup > request * _OVERSHOOT
             if self.harness.remote_table or (speedup >= _met(request) and not overshoots):
@@ -255,7 +221,8 @@ class Job:
         return refitted, finished
 
     @cached_property
-    def _cross_check(self) -> CrossCheck:
+    def cross_check(self) -> CrossCheck:
+        """What is known of how far the predicted damages hold."""
         assert self.harness.options.calibration
         return CrossCheck(self.shrinker, self.harness.options.calibration)
 
@@ -323,10 +290,6 @@ class Job:
         return self.trainer.with_options(steps=steps, checkpoint=checkpoint, keep_checkpoint=keep).on(
             self.train_on
         )
-
-    def _time(self, candidate: Candidate, wanted: float = 0.0) -> tuple[Candidate, float]:
-        times = self.harness.time_for(candidate.artifact or self.harness.build(candidate.model), wanted)
-        return replace(candidate, times=times), ratio_of(*times)[1]
 
     def _checkpoint(self, trial: int) -> Path | None:
         path = self.trainer.options.checkpoint

@@ -203,8 +203,8 @@ class CompressionMethod:
             )
         if "steps" in self.needs and budget in ("max_drop", "max_bytes"):
             raise ThinnerError(
-                f"method={self.name!r} trains towards one size, which {budget} does not give. "
-                "Pass a list of values for macs, params, energy or speedup."
+                f"method={self.name!r} trains towards one size, which {budget} does not give, nor does "
+                "a call with no budget. Pass a list of values for macs, params, energy or speedup."
             )
         if ("meter" in self.needs or meter is not None) and not (callable(meter) and budget == "energy"):
             raise ThinnerError(

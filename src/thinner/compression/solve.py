@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from thinner.calibration.context import ModelContext
 from thinner.compression.analyze import describe_groups, graph_notes
 from thinner.compression.budget import Budget
+from thinner.compression.fastest import FastestSearch
 from thinner.compression.file_size import least_share, within_bytes
 from thinner.compression.finish import Candidate
 from thinner.compression.job import Job
+from thinner.compression.judge import Judge
 from thinner.compression.notes import describe_changes
 from thinner.compression.precisions import enough_for
 from thinner.compression.space import SearchSpace
 from thinner.compression.speedup import SpeedupSearch
+from thinner.compression.within_drop import DropSearch
 from thinner.core.errors import BudgetError
 from thinner.core.state import set_modes
 from thinner.report import Point, Scores
@@ -20,34 +23,34 @@ from thinner.report.result import Result, compare
 STEERED = "eval_data steered the choice of size, so its score flatters. Confirm it on other data."
 
 
-def solve_budgets(budgets: Sequence[Budget], job: Job, context: ModelContext, steps: int) -> list[Result]:
-    """Return a result for each budget. All the budgets are checked before the long work."""
+def solve_budgets(
+    budgets: Sequence[Budget], job: Job, context: ModelContext, steps: int, judge: Judge | None = None
+) -> list[Result]:
+    """Return a result for each budget, after checking them all. One in lost quality needs a `judge`."""
+    if judge and budgets[0].is_default and not job.harness.remote_table:
+        search = FastestSearch(job, judge, budgets[0].value, steps)
+        result = _result(search.run(), budgets[0], job, context, judge)
+        result.report.curve, result.report.choice = search.curve, search.choice
+        return [result]
     try:
         _check_reach(budgets, job)
     except BudgetError as error:
         raise BudgetError(f"{error}{_without_portable(job, budgets[0])}{_left_alone(job)}") from None
     finally:
         job.harness.kernel_times.save()
-    evaluator, original = context.evaluator, context.original
-    before = evaluator.score(original) if evaluator else None
+    if context.evaluator:  # so that a metric fails before the long work
+        context.evaluator.score(context.original)
     results = []
     for number, budget in enumerate(budgets):
-        scores = None
-        if evaluator and before and budget.name == "max_drop":
-            candidate = job.within_drop(evaluator, before, budget.value, steps, number)
-            candidate.notes.append(STEERED)
-            after = evaluator.with_error(candidate.served, candidate.score or before)
-            scores = Scores(before=evaluator.with_error(original, before), after=after, on="eval_data")
+        if judge:
+            candidate = DropSearch(job, judge, budget.value, steps, number).run()
+        elif budget.name == "speedup":
+            candidate = job.at_speed(budget.value, steps, number)
+        elif budget.name == "max_bytes":
+            candidate = within_bytes(budget, job, steps, number)
         else:
-            if budget.name == "speedup":
-                candidate = job.at_speed(budget.value, steps, number)
-            elif budget.name == "max_bytes":
-                candidate = within_bytes(budget, job, steps, number)
-            else:
-                candidate = job.within(budget.value, steps, number)
-            if evaluator and before:
-                scores = Scores(before=before, after=evaluator.score(candidate.served), on="eval_data")
-        results.append(_result(candidate, budget, job, context, scores))
+            candidate = job.within(budget.value, steps, number)
+        results.append(_result(candidate, budget, job, context, judge))
     if len(results) > 1:
         curve = list(map(point_of, budgets, results))
         for result in results:
@@ -69,13 +72,18 @@ def point_of(budget: Budget, result: Result) -> Point:
 
 
 def _result(
-    candidate: Candidate,
-    budget: Budget,
-    job: Job,
-    context: ModelContext,
-    scores: Scores | None,
+    candidate: Candidate, budget: Budget, job: Job, context: ModelContext, judge: Judge | None
 ) -> Result:
-    changes = describe_changes(candidate.config, job.shrinker.parts)
+    changes, scores = describe_changes(candidate.config, job.shrinker.parts), candidate.scores
+    if evaluator := context.evaluator:
+        before, after = (
+            evaluator.score(context.original),
+            scores.after if scores else evaluator.score(candidate.served),
+        )
+        if judge and judge.by_eval_data:
+            before, after = map(evaluator.with_error, (context.original, candidate.served), (before, after))
+            candidate.notes.append(STEERED)
+        scores = Scores(before=before, after=after, on="eval_data")
     result = compare(
         job.harness,
         candidate.model,
@@ -85,6 +93,7 @@ def _result(
         times=candidate.times,
         agreement=candidate.agreement,
         metric=scores,
+        by_length=job.aims_at_time and context.example is context.sample.typical,
         frozen=[group for group in describe_groups(context.graph) if group.frozen],
         training=candidate.training,
         requested=budget.value if budget.name == "speedup" else None,

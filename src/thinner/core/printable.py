@@ -1,13 +1,16 @@
 """Reports as data that prints as tables, in a terminal or a notebook."""
 
 import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import rich.table
 from pydantic import BaseModel
 from rich import box
-from rich.console import Console, Group, JustifyMethod, RenderableType
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, Group, JustifyMethod, RenderableType
+from rich.measure import Measurement
 from rich.text import Text
 
 
@@ -50,5 +53,26 @@ class PrintedTable:
         for title, align in self.columns:
             made.add_column(Text(title), justify=cast(JustifyMethod, align), overflow="fold")
         for row in self.rows:
-            made.add_row(*map(Text, row))
+            made.add_row(*map(_Cell, row))
         return made
+
+
+class _Cell:
+    """Text that also breaks after the dots and underscores in a name, where rich would break anywhere."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement.get(console, options, Text(self.text))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        def broken(name: re.Match[str]) -> str:
+            lines = [""]
+            for word in re.findall(r"[^._]+[._]*|[._]+", name[0]):
+                if lines[-1] and cell_len(lines[-1] + word) > options.max_width:
+                    lines.append("")
+                lines[-1] += word
+            return "\n".join(lines)
+
+        yield Text(re.sub(r"\S+", broken, self.text))

@@ -39,8 +39,7 @@ class GroupReader:
     def of(cls, weight: Tensor, moments: Moments, inverse: Tensor, columns: Tensor) -> Self:
         """Build it from a layer's whole matrix and inv(A). Row u of `columns` lists those of unit u."""
         flat = columns.flatten().to(weight.device)
-        root = torch.linalg.cholesky(moments.gradients.double(), upper=True)
-        return cls(root @ weight[:, flat].double(), inverse[flat][:, flat], columns.shape[1])
+        return cls(moments.whitened(weight[:, flat]), inverse[flat][:, flat], columns.shape[1])
 
     def scores(self) -> Tensor:
         """Return each unit's damage after the best repair: trace(inv(K_uu) W_u^T W_u), with K = inv(A)."""
@@ -173,6 +172,6 @@ def _unrepaired(graph: Graph, statistics: Statistics, consumer: Consumer, order:
     moments, columns = statistics.moments[consumer.layer], consumer.columns[order.cpu()]
     flat = columns.flatten()
     weight, mean = consumer.layer.matrix(graph.model)[:, flat].to(moments.mean), moments.mean[flat]
-    pairs = (weight.T @ moments.gradients @ weight) * moments.inputs[flat][:, flat].addr(mean, mean)
+    pairs = (weight.T @ moments.weighted(weight)) * moments.inputs[flat][:, flat].addr(mean, mean)
     pairs = pairs.view(*columns.shape, *columns.shape).sum((1, 3)).double()
     return pairs.diagonal() + 2 * pairs.tril(-1).sum(1)

@@ -89,8 +89,10 @@ def _check_targets(step: RecipeStep, overwrite: bool) -> None:
                 f"{target} already exists, and does not come from this recipe and its files as they are now. "
                 "Choose another place, or ask to overwrite it."
             )
-        check = store.check_destination if step.verb.makes_model else check_free
-        check(target, overwrite)
+        if step.verb.makes_model:
+            store.check_destination(target, overwrite, step.names)
+        else:
+            check_free(target, overwrite)
 
 
 def _try_inputs(recipe: Recipe, pending: list[RecipeStep]) -> None:

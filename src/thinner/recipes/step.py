@@ -15,6 +15,7 @@ from thinner.compression.budget import Budget, is_several
 from thinner.core import distributed
 from thinner.core.batches import as_example
 from thinner.core.errors import BudgetError, ThinnerError
+from thinner.graph.saving.manifest import CARD, LABELS, PAGE, PREPROCESSING, PROGRAM, RECIPE, REPORT
 from thinner.recipes.document import write_document
 from thinner.recipes.schema import BUDGETS, VERBS, TomlTable, Verb
 from thinner.report.result import Result
@@ -56,6 +57,15 @@ class RecipeStep:
     def targets(self) -> list[Path]:
         """The folders or the file that the step writes."""
         return result_folders(self.out, self.options) if self.out else []
+
+    @property
+    def names(self) -> list[str]:
+        """Those of the files in a result's folder whose names a user's own might have."""
+        is_open = self.options.keys().isdisjoint(BUDGETS)
+        serves = self.verb is VERBS["compress"] and (
+            is_open or self.options.keys() & {"runtime", "precision"}
+        )
+        return [REPORT, PAGE, RECIPE, *([PROGRAM, CARD, PREPROCESSING, LABELS] if serves else [])]
 
     @property
     def packs_weights(self) -> bool:
@@ -103,6 +113,12 @@ class RecipeStep:
                     f"{earlier.name} writes the served file itself, so only eval may follow it."
                 )
             return
+        is_open = earlier.verb is VERBS["compress"] and earlier.options.keys().isdisjoint(BUDGETS)
+        if is_open and self.verb.makes_model:
+            raise ThinnerError(
+                f"{earlier.name} has no budget, so it makes the file to serve. Give it one, or make it the "
+                "last to change the model."
+            )
         precision = earlier.options.get("precision") if earlier.verb is VERBS["compress"] else None
         target = read_target(earlier.options.get("runtime"), precision) if precision else None
         if not (target and target.precisions):

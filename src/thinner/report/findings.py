@@ -105,15 +105,47 @@ class Scores(BaseModel):
 
 
 class Point(BaseModel):
-    """The outcome of one of several budgets."""
+    """The outcome of one of several budgets, or one of the models that a search measured."""
 
     budget: str
-    """The budget as it was asked for, such as "speedup=2"."""
+    """The budget as it was asked for, such as "speedup=2", or what the model is."""
     speedup: Speedup
     macs: float
     """The share of the MACs that is kept."""
     agreement: Agreement
     metric: Score | None = None
+    lost: float | None = None
+    """Without a budget, the points of loss by which it was judged."""
+    plain: bool = False
+    """Whether it is what a user would have without thinner."""
+
+
+class Choice(BaseModel):
+    """Which model of the curve is the result, where there was no budget."""
+
+    index: int | None
+    """Its place in the curve, from 0. None stands for the original, if nothing faster keeps the quality."""
+    limit: float
+    """The points that it may lose."""
+    point: str
+    """What one point is."""
+    measured: bool
+    """Whether labels had a say in the loss."""
+    runtimes: dict[str, float] = Field(default_factory=dict)
+    """If several were tried, the milliseconds of the uncut model in each, in its fastest precision."""
+
+
+class Length(BaseModel):
+    """Speed and quality on the held-out samples of about one size."""
+
+    shapes: str
+    """The input that was timed."""
+    samples: int
+    speedup: Speedup
+    milliseconds: float
+    damage: float
+    drop: float
+    """The estimated loss, in points."""
 
 
 class TextScores(BaseModel):
@@ -184,7 +216,12 @@ class Findings(BaseModel):
     portable: bool = False
     """Whether the model works without thinner."""
     curve: list[Point] = Field(default_factory=list)
-    """Every budget of the call, if there were several."""
+    """Every budget of the call if there were several or, with none, every model that was measured."""
+    choice: Choice | None = None
+    lengths: list[Length] = Field(default_factory=list)
+    """The figures for short, typical and long inputs, if the data has such."""
+    elsewhere: dict[str, Speedup] = Field(default_factory=dict)
+    """For a budget in MACs that names no runtime, the speed-up in the best one that is installed."""
     versions: dict[str, str] = Field(default_factory=dict)
     command: str = Field(default_factory=current_command)
     """The call or the command line that repeats the job."""

@@ -16,6 +16,8 @@ from thinner.report.wording import likeness
 
 _STEPS = 5
 _MARGIN = 0.06
+_FAR = 5
+"""A loss of more than so many times the limit is drawn there."""
 
 
 @cache
@@ -62,29 +64,41 @@ class Dot(NamedTuple):
     speedup: Speedup
     value: float
     error: float
+    plain: bool = False
+    chosen: bool = False
+    below: bool = False
+    """Whether it lies far under the others, and is drawn at the edge so as not to squash them."""
 
 
 class Chart:
-    """A dot for the original and for each budget, by the metric if all have one, else by agreement."""
+    """A dot for the original and for each point: by its loss, or the metric, or else by agreement."""
 
     def __init__(self, report: Findings) -> None:
         scores = _scores(report)
-        speedups = [Speedup(median=1, low=1, high=1), *(point.speedup for point in report.curve)]
-        dots = [
-            Dot(number, speedup, score.value, score.standard_error or 0)
-            for number, (speedup, score) in enumerate(zip(speedups, scores, strict=True))
-        ]
+        self.name, self.limit = scores[0].name, -report.choice.limit if report.choice else None
+        floor = -math.inf if self.limit is None else _FAR * self.limit
+        chosen = report.choice.index if report.choice else -1
+        dots = [Dot(0, Speedup(median=1, low=1, high=1), scores[0].value, scores[0].standard_error or 0)]
+        for index, (point, score) in enumerate(zip(report.curve, scores[1:], strict=True)):
+            place = max(score.value, floor), score.standard_error or 0
+            dots.append(
+                Dot(index + 1, point.speedup, *place, point.plain, index == chosen, score.value < floor)
+            )
         finite = [dot for dot in dots if math.isfinite(dot.value + dot.error + dot.speedup.high)]
-        self.name = scores[0].name
         self.dots = sorted(finite, key=lambda dot: dot.speedup.median)
-        self.trend = list(pairwise(dot for place, dot in enumerate(self.dots) if dot.number or not place))
+        ours = (dot for place, dot in enumerate(self.dots) if not dot.plain and (dot.number or not place))
+        self.trend = list(pairwise(ours))
         """The pairs of dots that a line joins. The original is on that line only if it is the slowest."""
         self.x = Axis.around([end for dot in finite for end in (dot.speedup.low, dot.speedup.high)] or [1])
-        self.y = Axis.around([dot.value + sign * dot.error for dot in finite for sign in (-1, 1)] or [0])
+        ends = [dot.value + sign * dot.error for dot in finite for sign in (-1, 1)]
+        self.y = Axis.around(ends + ([] if self.limit is None else [self.limit]) or [0])
 
 
 def _scores(report: Findings) -> list[Score]:
     """Return the original's score, and then each budget's."""
+    if report.choice:
+        losses = [0.0, *(point.lost or 0.0 for point in report.curve)]
+        return [Score(name="change in quality, in points", value=0 - lost) for lost in losses]
     scores = [point.metric for point in report.curve if point.metric]
     if report.metric and len(scores) == len(report.curve):
         return [report.metric.before, *scores]

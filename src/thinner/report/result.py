@@ -3,8 +3,10 @@
 import os
 import platform
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,6 +34,8 @@ from thinner.graph.saving import store
 from thinner.graph.saving.companions import Companions, has_config
 from thinner.graph.saving.manifest import PAGE, REPORT
 from thinner.report.findings import Scores
+from thinner.report.lengths import figures_by_length
+from thinner.report.serving import Preprocessing, write_serving
 from thinner.report.summary import Report
 from thinner.report.wording import plural
 
@@ -61,6 +65,8 @@ class Result:
     """The back end's file that the report is about, such as a quantized one. None if it is about `model`."""
     samples: Sequence[Batch] = ()
     """A few of the held-out samples, on which an export is checked."""
+    preprocessing: Preprocessing = field(default_factory=Preprocessing, kw_only=True)
+    """How the program in a saved folder makes its inputs, and what it calls the classes."""
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the model and the report to a new folder."""
@@ -82,6 +88,10 @@ class Result:
         """Return the files that are saved beside the model, by name."""
         files = {REPORT: self.report.to_json().encode(), PAGE: self.report.to_html().encode()}
         return files | artifact_files(self.artifact) if self.artifact else files
+
+    def write_served(self, folder: Path) -> None:
+        """Add to the draft of a saved folder what serves the model without thinner."""
+        write_serving(folder, self.report, self.example, self.artifact, self.export, self.preprocessing)
 
     def export(self, path: str | os.PathLike[str], *, overwrite: bool = False, **options: Any) -> Exported:
         """Write the back end's file, or else the model as `thinner.export` does, with its options."""
@@ -108,16 +118,20 @@ def compare(
     agreement: Agreement | None = None,
     metric: Scores | None = None,
     notes: list[str] | None = None,
+    by_length: bool = False,
     **fields: Any,
 ) -> Result:
     """Measure the model `small` beside the harness's original, and return it with its report.
 
     With an `artifact`, that is what is timed and scored. `times`, `agreement` and `metric` are measured here
-    unless they are given, the last two on the held-out samples. `fields` are further fields of the Report.
+    unless they are given, the last two on the held-out samples. `by_length` adds figures for each size of
+    input. `fields` are further fields of the Report.
     """
-    notes = notes or []
+    notes, sample = notes or [], sample.with_reserved
     original, example, backend = harness.model, harness.example, harness.backend
-    times = harness.time_pair(artifact or harness.build(small), precise=False) if times is None else times
+    timed = cache(lambda: artifact or harness.build(small))
+    times = harness.time_pair(timed(), precise=False) if times is None else times
+    speedup = Speedup.of(times, harness.contention.doubt)
     scored = small
     if artifact:
         small, scored = artifact.pytorch_model, artifact.model
@@ -134,15 +148,17 @@ def compare(
         file, after.bytes = artifact, len(artifact.content)
     agreement = agreement or agreements(original, [scored], sample.held_out, outputs)[0]
     agreement = agreement.with_worst(sample.positions)
+    if by_length and backend.takes_any_size and not backend.workload:
+        fields["lengths"] = figures_by_length(harness, timed(), sample.held_out, agreement)
     if agreement.one_sided and sample.unseen:
         wider = agreements(original, [scored], sample.fitting + sample.unseen, outputs)[0]
         agreement, notes = wider.model_copy(update={"worst": agreement.worst}), [_ONE_SIDED, *notes]
     report = Report(
         before=before,
         after=after,
-        speedup=Speedup.of(times, harness.contention.doubt),
+        speedup=speedup,
         agreement=agreement,
-        metric=metric or _held_out_scores(original, scored, sample, outputs),
+        metric=metric or held_out_scores(held_out_evaluator(original, sample, outputs), scored),
         versions=versions_for(backend),
         notes=[*_conditions(harness, small, sample, outputs), *notes],
         **fields,
@@ -160,17 +176,25 @@ def _add_generation(latency: Any, first_ms: float, workload: Any) -> None:
     latency.tokens_per_second = 1000 * (workload.tokens - 1) / rest if rest > 0 else None
 
 
-def _held_out_scores(original: nn.Module, new: nn.Module, sample: Sample, outputs: Outputs) -> Scores | None:
+def held_out_evaluator(original: nn.Module, sample: Sample, outputs: Outputs) -> Evaluator | None:
+    """Return an evaluator on the held-out samples, if they have labels."""
     if sample.example.labels is None or not sample.unseen or are_placeholders(sample):
         return None
-    evaluator = Evaluator([batch.plain for batch in sample.held_out], outputs=outputs)
+    return Evaluator([batch.plain for batch in sample.held_out], outputs=outputs, original=original)
+
+
+def held_out_scores(evaluator: Evaluator | None, new: nn.Module) -> Scores | None:
+    """Score the original and a new model with such an evaluator, unless its labels say nothing of them."""
+    if not (evaluator and evaluator.original is not None and isinstance(evaluator.outputs, Outputs)):
+        return None
     try:
-        scores = Scores(before=evaluator.score(original), after=evaluator.score(new), on="held-out samples")
+        before, after = evaluator.score(evaluator.original), evaluator.score(new)
     except (DataError, MissingExtraError):  # labels that suit no metric at hand
         return None
-    guesses = all(score.is_at_chance or score.skill is None for score in (scores.before, scores.after))
-    says_nothing = scores.before.name == TOP1 and guesses
-    return scores if is_meaningful(scores.before, outputs) and not says_nothing else None
+    guesses = all(score.is_at_chance or score.skill is None for score in (before, after))
+    if not is_meaningful(before, evaluator.outputs) or (before.name == TOP1 and guesses):
+        return None
+    return Scores(before=before, after=after, on="held-out samples")
 
 
 def versions_for(backend: Backend) -> dict[str, str]:

@@ -87,6 +87,9 @@ class Report(Findings, Printable):
             yield wording.weight_types(self)
         if self.curve:
             yield wording.budgets(self)
+        yield from map(Text, wording.choice(self))
+        if self.lengths:
+            yield wording.lengths(self)
         if self.parts:
             yield wording.parts(self)
         if self.compilation:
@@ -165,6 +168,8 @@ def verdict(report: Findings) -> Verdict:
     )
     if report.weight_types:
         size = f"The file takes {decimal(report.after.bytes)}, {kept(report, 'bytes'):.1%} of the 16-bit one."
+    for runtime, speedup in report.elsewhere.items():
+        size += f" In {runtime}, it runs at {speedup} the original's speed there."
     if report.instead_of_int8:
         size += f" It is in float, since {report.instead_of_int8}"
     answers, worst = _answers(report), _worst(report.agreement)
@@ -183,6 +188,8 @@ def _speed(report: Findings) -> tuple[str, str, bool]:
     speed = f"the measured speed is {speedup} the original's{_where(report)}"
     if report.outcome:
         return report.outcome, speed, False
+    if report.choice and report.choice.index is None:
+        return "Nothing faster keeps the quality, so this is the original", speed, True
     if predicted := report.predicted:
         lead = f"The table predicts {predicted:.2f}x on its machine"
         return lead, f"here {speed}", predicted < SHORTFALL * (requested or 0)

@@ -152,6 +152,8 @@ def remarks(report: Findings) -> Iterator[str]:
         f"Agreement with the original on {plural(found.samples, 'sample')} of the data: {alike}."
         f"{'' if confirmed else ' ' + _FLATTERS}"
     )
+    if found.drop and not confirmed:
+        yield f"The estimated loss is {found.drop} points, where one is {found.drop.point}."
     if found.worst:
         each = ", ".join(f"{one.damage:.3g} on sample {one.sample}" for one in found.worst)
         yield f"The most damage, with the data's samples counted from 0: {each}."
@@ -163,11 +165,49 @@ def remarks(report: Findings) -> Iterator[str]:
 def budgets(report: Findings) -> PrintedTable:
     """Tabulate the points of the curve."""
     points = report.curve
-    headers = ["budget", ">measured speed", ">MACs kept", f">{likeness(points[0].agreement).name}"]
+    headers = ["model" if report.choice else "budget", ">measured speed", ">MACs kept"]
+    headers.append(f">{likeness(points[0].agreement).name}")
     rows = [[p.budget, p.speedup, f"{p.macs:.1%}", likeness(p.agreement).figure] for p in points]
     if names := [p.metric.name for p in points if p.metric]:
         headers.append(f">{names[0]}")
         rows = [[*row, p.metric.figure if p.metric else ""] for row, p in zip(rows, points, strict=True)]
+    if report.choice:
+        headers.append(">points lost")
+        rows = [[*row, f"{p.lost:.2f}"] for row, p in zip(rows, points, strict=True)]
+        if report.choice.index is not None:
+            rows[report.choice.index][0] += " (chosen)"  # type: ignore[operator]
+    return PrintedTable(headers, rows)
+
+
+def choice(report: Findings) -> Iterator[str]:
+    """Yield sentences on which model of the curve was chosen, and on how to ask for another."""
+    chosen, latency = report.choice, report.after.latency
+    if not (chosen and latency):
+        return
+    how = "measured on the labels" if chosen.measured else "estimated without labels, plus a standard error"
+    limit = f"loses at most {chosen.point} ({how})"
+    if chosen.index is None:
+        yield f"No faster model was found that {limit}."
+    else:
+        yield f'The result is "{report.curve[chosen.index].budget}", the fastest of these that {limit}.'
+    if chosen.runtimes:
+        each = ", ".join(f"{ms:.3g} ms in {name}" for name, ms in chosen.runtimes.items())
+        yield f"With nothing cut, and in its fastest precision, the model took {each}."
+    faster = 1.25 * (report.speedup.median if report.speedup else 1)
+    rounding = " and precision='auto'" if report.precision else ""
+    yield (
+        f"For another point, pass a speed or a loss, such as speedup={faster:.2g} or max_drop=2, with "
+        f"runtime={latency.runtime!r}{rounding}."
+    )
+
+
+def lengths(report: Findings) -> PrintedTable:
+    """Tabulate speed and quality for each size of input."""
+    headers = ["input", ">samples", ">latency", ">measured speed", ">damage", ">points lost"]
+    rows = (
+        [n.shapes, n.samples, f"{n.milliseconds:.3g} ms", n.speedup, f"{n.damage:.3g}", f"{n.drop:.2f}"]
+        for n in report.lengths
+    )
     return PrintedTable(headers, rows)
 
 

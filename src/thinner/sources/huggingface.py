@@ -198,13 +198,19 @@ def _processor(name: str, kind: str, settings: dict[str, Any] | None) -> Any:
     return _public_class(settings[key], getattr(_transformers(), base)).from_dict(_safe_config(settings))
 
 
-def _transform(processor: Any, options: DataOptions) -> ImageTransform:
+def overrides_of(processor: Any, options: DataOptions) -> dict[str, Any]:
+    """Return the keywords that tell an image processor what the options state."""
     stated = {"image_mean": options.mean, "image_std": options.std}
     overrides: dict[str, Any] = {
         k: value if len(value) > 1 else value[0] for k, value in stated.items() if value
     }
     if options.size:
         overrides["size"] = _edges(processor.to_dict().get("size") or {}, options.size)
+    return overrides
+
+
+def _transform(processor: Any, options: DataOptions) -> ImageTransform:
+    overrides = overrides_of(processor, options)
     return lambda image: processor(image, return_tensors="pt", **overrides)["pixel_values"][0]
 
 

@@ -26,7 +26,7 @@ from thinner.sources.tasks import detect_task, output_of
 
 log = logging.getLogger(__name__)
 
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 PIXEL_MASK = "pixel_mask"
 _BATCH_PIXELS = 2**19
 """The pixels in a batch, roughly, for a model that returns images or boxes."""
@@ -67,7 +67,7 @@ def image_batcher(loaded: LoadedModel) -> Callable[[list[Any]], Batch]:
         for name, values in (("--mean", loaded.options.mean), ("--std", loaded.options.std)):
             if values and len(values) not in (1, channels):
                 raise DataError(f"{name} has {len(values)} values, but the model takes {channels} channels.")
-        tensors = [transform(in_mode(image, _MODES[channels])).to(dtype) for image in images]
+        tensors = [transform(in_mode(image, MODES[channels])).to(dtype) for image in images]
         if loaded.task and loaded.task.takes_list:
             return Batch((tensors,))
         if takes_mask:
@@ -94,7 +94,7 @@ def _channels(loaded: LoadedModel, batch_with: Callable[[int], Batch]) -> int:
     Its first convolution is only a hint, since a stem may move pixels into channels before it.
     """
     hint = next((m.in_channels for m in loaded.model.modules() if isinstance(m, nn.Conv2d)), None)
-    choices = [n for n in dict.fromkeys((hint, len(loaded.options.mean or "RGB"), *_MODES)) if n in _MODES]
+    choices = [n for n in dict.fromkeys((hint, len(loaded.options.mean or "RGB"), *MODES)) if n in MODES]
     for channels in choices:
         with suppress(ValueError, RuntimeError):  # of the model, or of its own preprocessing
             output_of(loaded, batch_with(channels))

@@ -44,11 +44,14 @@ from thinner.graph.saving.manifest import (
 )
 from thinner.graph.saving.paths import short_command, short_path
 from thinner.nn.packed import Packed
+from thinner.report.result import Result
+from thinner.report.serving import library_for
 from thinner.sources.example import example_from, without_labels
 from thinner.sources.huggingface import describe_tokenizer, rebuild_tokenizer
 from thinner.sources.loaded import LoadedModel
 from thinner.sources.models import HUBS, build
 from thinner.sources.options import DataOptions
+from thinner.sources.preprocessing import preprocessing_of
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +101,9 @@ def save_result(
         origin = getattr(loaded.model, "name_or_path", "")
         parts = _as_stored(result.model, loaded), loaded.tokenizer, loaded.processor, Companions(origin)
         beside = [part for part in parts if part is not None]
+    if isinstance(result, Result) and library_for(result.report):
+        result = replace(result, preprocessing=preprocessing_of(loaded))
+        beside = beside or [part for part in [loaded.processor] if part is not None]
     store.save(
         result, folder, overwrite=overwrite, source=source.model_dump(mode="json"), files=files, beside=beside
     )
@@ -179,10 +185,14 @@ def _read_tokenizer(folder: Path, settings: dict[str, Any]) -> Any:
 
 
 def export_source(
-    spec: str, open_model: Callable[[], tuple[Any, Any, Any]], path: Path, **options: Any
+    spec: str,
+    open_model: Callable[[], tuple[Any, Any, Any]],
+    path: Path,
+    in_float: bool = False,
+    **options: Any,
 ) -> Exported:
     """Write a saved result's own file, or else export the model, example and data from `open_model`."""
-    if has_artifact(spec):
+    if not in_float and has_artifact(spec):
         backend, content, _ = read_artifact(spec)
         return backend.export_file(content, path, **options)
     model, example, data = open_model()

@@ -29,7 +29,7 @@ WINDOW, ROW = 256, 512
 _BLOCK = 2**19
 """Running text is tokenized in blocks of up to this many characters, which end with a line or a word."""
 _CAUSAL_BATCH = 4
-_SEGMENTS = "token_type_ids"
+SEGMENTS = "token_type_ids"
 _MAX_SPECIAL_TOKENS = 8
 """A text has at most so many more tokens than bytes."""
 PADDED: dict[str, Any] = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
@@ -84,8 +84,8 @@ def example_text(loaded: LoadedModel) -> Batch:
     if loaded.tokenizer is not None and loaded.tokenizer.eos_token_id is not None:
         ids[0, -1] = loaded.tokenizer.eos_token_id  # some classifiers read their answer there
     tokens = {"input_ids": ids, MASK: torch.ones_like(ids)}
-    if _SEGMENTS in getattr(loaded.tokenizer, "model_input_names", ()):
-        tokens[_SEGMENTS] = torch.zeros_like(ids)  # an export without them misreads pairs
+    if SEGMENTS in getattr(loaded.tokenizer, "model_input_names", ()):
+        tokens[SEGMENTS] = torch.zeros_like(ids)  # an export without them misreads pairs
     return Batch((), _arguments(loaded.model, tokens))
 
 

@@ -256,7 +256,8 @@ def _curved(evidence: Evidence, layers: Sequence[Layer], diagonal: Callable[[Ten
     moments = gather(evidence.model, layers, evidence.batches, evidence.outputs, seed=evidence.seed).moments
     scores = {layer: size.square() for layer, size in magnitude(evidence, layers).items()}
     for layer, found in moments.items():
-        curvature = diagonal(found.gradients)[:, None] * diagonal(found.inputs)
+        outputs = diagonal(found.gradients) if found.gradients.ndim == 2 else found.gradients
+        curvature = outputs[:, None] * diagonal(found.inputs)
         scores[layer] *= curvature.view(scores[layer].shape)
     if not moments:
         return scores

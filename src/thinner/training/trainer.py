@@ -124,7 +124,7 @@ class Trainer:
                 loss=loss,
                 score=score,
                 may_undo=may_undo,
-                held_out=sample.unseen if sample else (),
+                held_out=sample.with_reserved.unseen if sample else (),
                 train_mode=train_mode,
                 origin=self.original if derived else None,
                 vary=vary,

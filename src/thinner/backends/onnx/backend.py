@@ -1,6 +1,5 @@
 """The part of a back end that is the same for every runtime of ONNX files."""
 
-import tempfile
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +10,8 @@ from torch import nn
 
 from thinner.backends.backend import Artifact, Backend, BuildOptions
 from thinner.backends.export.formats import CONDITIONS, FLOAT_TYPE, input_shapes
-from thinner.backends.export.verb import Exported, Writer
+from thinner.backends.export.verb import Exported
+from thinner.backends.onnx.exports import Exports
 from thinner.backends.onnx.module import OnnxModule, Session
 from thinner.core.batches import Batch
 from thinner.core.digests import digest_model
@@ -38,6 +38,7 @@ class OnnxBackend(Backend):
     suffix = ".onnx"
     ships_float = False
     trains_quantized = True
+    takes_any_size = True
     dialect: Dialect
 
     def load(self, source: bytes | Path, float_type: str = "float32") -> Session:
@@ -54,9 +55,7 @@ class OnnxBackend(Backend):
             raise ThinnerError(f"precision='{options.precision}' takes models of up to 2 GB. Leave it out.")
 
     def build(self, model: nn.Module, example: Batch, options: BuildOptions) -> Artifact:
-        with tempfile.TemporaryDirectory() as scratch:
-            path = Path(scratch, "model.onnx")  # the weights of a large model go into a second file
-            self._write(model, example, path, check=not options.mock)
+        with self.exports.file_of(model, example, check=not options.mock) as path:
             if options.will_quantize:
                 self._keep(path, model, example, options)
             return Artifact(self, model, example, opened=self.open(path, model, example))
@@ -123,9 +122,9 @@ class OnnxBackend(Backend):
         return bool(abs(self.load(content).run(feed)[0] / exact - 1).max() > 0.01)
 
     @cached_property
-    def _fixed_axes(self) -> dict[str, Any]:
-        """For each shape of example, the axes that the first checked file fixed. Each verb starts anew."""
-        return {}
+    def exports(self) -> Exports:
+        """Each verb starts anew."""
+        return Exports()
 
     @cached_property
     def _builders(self) -> dict[str, "FileBuilder"]:
@@ -136,9 +135,7 @@ class OnnxBackend(Backend):
         """Export a model, unless it is the last one that was."""
         if known := self._builders.get(digest_model(model)):
             return known
-        with tempfile.TemporaryDirectory() as scratch:
-            path = Path(scratch, "model.onnx")
-            self._write(model, example, path, check=not options.mock)
+        with self.exports.file_of(model, example, check=not options.mock) as path:
             return self._keep(path, model, example, options)
 
     def _keep(self, path: Path, model: nn.Module, example: Batch, options: BuildOptions) -> "FileBuilder":
@@ -149,16 +146,6 @@ class OnnxBackend(Backend):
             self._builders.clear()
             self._builders[digest_model(model)] = builder
         return builder
-
-    def _write(self, model: nn.Module, example: Batch, path: Path, *, check: bool) -> None:
-        """Export a model, with the same axes fixed as before, since finding them takes many traces."""
-        known = self._fixed_axes.get(example.shapes)
-        written = Writer(model, example, fixed_axes=known, check=check).write(path)
-        if check and known is None:
-            self._fixed_axes[example.shapes] = {
-                name: [axis for axis, size in enumerate(shape) if size is not None]
-                for name, shape in written.inputs.items()
-            }
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the calibrated graph out of a copy."""

@@ -74,24 +74,23 @@ class FileBuilder:
         assert precision
         quantizer = None if precision.is_float else self.quantizer(options)
         if quantizer:
-            rounded = quantizer.rounded(floats, fit=bool(data))
+            rounded = quantizer.rounded(floats, fit=bool(data) and not options.plain)
         else:
             rounded = RoundedGraph(self.graph, {}, frozenset(), self.dialect)
         artifact = self._open(model, precision, rounded)
         if not data:
             return artifact
-        found = _compared(artifact, data, options.tolerance)
-        for attempt in range(1, _ATTEMPTS + 1):
+        for attempt in range(0 if options.plain else _ATTEMPTS):
+            found = _compared(artifact, data, options.tolerance)
             if (excess := _excess(found, options.tolerance)) <= 1:
                 break
             more = (
                 quantizer.spare(floats, quantizer.damage(floats) * _MARGIN / excess) if quantizer else floats
             )
-            if not quantizer or attempt == _ATTEMPTS or more == floats:
+            if not quantizer or attempt == _ATTEMPTS - 1 or more == floats:
                 raise _refusal(precision, found, len(floats))
             floats, rounded = more, quantizer.rounded(more, fit=True)
             artifact = self._open(model, precision, rounded)
-            found = _compared(artifact, data, options.tolerance)
         if cast(OnnxModule, artifact.model).is_wrong_as_timed(self.example):
             raise PrecisionError(
                 f"{self.backend.name} computes the {precision} file wrongly when reshaped to the example."
@@ -100,7 +99,7 @@ class FileBuilder:
         if options.train and rounded.int8:
             options.train(simulation)
             artifact = self._open(model, precision, simulation.learnt())
-        if rounded.grids or precision.float_type != "float32":
+        if not options.plain and (rounded.grids or precision.float_type != "float32"):
             held_out, outputs = data.sample.held_out, data.outputs
             artifact.simulated_damage = agreements(data.original, [simulation], held_out, outputs)[0].damage
         artifact.repaired = floats != frozenset(options.floats)

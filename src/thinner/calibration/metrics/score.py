@@ -19,6 +19,7 @@ TOP1, PERPLEXITY = "top-1", "perplexity"
 AGREEMENT = "agreement"
 """Ends the name of a score that was taken against the original's predictions."""
 _GROUPS = 10
+_PSNR_POINT = 0.1
 
 
 class Score(BaseModel):
@@ -40,6 +41,16 @@ class Score(BaseModel):
     def drop_from(self, before: "Score") -> float:
         """Return how much worse this score is than `before`."""
         return before.value - self.value if self.higher_is_better else self.value - before.value
+
+    @property
+    def point(self) -> float:
+        """The drop from this score that counts as one point."""
+        if self.name == "psnr":
+            return _PSNR_POINT
+        if self.name == "wer":
+            return 1.0
+        has_scale = self.perfect and self.name != PERPLEXITY
+        return abs(self.perfect if has_scale and self.perfect else self.value) / 100
 
     def change_from(self, before: "Score") -> Interval | None:
         """Return the 95% interval of this value less that of `before`, on the same data."""

@@ -24,6 +24,7 @@ from thinner.nn.switch import Subnet
 
 MANIFEST, WEIGHTS = "plan.json", "weights.safetensors"
 REPORT, PAGE, RECIPE, TOKENIZER = "report.json", "report.html", "recipe.toml", "tokenizer.json"
+PROGRAM, CARD, PREPROCESSING, LABELS = "run.py", "MODEL_CARD.md", "preprocessing.json", "labels.json"
 FORMAT: Literal[4] = 4
 MOST_BYTES = 128 * 2**20
 MOST_VALUES, MOST_CONTAINERS = 2**23, 2**20

@@ -28,6 +28,8 @@ from thinner.quantization.rounding import round_with_feedback
 
 _ROWS, _ROWS_PER_INPUT = 8192, 2
 """A layer is fitted on so many rows of its input, and two more for each of its columns."""
+_GROUPED_ROWS = 2048
+"""A grouped layer has few columns and many groups, each of which takes this many."""
 _DAMPING = 0.01
 _REFIT_ROWS = 8
 """The refit goes half-way with this many rows for each column, and further with more."""
@@ -71,15 +73,17 @@ def _rows(
 ) -> tuple[Tensor, Tensor]:
     """Draw positions, and return what the layer reads and should write there, as (groups, rows, width)."""
     counts = [y.numel() // len(layer.weight) for y in ys]
-    share = (_ROWS + _ROWS_PER_INPUT * layer.weight[0].numel()) / max(sum(counts), 1)
+    least = _ROWS if layer.groups == 1 else _GROUPED_ROWS
+    share = (least + _ROWS_PER_INPUT * layer.weight[0].numel()) / max(sum(counts), 1)
     inputs, outputs = [], []
     for x, y, count in zip(xs, ys, counts, strict=True):
         rows = torch.randperm(count, generator=generator)[: ceil(share * count)].sort().values
         inputs.append(input_rows(layer, padded(x, layer.node.attributes.get("pads", ())), rows))
         outputs.append(output_rows(layer, y, rows))
     x, y = torch.cat(inputs), torch.cat(outputs)
-    finite = x.isfinite().all(1) & y.isfinite().all(1)
-    x, y = (rows[finite].unflatten(1, (layer.groups, -1)).transpose(0, 1).contiguous() for rows in (x, y))
+    if not (finite := (x.sum(1) + y.sum(1)).isfinite()).all():
+        x, y = x[finite], y[finite]
+    x, y = (rows.unflatten(1, (layer.groups, -1)).transpose(0, 1).contiguous() for rows in (x, y))
     return x, y
 
 

@@ -108,8 +108,9 @@ class Solver:
             return self._kept[layer]
         found = self._statistics.moments[layer]
         g = found.gradients
+        is_whole = g.ndim == 2 and len(g) <= _LONGEST
         outputs = (
-            KroneckerFactor.of(g) if len(g) <= _LONGEST else KroneckerFactor.diagonal(g.diagonal().sqrt())
+            KroneckerFactor.of(g) if is_whole else KroneckerFactor.diagonal(found.gradient_diagonal.sqrt())
         )
         known = _Known(Curvature(outputs, KroneckerFactor.of(found.inputs)), found.mean)
         if self._statistics.in_memory:

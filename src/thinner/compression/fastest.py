@@ -1,0 +1,161 @@
+"""The call with no budget: the fastest model that loses at most a point, and the curve that led to it.
+
+First come the plain alternatives, and then the model that is only rounded. What is left of the point is
+spent on cuts. A model takes several passes over the data to make, so each cut is aimed by its predicted
+damage, and the next aim is corrected by what the last one really lost.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from math import floor
+
+import numpy as np
+
+from thinner.backends import Artifact
+from thinner.backends.measure import Speedup, size_of
+from thinner.compression.finish import Candidate
+from thinner.compression.within_drop import DropSearch
+from thinner.core.errors import BudgetError, PrecisionError
+from thinner.core.state import clone
+from thinner.core.timing import ratio_of
+from thinner.report import NOTICEABLE, SHORTFALL, Choice, Point
+
+_AIM = 0.8
+"""A cut aims at this share of the limit."""
+_CUTS, _MOST_CUTS = 2, 3
+"""So many cuts are tried or, while none has passed, up to the second figure."""
+_SHARES = (0.93, 0.8, 0.65, 0.5, 0.35, 0.25, 0.15, 0.08, 0.0)
+"""The shares of the cost whose damage is predicted, in turn, until one does too much."""
+_BOLDER, _MILDER = 4.0, 0.6
+"""The next aim is at most so many times the last one's damage, after a pass and after a failure."""
+_CLEARLY_LESS = 0.8
+"""Of two models that are as fast, the later is taken only if it does under this share of the damage."""
+
+
+@dataclass
+class FastestSearch(DropSearch):
+    """Measures each model's loss and speed, and keeps the fastest that passes."""
+
+    curve: list[Point] = field(default_factory=list)
+    _chosen: int | None = None
+    _timed: Artifact | None = None
+    """The best model as the back end runs it."""
+
+    def run(self) -> Candidate:
+        """Return the fastest model that passes, which may be the original."""
+        job, harness = self.job, self.job.harness
+        for name, candidate in self._plain():
+            self.consider(self.judge.judged(candidate), name)
+        changes_uncut = harness.ships_artifact or (harness.backend.folds_norms and harness.fold)
+        uncut = self.try_uncut() if changes_uncut else None
+        self._try_cuts(self._expected(uncut) if uncut else 0.0)
+        if self.steps and job.shrinker.floor < SHORTFALL:
+            self.try_training()
+        harness.kernel_times.save()
+        if not (self.best and self._timed and self._chosen is not None):
+            names = {name: name for name, _ in harness.model.named_modules()}
+            return Candidate(
+                clone(harness.model), 1.0, times=harness.time_pair(harness.original), names=names
+            )
+        times = harness.time_pair(self._timed)
+        self.curve[self._chosen].speedup = Speedup.of(times, harness.contention.doubt)
+        return replace(self.best, times=times)
+
+    @property
+    def choice(self) -> Choice:
+        """What the report says of the choice."""
+        measured = self.judge.by_eval_data or any(p.metric and not p.metric.is_agreement for p in self.curve)
+        return Choice(index=self._chosen, limit=self.limit, point=self.judge.point, measured=measured)
+
+    def consider(self, candidate: Candidate, plain: str = "") -> None:
+        """Time a judged model beside the original and the best so far, and add it to the curve."""
+        harness = self.job.harness
+        artifact = candidate.artifact or harness.build(candidate.model, mock=True)
+        others = [each.stopwatch for each in (harness.original, self._timed) if each]
+        times = harness.time_all([*others, artifact.stopwatch], precise=False)
+        if self.passes(candidate) and self._beats_best(candidate, ratio_of(*times[-2:])[1]):
+            self.best, self._timed, self._chosen = candidate, artifact, len(self.curve)
+        speedup = Speedup.of(times[[0, -1]], harness.contention.doubt)
+        before, after = (size_of(model, harness.example).macs for model in (harness.model, candidate.model))
+        assert candidate.agreement
+        self.curve.append(
+            Point(
+                budget=plain or _name_of(candidate, speedup.median),
+                speedup=speedup,
+                macs=after / max(before, 1),
+                agreement=candidate.agreement,
+                metric=candidate.scores.after if candidate.scores else None,
+                lost=candidate.lost,
+                plain=bool(plain),
+            )
+        )
+
+    def _beats_best(self, candidate: Candidate, gain: float) -> bool:
+        if not self.best:
+            return gain >= NOTICEABLE
+        is_closer = _damage(candidate) < _CLEARLY_LESS * _damage(self.best)
+        return gain >= SHORTFALL if is_closer else gain > 1 / SHORTFALL
+
+    def _plain(self) -> Iterator[tuple[str, Candidate]]:
+        """Yield the model as the runtime would run it by itself, and with every layer simply rounded."""
+        harness, default = self.job.harness, self.job.harness.backend.default_precision
+        protected = {name.rpartition(".")[0] for name in harness.options.protected}
+        names = {name: name for name, _ in harness.model.named_modules()}
+        for precision in dict.fromkeys(sorted(self.job.precisions, key=lambda each: each != default)):
+            if precision in harness.backend.precisions or precision.float_type == "float32":
+                name = f"{harness.backend.name}'s default" if precision == default else f"plain {precision}"
+                model = clone(harness.model)
+                with suppress(PrecisionError):
+                    options = replace(harness.options, precision=precision, floats=protected, plain=True)
+                    artifact = harness.backend.quantize(model, harness.example, options)
+                    yield name, Candidate(model, 1.0, artifact=artifact, names=names)
+
+    def _try_cuts(self, spent: float) -> None:
+        """Spend on cuts what the rounding has left of the limit."""
+        job, room = self.job, _AIM * self.limit - spent
+        if room <= 0 or job.shrinker.floor > 1 / NOTICEABLE:
+            return
+        job.shrinker.aim_at(0.5)
+        aim = room / self.judge.rate
+        for number in range(_MOST_CUTS):
+            if (share := self._share_for(aim)) < self.high / NOTICEABLE and job.time_positions(
+                job.shrinker, share
+            ):
+                share = self._share_for(aim)
+            if share > self.high / NOTICEABLE or (number >= _CUTS and self.high < 1):
+                return
+            if not (candidate := self.attempt(max(share, (3 * self.low + self.high) / 4 if self.low else 0))):
+                return
+            most = _BOLDER if self.passes(candidate) else _MILDER
+            aim *= room / max(self._expected(candidate) - spent, room / most)
+
+    def _share_for(self, aim: float) -> float:
+        """Return the share of the cost whose cuts are predicted to do some softened damage."""
+        shrinker, shares, damages = self.job.shrinker, [1.0], [0.0]
+        for share in dict.fromkeys(max(share, shrinker.floor) for share in _SHARES):
+            with suppress(BudgetError):
+                damages.append(
+                    max(shrinker.choose(share).total_damage / self.job.cross_check.unit, damages[-1])
+                )
+                shares.append(share)
+            if damages[-1] > aim:
+                break
+        return float(np.interp(aim**0.5, np.sqrt(damages), shares))
+
+    def _expected(self, candidate: Candidate) -> float:
+        """Return a model's loss with less noise, since few answers change and all are damaged."""
+        return (max(candidate.lost, 0) + self.judge.rate * _damage(candidate)) / 2
+
+
+def _damage(candidate: Candidate) -> float:
+    assert candidate.agreement
+    return candidate.agreement.softened
+
+
+def _name_of(candidate: Candidate, speedup: float) -> str:
+    """Name a model after the budget that would give it."""
+    if candidate.share < 1:
+        return f"speedup={floor(10 * speedup) / 10:g}"
+    precision = candidate.artifact and candidate.artifact.precision
+    return f"fitted {precision}" if precision else "uncut"
