@@ -16,6 +16,7 @@ validation:
 nav:
   - index.md
   - Compressing:
+      - The fastest file, in one call: fastest.md
       - Model compression: compress.md
       - Latency: speed.md
       - Quantization: quantization.md

@@ -159,7 +159,7 @@ class Shrinker:
 
         def apply(ways: set[str]) -> None:
             for transform in self.parts.in_order(ways):
-                with by_edits_only(sliced.model, transform.name):
+                with by_edits_only(sliced.model, transform.name), fast_products(device_of(sliced.model)):
                     successors = transform.apply_fitted(sliced, self.calibrator)
                 for layer, successor in successors.items():
                     if changed.get(layer, layer) is not None:
@@ -283,7 +283,8 @@ class Shrinker:
         }
         for steps in self.grids:
             space = SearchSpace(parts, self.cost, steps, widths)
-            damage = {v: self._damage(v, sliced) for v in track(space.variables, "Predicting damage")}
+            with fast_products(device_of(self.graph.model)):
+                damage = {v: self._damage(v, sliced) for v in track(space.variables, "Predicting damage")}
             config = choose(
                 space, damage, block_damage, budget, _PROMISED if steps == FINE else np.inf, dropped
             )
