@@ -317,5 +317,5 @@ def _in_float_if_need_be(
     except BudgetError as error:
         raise BudgetError(f"{reason} In float, {error}") from None
     for result in results:
-        result.report.instead_of_int8 = reason
+        result.report.instead_of_int8 = None if result.report.precision else reason
     return results

@@ -23,12 +23,14 @@ from thinner.report import NOTICEABLE, SHORTFALL, Choice, Point
 
 _AIM = 0.8
 """A cut aims at this share of the limit."""
-_CUTS, _MOST_CUTS = 2, 3
-"""So many cuts are tried or, while none has passed, up to the second figure."""
+_CUTS = 2
+_OPTIMISM = 1.5
+"""The first cut is taken to do so many times its predicted damage."""
 _SHARES = (0.93, 0.8, 0.65, 0.5, 0.35, 0.25, 0.15, 0.08, 0.0)
 """The shares of the cost whose damage is predicted, in turn, until one does too much."""
-_BOLDER, _MILDER = 4.0, 0.6
-"""The next aim is at most so many times the last one's damage, after a pass and after a failure."""
+_BOLDER, _MILDER = 4.0, 0.7
+"""The next aim follows what was left of the limit, by at most this factor after a pass. After a failure it
+follows the square of at most the second, since the first cuts do more damage than is predicted."""
 _CLEARLY_LESS = 0.8
 """Of two models that are as fast, the later is taken only if it does under this share of the damage."""
 
@@ -45,13 +47,17 @@ class FastestSearch(DropSearch):
     def run(self) -> Candidate:
         """Return the fastest model that passes, which may be the original."""
         job, harness = self.job, self.job.harness
-        for name, candidate in self._plain():
-            self.consider(self.judge.judged(candidate), name)
-        changes_uncut = harness.ships_artifact or (harness.backend.folds_norms and harness.fold)
-        uncut = self.try_uncut() if changes_uncut else None
-        self._try_cuts(self._expected(uncut) if uncut else 0.0)
-        if self.steps and job.shrinker.floor < SHORTFALL:
-            self.try_training()
+        uncut, rounding = None, harness.precision
+        for name, plain in self._plain():
+            self.consider(plain := self.judge.judged(plain), name)
+            if rounding and rounding.is_float and plain.artifact and plain.artifact.precision == rounding:
+                uncut = plain if self.passes(plain) else None
+        if not uncut and (harness.ships_artifact or (harness.backend.folds_norms and harness.fold)):
+            uncut = self.try_uncut()
+        with suppress(PrecisionError):  # a cut model may not take the rounding that the whole one did
+            self._try_cuts(self._expected(uncut) if uncut else 0.0)
+            if self.steps and job.shrinker.floor < SHORTFALL:
+                self.try_training()
         harness.kernel_times.save()
         if not (self.best and self._timed and self._chosen is not None):
             names = {name: name for name, _ in harness.model.named_modules()}
@@ -117,18 +123,15 @@ class FastestSearch(DropSearch):
         if room <= 0 or job.shrinker.floor > 1 / NOTICEABLE:
             return
         job.shrinker.aim_at(0.5)
-        aim = room / self.judge.rate
-        for number in range(_MOST_CUTS):
-            if (share := self._share_for(aim)) < self.high / NOTICEABLE and job.time_positions(
-                job.shrinker, share
-            ):
+        aim = room / self.judge.rate / _OPTIMISM
+        for _ in range(_CUTS):
+            share, worthwhile = self._share_for(aim), self.high / NOTICEABLE
+            if share < worthwhile and job.time_positions(job.shrinker, share):
                 share = self._share_for(aim)
-            if share > self.high / NOTICEABLE or (number >= _CUTS and self.high < 1):
+            if share > worthwhile or not (candidate := self.attempt(share)):
                 return
-            if not (candidate := self.attempt(max(share, (3 * self.low + self.high) / 4 if self.low else 0))):
-                return
-            most = _BOLDER if self.passes(candidate) else _MILDER
-            aim *= room / max(self._expected(candidate) - spent, room / most)
+            left = room / max(self._expected(candidate) - spent, room / _BOLDER)
+            aim *= left if self.passes(candidate) else min(left, _MILDER) ** 2
 
     def _share_for(self, aim: float) -> float:
         """Return the share of the cost whose cuts are predicted to do some softened damage."""

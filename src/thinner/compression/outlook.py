@@ -17,7 +17,6 @@ from thinner.backends import read_backend
 from thinner.backends.harness import LatencyHarness
 from thinner.compression.runtimes import milliseconds_of, mocks_of, other_runtimes
 from thinner.core.batches import Batch, as_example
-from thinner.core.errors import ThinnerError
 from thinner.core.printable import Printable, PrintedTable
 from thinner.core.state import clone
 from thinner.core.weights import device_of
@@ -69,12 +68,11 @@ def outlook_for(model: nn.Module, example: Any, threads: int | None = None) -> O
     artifacts = [eager.original]
     for target in other_runtimes(model, example, eager.backend.threads):
         harness = LatencyHarness(target.backend, model, example)
-        with suppress(ThinnerError):
-            own = [each for each in target.precisions if each in target.backend.precisions]
-            artifacts += [
-                harness.build(model, mock=True),
-                *mocks_of(harness, target._replace(precisions=own)),
-            ]
+        own = target._replace(precisions=target.backend.precisions)
+        with suppress(Exception):  # a mock is not checked, so it may not even run
+            for mock in (harness.build(model, mock=True), *mocks_of(harness, own)):
+                mock.stopwatch()
+                artifacts.append(mock)
     reach = [
         Reach(runtime=each.backend.name, precision=str(each.precision or "float"), milliseconds=taken)
         for each, taken in zip(artifacts, milliseconds_of(eager, artifacts), strict=True)

@@ -117,7 +117,7 @@ def other_runtimes(model: nn.Module, example: Batch, threads: int | None) -> Ite
     """Yield the installed runtimes, if they are worth timing for this model. They share their exports."""
     size = sum(weight.nbytes for weight in model.parameters())
     if device_of(model).type == "cpu" and size <= _MOST_BYTES and count_macs(model, example) >= _FEWEST_MACS:
-        exports = Exports()
+        exports = Exports(rigid=True)
         with exports.keeping():
             yield from (_exporting_with(exports, each) for each in installed_targets(AUTO, threads)[0])
 
@@ -126,7 +126,7 @@ def speedups_elsewhere(harness: LatencyHarness, model: nn.Module) -> dict[str, S
     """Time a model beside its original in the first installed runtime that takes both."""
     for target in other_runtimes(harness.model, harness.example, harness.backend.threads):
         there = LatencyHarness(target.backend, harness.model, harness.example)
-        with suppress(ThinnerError):
+        with suppress(Exception):  # a mock is not checked, and must not cost the caller a finished result
             pair = harness.model, clone(model, share_weights=True).eval()
             original, small = (there.build(each, mock=True) for each in pair)
             times = there.time_pair(small, precise=False, beside=original)

@@ -19,7 +19,7 @@ _FEWEST = 3
 class Quota(NamedTuple):
     """After one attention, `keep` of every `length` tokens stay, among them the `first` and the `last` few.
 
-    If it is `guided`, a token matters as much as the first one attends to it, and otherwise by its size.
+    A token matters by its size and, if this is `guided`, by how much the first one attends to it.
 
     >>> Quota(keep=50, length=200).of(100), Quota(keep=50, length=200).of(2)
     (25, 2)
@@ -93,12 +93,11 @@ class Likeness:
 
     def __init__(self, tokens: Tokens, quota: Quota, attention: Tensor | None = None) -> None:
         self.tokens, x, sizes = tokens, tokens.x.detach().float(), tokens.sizes
-        mean = torch.einsum("bi,bic->bc", sizes / sizes.sum(1, keepdim=True).clamp(min=1), x)
-        directions = F.normalize(x - mean[:, None], dim=2)
+        directions = F.normalize(x, dim=2)
         self.cosines = torch.einsum("bic,bjc->bij", directions, directions).float()
         self.is_end = _ends(x.shape[1], quota, x.device)
         if quota.guided and attention is not None:
-            weights = attention.detach().float().sqrt()
+            weights = (attention.detach().float().sqrt() * sizes).sqrt()
         else:  # the golden ratio breaks ties evenly along the sequence, so that no long run becomes one token
             weights = sizes * (1 + (tokens.places * 618 % 1000).float() / 4000)
         weights = weights * (1 - self.is_end)

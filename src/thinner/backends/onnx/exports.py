@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from thinner.backends.export.capture import named_inputs
 from thinner.backends.export.verb import Writer
 from thinner.core.batches import Batch
 from thinner.core.digests import digest_model
@@ -15,9 +16,10 @@ from thinner.core.progress import stage
 
 
 class Exports:
-    """Exports models, for one back end or for several that share it."""
+    """Exports models, for one back end or for several that share it. `rigid` files take only the example."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, rigid: bool = False) -> None:
+        self._is_rigid = rigid
         self._fixed_axes: dict[str, Any] = {}
         """For each shape of example, the axes that the first checked file fixed."""
         self._keeper: ExitStack | None = None
@@ -47,6 +49,8 @@ class Exports:
     def _write(self, model: nn.Module, example: Batch, path: Path, check: bool) -> None:
         """Export a model, with the same axes fixed as before, since finding them takes many traces."""
         known = self._fixed_axes.get(example.shapes)
+        if self._is_rigid:
+            known = {name: list(range(tensor.ndim)) for name, tensor in named_inputs(model, example).items()}
         with stage("Exporting"):
             written = Writer(model, example, fixed_axes=known, check=check).write(path)
         if check and known is None:

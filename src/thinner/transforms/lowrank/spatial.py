@@ -45,8 +45,8 @@ class SpatialSplit(Factorization):
         across = einsum("xjxk->jk", a)
         down = root(einsum("xjyj->xy", a) / a.shape[1])
         w = self.weight.view(len(self.weight), -1, a.shape[1])
-        w = einsum("oxj,jk->okx", w, root(across / across.diagonal().mean())) @ down
-        w = (root(self.moments.gradients).T @ w.flatten(1)).view(-1, len(down))
+        w = einsum("oxj,jk->okx", w, root(across / across.diagonal().mean())).flatten(0, 1) @ down
+        w = (root(self.moments.gradients).T @ w.view(len(self.weight), -1)).view(-1, len(down))
         return *principal(w.T @ w), down
 
     @property
