@@ -2,7 +2,8 @@
 
 First come the plain alternatives, and then the model that is only rounded. What is left of the point is
 spent on cuts. A model takes several passes over the data to make, so each cut is aimed by its predicted
-damage, and the next aim is corrected by what the last one really lost.
+damage, the next aim is corrected by what the last one really lost, and only the deepest that passes in float
+is rounded.
 """
 
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ import numpy as np
 from thinner.backends import Artifact
 from thinner.backends.measure import Speedup, size_of
 from thinner.compression.finish import Candidate
+from thinner.compression.precisions import best_of
 from thinner.compression.within_drop import DropSearch
 from thinner.core.errors import BudgetError, PrecisionError
 from thinner.core.state import clone
@@ -23,14 +25,19 @@ from thinner.report import NOTICEABLE, SHORTFALL, Choice, Point
 
 _AIM = 0.8
 """A cut aims at this share of the limit."""
-_CUTS = 2
+_CUTS, _DEEPEST = 3, 0.5
+"""At most so many cuts are tried. Each keeps at least this share of the cost of the last that passed."""
+_WORTHWHILE = 0.92
+"""A cut is tried only if it keeps at most this share of that."""
 _OPTIMISM = 1.5
 """The first cut is taken to do so many times its predicted damage."""
-_SHARES = (0.93, 0.8, 0.65, 0.5, 0.35, 0.25, 0.15, 0.08, 0.0)
+_SHARES = (0.9, 0.8, 0.65, 0.5, 0.35, 0.25, 0.15, 0.08, 0.0)
 """The shares of the cost whose damage is predicted, in turn, until one does too much."""
-_BOLDER, _MILDER = 4.0, 0.7
+_BOLDER, _MILDER = 8.0, 0.7
 """The next aim follows what was left of the limit, by at most this factor after a pass. After a failure it
-follows the square of at most the second, since the first cuts do more damage than is predicted."""
+falls faster, and by at least the second, since the first cuts do more damage than is predicted."""
+_LOSSLESS = 0.15
+"""A plain alternative that loses at most this share of the limit gains nothing from a fit."""
 _CLEARLY_LESS = 0.8
 """Of two models that are as fast, the later is taken only if it does under this share of the damage."""
 
@@ -47,15 +54,9 @@ class FastestSearch(DropSearch):
     def run(self) -> Candidate:
         """Return the fastest model that passes, which may be the original."""
         job, harness = self.job, self.job.harness
-        uncut, rounding = None, harness.precision
-        for name, plain in self._plain():
-            self.consider(plain := self.judge.judged(plain), name)
-            if rounding and rounding.is_float and plain.artifact and plain.artifact.precision == rounding:
-                uncut = plain if self.passes(plain) else None
-        if not uncut and (harness.ships_artifact or (harness.backend.folds_norms and harness.fold)):
-            uncut = self.try_uncut()
+        uncut = self._try_roundings()
         with suppress(PrecisionError):  # a cut model may not take the rounding that the whole one did
-            self._try_cuts(self._expected(uncut) if uncut else 0.0)
+            self._try_cuts(self._points(uncut) if uncut else 0.0)
             if self.steps and job.shrinker.floor < SHORTFALL:
                 self.try_training()
         harness.kernel_times.save()
@@ -77,7 +78,7 @@ class FastestSearch(DropSearch):
     def consider(self, candidate: Candidate, plain: str = "") -> None:
         """Time a judged model beside the original and the best so far, and add it to the curve."""
         harness = self.job.harness
-        artifact = candidate.artifact or harness.build(candidate.model, mock=True)
+        artifact = candidate.artifact or harness.build(harness.prepare(candidate.model), mock=True)
         others = [each.stopwatch for each in (harness.original, self._timed) if each]
         times = harness.time_all([*others, artifact.stopwatch], precise=False)
         if self.passes(candidate) and self._beats_best(candidate, ratio_of(*times[-2:])[1]):
@@ -103,6 +104,20 @@ class FastestSearch(DropSearch):
         is_closer = _damage(candidate) < _CLEARLY_LESS * _damage(self.best)
         return gain >= SHORTFALL if is_closer else gain > 1 / SHORTFALL
 
+    def _try_roundings(self) -> Candidate | None:
+        """Try the plain alternatives and, unless one leaves nothing to gain, the fitted rounding."""
+        harness, roundings, same = self.job.harness, self.job.roundings, None
+        for name, plain in self._plain():
+            self.consider(plain := self.judge.judged(plain), name)
+            if plain.artifact and plain.artifact.precision == harness.precision and self.passes(plain):
+                same = plain
+        if same and roundings:
+            is_lossless = not harness.options.floats and same.lost <= _LOSSLESS * self.limit
+            if is_lossless or best_of(roundings).precision.is_float:
+                return same
+        changes_uncut = harness.ships_artifact or (harness.backend.folds_norms and harness.fold)
+        return self.try_uncut() if changes_uncut else None
+
     def _plain(self) -> Iterator[tuple[str, Candidate]]:
         """Yield the model as the runtime would run it by itself, and with every layer simply rounded."""
         harness, default = self.job.harness, self.job.harness.backend.default_precision
@@ -119,34 +134,54 @@ class FastestSearch(DropSearch):
 
     def _try_cuts(self, spent: float) -> None:
         """Spend on cuts what the rounding has left of the limit."""
+        drafts = list(self._drafts(spent))
+        while drafts:
+            self.consider(finished := self.judge.judged(self.job.finish(drafts.pop())))
+            if self.passes(finished):
+                return
+
+    def _drafts(self, spent: float) -> Iterator[Candidate]:
+        """Yield ever smaller models in float that should pass once rounded. The others go on the curve."""
         job, room = self.job, _AIM * self.limit - spent
-        if room <= 0 or job.shrinker.floor > 1 / NOTICEABLE:
+        if room <= 0 or job.shrinker.floor > _WORTHWHILE:
             return
-        job.shrinker.aim_at(0.5)
+        job.shrinker.aim_at(_DEEPEST**2)
         aim = room / self.judge.rate / _OPTIMISM
         for _ in range(_CUTS):
-            share, worthwhile = self._share_for(aim), self.high / NOTICEABLE
-            if share < worthwhile and job.time_positions(job.shrinker, share):
+            share = self._share_for(aim)
+            if share <= _WORTHWHILE * self.high and job.time_positions(job.shrinker, share):
                 share = self._share_for(aim)
-            if share > worthwhile or not (candidate := self.attempt(share)):
+            if share > _WORTHWHILE * self.high:
                 return
-            left = room / max(self._expected(candidate) - spent, room / _BOLDER)
-            aim *= left if self.passes(candidate) else min(left, _MILDER) ** 2
+            try:
+                draft = self.judge.judged(job.draft(share))
+            except BudgetError:
+                return
+            left = room / max(self._points(draft), draft.lost - _AIM * room, room / _BOLDER)
+            if draft.lost + spent <= self.limit:
+                self.high, aim = share, self._predicted(share) * left
+                yield draft
+            else:
+                self.low, aim = share, self._predicted(share) * min(left**1.5, _MILDER)
+                self.consider(replace(draft, lost=draft.lost + spent))
 
     def _share_for(self, aim: float) -> float:
-        """Return the share of the cost whose cuts are predicted to do some softened damage."""
-        shrinker, shares, damages = self.job.shrinker, [1.0], [0.0]
-        for share in dict.fromkeys(max(share, shrinker.floor) for share in _SHARES):
+        """Return the share of the cost whose cuts should do some damage, as far as a step may go."""
+        least = max(_DEEPEST * self.high, (3 * self.low + self.high) / 4, self.job.shrinker.floor)
+        shares, damages = [1.0], [0.0]
+        for share in dict.fromkeys(max(share, least) for share in _SHARES):
             with suppress(BudgetError):
-                damages.append(
-                    max(shrinker.choose(share).total_damage / self.job.cross_check.unit, damages[-1])
-                )
+                damages.append(max(self._predicted(share), damages[-1]))
                 shares.append(share)
             if damages[-1] > aim:
                 break
         return float(np.interp(aim**0.5, np.sqrt(damages), shares))
 
-    def _expected(self, candidate: Candidate) -> float:
+    def _predicted(self, share: float) -> float:
+        """Return the softened damage that is predicted for a share of the cost."""
+        return self.job.shrinker.choose(share).total_damage / self.job.cross_check.unit
+
+    def _points(self, candidate: Candidate) -> float:
         """Return a model's loss with less noise, since few answers change and all are damaged."""
         return (max(candidate.lost, 0) + self.judge.rate * _damage(candidate)) / 2
 

@@ -92,6 +92,11 @@ class Job:
         candidate = self.cross_check.best(make, share).candidate if is_free else make(self.shrinker)
         return self._train(candidate, steps, trial, run, saved)
 
+    def draft(self, share: float) -> Candidate:
+        """Return a refitted model for a share of the cost, in float, which `finish` completes."""
+        build = self.strategy(0, None).build if self.strategy else partial(_build, self.shrinker, None)
+        return self._refit(build(share), share)
+
     def at_speed(self, request: float, steps: int = 0, trial: int = 0) -> Candidate:
         """Return the best model that is so many times as fast as the original."""
         untimed, nearly = list(self.roundings), request * (1 if self.harness.remote_table else _NEARLY)
@@ -180,7 +185,7 @@ class Job:
         return self.time(self._uncut(), SHORTFALL * request)
 
     def _uncut(self, steps: int = 0, trial: int = 0) -> Candidate:
-        return self._finish(Candidate(clone(self.shrinker.graph.model), 1.0), steps, trial)
+        return self.finish(Candidate(clone(self.shrinker.graph.model), 1.0), steps, trial)
 
     def _in_float(self, steps: int) -> int:
         """Return how many of the steps come before those through the rounding."""
@@ -210,7 +215,7 @@ class Job:
                 if not tries:
                     raise
                 break
-            finished, speedup = self.time(self._finish(refitted), _met(request))
+            finished, speedup = self.time(self.finish(refitted), _met(request))
             tries.append((speedup, refitted, finished))
             overshoots = len(tries) > 1 and speedup > request * _OVERSHOOT
             if self.harness.remote_table or (speedup >= _met(request) and not overshoots):
@@ -250,7 +255,7 @@ class Job:
         else:
             training = recovery(candidate.model, steps - rounded, checkpoint) if steps else None
         trained = replace(candidate, training=training, agreement=None) if training else candidate
-        finished = self._finish(trained, rounded, trial)
+        finished = self.finish(trained, rounded, trial)
         if saved:
             saved.file.remove()
         if checkpoint and rounded and not self.trainer.options.keep_checkpoint:
@@ -281,7 +286,8 @@ class Job:
             refitted=self.shrinker.refit and not self.strategy,
         )
 
-    def _finish(self, candidate: Candidate, steps: int = 0, trial: int = 0) -> Candidate:
+    def finish(self, candidate: Candidate, steps: int = 0, trial: int = 0) -> Candidate:
+        """Give a model the form in which it will be served. Any steps train it through its rounding."""
         finisher = Finisher(self.harness, self.shrinker.outputs, self.aims_at_time, self.portable)
         return finisher.finish(candidate, self._trainer(steps, self._checkpoint(trial)) if steps else None)
 

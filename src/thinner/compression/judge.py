@@ -14,6 +14,8 @@ from thinner.compression.budget import Budget
 from thinner.compression.finish import Candidate
 from thinner.core.distributed import broadcast
 from thinner.core.errors import DataError
+from thinner.core.products import fast_products
+from thinner.core.weights import device_of
 from thinner.report import Scores
 from thinner.report.result import held_out_evaluator, held_out_scores
 
@@ -55,7 +57,8 @@ class Judge:
         """Return a candidate with its loss, and with the figures that this rests on."""
         scores, agreement = self._scores(candidate), candidate.agreement
         if self.is_default or not self.by_eval_data:
-            agreement = broadcast(self.answers.agreements([candidate.served])[0])
+            with fast_products(device_of(candidate.model)):
+                agreement = broadcast(self.answers.agreements([candidate.served])[0])
         losses = [] if self.by_eval_data or not (agreement and agreement.drop) else [agreement.drop.at_most]
         if scores and (self.by_eval_data or not self.evaluator):
             unit = 1 if self.by_eval_data and not self.is_default else scores.before.point or 1
