@@ -67,7 +67,8 @@ class Contest:
     def _enter_ours(self, tools: list[str]) -> None:
         """The tools differ only in their speed, so they share one call and its calibration."""
         self._enter_rivals(list(RIVALS))
-        if any("speed" not in row for row in self._with_files() if row["tool"] in RIVALS):
+        untimed = any("speed" not in row for row in self._with_files() if row["tool"] in RIVALS)
+        if untimed and OURS[tools[0]].runtime:
             self.time()
         print(f"{time.strftime('%X')} {self.name}: {', '.join(tools)}", file=sys.stderr)
         request, rows = OURS[tools[0]], self.results.find(task=self.name)

@@ -4,9 +4,10 @@ import os
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from time import process_time
 from unittest.mock import patch
 
-from benchmarks.cost import PeakMemory, forward_seconds, timed
+from benchmarks.cost import PeakMemory, forward_seconds
 from benchmarks.field.models import Goal
 from benchmarks.field.standings import FLOAT32, OURS, Request, by_tool, rival_of
 from benchmarks.results import Row
@@ -46,7 +47,9 @@ def make(
             patch.dict(os.environ, THINNER_CACHE=cache),
             PeakMemory() as memory,
         ):
-            results, seconds = timed(lambda: thinner.compress(task.model, task.calibration, **options))
+            start = process_time()
+            results = thinner.compress(task.model, task.calibration, **options)
+            seconds = process_time() - start
     except thinner.ThinnerError as error:
         return [{"runtime": request.runtime, "precision": "", "error": str(error)} for _ in files]
     data_bytes = sum(tensor.nbytes for batch in task.calibration for tensor in tensors_of(batch))

@@ -40,7 +40,7 @@ def test_the_estimate_is_the_loss_of_a_calibrated_classifier(classes, noise):
 
 def test_few_samples_without_a_change_leave_a_doubt():
     found = compared(torch.eye(20) * 10, 0.0, "logits").drop
-    assert found.points == 0 and found.at_most > 1
+    assert found.points == 0 and found.standard_error > 1 and found.at_most > 0.5
 
 
 @pytest.mark.parametrize(

@@ -45,9 +45,15 @@ def blocks(page, languages="python|py"):
         yield found[1], "\n" * text.count("\n", 0, found.start(2)) + found[2]
 
 
+def batches(size):
+    return [
+        (torch.randn(size, 3, 1, 1) + torch.randn(size, 3, 4, 4), torch.randint(3, (size,))) for _ in range(4)
+    ]
+
+
 def names():
     """A tiny classifier with its data, under every name that the manual uses."""
-    data = [(torch.randn(8, 3, 1, 1) + torch.randn(8, 3, 4, 4), torch.randint(3, (8,))) for _ in range(4)]
+    data = batches(8)
     (x, y), model, student = data[0], MyModel().eval(), MyModel(4)
     return {
         "thinner": thinner,
@@ -68,6 +74,8 @@ def for_block(code, known):
     more = {}
     if re.search(r"\bresult\b(?! =)", code) and "result =" not in code and "result" not in known:
         more["result"] = thinner.compress(known["model"], known["data"], macs=0.5)
+    if "compress(model, data)" in code:
+        more["data"] = batches(64)
     if "last_hidden_state" in code:
         more["model"] = Encoder().eval()
     if re.search("onnx|int8|recipe.toml", code):

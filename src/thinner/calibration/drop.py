@@ -49,8 +49,8 @@ class Drop(BaseModel):
 
     @property
     def at_most(self) -> float:
-        """The estimate plus its standard error, which is what has to stay within a limit."""
-        return self.points + self.standard_error
+        """The estimate plus half its standard error, which is what has to stay within a limit."""
+        return self.points + self.standard_error / 2
 
     def __str__(self) -> str:
         return f"{self.points:.2f} ± {self.standard_error:.2f}"

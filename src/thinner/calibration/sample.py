@@ -39,6 +39,8 @@ from thinner.core.weights import check_device, device_of
 _HELD_OUT = 1 / 8
 _UNEVEN = 1.25
 """Sizes vary if the largest is so many times the median."""
+_FAIR_STARTS = (32, 128)
+"""Where sizes vary, so many fitting samples are batched apart, so that the first batches hold all sizes."""
 _LENGTH_STEP = 8
 _VALUES, _TOKENS, _ROWS = 2_500_000, 1024, 64
 """The most floating-point values, tokens and samples in one batch of the sample."""
@@ -175,7 +177,9 @@ def draw(
                 positions[start + i] for start, order in zip((0, count), orders, strict=True) for i in order
             ]
         if can_stack:
-            parts = list(map(_merge, parts))
+            runs = pairwise((0, *_FAIR_STARTS, None) if typical else (0, None))
+            parts[0] = [batch for start, end in runs for batch in _merge(parts[0][start:end])]
+            parts[1:] = map(_merge, parts[1:])
         if needs_targets:
             complete = partial(with_generated_targets, model)
             example, typical = complete(example), typical and complete(typical)

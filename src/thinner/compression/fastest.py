@@ -1,9 +1,9 @@
 """The call with no budget: the fastest model that loses at most a point, and the curve that led to it.
 
-First come the plain alternatives, and then the model that is only rounded. What is left of the point is
-spent on cuts. A model takes several passes over the data to make, so each cut is aimed by its predicted
-damage, the next aim is corrected by what the last one really lost, and only the deepest that passes in float
-is rounded.
+First come the plain alternatives. What the rounding should leave of the point is then spent on cuts. A model
+takes several passes over the data to make, so each cut is aimed by its predicted damage, the next aim is
+corrected by what the last one really lost, and only the deepest that passes in float is rounded. If no cut
+gains anything, the whole model is.
 """
 
 from collections.abc import Iterator
@@ -27,8 +27,10 @@ _AIM = 0.8
 """A cut aims at this share of the limit."""
 _CUTS, _DEEPEST = 3, 0.5
 """At most so many cuts are tried. Each keeps at least this share of the cost of the last that passed."""
+_ROUNDS = 2
+"""If the cuts pass in float and fail once they are rounded, the search starts again with milder ones."""
 _WORTHWHILE = 0.92
-"""A cut is tried only if it keeps at most this share of that."""
+"""A cut is tried only if it keeps at most this share of the last that passed."""
 _OPTIMISM = 1.5
 """The first cut is taken to do so many times its predicted damage."""
 _SHARES = (0.9, 0.8, 0.65, 0.5, 0.35, 0.25, 0.15, 0.08, 0.0)
@@ -54,11 +56,14 @@ class FastestSearch(DropSearch):
     def run(self) -> Candidate:
         """Return the fastest model that passes, which may be the original."""
         job, harness = self.job, self.job.harness
-        uncut = self._try_roundings()
-        with suppress(PrecisionError):  # a cut model may not take the rounding that the whole one did
-            self._try_cuts(self._points(uncut) if uncut else 0.0)
+        for name, plain in self._plain():
+            self.consider(self.judge.judged(plain), name)
+        with suppress(PrecisionError):  # a cut model may not take a rounding that the whole one does
+            self._try_cuts()
             if self.steps and job.shrinker.floor < SHORTFALL:
                 self.try_training()
+        if self._uncut_may_win():
+            self.try_uncut()
         harness.kernel_times.save()
         if not (self.best and self._timed and self._chosen is not None):
             names = {name: name for name, _ in harness.model.named_modules()}
@@ -104,19 +109,17 @@ class FastestSearch(DropSearch):
         is_closer = _damage(candidate) < _CLEARLY_LESS * _damage(self.best)
         return gain >= SHORTFALL if is_closer else gain > 1 / SHORTFALL
 
-    def _try_roundings(self) -> Candidate | None:
-        """Try the plain alternatives and, unless one leaves nothing to gain, the fitted rounding."""
-        harness, roundings, same = self.job.harness, self.job.roundings, None
-        for name, plain in self._plain():
-            self.consider(plain := self.judge.judged(plain), name)
-            if plain.artifact and plain.artifact.precision == harness.precision and self.passes(plain):
-                same = plain
-        if same and roundings:
-            is_lossless = not harness.options.floats and same.lost <= _LOSSLESS * self.limit
-            if is_lossless or best_of(roundings).precision.is_float:
-                return same
-        changes_uncut = harness.ships_artifact or (harness.backend.folds_norms and harness.fold)
-        return self.try_uncut() if changes_uncut else None
+    def _uncut_may_win(self) -> bool:
+        """Return whether the whole model, folded or with its rounding fitted, may beat the best so far."""
+        harness, roundings = self.job.harness, self.job.roundings
+        if not (harness.ships_artifact or (harness.backend.folds_norms and harness.fold)):
+            return False
+        if not (self.best and roundings and self._chosen is not None):
+            return not self.best or self.best.share == 1
+        rounding = best_of(roundings)
+        is_final = rounding.precision.is_float or self.best.lost <= _LOSSLESS * self.limit
+        lead = self.curve[self._chosen].speedup.median / rounding.speedup
+        return lead < (SHORTFALL if is_final else 1 / SHORTFALL)
 
     def _plain(self) -> Iterator[tuple[str, Candidate]]:
         """Yield the model as the runtime would run it by itself, and with every layer simply rounded."""
@@ -132,16 +135,22 @@ class FastestSearch(DropSearch):
                     artifact = harness.backend.quantize(model, harness.example, options)
                     yield name, Candidate(model, 1.0, artifact=artifact, names=names)
 
-    def _try_cuts(self, spent: float) -> None:
-        """Spend on cuts what the rounding has left of the limit."""
-        drafts = list(self._drafts(spent))
-        while drafts:
-            self.consider(finished := self.judge.judged(self.job.finish(drafts.pop())))
-            if self.passes(finished):
+    def _try_cuts(self) -> None:
+        """Spend on cuts what the rounding leaves of the limit, first as predicted and then as found."""
+        roundings, check = self.job.roundings, self.job.cross_check
+        rounding = best_of(roundings).damage * check.data.predictions / check.unit if roundings else 0.0
+        spent = self.judge.rate * rounding
+        for _ in range(_ROUNDS):
+            if not (drafts := list(self._drafts(spent))):
                 return
+            for draft in reversed(drafts):
+                self.consider(finished := self.judge.judged(self.job.finish(draft)))
+                if self.passes(finished):
+                    return
+            spent, self.low, self.high = max(spent, finished.lost - draft.lost), draft.share, 1.0
 
     def _drafts(self, spent: float) -> Iterator[Candidate]:
-        """Yield ever smaller models in float that should pass once rounded. The others go on the curve."""
+        """Yield ever smaller models in float that should pass once rounded. The first to fail is timed."""
         job, room = self.job, _AIM * self.limit - spent
         if room <= 0 or job.shrinker.floor > _WORTHWHILE:
             return
@@ -162,8 +171,9 @@ class FastestSearch(DropSearch):
                 self.high, aim = share, self._predicted(share) * left
                 yield draft
             else:
+                if not self.low:
+                    self.consider(replace(draft, lost=draft.lost + spent))
                 self.low, aim = share, self._predicted(share) * min(left**1.5, _MILDER)
-                self.consider(replace(draft, lost=draft.lost + spent))
 
     def _share_for(self, aim: float) -> float:
         """Return the share of the cost whose cuts should do some damage, as far as a step may go."""

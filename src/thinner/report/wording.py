@@ -184,7 +184,11 @@ def choice(report: Findings) -> Iterator[str]:
     chosen, latency = report.choice, report.after.latency
     if not (chosen and latency):
         return
-    how = "measured on the labels" if chosen.measured else "estimated without labels, plus a standard error"
+    how = (
+        "measured on the labels"
+        if chosen.measured
+        else "estimated without labels, plus half a standard error"
+    )
     limit = f"loses at most {chosen.point} ({how})"
     if chosen.index is None:
         yield f"No faster model was found that {limit}."

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from thinner.calibration.backward import temperature
@@ -106,8 +107,9 @@ class Reference:
         self.temperatures = {name: temperature(self.wanted[0][name]) for name in logits}
 
     def some(self, share: float) -> list[Batch]:
-        """Return a share of the batches."""
-        return self.batches[: max(1, round(share * len(self.batches)))]
+        """Return the first batches, with about a share of the samples."""
+        ends = np.cumsum([batch.size for batch in self.batches])
+        return self.batches[: 1 + int(abs(ends - share * ends[-1]).argmin())]
 
     def damage(self, model: nn.Module, share: float = 1.0) -> float:
         """Return a model's damage in the allocator's unit, as it will be once its heads are matched.

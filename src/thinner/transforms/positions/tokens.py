@@ -33,6 +33,8 @@ _RATIO, _COUNTS = 2**-0.25, 18
 """Each count on offer is this share of the one before, and there are at most so many."""
 _FINEST, _MEASURED = 0.015, (0.85, 0.65, 0.45, 0.25)
 """Schedules differ in cost by at least this share. Those that keep about these shares are measured whole."""
+_FREE = 1e-5
+"""A schedule with under this share of the most damage merges what nothing reads, and tells of no other."""
 _ROUGHLY = 0.25
 """The share of the reference's samples on which a single merge is tried."""
 _CALLS, _PASSES_OVER_TOKENS, _PASSES_OVER_PAIRS = 40, 6, 6
@@ -169,6 +171,7 @@ class TokenMerging(PositionTransform[Encoder, Schedule]):
         """Measure a few of the schedules, and correct the others' estimates by their neighbours'."""
         logs = np.log([part.predicted(option) + 1e-30 for option in options])
         shares = np.array([np.mean(option.counts) / part.length for option in options])
+        shares[logs < logs.max() + np.log(_FREE)] = np.inf
         some = sorted({int(abs(shares - goal).argmin()) for goal in _MEASURED}, key=logs.__getitem__)
         measured = [calibrator.once(self._measure, part, options[i]) for i in track(some, "Merging tokens")]
         return np.exp(logs + np.interp(logs, logs[some], np.log(np.add(measured, 1e-30)) - logs[some]))
