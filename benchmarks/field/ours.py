@@ -52,7 +52,8 @@ def make(
             seconds = process_time() - start
     except thinner.ThinnerError as error:
         return [{"runtime": request.runtime, "precision": "", "error": str(error)} for _ in files]
-    data_bytes = sum(tensor.nbytes for batch in task.calibration for tensor in tensors_of(batch))
+    batches = [*task.calibration, *(inputs for inputs, _ in task.test)]
+    data_bytes = sum(tensor.nbytes for batch in batches for tensor in tensors_of(batch))
     rows = []
     for file, result in zip(files, results if budget else [results], strict=True):
         result.export(file, overwrite=True)
