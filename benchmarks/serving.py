@@ -29,6 +29,9 @@ ROUNDS, SECONDS_A_TURN = 15, 0.1
 TOKENS = 64
 PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
 """OpenVINO's names for the types of float."""
+_CPU = torch.cpu.get_capabilities()
+SATURATES = _CPU["architecture"] == "x86_64" and not (_CPU["avx512_vnni"] or _CPU["avx_vnni"])
+"""Whether weights of eight bits overflow on this processor, so that the rivals are told to keep seven."""
 
 
 def tensors_of(inputs: Inputs) -> list[Tensor]:
@@ -173,7 +176,7 @@ def stock_int8(source: Path, batches: list[Inputs], path: Path) -> Path:
 
 
 def nncf_int8(source: Path, batches: list[Inputs], path: Path, transformer: bool, samples: int) -> Path:
-    """NNCF's quantizer with its defaults, written as OpenVINO's XML."""
+    """NNCF's quantizer with its defaults and, where they overflow, seven bits, written as OpenVINO's XML."""
     import nncf
     import openvino
 
@@ -182,7 +185,9 @@ def nncf_int8(source: Path, batches: list[Inputs], path: Path, transformer: bool
     names = [given.any_name for given in model.inputs]
     data = nncf.Dataset([dict(zip(names, arrays_of(sample), strict=True)) for sample in singles])
     kind = nncf.ModelType.TRANSFORMER if transformer else None
-    openvino.save_model(nncf.quantize(model, data, model_type=kind, subset_size=samples), path)
+    fix = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE) if SATURATES else None
+    quantized = nncf.quantize(model, data, model_type=kind, subset_size=samples, advanced_parameters=fix)
+    openvino.save_model(quantized, path)
     return path
 
 

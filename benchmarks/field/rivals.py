@@ -10,14 +10,16 @@ from benchmarks import serving
 from benchmarks.field.models import is_transformer
 from benchmarks.tasks import Inputs, Task, Text
 
+FLOATS = ["default"] if serving.SATURATES else ["default", "f32"]
+"""A processor without int8 dot products has no 16-bit floats either, so its default is float32."""
 RIVALS = {
     "original": ("onnxruntime", ["f32"]),
     "onnxruntime-static": ("onnxruntime", ["f32"]),
     "onnxruntime-dynamic": ("onnxruntime", ["f32"]),
     "openvino-f32": ("openvino", ["f32"]),
     "openvino": ("openvino", ["default"]),
-    "openvino-int8": ("openvino", ["default", "f32"]),
-    "nncf": ("openvino", ["default", "f32"]),
+    "openvino-int8": ("openvino", FLOATS),
+    "nncf": ("openvino", FLOATS),
 }
 """Each tool's runtime, and the precisions in which it tries the layers that stay in float."""
 
@@ -41,12 +43,11 @@ class Rivals:
         if tool == "openvino-int8":
             return self.file("onnxruntime-dynamic" if is_text else "onnxruntime-static")
         if tool == "onnxruntime-static":
-            make = partial(serving.static_int8, original, task.calibration)
+            make = partial(serving.static_int8, original, task.calibration, reduce_range=serving.SATURATES)
             return None if is_text else self._kept("static.onnx", make)
         if tool == "onnxruntime-dynamic":
-            make = partial(
-                serving.dynamic_int8, original, ops=["MatMul", "Gather"] if is_text else ["MatMul"]
-            )
+            ops = ["MatMul", "Gather"] if is_text else ["MatMul"]
+            make = partial(serving.dynamic_int8, original, ops=ops, reduce_range=serving.SATURATES)
             return self._kept("dynamic.onnx", make) if is_transformer(task) else None
         if tool == "nncf":
             options = {"transformer": is_transformer(task), "samples": self.nncf_samples}
