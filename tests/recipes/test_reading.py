@@ -41,7 +41,7 @@ def test_every_option_of_a_verb_is_a_key_with_a_usable_type(name):
         ("compress; macs = 0.5; mean = 0.5", "above the first [[step]]"),
         ("compress; macs = 0.5; data = 'gone.npz'", "gone.npz"),
         ("compress; speedup = 2; runtime = 'onxruntime'", "Closest: 'onnxruntime'"),
-        ("compress; max_drop = 1", "eval_data"),
+        ("compress; max_drop = 0", "eval_data"),
         ("compress; energy = 0.5; meter = 'watts'", "file.py:function"),
         ("compress; energy = 0.5; meter = 'net.py:constnt'", "Closest: 'constant'"),
         ("prune", "needs ratio"),

@@ -200,6 +200,8 @@ def compress(
     chosen.check(kind, targets[0], steps, meter, portable, device)
     training["checkpoint"] = checkpoint
     settings = TrainingOptions(steps=max(steps, 1), seed=seed, **training)
+    if steered and eval_data is None and not all(budget.value for budget in budgets):
+        raise DataError("max_drop=0 needs data to score on. Pass eval_data, or allow a larger drop.")
     needed_by = "max_drop" if steered and eval_data is not None else None
     evaluator = read_evaluator(eval_data, metric, higher_is_better, needed_by=needed_by)
     check_repeatable(data, steps)
@@ -248,13 +250,9 @@ def compress(
     def solve(harness: LatencyHarness) -> list[Result]:
         roundings = serving.roundings() if harness.precision else []
         parts = chosen.find_parts(graph, round_to, shims)
-        cost = (
-            fit_energy(parts, energy_meter, seed, shims)
-            if energy_meter
-            else harness.cost(graph)
-            if in_time
-            else _cost(kind, graph)
-        )
+        cost = harness.cost(graph) if in_time else _cost(kind, graph)
+        if energy_meter:
+            cost = fit_energy(parts, energy_meter, seed, shims)
         if has_runtime and not isinstance(cost, LatencyCost) and any(b.share != 1 for b in budgets):
             parts = _with_faster_ranks_only(parts, harness)
         limits = Portable(parts) if portable else None

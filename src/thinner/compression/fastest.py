@@ -40,6 +40,8 @@ _BOLDER, _MILDER = 8.0, 0.7
 falls faster, and by at least the second, since the first cuts do more damage than is predicted."""
 _LOSSLESS = 0.15
 """A plain alternative that loses at most this share of the limit gains nothing from a fit."""
+_CLOSE = 0.9
+"""Two models whose rough times are within this ratio are timed again with care."""
 _CLEARLY_LESS = 0.8
 """Of two models that are as fast, the later is taken only if it does under this share of the damage."""
 
@@ -86,7 +88,7 @@ class FastestSearch(DropSearch):
         artifact = candidate.artifact or harness.build(harness.prepare(candidate.model), mock=True)
         others = [each.stopwatch for each in (harness.original, self._timed) if each]
         times = harness.time_all([*others, artifact.stopwatch], precise=False)
-        if self.passes(candidate) and self._beats_best(candidate, ratio_of(*times[-2:])[1]):
+        if self.passes(candidate) and self._beats_best(candidate, artifact, ratio_of(*times[-2:])[1]):
             self.best, self._timed, self._chosen = candidate, artifact, len(self.curve)
         speedup = Speedup.of(times[[0, -1]], harness.contention.doubt)
         before, after = (size_of(model, harness.example).macs for model in (harness.model, candidate.model))
@@ -103,9 +105,11 @@ class FastestSearch(DropSearch):
             )
         )
 
-    def _beats_best(self, candidate: Candidate, gain: float) -> bool:
+    def _beats_best(self, candidate: Candidate, artifact: Artifact, gain: float) -> bool:
         if not self.best:
             return gain >= NOTICEABLE
+        if _CLOSE < gain < 1 / _CLOSE:
+            gain = ratio_of(*self.job.harness.time_pair(artifact, beside=self._timed))[1]
         is_closer = _damage(candidate) < _CLEARLY_LESS * _damage(self.best)
         return gain >= SHORTFALL if is_closer else gain > 1 / SHORTFALL
 

@@ -44,8 +44,6 @@ class Judge:
                     f"none. That takes {self._fewest}. Pass more, or leave out eval_data."
                 )
             return
-        if not limit:
-            raise DataError("max_drop=0 needs data to score on. Pass eval_data, or allow a larger drop.")
         needed = 2 * ceil(self._fewest / min(limit, CLASSES.fewest / 8))
         if self._sample_size < needed:
             raise DataError(
