@@ -41,7 +41,7 @@ def test_a_ruined_model_says_so_first_everywhere():
 
 def test_the_first_sentence_has_the_metric_with_its_paired_interval_and_the_speed():
     test = digits()[1]
-    result = thinner.compress(model := trained(), unlabelled(), macs=0.3, eval_data=test)
+    result = thinner.compress(model := trained(), unlabelled(), macs=0.1, eval_data=test)
     hits = [torch.cat([m(x).argmax(1) == y for x, y in test]).double() * 100 for m in (model, result.model)]
     change, (low, high) = hits[1] - hits[0], result.report.metric.interval
     assert (low + high) / 2 == pytest.approx(float(change.mean()))
