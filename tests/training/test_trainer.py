@@ -48,6 +48,13 @@ def test_the_sample_decides_the_rows_and_the_layout():
     assert spy.inputs[0].is_contiguous()
 
 
+def test_a_layout_that_would_corrupt_memory_is_not_used_even_if_asked_for():
+    strided = torch.nn.Conv2d(images()[0][0].shape[1], 8, 1, stride=2)
+    model, spy = torch.nn.Sequential(strided, torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten()), Spy()
+    trainer_for(model, channels_last=True).train(model, [spy], loss=label_loss)
+    assert spy.inputs[0].is_contiguous()
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_model_visits_another_device():
     original, model, spy = cnn(), cnn(), Spy()

@@ -73,7 +73,9 @@ class FastestSearch(DropSearch):
                 clone(harness.model), 1.0, times=harness.time_pair(harness.original), names=names
             )
         times = harness.time_pair(self._timed)
-        self.curve[self._chosen].speedup = Speedup.of(times, harness.contention.doubt)
+        point = self.curve[self._chosen]
+        point.speedup = Speedup.of(times, harness.contention.doubt)
+        point.budget = point.budget if point.plain else _name_of(self.best, point.speedup.median)
         return replace(self.best, times=times)
 
     @property

@@ -56,7 +56,7 @@ class StagedTraining:
                 rates |= dict.fromkeys(module.parameters(), module.rate or rate)
 
         stage: dict[str, Any] = {"steps": last - first, "seed": settings.seed + first}
-        if settings.channels_last is None:
+        if settings.channels_last is not False:
             stage["channels_last"] = self.backbone.channels_last
         if settings.checkpoint and first:  # a finished stage leaves no file, and is run again
             stage["checkpoint"] = settings.checkpoint.with_name(f"{settings.checkpoint.name}.{first}")

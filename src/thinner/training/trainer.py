@@ -110,7 +110,7 @@ class Trainer:
         with _moved(model, device_of(self.original)), freezing(model, self.protected):
             if sample and match_norms:
                 match_batchnorm(model, sample.fitting)
-            if sample and options.channels_last is None:
+            if sample and options.channels_last is not False:
                 faster = all(takes_channels_last(each, sample.example) for each in (model, self.original))
                 options = options.model_copy(update={"channels_last": faster})
             if options.optimizer is None:
