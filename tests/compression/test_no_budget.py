@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tests.compression.models import (
     unlabelled,
 )
 from thinner.backends.onnx.exports import Exports
+from thinner.compression.judge import Judge
 from thinner.core.errors import DataError
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -51,6 +53,20 @@ def test_it_is_the_fastest_of_the_curve_within_a_point(monkeypatch):
     assert before - after < 2.5
     for text in (str(report), report.to_html()):
         assert "(chosen)" in text and "For another point" in text and "plain int8" in text
+
+
+def test_a_cut_that_fails_only_once_it_is_rounded_is_followed_by_a_milder_one(monkeypatch):
+    pytest.importorskip("onnxruntime")
+
+    def judged(self, candidate, judged=Judge.judged):
+        is_deep = candidate.artifact and candidate.share < 0.6
+        return replace(judged(self, candidate), lost=5.0 if is_deep else 0.0)
+
+    monkeypatch.setattr(Judge, "judged", judged)
+    monkeypatch.setattr(Judge, "rate", 1e-3)
+    model, example = mlp(64, 256, 48), torch.rand(64, 64)
+    report = thinner.compress(model, noise(32, 64), runtime="onnxruntime", example=example).report
+    assert any(point.lost == 5 for point in report.curve) and report.curve[report.choice.index].macs < 1
 
 
 def test_a_faster_runtime_wins_though_it_is_tried_later(monkeypatch):

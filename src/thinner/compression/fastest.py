@@ -9,6 +9,7 @@ gains anything, the whole model is.
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from math import floor
 
 import numpy as np
@@ -27,8 +28,8 @@ _AIM = 0.8
 """A cut aims at this share of the limit."""
 _CUTS, _DEEPEST = 3, 0.5
 """At most so many cuts are tried. Each keeps at least this share of the cost of the last that passed."""
-_ROUNDS = 2
-"""If the cuts pass in float and fail once they are rounded, the search starts again with milder ones."""
+_DRAFTS = (_CUTS, 1)
+"""If the cuts pass in float and fail once they are rounded, the search starts again for one milder cut."""
 _WORTHWHILE = 0.92
 """A cut is tried only if it keeps at most this share of the last that passed."""
 _OPTIMISM = 1.5
@@ -146,14 +147,16 @@ class FastestSearch(DropSearch):
         roundings, check = self.job.roundings, self.job.cross_check
         rounding = best_of(roundings).damage * check.data.predictions / check.unit if roundings else 0.0
         spent = self.judge.rate * rounding
-        for _ in range(_ROUNDS):
-            if not (drafts := list(self._drafts(spent))):
+        for count in _DRAFTS:
+            if not (drafts := list(islice(self._drafts(spent), count))):
                 return
             for draft in reversed(drafts):
                 self.consider(finished := self.judge.judged(self.job.finish(draft)))
                 if self.passes(finished):
                     return
-            spent, self.low, self.high = max(spent, finished.lost - draft.lost), draft.share, 1.0
+            # Some of this is noise, and some goes with the cuts, so half of their room is always left.
+            found = min(finished.lost - draft.lost, (spent + _AIM * self.limit) / 2)
+            spent, self.low, self.high = max(spent, found), draft.share, 1.0
 
     def _drafts(self, spent: float) -> Iterator[Candidate]:
         """Yield ever smaller models in float that should pass once rounded. The first to fail is timed."""
