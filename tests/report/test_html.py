@@ -109,7 +109,7 @@ def test_the_curve_starts_at_the_original_and_runs_by_speed():
 
 def test_without_a_metric_the_curve_shows_agreement():
     chart = Chart(curve(metric=None))
-    assert chart.name == "same predictions"
+    assert chart.name == "same answers"
     assert [dot.value for dot in chart.dots] == pytest.approx([100, 93.4, 90.2, 79.9])
 
 

@@ -11,6 +11,7 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from thinner.backends.measure import Speedup
 from thinner.calibration.metrics import Score
+from thinner.core.pareto import unbeaten
 from thinner.report.findings import Findings
 from thinner.report.wording import likeness
 
@@ -86,7 +87,9 @@ class Chart:
             )
         finite = [dot for dot in dots if math.isfinite(dot.value + dot.error + dot.speedup.high)]
         self.dots = sorted(finite, key=lambda dot: dot.speedup.median)
-        ours = (dot for place, dot in enumerate(self.dots) if not dot.plain and (dot.number or not place))
+        ours = [dot for place, dot in enumerate(self.dots) if not dot.plain and (dot.number or not place)]
+        if report.choice:  # its search also tries models that others beat
+            ours = unbeaten(ours, lambda dot: (-dot.speedup.median, -dot.value))
         self.trend = list(pairwise(ours))
         """The pairs of dots that a line joins. The original is on that line only if it is the slowest."""
         self.x = Axis.around([end for dot in finite for end in (dot.speedup.low, dot.speedup.high)] or [1])

@@ -121,7 +121,7 @@ def likeness(agreement: Agreement) -> Likeness:
     interval = " to ".join(f"{end:.{4 if top1 is None else 1}f}" for end in agreement.interval or ())
     if top1 is None:
         return Likeness("R²", r2, f"{r2:.4f}", 1, interval)
-    return Likeness("same predictions", top1, f"{top1:.1f}%", 100, interval)
+    return Likeness("same answers", top1, f"{top1:.1f}%", 100, interval)
 
 
 def comparison(report: Findings) -> PrintedTable:
