@@ -80,7 +80,7 @@ def speech_encoder(folder: Path) -> Part:
         return kind.score(SimpleNamespace(generate=generate))
 
     encoder = Outputs(kind.model.get_encoder(), "last_hidden_state")
-    return Part(encoder, [heard["input_features"] for heard in kind.recordings[: kind.fitted]], (2.3,), score)
+    return Part(encoder, [heard["input_features"] for heard in kind.recordings[: kind.fitted]], (3,), score)
 
 
 PARTS = {"detection": detector, "speech": speech_encoder}
