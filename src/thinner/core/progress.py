@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from operator import length_hint
 from typing import TypeVar
@@ -56,7 +56,8 @@ def show_progress() -> Iterator[None]:
     >>> with show_progress():
     ...     total = sum(track(range(4), "Adding"))
     """
-    with _Display() as display:
+    display = _Display()
+    with nullcontext() if display.disable else display:
         token = _display.set(display)
         try:
             yield
