@@ -76,6 +76,8 @@ def for_block(code, known):
         more["result"] = thinner.compress(known["model"], known["data"], macs=0.5)
     if "compress(model, data)" in code:
         more["data"] = batches(64)
+    if "compress(sparse, data" in code:  # the labels are random, and a model at chance on them is refused
+        more["data"] = [x for x, _ in known["data"]]
     if "last_hidden_state" in code:
         more["model"] = Encoder().eval()
     if re.search("onnx|int8|recipe.toml", code):

@@ -7,7 +7,6 @@ import pytest
 import thinner
 from tests.docs import stage
 from thinner import registry
-from thinner.calibration import data_check
 from thinner.core.state import seeded
 from thinner.graph.flow import RULES
 
@@ -16,9 +15,8 @@ PAGES = [stage.ROOT / "README.md", stage.ROOT / "CONTRIBUTING.md", *sorted(stage
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """A folder to work in, with labels that are random. What an example registers is forgotten afterwards."""
+    """A folder to work in. What an example registers is forgotten afterwards."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(data_check, "_check_chance", lambda score, source: None)
     registry.methods()
     monkeypatch.setattr(registry, "_methods", dict(registry._methods))
     rules = dict(RULES)
