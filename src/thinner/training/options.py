@@ -59,7 +59,7 @@ class TrainingOptions(Options):
     precision: MixedPrecision = "auto"
     """The type that autocast computes in. "fp16" scales the loss, and has no effect on the CPU."""
     channels_last: bool | None = None
-    """Whether to feed images in that memory layout. Verbs do if the models take it, unless it is False."""
+    """Whether to feed images in that memory layout. With a sample, verbs do only if the models take it."""
     augment: bool = True
     """Whether recovery varies images and signals when they come round again. Other training never does."""
     validations: int = Field(default=4, ge=1)
